@@ -1,0 +1,48 @@
+"""Every exception that promptmill raises. Each has a `code` that is stable and safe to match on."""
+
+
+class PromptmillError(Exception):
+    """The base of all our errors. The message says what was wrong, where, and what to do."""
+
+    code = "error"
+
+    def __init__(self, message: str, code: str | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.code = code or self.code
+
+
+class UsageError(PromptmillError, ValueError):
+    """An argument, an option or an input that cannot be used as it was given."""
+
+    code = "usage"
+
+
+class RequestError(PromptmillError):
+    """Why one request failed. It is the `error` of that request's output."""
+
+    code = "invalid_request"
+
+
+class JobError(PromptmillError):
+    """A job is missing, conflicts with another of its name, or cannot go on."""
+
+    code = "job_error"
+
+
+class PoolError(PromptmillError):
+    """The broker or the workers could not start, could not be reached, or have stopped."""
+
+    code = "pool_error"
+
+
+class StateError(PromptmillError):
+    """A state folder is damaged, in use, from a newer release, or on a full disk."""
+
+    code = "state_error"
+
+
+class WaitTimeoutError(PromptmillError, TimeoutError):
+    """A call's `timeout` passed."""
+
+    code = "timeout"
