@@ -1,0 +1,24 @@
+"""Input files become rows with prompts, and result records become output files. No sockets, no engine."""
+
+from promptmill.files.appender import Appender
+from promptmill.files.input import Input, Row
+from promptmill.files.layout import Layout
+from promptmill.files.options import FORMATS, PromptOptions, ReadOptions
+from promptmill.files.output import Output, open_output
+from promptmill.files.output_paths import check_output, is_output_folder, output_exists, output_names
+
+__all__ = [
+    "FORMATS",
+    "Appender",
+    "Input",
+    "Layout",
+    "Output",
+    "PromptOptions",
+    "ReadOptions",
+    "Row",
+    "check_output",
+    "is_output_folder",
+    "open_output",
+    "output_exists",
+    "output_names",
+]

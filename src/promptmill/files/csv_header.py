@@ -1,0 +1,90 @@
+"""Finding a table's delimiter and its header, which may stand below a title."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from promptmill.files.columns import fold
+
+DELIMITERS = ",;\t|"
+# A table of one column has nothing to separate, so a comma in it is text. No line has this character.
+NO_DELIMITER = "\udcfd"
+_MAX_TITLE_ROWS = 12
+
+_Rows = list[tuple[int, list[str]]]  # each row that is not empty, with the count of lines up to its end
+
+
+@dataclass(frozen=True)
+class Header:
+    delimiter: str
+    cells: list[str]
+    last_line: int
+    title_rows: int
+    is_recognised: bool  # it has one of the names that were looked for
+    share_fitting: float  # of the rows below it, those that have as many cells
+
+
+def find_header(lines: Sequence[str], delimiters: str, wanted: Collection[str]) -> Header | None:
+    """The reading of `lines` that looks most like a table. `wanted` are folded names likely in a header."""
+    if lines and (hint := re.fullmatch(r'"?sep=(.)"?\s*', lines[0])):  # Excel's way to name the delimiter
+        lines, delimiters = ["\n", *lines[1:]], hint[1] if len(delimiters) > 1 else delimiters
+    headers = [header for mark in delimiters if (header := _header_under(mark, lines, wanted))]
+    return max(
+        headers,
+        key=lambda header: (header.is_recognised, len(header.cells) > 1, header.share_fitting),
+        default=None,
+    )
+
+
+def looks_like_table(head: str, wanted: Collection[str]) -> bool:
+    """Whether a file that could be a prompt on each line starts with column names instead."""
+    header = find_header([f"{line}\n" for line in head.split("\n")[:50]], DELIMITERS, wanted)
+    if header is None or len(header.cells) == 1:
+        return header is not None and not header.title_rows and fold(header.cells[0]) == "prompt"
+    if header.is_recognised:
+        return header.share_fitting > 0.5 and not any(map(is_sentence, header.cells))
+    return header.share_fitting == 1 and all(cell.isidentifier() for cell in header.cells)
+
+
+def is_sentence(cell: str) -> bool:
+    return len(cell.split()) > 3 or cell.rstrip().endswith(tuple(".?!:\u3002\uff1f"))
+
+
+def _header_under(delimiter: str, lines: Sequence[str], wanted: Collection[str]) -> Header | None:
+    reader = csv.reader(lines, delimiter=delimiter)
+    rows = [(reader.line_num, cells) for cells in reader if "".join(cells).strip()]
+    if not rows:
+        return None
+    position = _header_position(rows, wanted)
+    last_line, cells = rows[position]
+    fits = [len(row) == len(cells) for _, row in rows[position + 1 :]]
+    share = sum(fits) / max(len(fits), 1)
+    return Header(delimiter, cells, last_line, position, _names_one(cells, wanted), share)
+
+
+def _header_position(rows: _Rows, wanted: Collection[str]) -> int:
+    width = Counter(len(cells) for _, cells in rows[len(rows) // 2 :]).most_common(1)[0][0]
+    top = rows[:_MAX_TITLE_ROWS]
+    filled = [sum(bool(cell.strip()) for cell in cells) for _, cells in top]
+    first_full = next((at for at, count in enumerate(filled) if count > max(1, width // 2)), None)
+    named = [at for at, (_, cells) in enumerate(top) if _names_one(cells, wanted)]
+    for at in named:
+        if len(top[at][1]) == 1 and first_full in named and len(top[first_full or 0][1]) == width:
+            continue  # a title that happens to be a column's name
+        # Further down, "text" is more likely a value than a name, unless what is above it stands apart.
+        if first_full is None or at <= first_full or _stands_apart(top, at):
+            return at
+    return first_full or 0
+
+
+def _stands_apart(rows: _Rows, at: int) -> bool:
+    (above_line, _), (line, cells) = rows[at - 1 : at + 1]
+    is_wider = all(len(above) < len(cells) for _, above in rows[:at])
+    follows_gap = line - above_line > 1 + "".join(cells).count("\n")
+    return (is_wider or follows_gap) and not any(is_sentence(cell) or cell.isdigit() for cell in cells)
+
+
+def _names_one(cells: list[str], wanted: Collection[str]) -> bool:
+    return any(fold(cell.strip(' "')) in wanted for cell in cells if len(cell) < 200)

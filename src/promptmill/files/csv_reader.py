@@ -1,0 +1,128 @@
+"""CSV and TSV. Every cell stays the text that was typed."""
+
+import csv
+from collections import deque
+from collections.abc import Collection, Iterator
+from itertools import chain, islice
+
+from promptmill.errors import UsageError
+from promptmill.files import formulas, text
+from promptmill.files.columns import UNNAMED, fold
+from promptmill.files.csv_header import NO_DELIMITER, Header, find_header, is_sentence
+from promptmill.files.table import Cells, Record, Table
+
+_HEAD_LINES = 200
+_RESULT_COLUMNS = {"index", "error.code", "error.message"}
+
+
+def read_csv(lines: Iterator[str], delimiters: str, wanted: Collection[str]) -> Table:
+    csv.field_size_limit(max(csv.field_size_limit(), text.MAX_CHARS))
+    head = list(islice(lines, _HEAD_LINES))
+    header = find_header(head, delimiters, wanted)
+    if header is None:
+        if any(line.strip(delimiters + " \n") for line in lines):
+            raise UsageError(f"there is no header in the first {_HEAD_LINES} lines")
+        return Table("CSV", iter(()))
+    names = _column_names(header, wanted)
+    records = _records(chain(head[header.last_line :], lines), header, names)
+    if _RESULT_COLUMNS.issubset(names):
+        records = ((number, _unguarded(cells)) for number, cells in records)
+    kind = {",": "CSV", "\t": "TSV"}.get(header.delimiter, f"CSV separated by {header.delimiter!r}")
+    columns = [name for name in names if not name.startswith(UNNAMED)]
+    table = Table(kind if len(names) > 1 else "CSV of one column", records, columns=columns, all_text=True)
+    if header.title_rows:
+        table.notes.append(f"the header is on line {header.last_line}, and what is above it is skipped")
+    return table
+
+
+def _column_names(header: Header, wanted: Collection[str]) -> list[str]:
+    if fault := text.fault_in("".join(header.cells)):
+        raise UsageError(f"line {header.last_line}: {fault}")
+    if len(header.cells) == 1 and not header.is_recognised and is_sentence(header.cells[0]):
+        raise UsageError(
+            f"line {header.last_line} is {header.cells[0][:60]!r}, which may be a header or a prompt. "
+            "If it is a header, name it with --column; if not, add a first line 'prompt' or use --format text"
+        )
+    names: list[str] = []
+    for position, cell in enumerate(header.cells):
+        name = cell.strip().strip('"') or f"{UNNAMED}{position}"
+        if name in names and fold(name) in wanted:
+            raise UsageError(f"two columns are named {name!r}; rename one")
+        while name in names:
+            name += f".{position}"
+        names.append(name)
+    return names
+
+
+def _records(lines: Iterator[str], header: Header, names: list[str]) -> Iterator[Record]:
+    width, header_cells = len(names), header.cells
+    unnamed = [name for name in names if name.startswith(UNNAMED)]
+    for number, cells in _split(lines, header):
+        if isinstance(cells, str):
+            yield number, cells
+        elif not cells or cells == header_cells or not (cells[0].strip() or "".join(cells).strip()):
+            continue  # an empty row, or the header again where `cat` joined two files
+        elif len(cells) != width and (fault := _misfit(cells, names)):
+            yield number, fault
+        else:
+            record = dict(zip(names, cells))  # noqa: B905
+            for name in unnamed:
+                if not record.get(name):
+                    record.pop(name, None)
+            yield number, record
+
+
+def _misfit(cells: list[str], names: list[str]) -> str | None:
+    counts = f"the header has {len(names)} cells and this row has {len(cells)}"
+    if "".join(cells[len(names) :]).strip():
+        return f"{counts}; put quotes around a cell that holds the delimiter"
+    return None if all(name.startswith(UNNAMED) for name in names[len(cells) :]) else counts
+
+
+def _split(lines: Iterator[str], header: Header) -> Iterator[tuple[int, list[str] | str]]:
+    """Each row's first line number, with its cells or its fault."""
+    delimiter = header.delimiter if len(header.cells) > 1 else NO_DELIMITER
+    is_padded = len(header.cells) > 1 and all(cell.startswith(" ") for cell in header.cells[1:])
+    again: deque[str] = deque()  # lines to read before any more of `lines`
+    taken: list[str] = []  # the lines of the row that the csv module is reading
+
+    def feed() -> Iterator[str]:
+        while (line := again.popleft() if again else next(lines, None)) is not None:
+            taken.append(line)
+            yield line
+
+    def new_reader() -> Iterator[list[str]]:
+        return csv.reader(feed(), delimiter=delimiter, skipinitialspace=is_padded, strict=True)
+
+    reader, number = new_reader(), header.last_line
+    while (line := again.popleft() if again else next(lines, None)) is not None:
+        number += 1
+        if '"' not in line and not is_padded:
+            fault = None if line.isascii() else text.fault_in(line)
+            yield number, fault or line.removesuffix("\n").split(delimiter)
+            continue
+        again.appendleft(line)
+        taken.clear()
+        try:
+            cells = next(reader)
+        except csv.Error:
+            # An open quote swallows the rows after it. They are read again, so that this one fails alone.
+            again.extendleft(reversed(taken[1:]))
+            reader = new_reader()
+            yield number, _literal_tsv_row(line, header) or 'a quote is not closed, or not doubled as ""'
+        else:
+            source = "".join(taken)
+            yield number, (None if source.isascii() else text.fault_in(source)) or cells
+            number += len(taken) - 1
+
+
+def _literal_tsv_row(line: str, header: Header) -> list[str] | str | None:
+    """Most programs that write TSV quote nothing, so a cell may well begin with a quotation."""
+    cells = line.removesuffix("\n").split("\t")
+    if header.delimiter != "\t" or len(cells) != len(header.cells) or line.count('"') % 2:
+        return None
+    return text.fault_in(line) or cells
+
+
+def _unguarded(cells: Cells | str) -> Cells | str:
+    return cells if isinstance(cells, str) else {name: formulas.unguard(cell) for name, cell in cells.items()}

@@ -1,0 +1,213 @@
+"""The input of a run: its files, checked before a model loads, then streamed as rows under one index."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Self
+
+from promptmill.errors import UsageError
+from promptmill.files.cells import RowError
+from promptmill.files.columns import LIKELY_COLUMNS, PROMPT_COLUMNS, find, fold
+from promptmill.files.input_paths import resolve
+from promptmill.files.options import PromptOptions, ReadOptions
+from promptmill.files.prompts import Prompt, PromptMaker, batch_request, is_batch_line
+from promptmill.files.readers import open_table
+from promptmill.files.repeats import RepeatedIds
+from promptmill.files.row_params import RowParams
+from promptmill.files.source import Source
+from promptmill.files.storage import can_reopen
+from promptmill.files.table import Cells, Record, Table
+from promptmill.files.template import Template, names_in
+
+_FILES_DESCRIBED = 3
+
+
+@dataclass(slots=True)
+class Row:
+    index: int
+    source: str
+    line: int
+    input: dict[str, Any]
+    prompt: Prompt | None
+    params: dict[str, Any]
+    error: str | None = None
+    place: str = "line"  # what `line` counts, after the file's name if there are several
+
+    @property
+    def where(self) -> str:
+        return f"{self.place} {self.line}"
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """How one file's records become rows."""
+
+    source: Source
+    place: str
+    make_prompt: Callable[[Cells], Prompt]
+    make_params: Callable[[Cells], dict[str, Any]]
+    binary_columns: frozenset[str]
+
+
+class Input:
+    """Rows from files. Making one raises `UsageError` for whatever is missing or ambiguous.
+
+    A folder or a glob leaves out `output`, so that a second run does not read the first one's results.
+    """
+
+    def __init__(
+        self, paths: Sequence[str], read: ReadOptions, prompt: PromptOptions, output: str | None = None
+    ) -> None:
+        notes: list[str] = []
+        wanted = _header_names(prompt)
+        sources = [
+            Source(name, partial(open_table, name, read, wanted), can_reopen(name))
+            for name in resolve(paths, output, notes)
+        ]
+        self._prepare(sources, read, prompt, notes)
+
+    @classmethod
+    def of_prompts(cls, texts: Sequence[str], read: ReadOptions, prompt: PromptOptions) -> Self:
+        records: list[Record] = [(number, {"prompt": text}) for number, text in enumerate(texts, 1)]
+        source = Source("--prompt", lambda: nullcontext(Table("", iter(records), unit="prompt")), True)
+        self = cls.__new__(cls)
+        self._prepare([source], read, prompt, [])
+        self.files, self.notes = [], []
+        return self
+
+    def __iter__(self) -> Iterator[Row]:
+        limit, (shard, shards) = self._read.limit, self._read.shard or (0, 1)
+        repeats = RepeatedIds(self.notes) if self.is_openai_batch else None
+        index = -1
+        for plan in self._plans if limit != 0 else []:
+            name, place = plan.source.name, plan.place
+            make_prompt, make_params = plan.make_prompt, plan.make_params
+            is_trimmed = self._keep is not None or plan.binary_columns
+            with plan.source.records() as records:
+                for line, cells in records:
+                    index += 1
+                    if index % shards != shard:
+                        pass
+                    elif isinstance(cells, str):
+                        yield Row(index, name, line, {}, None, {}, f"{place} {line}: {cells}", place)
+                    else:
+                        kept = self._trimmed(cells, plan) if is_trimmed else cells
+                        if repeats:
+                            repeats.see(cells.get("custom_id"), f"{place} {line}")
+                        try:
+                            row = Row(
+                                index, name, line, kept, make_prompt(cells), make_params(cells), None, place
+                            )
+                        except RowError as error:
+                            row = Row(index, name, line, kept, None, {}, f"{place} {line}: {error}", place)
+                        yield row
+                    if index + 1 == limit:
+                        return
+
+    def _job_params(self, _: Cells) -> dict[str, Any]:
+        return self._options.params | self._options.overrides
+
+    def _trimmed(self, cells: Cells, plan: _Plan) -> Cells:
+        names = cells if self._keep is None else self._keep
+        return {name: cells[name] for name in names if name in cells and name not in plan.binary_columns}
+
+    def _prepare(
+        self, sources: list[Source], read: ReadOptions, options: PromptOptions, notes: list[str]
+    ) -> None:
+        self.files = [source.name for source in sources]
+        self.notes = notes
+        self.has_raw_text = False
+        self._read, self._options = read, options
+        looks = [_Look.at(source) for source in sources]
+        looks = [look for look in looks if look.head]
+        seen = list(dict.fromkeys(name for look in looks for name in look.table.columns))
+        self.is_openai_batch = _is_batch(looks, options)
+        # Over the columns of all the files, so that a file which lacks one is refused and not sent "{name}".
+        self._template = Template(options.template, seen) if options.template is not None and seen else None
+        self._keep: list[str] | None = None
+        if self.is_openai_batch:
+            self._keep = ["custom_id"]
+        elif options.keep_columns is not None and seen:
+            self._keep = [find(name, seen, "--keep-columns") for name in options.keep_columns]
+        binary = {name for look in looks for name in look.table.binary_columns}
+        self.columns = [name for name in (seen if self._keep is None else self._keep) if name not in binary]
+        self._said: Counter[str] = Counter()
+        self._plans = [self._plan(look) for look in looks]
+        notes += [
+            f"{count - _FILES_DESCRIBED} more files: {note}"
+            for note, count in self._said.items()
+            if count > _FILES_DESCRIBED
+        ]
+        if not looks:
+            notes.append("the input has no rows")
+
+    def _plan(self, look: "_Look") -> _Plan:
+        source, table, options = look.source, look.table, self._options
+        make_prompt: Callable[[Cells], Prompt] = batch_request
+        make_params: Callable[[Cells], dict[str, Any]] = self._job_params
+        if self.is_openai_batch:
+            notes = [f"read as {table.kind}; the lines are OpenAI batch requests"]
+        else:
+            with source.named_errors():
+                maker = PromptMaker(options, self._template, source.name, table, look.head)
+                params = RowParams(options, table.columns, table.all_text)
+            make_prompt, make_params = maker.make, params.of
+            notes = [f"read as {table.kind}; {maker.describe(table.columns)}", *params.notes()]
+            if not (self.has_raw_text or options.wants_chat):
+                self.has_raw_text = any(_is_raw_text(maker, cells) for cells in look.head)
+        for note in notes + table.notes:
+            self._said[note] += 1
+            if self._said[note] <= _FILES_DESCRIBED:
+                self.notes.append(f"{source.label}: {note}")
+        place = f"{source.label}: {table.unit}" if len(self.files) > 1 else table.unit
+        return _Plan(source, place, make_prompt, make_params, table.binary_columns)
+
+
+@dataclass(frozen=True)
+class _Look:
+    """A file's first rows, without the bad ones."""
+
+    source: Source
+    table: Table
+    head: list[Cells]
+
+    @classmethod
+    def at(cls, source: Source) -> Self:
+        table, records = source.look()
+        head = [cells for _, cells in records if isinstance(cells, dict) and cells]
+        if records and not head:
+            number, fault = records[0]
+            raise UsageError(
+                f"{source.label}: read as {table.kind}, none of its first rows can be used "
+                f"({table.unit} {number}: {fault or 'empty'}). For another format, give --format"
+            )
+        return cls(source, table, head)
+
+
+def _header_names(options: PromptOptions) -> set[str]:
+    """The names by which a table's header is told from a title above it."""
+    named = {options.column or "", options.image_column or "", *names_in(options.template or "")}
+    usual = ("query", "document") if options.task == "score" else (*PROMPT_COLUMNS, *LIKELY_COLUMNS)
+    is_told = options.column is not None or options.template is not None
+    return {fold(name) for name in (named if is_told else named.union(usual))} - {""}
+
+
+def _is_batch(looks: list[_Look], options: PromptOptions) -> bool:
+    if options.column is not None or options.template is not None:
+        return False
+    kinds = {2 * sum(map(is_batch_line, look.head)) >= len(look.head): look.source.label for look in looks}
+    if len(kinds) > 1:
+        raise UsageError(f"{kinds[True]} has OpenAI batch lines and {kinds[False]} has not; run them apart")
+    if True in kinds and (options.system is not None or options.tools or options.image_column):
+        raise UsageError(
+            "OpenAI batch lines are whole requests; leave out --system, --tools and --image-column"
+        )
+    return True in kinds
+
+
+def _is_raw_text(maker: PromptMaker, cells: Cells) -> bool:
+    with suppress(RowError):
+        return "prompt" in maker.make(cells)
+    return False

@@ -1,0 +1,70 @@
+"""What the command line says about reading files and making prompts."""
+
+import io
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from promptmill.errors import UsageError
+
+FORMATS = ("jsonl", "json", "csv", "tsv", "parquet", "text")
+TASKS = ("generate", "embed", "classify", "score")
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """Which rows to read, and how. What is `None` is worked out from each file."""
+
+    format: str | None = None
+    encoding: str | None = None
+    delimiter: str | None = None
+    limit: int | None = None
+    shard: tuple[int, int] | None = None  # (I, N): the rows whose index modulo N is I
+
+    def __post_init__(self) -> None:
+        if self.format not in (None, *FORMATS):
+            raise UsageError(f"--format must be one of {', '.join(FORMATS)}, not {self.format!r}")
+        if self.delimiter in ("\\t", "tab"):
+            object.__setattr__(self, "delimiter", "\t")
+        if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
+            raise UsageError(f"--delimiter must be one character, such as ';' or tab, not {self.delimiter!r}")
+        if self.limit is not None and self.limit < 0:
+            raise UsageError(f"--limit must be 0 or more, not {self.limit}")
+        if self.shard and not 0 <= self.shard[0] < self.shard[1]:
+            raise UsageError(f"--shard I/N needs I from 0 to N-1, not {self.shard[0]}/{self.shard[1]}")
+        try:
+            io.TextIOWrapper(io.BytesIO(), self.encoding or "utf-8")
+        except LookupError:
+            raise UsageError(f"--encoding {self.encoding} is unknown; try utf-8, utf-16 or cp1252") from None
+
+
+@dataclass(frozen=True)
+class PromptOptions:
+    """How a row's columns become a prompt and its parameters."""
+
+    column: str | None = None
+    template: str | None = None
+    image_column: str | None = None
+    chat: bool | None = None  # True is --chat and False is --raw
+    system: str | None = None
+    tools: list[Any] | None = None
+    task: str = "generate"
+    param_columns: Sequence[str] = ()
+    keep_columns: Sequence[str] | None = None  # None keeps them all
+    params: dict[str, Any] = field(default_factory=dict)
+    overrides: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.task not in TASKS:
+            raise UsageError(f"--task must be one of {', '.join(TASKS)}, not {self.task!r}")
+        if self.column is not None and self.template is not None:
+            raise UsageError("--column and --template each say what the prompt is; give only one")
+        if self.chat is False and self.wants_chat:
+            raise UsageError("--system, --tools and --image-column need a chat template; leave out --raw")
+        if self.task == "score" and self.wants_chat:
+            raise UsageError("--task score takes none of --chat, --system, --tools and --image-column")
+
+    @property
+    def wants_chat(self) -> bool:
+        """Whether text is sent as a user's turn."""
+        return bool(self.chat or self.system is not None or self.tools or self.image_column)

@@ -1,0 +1,90 @@
+"""Opening the place where a job's records go, with the writer for its format."""
+
+import gzip
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any, cast
+
+from promptmill.errors import PromptmillError
+from promptmill.files import storage
+from promptmill.files.layout import Layout
+from promptmill.files.output_paths import is_device, output_format
+from promptmill.files.parquet_writer import ParquetWriter
+from promptmill.files.staging import staged
+from promptmill.files.writers import CsvWriter, JsonLinesWriter, TerminalWriter, Writer
+
+
+class Output:
+    """Takes a job's records. `rows` counts them, with any that were kept from the old file."""
+
+    def __init__(self, name: str, layout: Layout, writer: Writer, flush: Callable[[], None] | None) -> None:
+        self.rows = 0
+        self._name, self._layout, self._writer, self._flush = name, layout, writer, flush
+
+    def write(self, record: dict[str, Any]) -> None:
+        try:
+            self._writer.write(self._layout.fill(record))
+            if self._flush:
+                self._flush()
+        except OSError:
+            with storage.failing_as(PromptmillError, f"cannot write {self._name}"):
+                raise
+        self.rows += 1
+
+
+@contextmanager
+def open_output(
+    path: str | None, layout: Layout, columns: Sequence[str] = (), *, keep_existing: bool = False
+) -> Iterator[Output]:
+    """Write `path` whole, or after an exception not at all. `None` is standard output.
+
+    `columns` come first among the input's columns in CSV and Parquet; others are added as rows bring them.
+    With `keep_existing`, the new file starts with the rows of the one that it replaces.
+    """
+    if path is None:
+        is_read = sys.stdout.isatty() and not layout.openai_batch
+        shown = TerminalWriter(sys.stdout) if is_read else JsonLinesWriter(sys.stdout.buffer)
+        yield Output("standard output", layout, shown, sys.stdout.flush)
+        return
+    stack = ExitStack()
+    try:
+        with storage.failing_as(PromptmillError, f"cannot write {path}"):
+            writer = _file_writer(path, layout, columns, stack)
+            output = Output(path, layout, writer, None)
+        if keep_existing:
+            is_parquet = isinstance(writer, ParquetWriter)
+            with (
+                storage.failing_as(PromptmillError, f"cannot carry over the rows of {path}"),
+                storage.open_stored(path) if is_parquet else storage.open_bytes(path) as old,
+            ):
+                output.rows = writer.keep(old)
+        yield output
+        with storage.failing_as(PromptmillError, f"cannot write {path}"):
+            writer.finish()
+            stack.close()
+    except BaseException as error:
+        # On a full disk, closing fails too, and must not hide the first error.
+        with suppress(OSError):
+            stack.__exit__(type(error), error, error.__traceback__)
+        raise
+
+
+def _file_writer(
+    path: str, layout: Layout, columns: Sequence[str], stack: ExitStack
+) -> JsonLinesWriter | CsvWriter | ParquetWriter:
+    stream = stack.enter_context(staged(path))
+    if path.lower().endswith(".gz"):
+        # With no name and no time in its header, the same rows give the same bytes.
+        stream = cast(IO[bytes], stack.enter_context(gzip.GzipFile("", "wb", 6, stream, mtime=0)))
+    format = output_format(path)
+    if format == "jsonl":
+        return JsonLinesWriter(stream)
+    # Beside the output, since a cluster's /tmp is often small or held in memory.
+    folder = None if storage.is_url(path) or is_device(path) else Path(path).resolve().parent
+    spool = stack.enter_context(tempfile.TemporaryFile(dir=folder))  # noqa: SIM115
+    if format == "parquet":
+        return ParquetWriter(stream, spool, layout, columns)
+    return CsvWriter(stream, spool, layout, columns, "\t" if format == "tsv" else ",")

@@ -1,0 +1,192 @@
+"""Choosing the columns that make a file's prompts, and making each row's."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from promptmill.errors import UsageError
+from promptmill.files.cells import RowError, is_unset, parsed, without_nulls
+from promptmill.files.columns import (
+    LIKELY_COLUMNS,
+    PROMPT_COLUMNS,
+    find,
+    fold,
+    is_row_number,
+    listed,
+    matching,
+)
+from promptmill.files.images import image_parts
+from promptmill.files.options import PromptOptions
+from promptmill.files.table import Cells, Table
+from promptmill.files.template import Template
+
+Prompt = dict[str, Any]
+_SAY_WHICH = "Name it with --column NAME, or combine several with --template"
+
+
+class PromptMaker:
+    """Makes the prompts of one file. What is unclear in `head`, the file's first rows, is refused."""
+
+    def __init__(
+        self, options: PromptOptions, template: Template | None, source: str, table: Table, head: list[Cells]
+    ) -> None:
+        columns = table.columns
+        self._options, self._template, self._source = options, template, source
+        self._pads_with_null = table.pads_with_null
+        self._wants_chat = options.wants_chat
+        self._image = options.image_column and find(options.image_column, columns, "--image-column")
+        self._chat_columns = {
+            name: (matching(name, columns) or [name])[0] for name in ("tools", "chat_template_kwargs")
+        }
+        self._query = find("query", columns, "--task score") if options.task == "score" else None
+        self._candidates = [] if template else self._choose(columns, head)
+        # With no column named, a row far down may still be a chat among texts.
+        may_vary = options.column is None and self._query is None
+        self._others = [name for name in PROMPT_COLUMNS if may_vary and name not in self._candidates]
+        self._keys = (*self._candidates, *self._others)
+        # The one column whose text is the whole prompt, where nothing else needs a look.
+        is_plain = len(self._candidates) == 1 and not (self._wants_chat or self._query)
+        is_text = is_plain and fold(self._candidates[0]) not in ("messages", "prompt_token_ids")
+        self._plain = self._candidates[0] if is_text else None
+        self._not_plain = frozenset([*self._others, *self._chat_columns.values()])
+        if template:
+            _try_template(template, head)
+
+    def describe(self, columns: Sequence[str]) -> str:
+        if self._template:
+            what = f"the template over {listed(self._template.columns)}"
+        else:
+            what = "column " + " or ".join(map(repr, self._candidates))
+        if self._query:
+            return f"the query is column {self._query!r} and the document is {what}"
+        extras = [name for name in (self._image, *self._chat_columns.values()) if name and name in columns]
+        return f"the prompt is {what}" + (f", with {listed(extras)}" if extras else "")
+
+    def make(self, cells: Cells) -> Prompt:
+        if self._plain:
+            text = cells.get(self._plain)
+            if type(text) is str and text and self._not_plain.isdisjoint(cells):
+                return {"prompt": text}
+        content = self._template.render(cells) if self._template else self._content(cells)
+        if self._query:
+            return _pair(cells.get(self._query), content)
+        images = image_parts(cells.get(self._image), self._source) if self._image else []
+        if not content and not images:
+            raise RowError("the prompt is empty")
+        extras = self._chat_extras(cells)
+        if isinstance(content, str):
+            if not self._wants_chat and (self._options.chat is False or not extras):
+                return {"prompt": content}
+            content = [{"role": "user", "content": content}]
+        elif not isinstance(content[0], dict):
+            if self._options.system is not None or images:
+                raise RowError("token ids cannot take a system prompt or an image")
+            return {"prompt_token_ids": content}
+        if self._options.system is not None and content[0].get("role") not in ("system", "developer"):
+            content = [{"role": "system", "content": self._options.system}, *content]
+        return {"messages": _with_images(content, images) if images else content, **extras}
+
+    def _choose(self, columns: Sequence[str], head: list[Cells]) -> list[str]:
+        if self._options.column is not None:
+            return [find(self._options.column, columns, "--column")]
+        if self._query:
+            return [find("document", columns, "--task score")]
+        found = [column for column in columns if fold(column) in PROMPT_COLUMNS]
+        if head and all(sum(not is_unset(cells.get(name)) for name in found) > 1 for cells in head):
+            raise UsageError(f"each of {listed(found)} could be the prompt. {_SAY_WHICH}")
+        if found:
+            return found
+        own = [column for column in columns if not is_row_number(column) and column != self._image]
+        found = own if len(own) == 1 else [column for column in own if fold(column) in LIKELY_COLUMNS]
+        if len(found) != 1:
+            raise UsageError(f"no column is clearly the prompt among {listed(columns)}. {_SAY_WHICH}")
+        return found
+
+    def _content(self, cells: Cells) -> str | list[Any]:
+        """The row's text, messages or token ids."""
+        filled = [name for name in self._candidates if not is_unset(cells.get(name))]
+        if not any(name in cells for name in self._candidates):
+            filled = [name for name in self._others if not is_unset(cells.get(name))]
+            if not any(name in cells for name in self._keys):
+                raise RowError(f"the row has no column {' or '.join(map(repr, self._candidates))}")
+        if len(filled) > 1:
+            raise RowError(f"each of {listed(filled)} could be the prompt; name one with --column")
+        if not filled:
+            return next((cells[name] for name in self._candidates if isinstance(cells.get(name), str)), "")
+        name, value = filled[0], cells[filled[0]]
+        if fold(name) in ("messages", "prompt_token_ids"):
+            value = parsed(value)
+        elif isinstance(value, str):
+            return value
+        if isinstance(value, list):
+            if fold(name) != "prompt_token_ids" and all(isinstance(item, dict) for item in value):
+                return without_nulls(value) if self._pads_with_null else value
+            if fold(name) != "messages" and all(type(item) is int for item in value):
+                return value
+        raise RowError(_wrong_type(name, value))
+
+    def _chat_extras(self, cells: Cells) -> dict[str, Any]:
+        extras: dict[str, Any] = {"tools": self._options.tools} if self._options.tools else {}
+        for name, column in self._chat_columns.items():
+            value = parsed(cells.get(column))
+            if is_unset(value):
+                continue
+            if not isinstance(value, list if name == "tools" else dict):
+                raise RowError(f"{column} must be a JSON {'array' if name == 'tools' else 'object'}")
+            extras[name] = without_nulls(value) if self._pads_with_null else value
+        return extras
+
+
+def is_batch_line(cells: Cells) -> bool:
+    return "body" in cells and ("custom_id" in cells or ("method" in cells and "url" in cells))
+
+
+def batch_request(cells: Cells) -> Prompt:
+    """The request in a line of an OpenAI batch file."""
+    if not isinstance(cells.get("custom_id"), str):
+        raise RowError("a batch line needs a custom_id that is a string")
+    if str(cells.get("method", "POST")).upper() != "POST":
+        raise RowError("a batch line's method must be POST")
+    if not isinstance(cells.get("url"), str):
+        raise RowError("a batch line needs a url, such as /v1/chat/completions")
+    if not isinstance(body := parsed(cells.get("body")), dict):
+        raise RowError("a batch line needs a body that is a JSON object")
+    return {"url": cells["url"], "body": body}
+
+
+def _try_template(template: Template, head: list[Cells]) -> None:
+    """A template that fits none of the first rows is a mistake in the template."""
+    faults = []
+    for cells in head:
+        try:
+            template.render(cells)
+        except RowError as error:
+            faults.append(error)
+    if head and len(faults) == len(head):
+        raise UsageError(f"--template fits none of the first rows. In the first, {faults[0]}")
+
+
+def _pair(query: Any, document: Any) -> Prompt:
+    pair = {"query": query, "document": document}
+    for name, value in pair.items():
+        if not isinstance(value, str) or not value:
+            raise RowError(f"the {name} is {'empty' if is_unset(value) else 'not text'}")
+    return pair
+
+
+def _wrong_type(name: str, value: Any) -> str:
+    if fold(name) == "messages":
+        return f"{name} must be a list of objects, each with a role and content"
+    if fold(name) == "prompt_token_ids":
+        return f"{name} must be a list of whole numbers"
+    field = name + ("[0]" if isinstance(value, list) else ".FIELD" if isinstance(value, dict) else "")
+    return f"column {name!r} is not text; to use it, give --template '{{{field}}}'"
+
+
+def _with_images(messages: list[Any], images: list[dict[str, Any]]) -> list[Any]:
+    """Put the images before the text of the last user's turn."""
+    for at in reversed(range(len(messages))):
+        if messages[at].get("role") == "user":
+            content = messages[at].get("content") or []
+            parts = content if isinstance(content, list) else [{"type": "text", "text": content}]
+            return [*messages[:at], {**messages[at], "content": images + parts}, *messages[at + 1 :]]
+    raise RowError("the messages have no user's turn to put the image in")

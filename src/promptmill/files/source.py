@@ -1,0 +1,49 @@
+"""One input file: a look at its first rows now, and all of them later."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from itertools import chain, islice
+
+from promptmill.errors import UsageError
+from promptmill.files.storage import STDIN, failing_as
+from promptmill.files.table import Record, Table
+
+HEAD_ROWS = 100
+
+
+class Source:
+    def __init__(
+        self, name: str, open_table: Callable[[], AbstractContextManager[Table]], can_reopen: bool
+    ) -> None:
+        self.name = name
+        self.label = "standard input" if name == STDIN else name
+        self._open_table = open_table
+        self._can_reopen = can_reopen
+        self._held = ExitStack()
+        self._rest: Iterator[Record] = iter(())
+
+    def look(self) -> tuple[Table, list[Record]]:
+        """The table, with the columns of its first rows, and those rows. A pipe stays open after this."""
+        with self.named_errors(), ExitStack() as stack:
+            table = stack.enter_context(self._open_table())
+            head = list(islice(table.records, HEAD_ROWS))
+            seen = (name for _, cells in head if isinstance(cells, dict) for name in cells)
+            table.columns = list(dict.fromkeys([*table.columns, *seen]))
+            if not self._can_reopen:
+                self._held, self._rest = stack.pop_all(), chain(head, table.records)
+            table.records = iter(())
+            return table, head
+
+    @contextmanager
+    def records(self) -> Iterator[Iterator[Record]]:
+        with self.named_errors(), self._held:
+            yield self._held.enter_context(self._open_table()).records if self._can_reopen else self._rest
+
+    @contextmanager
+    def named_errors(self) -> Iterator[None]:
+        """Whatever goes wrong with this file is a `UsageError` that names it."""
+        try:
+            with failing_as(UsageError, "cannot be read"):
+                yield
+        except UsageError as error:
+            raise UsageError(f"{self.label}: {error}") from error

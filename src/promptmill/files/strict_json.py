@@ -1,0 +1,38 @@
+"""JSON that every parser accepts, and that every line splitter leaves on one line."""
+
+import json
+import math
+import re
+from typing import Any
+
+_INFINITY = 1e308
+_UNSAFE = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+_encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
+
+
+def dumps(value: Any) -> str:
+    """NaN becomes null, and an infinity becomes 1e308 with its sign."""
+    try:
+        text = _encode(value)
+    except ValueError:
+        text = _encode(_finite(value))
+    return text if text.isascii() else _UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+
+
+def dump_line(value: Any) -> bytes:
+    return f"{dumps(value)}\n".encode()
+
+
+def as_text(value: Any) -> str:
+    """Text as it is and anything else as JSON, for a column of text. UTF-8 cannot hold a lone surrogate."""
+    if not isinstance(value, str):
+        return dumps(value)
+    return value if value.isascii() else value.encode(errors="backslashreplace").decode()
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, float) and not math.isfinite(value):
+        return None if math.isnan(value) else math.copysign(_INFINITY, value)
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    return [_finite(item) for item in value] if isinstance(value, list | tuple) else value

@@ -1,0 +1,22 @@
+"""What every reader gives: numbered records, each a dict of columns or the reason why it is not one."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+Cells = dict[str, Any]
+Record = tuple[int, Cells | str]
+
+
+@dataclass
+class Table:
+    """One open input file."""
+
+    kind: str  # the format, as the user reads it
+    records: Iterator[Record]
+    unit: str = "line"  # what a record's number counts
+    columns: list[str] = field(default_factory=list)  # where the file declares them
+    binary_columns: frozenset[str] = frozenset()
+    all_text: bool = False  # numbers and lists are spelt as text
+    pads_with_null: bool = False  # an object has every key that any object of its column has
+    notes: list[str] = field(default_factory=list)

@@ -1,0 +1,110 @@
+"""Templates: `{column}`, `{column[0]}` and `{column.field}` are replaced, and all else stays as typed."""
+
+import difflib
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from promptmill.errors import UsageError
+from promptmill.files.cells import RowError, parsed
+from promptmill.files.columns import fold, listed
+from promptmill.files.table import Cells
+
+_BRACES = re.compile(r"\{([^{}\n]+)\}")
+_STEP = re.compile(r"""\[(-?\d{1,9})\]|\.([^.\[\]]+)|\[["']?([^\[\]"']+)["']?\]""")
+
+
+def names_in(template: str) -> set[str]:
+    """What may be column names, before the columns are known."""
+    return {name for inside in _BRACES.findall(template) for name in (inside, _root(inside))}
+
+
+@dataclass(frozen=True)
+class _Field:
+    typed: str
+    column: str
+    steps: tuple[int | str, ...]
+
+    def fill(self, cells: Cells) -> str:
+        value = cells.get(self.column)
+        for step in self.steps:
+            value = parsed(value)
+            if isinstance(value, dict):
+                value = value.get(str(step))
+            elif isinstance(value, list) and isinstance(step, int) and -len(value) <= step < len(value):
+                value = value[step]
+            else:
+                value = None
+        if isinstance(value, str):
+            return value
+        if value is None or value != value:
+            raise RowError(f"the row has no value for the template's {{{self.typed}}}")
+        try:
+            return json.dumps(value, ensure_ascii=False)
+        except TypeError:
+            raise RowError(f"the template's {{{self.typed}}} is binary, not text") from None
+
+
+class Template:
+    def __init__(self, source: str, columns: Sequence[str]) -> None:
+        self._parts: list[str | _Field] = []
+        self._left_as_typed: set[str] = set()
+        for position, piece in enumerate(_BRACES.split(source)):
+            if position % 2 == 0:
+                self._parts.append(piece)
+            elif field := _field(piece, columns):
+                self._parts.append(field)
+            else:
+                _refuse_near_miss(piece, columns)
+                self._parts.append(f"{{{piece}}}")
+                self._left_as_typed.add(_root(piece))
+        self.columns = list(dict.fromkeys(part.column for part in self._parts if isinstance(part, _Field)))
+        self._left_as_typed -= set(columns)
+        if not self.columns:
+            raise UsageError(
+                f"the template names no column, so every prompt would be the same. The columns are "
+                f"{listed(columns)}; write one in braces, as in {{{columns[0]}}}"
+            )
+
+    def render(self, cells: Cells) -> str:
+        if late := self._left_as_typed and self._left_as_typed.intersection(cells):
+            raise RowError(
+                f"the template names {listed(sorted(late))}, which this row has and the first rows lack; "
+                "give every row that column"
+            )
+        return "".join([part if isinstance(part, str) else part.fill(cells) for part in self._parts])
+
+
+def _root(typed: str) -> str:
+    return re.split(r"[.\[]", typed, maxsplit=1)[0]
+
+
+def _field(typed: str, columns: Sequence[str]) -> _Field | None:
+    # The longest name first, since a column's own name may have a dot: `input.prompt` in a CSV of results.
+    for column in sorted(columns, key=len, reverse=True):
+        path = typed[len(column) :]
+        if column and typed.startswith(column) and not _STEP.sub("", path):
+            steps = tuple(int(index) if index else name or key for index, name, key in _STEP.findall(path))
+            return _Field(typed, column, steps)
+    return None
+
+
+def _refuse_near_miss(typed: str, columns: Sequence[str]) -> None:
+    if typed.lstrip().startswith(('"', "'")):
+        return  # a JSON example
+    guesses = {fold(typed), fold(re.split(r"[.\[]|!\w$|:\S*$", typed, maxsplit=1)[0])}
+    for column in columns:
+        if any(_is_near(guess, fold(column)) for guess in guesses if guess):
+            raise UsageError(
+                f"the template has {{{typed}}}, which is no column; did you mean {{{column}}}? "
+                f"The columns are {listed(columns)}"
+            )
+
+
+def _is_near(typed: str, name: str) -> bool:
+    if len(typed) == len(name) > 3:
+        wrong = sum(a != b for a, b in zip(typed, name, strict=True))
+        if wrong == 1 or (wrong == 2 and sorted(typed) == sorted(name)):
+            return True
+    return difflib.SequenceMatcher(None, typed, name).ratio() > 0.8

@@ -1,0 +1,58 @@
+"""Bytes to lines of text, and the reader for a prompt on each line."""
+
+import codecs
+import io
+from collections.abc import Iterable, Iterator
+
+from promptmill.files.table import Record, Table
+
+MAX_CHARS = 128 * 2**20  # of a line, a cell, or a JSON document
+BOM = "\ufeff"
+
+# No decoder yields a lone surrogate, so these can mark a line as bad while the lines around it go on.
+UNDECODABLE = "\udcff"
+TOO_LONG = "\udcfe\n"
+codecs.register_error("promptmill.mark", lambda error: (UNDECODABLE, error.end))
+
+_UNICODE = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+
+
+def detect_encoding(head: bytes, is_json: bool) -> str:
+    """JSON is Unicode by its standard, so one bad byte in it does not make it Windows-1252."""
+    import chardet
+
+    candidates = _UNICODE if is_json else [*_UNICODE, "cp1252"]
+    found = chardet.detect(head, include_encodings=candidates, no_match_encoding="utf-8")["encoding"]
+    return "utf-8" if found is None or found == "ascii" else found
+
+
+def read_lines(stream: io.BufferedReader, encoding: str) -> Iterator[str]:
+    """Lines that end in LF, whether the file has LF, CRLF or CR. No other character ends a line."""
+    readline = io.TextIOWrapper(stream, encoding, errors="promptmill.mark").readline
+    while line := readline(MAX_CHARS):
+        if len(line) == MAX_CHARS and line[-1] != "\n":
+            while line and line[-1] != "\n":
+                line = readline(2**20)
+            line = TOO_LONG
+        # Files joined by `cat` have a byte-order mark at each seam.
+        yield line if line.isascii() else line.lstrip(BOM)
+
+
+def fault_in(line: str) -> str | None:
+    """Why a line from `read_lines` cannot be used. An ASCII line always can."""
+    if TOO_LONG in line:
+        return f"the line is longer than {MAX_CHARS:,} characters"
+    if UNDECODABLE in line:
+        return "some bytes are not text in the file's encoding; name the right one with --encoding"
+    return None
+
+
+def read_text(lines: Iterable[str]) -> Table:
+    def records() -> Iterator[Record]:
+        for number, line in enumerate(lines, 1):
+            if "\0" in line:
+                yield number, "the line has NUL bytes; if it is text, name its encoding with --encoding"
+            elif line.strip():
+                yield number, fault_in(line) or {"prompt": line.removesuffix("\n")}
+
+    return Table("text with a prompt on each line", records())

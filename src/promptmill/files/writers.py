@@ -1,0 +1,117 @@
+"""The writers of the text formats. Each takes records whose keys a `Layout` has filled."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Sequence
+from typing import IO, Any, Protocol
+
+from promptmill.files import formulas, strict_json
+from promptmill.files.layout import Layout
+from promptmill.files.text import MAX_CHARS
+
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+class Writer(Protocol):
+    def write(self, record: dict[str, Any]) -> None: ...
+
+    def finish(self) -> None: ...
+
+
+class JsonLinesWriter:
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream = stream
+
+    def keep(self, old: IO[bytes]) -> int:
+        count = 0
+        for line in old:
+            if line.strip():
+                self._stream.write(line if line.endswith(b"\n") else line + b"\n")
+                count += 1
+        return count
+
+    def write(self, record: dict[str, Any]) -> None:
+        self._stream.write(strict_json.dump_line(record))
+
+    def finish(self) -> None:
+        pass
+
+
+class CsvWriter:
+    """Rows wait in `spool`, because the last of them may bring a column that the header must have."""
+
+    def __init__(
+        self, stream: IO[bytes], spool: IO[bytes], layout: Layout, columns: Sequence[str], delimiter: str
+    ) -> None:
+        self._stream, self._spool, self._layout, self._delimiter = stream, spool, layout, delimiter
+        self._inputs = dict.fromkeys(strict_json.as_text(f"input.{name}") for name in columns)
+
+    def keep(self, old: IO[bytes]) -> int:
+        csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARS))
+        reader = csv.DictReader(io.TextIOWrapper(old, "utf-8-sig", newline=""), delimiter=self._delimiter)
+        count = 0
+        for cells in reader:
+            self._add(cells)
+            count += 1
+        return count
+
+    def write(self, record: dict[str, Any]) -> None:
+        cells: dict[str, str] = {}
+        for key, value in record.items():
+            if key in ("input", "error") and isinstance(value, dict):
+                cells |= {strict_json.as_text(f"{key}.{name}"): _cell(item) for name, item in value.items()}
+            elif value is not None:
+                cells[key] = _cell(value)
+        self._add(cells)
+
+    def finish(self) -> None:
+        spread = {"input": list(self._inputs), "error": ["error.code", "error.message"]}
+        header = [name for key in self._layout.keys for name in spread.get(key, [key])]
+        text = io.TextIOWrapper(self._stream, "utf-8", newline="")
+        writer = csv.DictWriter(text, header, delimiter=self._delimiter, extrasaction="ignore")
+        writer.writeheader()
+        self._spool.seek(0)
+        writer.writerows(map(json.loads, self._spool))
+        text.detach()
+
+    def _add(self, cells: dict[str, str]) -> None:
+        self._inputs |= {name: None for name in cells if name.startswith("input.")}
+        self._spool.write(strict_json.dump_line(cells))
+
+
+def _cell(value: Any) -> str:
+    return "" if value is None or value != value else formulas.guard(strict_json.as_text(value))
+
+
+class TerminalWriter:
+    """Each input and its answer, for a person to read. No text can move the cursor or set a colour."""
+
+    def __init__(self, stream: IO[str]) -> None:
+        self._stream = stream
+
+    def write(self, record: dict[str, Any]) -> None:
+        cells = record.get("input") or {}
+        pairs = [(name, _shortened(strict_json.as_text(value))) for name, value in cells.items()]
+        for sample in record.get("completions") or [record]:
+            shown = ("reasoning", "text", "tool_calls", "embedding", "probs", "score")
+            pairs += [_answer(key, sample[key]) for key in shown if sample.get(key) is not None]
+        if record.get("error"):
+            pairs.append(("error", record["error"]["message"]))
+        text = f"[{record['index']}]\n" + "".join(f"{name}: {value}\n" for name, value in pairs) + "\n"
+        text = _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
+        encoding = getattr(self._stream, "encoding", None) or "utf-8"
+        self._stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+
+    def finish(self) -> None:
+        pass
+
+
+def _answer(key: str, value: Any) -> tuple[str, str]:
+    text = strict_json.as_text(value)
+    return "output" if key == "text" else key, _shortened(text) if key == "embedding" else text
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= 500 else f"{text[:500]}... ({len(text):,} characters)"
