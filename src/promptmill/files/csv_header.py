@@ -67,14 +67,17 @@ def _header_under(delimiter: str, lines: Sequence[str], wanted: Collection[str])
 def _header_position(rows: _Rows, wanted: Collection[str]) -> int:
     width = Counter(len(cells) for _, cells in rows[len(rows) // 2 :]).most_common(1)[0][0]
     top = rows[:_MAX_TITLE_ROWS]
-    filled = [sum(bool(cell.strip()) for cell in cells) for _, cells in top]
+    # The first cell always counts, since pandas leaves it empty above its index.
+    filled = [1 + sum(bool(cell.strip()) for cell in cells[1:]) for _, cells in top]
     first_full = next((at for at, count in enumerate(filled) if count > max(1, width // 2)), None)
     named = [at for at, (_, cells) in enumerate(top) if _names_one(cells, wanted)]
+    has_full_header = first_full in named and not any(" " in cell for cell in top[first_full or 0][1])
     for at in named:
-        if len(top[at][1]) == 1 and first_full in named and len(top[first_full or 0][1]) == width:
+        if len(top[at][1]) == 1 and has_full_header:
             continue  # a title that happens to be a column's name
         # Further down, "text" is more likely a value than a name, unless what is above it stands apart.
-        if first_full is None or at <= first_full or _stands_apart(top, at):
+        is_near_top = at <= first_full if first_full is not None else at <= 1 or " " in top[0][1][0]
+        if is_near_top or _stands_apart(top, at):
             return at
     return first_full or 0
 

@@ -1,8 +1,8 @@
 """CSV and TSV. Every cell stays the text that was typed."""
 
 import csv
-from collections import deque
 from collections.abc import Collection, Iterator
+from functools import partial
 from itertools import chain, islice
 
 from promptmill.errors import UsageError
@@ -29,7 +29,9 @@ def read_csv(lines: Iterator[str], delimiters: str, wanted: Collection[str]) -> 
         records = ((number, _unguarded(cells)) for number, cells in records)
     kind = {",": "CSV", "\t": "TSV"}.get(header.delimiter, f"CSV separated by {header.delimiter!r}")
     columns = [name for name in names if not name.startswith(UNNAMED)]
-    table = Table(kind if len(names) > 1 else "CSV of one column", records, columns=columns, all_text=True)
+    table = Table(kind if len(names) > 1 else "CSV of one column", records, columns=columns)
+    if len(names) == 1 and not header.is_recognised:
+        table.notes.append(f"{names[0]!r} is taken as a header; if it is a prompt, give --format text")
     if header.title_rows:
         table.notes.append(f"the header is on line {header.last_line}, and what is above it is skipped")
     return table
@@ -83,37 +85,40 @@ def _split(lines: Iterator[str], header: Header) -> Iterator[tuple[int, list[str
     """Each row's first line number, with its cells or its fault."""
     delimiter = header.delimiter if len(header.cells) > 1 else NO_DELIMITER
     is_padded = len(header.cells) > 1 and all(cell.startswith(" ") for cell in header.cells[1:])
-    again: deque[str] = deque()  # lines to read before any more of `lines`
-    taken: list[str] = []  # the lines of the row that the csv module is reading
+    split = partial(csv.reader, delimiter=delimiter, skipinitialspace=is_padded, strict=True)
+    again: list[str] = []  # lines to read before any more of `lines`, the next one last
+    # Most rows are one line. This reader is handed that line, and raises IndexError if it needs another.
+    handed: list[str] = []
+    one_line_reader = split(iter(handed.pop, None))
 
-    def feed() -> Iterator[str]:
-        while (line := again.popleft() if again else next(lines, None)) is not None:
+    def recorded(taken: list[str]) -> Iterator[str]:
+        yield taken[0]
+        while line := again.pop() if again else next(lines, ""):
             taken.append(line)
             yield line
 
-    def new_reader() -> Iterator[list[str]]:
-        return csv.reader(feed(), delimiter=delimiter, skipinitialspace=is_padded, strict=True)
-
-    reader, number = new_reader(), header.last_line
-    while (line := again.popleft() if again else next(lines, None)) is not None:
+    number = header.last_line
+    while line := again.pop() if again else next(lines, ""):
         number += 1
-        if '"' not in line and not is_padded:
-            fault = None if line.isascii() else text.fault_in(line)
-            yield number, fault or line.removesuffix("\n").split(delimiter)
-            continue
-        again.appendleft(line)
-        taken.clear()
         try:
-            cells = next(reader)
-        except csv.Error:
-            # An open quote swallows the rows after it. They are read again, so that this one fails alone.
-            again.extendleft(reversed(taken[1:]))
-            reader = new_reader()
-            yield number, _literal_tsv_row(line, header) or 'a quote is not closed, or not doubled as ""'
+            if '"' in line or is_padded:
+                handed.append(line)
+                cells = next(one_line_reader)
+            else:
+                cells = line.removesuffix("\n").split(delimiter)
+        except (IndexError, csv.Error):
+            taken = [line]
+            try:
+                cells = next(split(recorded(taken)))
+            except csv.Error:
+                # An open quote swallows the rows after it. They are read again, so this one fails alone.
+                again += reversed(taken[1:])
+                yield number, _literal_tsv_row(line, header) or 'a quote is not closed, or not doubled as ""'
+            else:
+                yield number, text.fault_in("".join(taken)) or cells
+                number += len(taken) - 1
         else:
-            source = "".join(taken)
-            yield number, (None if source.isascii() else text.fault_in(source)) or cells
-            number += len(taken) - 1
+            yield number, cells if line.isascii() else text.fault_in(line) or cells
 
 
 def _literal_tsv_row(line: str, header: Header) -> list[str] | str | None:

@@ -152,7 +152,7 @@ class Input:
         else:
             with source.named_errors():
                 maker = PromptMaker(options, self._template, source.name, table, look.head)
-                params = RowParams(options, table.columns, table.all_text)
+                params = RowParams(options, table.columns)
             make_prompt, make_params = maker.make, params.of
             notes = [f"read as {table.kind}; {maker.describe(table.columns)}", *params.notes()]
             if not (self.has_raw_text or options.wants_chat):

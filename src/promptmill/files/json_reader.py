@@ -2,13 +2,13 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from itertools import chain
 from typing import Any
 
 from promptmill.errors import UsageError
 from promptmill.files import text
-from promptmill.files.columns import LIKELY_COLUMNS, PROMPT_COLUMNS, fold
+from promptmill.files.columns import fold
 from promptmill.files.table import Cells, Record, Table
 
 MAX_DEPTH = 64
@@ -30,7 +30,7 @@ def read_json_lines(lines: Iterable[str]) -> Table:
     return Table("JSON Lines", _line_records(lines))
 
 
-def read_json(lines: Iterator[str]) -> Table:
+def read_json(lines: Iterator[str], wanted: Collection[str]) -> Table:
     head, filled = [], []
     for line in lines:
         head.append(line)
@@ -38,24 +38,30 @@ def read_json(lines: Iterator[str]) -> Table:
             filled.append(line)
         if len(filled) == 5:
             break
-    if _is_json_lines(filled):
+    if _is_json_lines(filled, wanted):
         return read_json_lines(chain(head, lines))
-    rows = _document_rows(_whole(chain(head, lines)))
+    rows = _document_rows(_whole(chain(head, lines)), wanted)
     return Table("JSON", enumerate(map(_checked_cells, rows), 1), unit="row")
 
 
-def _is_json_lines(first: list[str]) -> bool:
+def _is_json_lines(first: list[str], wanted: Collection[str]) -> bool:
     if not first:
         return True
     if len(first) == 1:
         value = _sole_value(first[0])
-        is_document = _rows_in(value) != [value] or first[0].lstrip()[0] == "[" or first[0] == text.TOO_LONG
+        is_document = (
+            _rows_in(value, wanted) != [value] or first[0].lstrip()[0] == "[" or first[0] == text.TOO_LONG
+        )
         return not is_document
     if first[0].lstrip()[0] not in "[{" or _sole_value(first[0]) is not None:
         return True
     # The first line is either the start of a document, or a row that was cut short.
-    return first[0].strip() != "[" and all(
-        line[0] in '{"' and _sole_value(line) is not None for line in first[1:2]
+    is_row = [line[0] in '{"' and _sole_value(line) is not None for line in first]
+    if is_row[1]:
+        return first[0].strip() != "["
+    return first[0][0] == "{" and any(
+        is_row[at] and first[at][0] == "{" and first[at - 1].rstrip()[-1] not in ",[:"
+        for at in range(2, len(first))
     )
 
 
@@ -123,9 +129,9 @@ def _whole(lines: Iterable[str]) -> str:
     return "".join(parts)
 
 
-def _document_rows(source: str) -> list[Any]:
+def _document_rows(source: str, wanted: Collection[str]) -> list[Any]:
     try:
-        return [row for value in _values(source) for row in _rows_in(value)]
+        return [row for value in _values(source) for row in _rows_in(value, wanted)]
     except json.JSONDecodeError as error:
         cause = error.msg.removesuffix(" at")
         raise UsageError(
@@ -136,7 +142,7 @@ def _document_rows(source: str) -> list[Any]:
         raise UsageError(_TOO_DEEP) from None
 
 
-def _rows_in(value: Any) -> list[Any]:
+def _rows_in(value: Any, wanted: Collection[str]) -> list[Any]:
     """The rows of an array, of `{"data": [...]}`, or of a table as pandas saves one; else it is one row."""
     if isinstance(value, list):
         return value
@@ -150,7 +156,7 @@ def _rows_in(value: Any) -> list[Any]:
         if parts[0] and all(part.keys() == parts[0].keys() for part in parts) and "".join(parts[0]).isdigit():
             return [{name: column[key] for name, column in value.items()} for key in parts[0]]
     lists = [value[key] for key in _ROW_LISTS if isinstance(value.get(key), list)]
-    has_prompt = any(fold(key) in (*PROMPT_COLUMNS, *LIKELY_COLUMNS) for key in value)
+    has_prompt = any(fold(key) in wanted for key in value)
     return lists[0] if len(lists) == 1 and not has_prompt else [value]
 
 

@@ -30,8 +30,8 @@ def _records(file: Any) -> Iterator[Record]:
         names = batch.schema.names
         for values in zip(*map(_values, batch.columns), strict=True):
             number += 1
-            if any(value is not None for value in values):
-                yield number, dict(zip(names, values, strict=True))
+            if values.count(None) < len(names):
+                yield number, dict(zip(names, values))  # noqa: B905
 
 
 def _leaves(kind: Any) -> list[str]:

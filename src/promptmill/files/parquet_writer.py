@@ -51,7 +51,7 @@ class ParquetWriter:
     def finish(self) -> None:
         shapes = {key: _SHAPES.get(key, "string") for key in self._layout.keys}
         if "input" in shapes:
-            shapes["input"] = self._inputs
+            shapes["input"] = self._inputs or "null"
         schema = self._arrow.schema([(key, self._type(shape)) for key, shape in shapes.items()])
         with self._parquet.ParquetWriter(self._stream, schema) as writer:
             for lines in self._row_groups():
@@ -111,7 +111,7 @@ def _simple_type(value: Any) -> str:
 
 
 def _fitted(value: Any, shape: Shape) -> Any:
-    if value is None:
+    if value is None or shape == "null":
         return None
     if shape == "string" or not shape:  # Parquet has no struct without fields, so `{}` is text too
         return strict_json.as_text(value)

@@ -38,7 +38,7 @@ class PromptMaker:
             name: (matching(name, columns) or [name])[0] for name in ("tools", "chat_template_kwargs")
         }
         self._query = find("query", columns, "--task score") if options.task == "score" else None
-        self._candidates = [] if template else self._choose(columns, head)
+        self._candidates = [] if template else self._choose(table, head)
         # With no column named, a row far down may still be a chat among texts.
         may_vary = options.column is None and self._query is None
         self._others = [name for name in PROMPT_COLUMNS if may_vary and name not in self._candidates]
@@ -85,7 +85,8 @@ class PromptMaker:
             content = [{"role": "system", "content": self._options.system}, *content]
         return {"messages": _with_images(content, images) if images else content, **extras}
 
-    def _choose(self, columns: Sequence[str], head: list[Cells]) -> list[str]:
+    def _choose(self, table: Table, head: list[Cells]) -> list[str]:
+        columns = table.columns
         if self._options.column is not None:
             return [find(self._options.column, columns, "--column")]
         if self._query:
@@ -98,7 +99,8 @@ class PromptMaker:
         own = [column for column in columns if not is_row_number(column) and column != self._image]
         found = own if len(own) == 1 else [column for column in own if fold(column) in LIKELY_COLUMNS]
         if len(found) != 1:
-            raise UsageError(f"no column is clearly the prompt among {listed(columns)}. {_SAY_WHICH}")
+            advice = ". If each line is a prompt, give --format text" if table.kind.startswith("CSV") else ""
+            raise UsageError(f"no column is clearly the prompt among {listed(columns)}. {_SAY_WHICH}{advice}")
         return found
 
     def _content(self, cells: Cells) -> str | list[Any]:

@@ -16,7 +16,7 @@ from promptmill.files.json_reader import looks_like_json, read_json, read_json_l
 from promptmill.files.options import ReadOptions
 from promptmill.files.parquet_reader import read_parquet
 from promptmill.files.table import Table
-from promptmill.files.text import BOM, detect_encoding, read_lines, read_text
+from promptmill.files.text import BOM, detect_encoding, read_lines, read_text, without_fence
 
 FORMAT_OF_EXTENSION = {
     ".jsonl": "jsonl",
@@ -51,7 +51,7 @@ def open_table(name: str, options: ReadOptions, wanted: Collection[str]) -> Iter
                 raise UsageError(f"this is {what}")
         if format != "parquet" and not head.startswith(b"PAR1\x15"):
             yield _text_table(stream, format, options, wanted)
-        elif storage.can_reopen(name) and not storage.is_web(name) and not name.lower().endswith(".gz"):
+        elif storage.can_reopen(name) and not storage.is_web(name) and not storage.is_gzip(name):
             with storage.open_stored(name) as stored:
                 yield read_parquet(stored)
         else:
@@ -71,8 +71,10 @@ def _text_table(
     is_json = format in ("json", "jsonl")
     encoding = options.encoding or detect_encoding(head, is_json)
     lines = read_lines(stream, encoding)
+    if format != "text" and head.startswith(b"```"):
+        lines = without_fence(lines)
     if is_json:
-        table = read_json_lines(lines) if options.format == "jsonl" else read_json(lines)
+        table = read_json_lines(lines) if options.format == "jsonl" else read_json(lines, wanted)
     elif format == "text":
         table = read_text(lines)
     else:

@@ -17,9 +17,8 @@ _LIKE_PARAMETERS = (
 
 
 class RowParams:
-    def __init__(self, options: PromptOptions, columns: Sequence[str], all_text: bool) -> None:
+    def __init__(self, options: PromptOptions, columns: Sequence[str]) -> None:
         self._options = options
-        self._all_text = all_text
         self._defaults = options.params | options.overrides
         own = ("sampling_params", "max_tokens") if options.task == "generate" else ()
         # From column to parameter. A later one wins.
@@ -47,15 +46,16 @@ class RowParams:
             if is_unset(value) and not (name == "stop" and isinstance(value, str) and value):
                 continue
             if name != "sampling_params":
-                params[name] = self._typed(name, value)
+                params[name] = _typed(name, value)
             elif isinstance(value := parsed(value), dict):
                 params |= {key: item for key, item in value.items() if item is not None}
             elif value is not None:
                 raise RowError(f"{column} must be a JSON object")
         return params | self._options.overrides
 
-    def _typed(self, name: str, value: Any) -> Any:
-        if self._all_text and (name != "stop" or value.startswith("[")):
-            value = {"TRUE": True, "FALSE": False}.get(value, parsed(value))
-        # One empty cell makes pandas write a column of whole numbers as 64.0.
-        return int(value) if isinstance(value, float) and value.is_integer() else value
+
+def _typed(name: str, value: Any) -> Any:
+    if isinstance(value, str) and (name != "stop" or value.startswith("[")):
+        value = {"TRUE": True, "FALSE": False}.get(value, parsed(value))
+    # One empty cell makes pandas write a column of whole numbers as 64.0.
+    return int(value) if isinstance(value, float) and value.is_integer() else value

@@ -14,6 +14,7 @@ from promptmill.errors import PromptmillError, UsageError
 
 STDIN = "-"
 HEAD_BYTES = 200_000
+_GZIP = b"\x1f\x8b"
 
 
 def is_url(name: str) -> bool:
@@ -90,12 +91,17 @@ def open_stored(name: str) -> AbstractContextManager[IO[bytes]]:
     return stream
 
 
+def is_gzip(name: str) -> bool:
+    with open_stored(name) as stream:
+        return stream.read(2) == _GZIP
+
+
 @contextmanager
 def open_bytes(name: str) -> Iterator[io.BufferedReader]:
     """The bytes, unzipped if they are gzip. The stream's first `peek()` shows HEAD_BYTES of them."""
     with ExitStack() as stack:
         stream = _buffered(stack.enter_context(open_stored(name)))
-        if stream.peek().startswith(b"\x1f\x8b"):
+        if stream.peek().startswith(_GZIP):
             unzipped = stack.enter_context(gzip.GzipFile(fileobj=stream))
             stream = _buffered(unzipped)
         yield stream

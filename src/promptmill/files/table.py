@@ -17,6 +17,5 @@ class Table:
     unit: str = "line"  # what a record's number counts
     columns: list[str] = field(default_factory=list)  # where the file declares them
     binary_columns: frozenset[str] = frozenset()
-    all_text: bool = False  # numbers and lists are spelt as text
     pads_with_null: bool = False  # an object has every key that any object of its column has
     notes: list[str] = field(default_factory=list)

@@ -35,7 +35,20 @@ def read_lines(stream: io.BufferedReader, encoding: str) -> Iterator[str]:
                 line = readline(2**20)
             line = TOO_LONG
         # Files joined by `cat` have a byte-order mark at each seam.
-        yield line if line.isascii() else line.lstrip(BOM)
+        yield line if line.isascii() else line.lstrip(BOM) or "\n"
+
+
+def without_fence(lines: Iterator[str]) -> Iterator[str]:
+    """Blank the Markdown fence around data that was pasted from a chat. Lines keep their numbers."""
+    next(lines, None)
+    held = ["\n"]  # the last line with text and the blank ones after it
+    for line in lines:
+        if line.strip():
+            yield from held
+            held.clear()
+        held.append(line)
+    if held[0].strip() != "```":
+        yield from held
 
 
 def fault_in(line: str) -> str | None:
