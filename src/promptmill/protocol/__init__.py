@@ -1,0 +1,1 @@
+"""What brokers, workers and clients say to each other. Only `sockets` does I/O."""

@@ -1,0 +1,102 @@
+"""What is inside a request and an output. Clients and workers read these; the broker only passes them on."""
+
+from typing import Annotated, Any, NotRequired, TypedDict
+
+import msgpack
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from promptmill.errors import RequestError
+
+from . import limits
+from .codec import explain
+from .rows import FAILED, Output
+
+
+class Body(BaseModel):
+    """A request, as a worker reads it."""
+
+    model_config = ConfigDict(strict=True, extra="forbid", defer_build=True)
+
+    prompt: str | None = None
+    prompt_token_ids: list[Annotated[int, Field(ge=0)]] | None = None
+    messages: list[dict[str, Any]] | None = None
+    chat: dict[str, Any] | None = None  # the options of `LLM.chat`
+    tokenization: dict[str, Any] | None = None
+    cache_salt: str | None = None
+    # Packed by itself, so that a worker parses a job's parameters once and not for each request.
+    params: bytes
+    model_defaults: bool = False  # unset parameters come from the generation config
+    seed: Annotated[int, Field(ge=0, lt=2**63)] | None = None  # for parameters that have none
+    echo: bool = True  # return the prompt and its token ids
+    fail_on_length: bool = False
+
+
+Logprobs = list[dict[int, tuple[float, int | None, str | None]] | None]  # logprob, rank, token
+
+
+class Completion(TypedDict):
+    text: str
+    token_ids: list[int]
+    finish_reason: str | None
+    stop_reason: NotRequired[int | str | None]
+    cumulative_logprob: NotRequired[float | None]
+    logprobs: NotRequired[Logprobs]
+
+
+class Answer(TypedDict, total=False):
+    """An output's body. It has `error`, as a code and a message, or else `outputs`."""
+
+    error: tuple[str, str]
+    outputs: list[Completion]
+    prompt: str | None
+    prompt_token_ids: list[int]
+    prompt_logprobs: Logprobs
+    prompt_tokens: int
+    cached_tokens: int
+    worker: str
+
+
+def pack(value: object) -> bytes:
+    packed: bytes = msgpack.packb(value)
+    return packed
+
+
+def unpack(packed: bytes) -> Any:
+    return msgpack.unpackb(packed, strict_map_key=False)
+
+
+def read_body(packed: bytes) -> Body:
+    try:
+        body = Body.model_validate(unpack(packed))
+    except ValidationError as error:
+        raise RequestError(explain(error)) from None
+    except (ValueError, TypeError):
+        raise RequestError("the request is not readable") from None
+    given = [value for value in (body.prompt_token_ids, body.messages, body.prompt) if value is not None]
+    if not given:
+        raise RequestError("the request needs a prompt, messages or prompt_token_ids")
+    if not given[0]:
+        raise RequestError("the prompt is empty")
+    check_nesting([body.messages, body.chat])
+    return body
+
+
+def check_nesting(values: list[Any]) -> None:
+    for _ in range(limits.NESTING + 1):
+        containers = [value for value in values if isinstance(value, list | tuple | dict)]
+        if not containers:
+            return
+        values = [item for each in containers for item in (each.values() if isinstance(each, dict) else each)]
+    raise RequestError(f"the request is nested more than {limits.NESTING} levels deep")
+
+
+def error_body(code: str, message: str, worker: str | None = None) -> bytes:
+    # The message may quote a user's text, of any length and with lone surrogates.
+    answer = Answer(error=(code, message[:2000].encode(errors="backslashreplace").decode()))
+    if worker:
+        answer["worker"] = worker
+    return pack(answer)
+
+
+def error_output(ticket: int, code: str, message: str, worker: str | None = None) -> Output:
+    return Output(ticket, FAILED, 0, 0, 0, error_body(code, message, worker))

@@ -1,0 +1,69 @@
+"""Messages to bytes and back. A frame is the msgpack array `[version, session, number, kind, fields]`."""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+import msgpack
+from pydantic import TypeAdapter, ValidationError
+
+from promptmill.errors import PromptmillError
+
+from . import limits, messages
+from .messages import Message
+
+VERSION = 1
+_KINDS = {kind.__name__: kind for kind in messages.ALL}
+
+
+class ProtocolError(PromptmillError):
+    code = "protocol_error"
+
+
+class VersionError(ProtocolError):
+    pass
+
+
+class Envelope(NamedTuple):
+    session: int
+    number: int
+    message: Message
+
+
+def encode(message: Message, session: int = 0, number: int = 0) -> bytes:
+    frame: bytes = msgpack.packb((VERSION, session, number, type(message).__name__, message), default=vars)
+    # ZeroMQ would drop the connection over a larger frame, and say nothing.
+    if len(frame) > limits.MESSAGE_BYTES:
+        raise ProtocolError(f"a message of {len(frame):,} bytes is over the limit of {limits.MESSAGE_BYTES:,}")
+    return frame
+
+
+def decode(frame: bytes) -> Envelope:
+    """Raises ProtocolError, and nothing else, whatever the bytes are."""
+    try:
+        parts = msgpack.unpackb(frame, max_array_len=min(len(frame), 2 * limits.WINDOW_ROWS))
+    except (ValueError, TypeError) as error:
+        raise ProtocolError(f"the message is not msgpack ({type(error).__name__})") from None
+    match parts:
+        case [int(version), *_] if version != VERSION:
+            raise VersionError(
+                f"protocol version {version} met version {VERSION}: "
+                "install the same release of promptmill on every machine"
+            )
+        case [int(), int(session), int(number), str(kind), dict(fields)] if kind in _KINDS:
+            try:
+                return Envelope(session, number, _validator(kind).validate_python(fields))
+            except ValidationError as error:
+                raise ProtocolError(f"bad {kind} message: {explain(error)}") from None
+    raise ProtocolError("the message is not one of promptmill's")
+
+
+def explain(error: ValidationError) -> str:
+    """The first fault, as a short line that names the field."""
+    first = error.errors(include_url=False, include_input=False)[0]
+    field = ".".join(str(part) for part in first["loc"] if "[" not in str(part))
+    return f"{field[:200]}: {first['msg'][0].lower()}{first['msg'][1:]}"
+
+
+@cache
+def _validator(kind: str) -> TypeAdapter[Any]:
+    return TypeAdapter(_KINDS[kind])

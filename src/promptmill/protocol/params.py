@@ -1,0 +1,85 @@
+"""Sampling parameters: vLLM's fields, checked without vLLM."""
+
+from collections.abc import Container, Mapping
+from typing import TYPE_CHECKING, Annotated, Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, Strict, ValidationError
+
+from promptmill.errors import UsageError
+
+from . import limits
+from .codec import explain
+
+_TokenId = Annotated[int, Field(ge=0, lt=2**31)]
+_Size = Annotated[int, Field(ge=0, lt=2**31)]
+_TopCount = Annotated[int | bool, Field(ge=-1, lt=2**31)]
+_Penalty = Annotated[float, Field(ge=-2, le=2)]
+_Strings = Annotated[list[Annotated[str, Field(min_length=1)]], Strict(False)]
+_TokenIds = Annotated[list[_TokenId], Strict(False)]
+
+
+class Params(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+    if not TYPE_CHECKING:  # so that editors still see the fields as arguments
+
+        def __init__(self, **values):
+            try:
+                super().__init__(**values)
+            except ValidationError as error:
+                unknown = sorted(values.keys() - type(self).model_fields.keys())
+                reason = f"{unknown[0][:200]}: no such parameter" if unknown else explain(error)
+                raise UsageError(reason) from None
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in self.given().items())})"
+
+    def given(self) -> dict[str, Any]:
+        """The fields that were set."""
+        return {name: getattr(self, name) for name in sorted(self.model_fields_set)}
+
+    def clone(self) -> Self:
+        return self.model_copy(deep=True)
+
+    @classmethod
+    def check(cls, values: Mapping[str, Any], also_known: Container[str] = ()) -> dict[str, Any]:
+        """`values` in their proper types. An engine that has newer fields than ours names them."""
+        ours = {k: v for k, v in values.items() if k in cls.model_fields or k not in also_known}
+        return {**values, **cls(**ours).given()}
+
+
+class SamplingParams(Params):
+    """As `vllm.SamplingParams`, except that `max_tokens` is None: the answer runs to its end."""
+
+    n: Annotated[int, Field(ge=1, le=limits.SAMPLES)] = 1
+    presence_penalty: _Penalty = 0.0
+    frequency_penalty: _Penalty = 0.0
+    repetition_penalty: Annotated[float, Field(gt=0)] = 1.0
+    temperature: Annotated[float, Field(ge=0)] = 1.0
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    top_k: Annotated[int, Field(ge=-1, lt=2**31)] = 0
+    min_p: Annotated[float, Field(ge=0, le=1)] = 0.0
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
+    stop: Annotated[str, Field(min_length=1)] | _Strings | None = None
+    stop_token_ids: _TokenIds | None = None
+    ignore_eos: bool = False
+    max_tokens: Annotated[int, Field(ge=1, lt=2**63)] | None = None
+    min_tokens: _Size = 0
+    logprobs: _TopCount | None = None
+    prompt_logprobs: _TopCount | None = None
+    logprob_token_ids: _TokenIds | None = None
+    flat_logprobs: bool = False
+    detokenize: bool = True
+    skip_special_tokens: bool = True
+    spaces_between_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
+    output_kind: Any = None
+    structured_outputs: Any = None
+    # JSON has only text for keys.
+    logit_bias: dict[Annotated[_TokenId, Strict(False)], float] | None = None
+    allowed_token_ids: _TokenIds | None = None
+    extra_args: dict[str, Any] | None = None
+    bad_words: _Strings | None = None
+    skip_reading_prefix_cache: bool | None = None
+    thinking_token_budget: Annotated[int, Field(ge=-1, lt=2**31)] | None = None
+    repetition_detection: Any = None
