@@ -1,0 +1,17 @@
+"""A broker as the child of a pool or a run."""
+
+import signal
+import threading
+from pathlib import Path
+
+from promptmill.processes import as_child
+
+from .server import serve
+
+with as_child() as (spec, tell):
+    stop = threading.Event()
+    # A cluster manager sends SIGTERM to every process, and the workers need the broker while they drain.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    signal.signal(signal.SIGINT, lambda *_: stop.set())
+    address_file = Path(spec["address_file"]) if spec["address_file"] else None
+    serve(spec["bind"], Path(spec["state"]), stop, lambda address: tell(ready=address), address_file)

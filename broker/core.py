@@ -1,0 +1,208 @@
+"""The broker without its socket and its clock: frames and the time go in, and frames come out.
+
+Nothing comes out before what it speaks of is committed, so whatever was acknowledged is on disk.
+"""
+
+from collections import Counter
+from typing import Any
+
+from promptmill.protocol import limits
+from promptmill.protocol import messages as m
+from promptmill.protocol.bodies import error_output
+
+from . import status
+from .fleet import Fleet
+from .live import LiveJobs
+from .peers import Peers
+from .scheduler import Blamed, Scheduler, Struck, Tell, Throttled
+from .state import Worker
+from .store import Store
+from .stored import StoredJobs
+
+# After a restart, the workers get this long to say what they hold before any of it is handed out again.
+ROLL_CALL_S = 4 * limits.HEARTBEAT_S
+
+
+class Broker:
+    def __init__(self, store: Store, now: float) -> None:
+        self._store = store
+        self._peers = Peers()
+        self.fleet = Fleet(store)
+        self.live = LiveJobs(self.fleet, self._peers)
+        self.stored = StoredJobs(store, self.fleet, self._peers)
+        self._workers: dict[bytes, Worker] = {}
+        self._dispatch_from = now + ROLL_CALL_S if self.fleet.models else now
+        self._pulse_at = now
+        self._unclaimed_since: dict[str, float] = {}  # jobs that workers hold and no record has claimed
+        self.load = 0.0  # the share of its time that the loop is busy
+        self.has_chores = False
+
+    def receive(self, peer: bytes, frame: bytes, now: float) -> None:
+        message = self._peers.receive(peer, frame, now)
+        if isinstance(message, m.WorkerHello | m.ClientHello):
+            self._hello(peer, message, now)
+        elif isinstance(message, m.Bye):
+            self.drop(peer, now, vanished=False)
+        elif message and peer in self._workers:
+            self._from_worker(self._workers[peer], message, now)
+        elif message:
+            self._from_client(peer, message, now)
+        self._follow_instructions()
+
+    def drop(self, peer: bytes, now: float, *, vanished: bool = True) -> None:
+        """The peer has left, fallen silent or lost its connection. If it lives, it will dial again."""
+        self._peers.sessions.pop(peer, None)
+        if worker := self._workers.pop(peer, None):
+            self._scheduler(worker).drop_worker(worker, now, vanished=vanished)
+        else:
+            self.live.keep_only(peer, [])
+            self.stored.forget_calls(peer)
+        self._follow_instructions()
+
+    def flush(self, now: float) -> list[tuple[bytes, bytes]]:
+        """Dispatch, commit, and return the frames to send, each with its peer."""
+        if now >= self._pulse_at:
+            self._pulse_at = now + limits.HEARTBEAT_S
+            self._pulse(now)
+        if now >= self._dispatch_from:
+            for scheduler in list(self.fleet.schedulers.values()):
+                if scheduler.hungry:
+                    self.stored.top_up(scheduler, now)
+                scheduler.dispatch(now)
+        self._follow_instructions()
+        self.stored.answer_parked(now)
+        self.has_chores = self.stored.sweep()
+        self._store.commit()
+        frames, self._peers.outbox = self._peers.outbox, []
+        return frames
+
+    def _hello(self, peer: bytes, hello: m.WorkerHello | m.ClientHello, now: float) -> None:
+        if earlier := self._workers.pop(peer, None):
+            self._scheduler(earlier).drop_worker(earlier, now, vanished=False)
+        self.stored.forget_calls(peer)
+        self.live.keep_only(peer, hello.jobs if isinstance(hello, m.ClientHello) else [])
+        # What was meant for the earlier session must not go out under the new one.
+        self._follow_instructions()
+        if isinstance(hello, m.ClientHello):
+            self._peers.send(peer, self.live.pulse(peer, self._credit()))
+            return
+        worker = Worker(peer, hello.info, sent=hello.active, sent_bytes=hello.active_bytes)
+        scheduler = self._scheduler(worker)
+        if predecessor := scheduler.workers.get(hello.info.id):
+            self.drop(predecessor.peer, now)
+        self._workers[peer] = worker
+        scheduler.add_worker(worker, hello.held)
+        for job_id, tickets in hello.held.items():
+            if job_id in scheduler.jobs and (feeder := self.stored.feeders.get(job_id)):
+                scheduler.finish(feeder.job, feeder.adopt(tickets))
+        self._peers.send(peer, m.WorkerPulse(done=False))
+
+    def _from_worker(self, worker: Worker, message: m.Message, now: float) -> None:
+        match message:
+            case m.Report():
+                # Only now, so that the pool does not remember a model that never loaded.
+                if message.state == "ready" and worker.info.model not in self.fleet.models:
+                    self._add_model(worker.info.model)
+                self._scheduler(worker).report(worker, message)
+            case m.Outputs() if message.job in self.live.jobs:
+                self.live.relay(message)
+            case m.Outputs() if feeder := self.stored.feeders.get(message.job):
+                self.stored.finish(feeder.job, message.outputs, worker)
+            case m.Outputs():
+                pass  # its job is over, or its client has yet to dial again
+            case m.Heartbeat():
+                worker.heartbeat = message
+            case m.Died():
+                self._scheduler(worker).engine_died(worker, message, now)
+            case _:
+                self._peers.refuse(worker.peer, f"a worker may not send {type(message).__name__}")
+
+    def _from_client(self, peer: bytes, message: m.Message, now: float) -> None:
+        match message:
+            case m.Feed():
+                self.live.feed(peer, message)
+            case m.Open():
+                self.live.open(peer, message)
+            case m.Close():
+                self.live.close(peer, message.job)
+            case m.GetStatus():
+                self._peers.send(peer, m.Reply(message.call, self._status()))
+            case m.Call():
+                self.stored.call(peer, message, now)
+            case m.Ping():
+                pass
+            case _:
+                self._peers.refuse(peer, f"a client may not send {type(message).__name__}")
+
+    def _follow_instructions(self) -> None:
+        for scheduler in list(self.fleet.schedulers.values()):
+            while scheduler.instructions:
+                instructions, scheduler.instructions = scheduler.instructions, []
+                for instruction in instructions:
+                    if isinstance(instruction, Tell):
+                        if self._workers.get(instruction.worker.peer) is instruction.worker:
+                            self._peers.send(instruction.worker.peer, instruction.message)
+                    elif scheduler.jobs.get(instruction.job.id) is instruction.job:
+                        self._tell_record(instruction)
+
+    def _tell_record(self, instruction: Struck | Blamed | Throttled) -> None:
+        job = instruction.job
+        feeder = self.stored.feeders.get(job.id)
+        if isinstance(instruction, Blamed):
+            reason = f"this request killed the engine twice while it ran alone: {instruction.cause}"
+            record = self.stored if feeder else self.live
+            record.blame(job, error_output(instruction.ticket, "engine_crash", reason))
+        elif feeder and isinstance(instruction, Struck):
+            feeder.strike(instruction.strikes)
+        elif feeder:
+            self.stored.throttle(job)
+
+    def _pulse(self, now: float) -> None:
+        for peer in self._peers.silent(now):
+            self.drop(peer, now)
+        self.stored.expire(now)
+        unclaimed_since, self._unclaimed_since = self._unclaimed_since, {}
+        for scheduler in self.fleet.schedulers.values():
+            self._take_readings(scheduler)
+            # An unknown job may be a live one whose client has yet to notice our restart.
+            for job_id in sorted(scheduler.leases.holders.keys() - scheduler.jobs.keys()):
+                self._unclaimed_since[job_id] = unclaimed_since.get(job_id, now)
+                if now - self._unclaimed_since[job_id] > limits.SILENCE_S:
+                    scheduler.drop_job(job_id)
+        credit = self._credit()
+        for peer in self._peers.sessions:
+            if worker := self._workers.get(peer):
+                done = worker.info.model in self.fleet.had_jobs and not self._scheduler(worker).jobs
+                self._peers.send(peer, m.WorkerPulse(done and now >= self._dispatch_from))
+            else:
+                self._peers.send(peer, self.live.pulse(peer, credit))
+
+    def _take_readings(self, scheduler: Scheduler) -> None:
+        tokens: Counter[str] = Counter()
+        for worker in scheduler.workers.values():
+            tokens.update(worker.heartbeat.unfinished_tokens)
+        for job in scheduler.jobs.values():
+            job.unfinished_tokens = min(tokens[job.id], 2**62) if job.entries else 0
+            job.limited_by = status.what_limits(job, scheduler, self.load)
+            if job.limited_by:
+                job.limits[job.limited_by] += 1
+
+    def _add_model(self, model: str) -> None:
+        self.fleet.add_model(model)
+        self.stored.name_model(model)
+        self.live.refuse_other_models()
+
+    def _status(self) -> dict[str, Any]:
+        stored = [self.stored.describe(record) for record in self.stored.records.values()]
+        return {
+            "models": self.fleet.models,
+            "workers": [status.describe_worker(worker) for worker in self._workers.values()],
+            "jobs": stored + [status.describe_live(live.job, self.fleet) for live in self.live.jobs.values()],
+            "broker": {"load": round(self.load, 3), "relayed_outputs": self.live.relayed},
+        }
+
+    def _credit(self) -> int:
+        return sum(worker.limit for worker in self._workers.values())
+
+    def _scheduler(self, worker: Worker) -> Scheduler:
+        return self.fleet.schedulers[worker.info.model]

@@ -1,0 +1,101 @@
+"""The state folder's database: its format, and opening it without harming what is there."""
+
+import contextlib
+import os
+import sqlite3
+from collections.abc import Iterator
+from pathlib import Path
+
+from promptmill.errors import StateError
+from promptmill.protocol.rows import FAILED
+
+FILE = "broker.db"
+FORMAT = 1
+_APPLICATION_ID = int.from_bytes(b"PMil")
+
+SCHEMA = f"""
+pragma application_id = {_APPLICATION_ID};
+pragma user_version = {FORMAT};
+create table models(name text primary key);
+create table jobs(
+    number integer primary key, id text not null, name text, tenant text not null, model text not null,
+    priority integer, origin text, created_at real, expires_at real, halted text, closed integer,
+    total integer, completed integer, failed integer, cut integer,
+    prompt_tokens integer, cached_tokens integer, output_tokens integer,
+    last_cursor integer, concurrency integer, kills integer
+);
+create table batches(
+    job integer, key text, first integer, count integer, digest blob, primary key(job, key)
+) without rowid;
+create table requests(
+    address integer primary key, ticket integer, segment integer, key blob, max_tokens integer,
+    metadata blob, body blob
+);
+create table queue(
+    job integer, segment integer, key blob, row integer, primary key(job, segment, key, row)
+) without rowid;
+create table strikes(job integer, ticket integer, strikes integer, primary key(job, ticket)) without rowid;
+create table outputs(address integer primary key, request integer unique, outcome integer, body blob);
+create index failures on outputs(request) where outcome = {FAILED};
+"""
+
+
+@contextlib.contextmanager
+def open_database(folder: Path) -> Iterator[sqlite3.Connection]:
+    """While it is open, any failure of the database becomes a StateError."""
+    path = folder / FILE
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise StateError(f"cannot make the state folder {folder}: {error.strerror}") from None
+    try:
+        if not path.exists():
+            _create(path)
+        with contextlib.closing(sqlite3.connect(path, timeout=2)) as db:
+            # Exclusive comes first: WAL then needs no shared memory, which network file systems lack.
+            db.execute("pragma locking_mode = exclusive")
+            _check_format(db, path)
+            db.executescript(
+                """pragma journal_mode = wal; pragma synchronous = full; pragma cache_size = -16384;
+                   pragma wal_autocheckpoint = 8192; pragma journal_size_limit = 67108864;
+                   begin exclusive; commit;"""
+            )
+            yield db
+    except sqlite3.DatabaseError as error:
+        raise StateError(_explain(error, path)) from None
+
+
+def _create(path: Path) -> None:
+    """It appears whole, so an empty file can only be a damaged one."""
+    draft = path.with_suffix(f".{os.getpid()}.new")
+    try:
+        with contextlib.closing(sqlite3.connect(draft)) as db:
+            db.executescript(f"begin; {SCHEMA} commit;")
+        if not path.exists():
+            draft.rename(path)
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+
+
+def _check_format(db: sqlite3.Connection, path: Path) -> None:
+    (application,) = db.execute("pragma application_id").fetchone()
+    (version,) = db.execute("pragma user_version").fetchone()
+    if application != _APPLICATION_ID:
+        raise sqlite3.DatabaseError("it is not a promptmill database")
+    if version > FORMAT:
+        raise StateError(f"{path} has format {version}, and this release reads up to {FORMAT}: upgrade promptmill")
+
+
+def _explain(error: sqlite3.DatabaseError, path: Path) -> str:
+    name = getattr(error, "sqlite_errorname", "")
+    if name.startswith(("SQLITE_BUSY", "SQLITE_LOCKED")):
+        return f"{path.parent} is in use by another broker"
+    if name.startswith(("SQLITE_FULL", "SQLITE_IOERR")):
+        return (
+            f"cannot write to {path} ({error}): the disk is probably full. "
+            "What was acknowledged is kept; make room and start again"
+        )
+    if name.startswith(("SQLITE_CANTOPEN", "SQLITE_READONLY", "SQLITE_PERM")):
+        return f"cannot write to {path.parent} ({error})"
+    return f"{path} is damaged ({error}). It was left as it is: restore it, or use another state folder"

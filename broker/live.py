@@ -1,0 +1,104 @@
+"""Live jobs. Their record is the client, so the broker only holds a window and passes messages on."""
+
+from dataclasses import dataclass
+
+from promptmill.errors import JobError
+from promptmill.protocol import limits
+from promptmill.protocol import messages as m
+from promptmill.protocol.rows import Output
+
+from .fleet import Fleet
+from .peers import Peers
+from .state import Job
+from .suspects import KILLS_A_JOB
+
+JOBS_A_CLIENT = 65_536
+MIN_WINDOW = 4096
+
+
+@dataclass
+class LiveJob:
+    job: Job
+    client: bytes
+    kills: int = 0
+
+
+class LiveJobs:
+    def __init__(self, fleet: Fleet, peers: Peers) -> None:
+        self._fleet, self._peers = fleet, peers
+        self.jobs: dict[str, LiveJob] = {}
+        self._by_client: dict[bytes, dict[str, Job]] = {}
+        self.relayed = 0
+
+    def keep_only(self, client: bytes, job_ids: list[str]) -> None:
+        for job_id in sorted(self._by_client.get(client, {}).keys() - job_ids):
+            self.close(client, job_id)
+
+    def open(self, client: bytes, message: m.Open) -> None:
+        if message.job in self.jobs:
+            return
+        try:
+            if len(self._by_client.get(client, ())) >= JOBS_A_CLIENT:
+                raise JobError(f"a client may have {JOBS_A_CLIENT:,} calls in flight", "overloaded")
+            if any(message.job in scheduler.jobs for scheduler in self._fleet.schedulers.values()):
+                raise JobError("a stored job has this id", "conflict")
+            model = self._fleet.choose_model(message.model, must_be_known=True)
+        except JobError as error:
+            self._peers.send(client, m.Stopped(message.job, error.code, error.message))
+            return
+        job = Job(message.job, model, message.priority, route=message.route)
+        self.jobs[job.id] = LiveJob(job, client)
+        self._by_client.setdefault(client, {})[job.id] = job
+        self._fleet.add_job(job)
+
+    def feed(self, client: bytes, feed: m.Feed) -> None:
+        job = self._by_client.get(client, {}).get(feed.job)
+        if job is None:
+            return
+        job.upstream, job.output_tokens, job.paused = feed.unsent, feed.output_tokens, feed.paused
+        job.expects_more = feed.unsent > 0 or not feed.closed
+        self._fleet.of(job).finish(job, feed.done)
+        self._fleet.of(job).feed(job, feed.requests)
+        # With slack, since after a reconnect it may still hold requests that the client has had outputs for.
+        if job.size_bytes > 3 * limits.WINDOW_BYTES or len(job.entries) > 2 * limits.WINDOW_ROWS:
+            self._stop(job, "overloaded", "the client sent more than the broker's window")
+
+    def close(self, client: bytes, job_id: str) -> None:
+        if job := self._by_client.get(client, {}).pop(job_id, None):
+            del self.jobs[job_id]
+            self._fleet.of(job).drop_job(job_id)
+            if not self._by_client[client]:
+                del self._by_client[client]
+
+    def relay(self, outputs: m.Outputs) -> None:
+        self.relayed += len(outputs.outputs)
+        self._peers.send(self.jobs[outputs.job].client, outputs)
+
+    def blame(self, job: Job, output: Output) -> None:
+        live = self.jobs[job.id]
+        self._peers.send(live.client, m.Outputs(job.id, [output]))
+        self._fleet.of(job).finish(job, [output.ticket])
+        live.kills += 1
+        if live.kills >= KILLS_A_JOB:
+            self._stop(job, "stopped", f"{KILLS_A_JOB} of this call's requests have killed the engine")
+
+    def refuse_other_models(self) -> None:
+        """Calls that came before the pool knew any model may now turn out to name a wrong one."""
+        for live in list(self.jobs.values()):
+            try:
+                self._fleet.choose_model(live.job.model, must_be_known=True)
+            except JobError as error:
+                self._stop(live.job, error.code, error.message)
+
+    def pulse(self, client: bytes, credit: int) -> m.ClientPulse:
+        jobs = self._by_client.get(client, {}).values()
+        return m.ClientPulse(
+            window=min(limits.WINDOW_ROWS, MIN_WINDOW + 2 * credit),
+            unfinished_tokens={job.id: job.unfinished_tokens for job in jobs if job.unfinished_tokens},
+            unserved=sorted({job.model for job in jobs if not self._fleet.of(job).ready[False]}),
+        )
+
+    def _stop(self, job: Job, code: str, reason: str) -> None:
+        client = self.jobs[job.id].client
+        self._peers.send(client, m.Stopped(job.id, code, reason))
+        self.close(client, job.id)

@@ -1,0 +1,314 @@
+"""Which request goes to which worker, for one model. It does no I/O and reads no clock.
+
+Events come in through the methods. What follows from them collects in `instructions`.
+
+A request in a job's window is always in exactly one place: the job's backlog, the inquiry's
+suspects, or a lease. It leaves the window only when the job's record says that it is done.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from itertools import groupby
+
+from promptmill.protocol import limits
+from promptmill.protocol import messages as m
+from promptmill.protocol.rows import Request, body_size
+
+from . import sides
+from .backlog import Affinity, Entry
+from .state import Job, Leases, Worker
+from .suspects import GUILTY, Inquiry, strikes_after
+
+# A vanished worker was probably pre-empted. But a request may also crash or freeze the worker's own process.
+LOSSES_A_STRIKE = 3
+SCENE_WAIT_S = 30.0
+
+
+@dataclass
+class Tell:
+    worker: Worker
+    message: m.Message
+
+
+@dataclass
+class Struck:
+    job: Job
+    strikes: dict[int, int]
+
+
+@dataclass
+class Blamed:
+    job: Job
+    ticket: int
+    cause: str
+
+
+@dataclass
+class Throttled:
+    job: Job
+
+
+Instruction = Tell | Struck | Blamed | Throttled
+
+
+class Scheduler:
+    def __init__(self) -> None:
+        self.jobs: dict[str, Job] = {}
+        self.workers: dict[str, Worker] = {}
+        self.leases = Leases()
+        self.instructions: list[Instruction] = []
+        self.inquiry = Inquiry()
+        self.ready: Counter[bool] = Counter()  # main workers under False, side workers under True
+        self.hungry: dict[Worker, None] = {}  # ready, and with credit
+        self._active = 0  # requests in the engines of ready workers
+        self._waiting: dict[Job, None] = {}  # jobs that may have something to dispatch
+        self._affinity = Affinity()
+
+    # Jobs
+
+    def add_job(self, job: Job) -> None:
+        self.jobs[job.id] = job
+        self.wake(job)
+
+    def wake(self, job: Job) -> None:
+        """Its `upstream` or `paused` has changed."""
+        self._waiting[job] = None
+
+    def feed(self, job: Job, requests: list[Request], strikes: Mapping[int, int] | None = None) -> None:
+        holders = self.leases.of_job(job.id)
+        has_choice = len(self.workers) > 1
+        for request in requests:
+            if request.ticket in job.entries:
+                continue
+            entry = job.entries[request.ticket] = Entry(request, strikes.get(request.ticket, 0) if strikes else 0)
+            job.size_bytes += len(request.body)
+            if request.ticket in holders:
+                continue
+            if entry.strikes:
+                self.inquiry.add(job, entry)
+            else:
+                owner = self._affinity.owner(request.key) if has_choice else None
+                job.backlog.add(entry, owner if owner in self.workers else None)
+        if requests:
+            sides.note_sizes(job, requests)
+        self.wake(job)
+
+    def finish(self, job: Job, tickets: list[int], sender: Worker | None = None) -> None:
+        """The record has these outputs. Their holders let go of them, and so does whoever sent them."""
+        for ticket in tickets:
+            if entry := job.entries.pop(ticket, None):
+                job.size_bytes -= len(entry.request.body)
+                job.finished += 1
+                self._withdraw(job, entry)
+        holders = self.leases.end(job.id, tickets)
+        if sender and tickets:
+            holders[sender] = tickets
+        for worker, held in holders.items():
+            self._tell(worker, m.Release(job.id, held))
+
+    def drop_job(self, job_id: str) -> None:
+        if job := self.jobs.pop(job_id, None):
+            self._waiting.pop(job, None)
+            self.inquiry.drop(job)
+        for worker in self.leases.end(job_id, list(self.leases.of_job(job_id))):
+            self._tell(worker, m.Forget(job_id))
+
+    # Workers
+
+    def add_worker(self, worker: Worker, held: Mapping[str, list[int]]) -> None:
+        """It keeps what it holds, unless that went to another worker while it was away."""
+        self.workers[worker.info.id] = worker
+        for job_id, tickets in held.items():
+            holders = self.leases.of_job(job_id)
+            if moved := [ticket for ticket in tickets if ticket in holders]:
+                self._tell(worker, m.Release(job_id, moved))
+            kept = [ticket for ticket in tickets if ticket not in holders]
+            self.leases.add(job_id, worker, kept)
+            if job := self.jobs.get(job_id):
+                for ticket in job.entries.keys() & kept:
+                    self._withdraw(job, job.entries[ticket])
+
+    def report(self, worker: Worker, report: m.Report) -> None:
+        self._count(worker, -1)
+        worker.state, worker.limit = report.state, report.limit
+        worker.left, worker.left_bytes = min(report.left, worker.sent), report.left_bytes
+        self._count(worker, +1)
+
+    def drop_worker(self, worker: Worker, now: float, *, vanished: bool) -> None:
+        self._count(worker, -1)
+        worker.state = "dead"
+        del self.workers[worker.info.id]
+        self._close_lanes(worker)
+        held = self._recall(worker, self.leases.of_worker(worker))
+        total = sum(map(len, held.values()))
+        for job, entries in held.items():
+            for entry in entries:
+                entry.losses += vanished
+            unlucky = [entry for entry in entries if entry.losses >= LOSSES_A_STRIKE]
+            self._requeue(job, [entry for entry in entries if entry.losses < LOSSES_A_STRIKE])
+            if unlucky:
+                self._strike(job, unlucky, total, "its worker's process died or froze", worker, now)
+
+    def engine_died(self, worker: Worker, died: m.Died, now: float) -> None:
+        self.report(worker, m.Report("dead", 0, worker.sent, worker.sent_bytes))
+        total = sum(map(len, died.running.values()))
+        for job, entries in self._recall(worker, died.running).items():
+            if died.out_of_memory and len(entries) > 1:
+                self._throttle(job, len(entries))
+                self._requeue(job, entries)
+            else:
+                self.inquiry.crowds[job] = max(len(entries), self.inquiry.crowds.get(job, 0))
+                self._strike(job, entries, total, died.cause, worker, now)
+
+    # Dispatch
+
+    def in_turn(self) -> list[Job]:
+        """Jobs with work to hand out: by priority, then the tenant and the job that hold the least."""
+        self._waiting = {j: None for j in self._waiting if (j.backlog.size or j.upstream) and not j.paused}
+        if len(self._waiting) < 2:
+            return list(self._waiting)
+        by_tenant: Counter[str] = Counter()
+        for job in self._waiting:
+            by_tenant[job.tenant] += len(self.leases.of_job(job.id))
+        return sorted(self._waiting, key=lambda j: (j.priority, by_tenant[j.tenant], len(self.leases.of_job(j.id))))
+
+    def room(self) -> int:
+        return sum(worker.limit - worker.active for worker in self.hungry)
+
+    def dispatch(self, now: float) -> None:
+        self._examine(now)
+        if not self.hungry:
+            return
+        for _, peers in groupby(self.in_turn(), key=lambda job: job.priority):
+            jobs = [job for job in peers if job.backlog.size]
+            while jobs and self.hungry:
+                quota = -(-self.room() // len(jobs))
+                jobs = [job for job in jobs if self._serve(job, quota) and job.backlog.size]
+
+    def _serve(self, job: Job, quota: int) -> bool:
+        """Hand out up to `quota` of the job's requests. Returns whether any went."""
+        if not self.hungry:
+            return False
+        outstanding = self._active + job.backlog.size + job.upstream
+        with_sides = sides.can_help(job, outstanding, self.ready[False])
+        # An even share keeps the first worker with room from taking all of a small job, or of a tail.
+        share = -(-outstanding // max(1, self.ready[False] + with_sides * self.ready[True]))
+        workers = [w for w in self.hungry if (with_sides or not w.info.side)]
+        workers = sorted((w for w in workers if w.info.id != self.inquiry.examiner), key=lambda w: w.active)
+        # A cached prefix is worth a little imbalance.
+        turns = [(w, share + share // 4 + 1, False) for w in workers if w.info.id in job.backlog.lanes]
+        unused = quota
+        for worker, most, fresh in turns + [(w, share, True) for w in workers]:
+            if not unused or not job.backlog.size:
+                break
+            count = min(unused, min(most, worker.limit) - worker.active)
+            if job.concurrency:
+                count = min(count, job.concurrency - len(self.leases.of_worker(worker).get(job.id, ())))
+            steal = fresh and not (job.upstream and worker.active)
+            room_bytes = limits.WINDOW_BYTES - worker.active_bytes
+            entries = job.backlog.take(worker.info.id, count, room_bytes, fresh=fresh, steal=steal)
+            self._assign(worker, job, entries)
+            unused -= len(entries)
+        return unused < quota
+
+    def _assign(self, worker: Worker, job: Job, entries: list[Entry]) -> None:
+        requests = [entry.request for entry in entries]
+        self._count(worker, -1)
+        worker.sent += len(requests)
+        worker.sent_bytes += sum(map(body_size, requests))
+        self._count(worker, +1)
+        self.leases.add(job.id, worker, [request.ticket for request in requests])
+        if len(self.workers) > 1:
+            self._affinity.remember(worker.info.id, requests)
+        for batch in limits.batches(requests, body_size):
+            self._tell(worker, m.Assign(job.id, job.route, batch))
+
+    # Suspects
+
+    def _examine(self, now: float) -> None:
+        inquiry = self.inquiry
+        if not (inquiry.waiting or inquiry.examiner or inquiry.crowds):
+            return
+        examiner = self.workers.get(inquiry.examiner or "")
+        if examiner is None or examiner.state != "ready":
+            examiner = self._pick_examiner(now) if inquiry.waiting else None
+            inquiry.examiner = examiner.info.id if examiner else None
+            if examiner:
+                self._close_lanes(examiner)
+        if examiner and examiner.active:
+            return
+        if not inquiry.waiting:
+            # If no one request did it, then it took many together.
+            for job, crowd in () if inquiry.explained else inquiry.crowds.items():
+                self._throttle(job, crowd)
+            self.inquiry = Inquiry()
+        elif examiner:
+            self._assign(examiner, *inquiry.next_group())
+
+    def _pick_examiner(self, now: float) -> Worker | None:
+        scene = self.workers.get(self.inquiry.scene or "")
+        if scene and scene.state == "ready":
+            return scene
+        if (scene and scene.state == "loading") or now < self.inquiry.scene_until:
+            return None
+        ready = [worker for worker in self.workers.values() if worker.state == "ready"]
+        return min(ready, key=lambda worker: worker.active, default=None)
+
+    def _strike(self, job: Job, entries: list[Entry], held: int, cause: str, scene: Worker, now: float) -> None:
+        if not self.inquiry.examiner or self.inquiry.examiner == scene.info.id:
+            self.inquiry.scene, self.inquiry.scene_until = scene.info.id, now + SCENE_WAIT_S
+        for entry in entries:
+            entry.strikes, entry.losses = strikes_after(entry.strikes, held), 0
+        self.instructions.append(Struck(job, {entry.request.ticket: entry.strikes for entry in entries}))
+        for entry in entries:
+            self.inquiry.add(job, entry)
+            if entry.strikes >= GUILTY:
+                self.inquiry.explained = True
+                self.instructions.append(Blamed(job, entry.request.ticket, cause))
+
+    def _throttle(self, job: Job, crowd: int) -> None:
+        if crowd > 1:
+            job.concurrency = min(crowd, job.concurrency or crowd) // 2 or 1
+            self.instructions.append(Throttled(job))
+
+    # Bookkeeping
+
+    def _count(self, worker: Worker, sign: int) -> None:
+        """Take a worker out of the totals before it changes, and put it back after."""
+        self.hungry.pop(worker, None)
+        if worker.state == "ready":
+            self.ready[worker.info.side] += sign
+            self._active += sign * worker.active
+            if sign > 0 and worker.active < worker.limit and worker.active_bytes < limits.WINDOW_BYTES:
+                self.hungry[worker] = None
+
+    def _recall(self, worker: Worker, tickets: Mapping[str, Iterable[int]]) -> dict[Job, list[Entry]]:
+        """End those of these leases that the worker has."""
+        recalled = {}
+        for job_id, some in list(tickets.items()):
+            held = sorted(self.leases.of_worker(worker).get(job_id, set()).intersection(some))
+            self.leases.end(job_id, held)
+            if (job := self.jobs.get(job_id)) and (entries := [job.entries[t] for t in held if t in job.entries]):
+                recalled[job] = entries
+        return recalled
+
+    def _requeue(self, job: Job, entries: list[Entry]) -> None:
+        job.backlog.put_back([entry for entry in entries if not entry.strikes])
+        for entry in entries:
+            if entry.strikes:
+                self.inquiry.add(job, entry)
+        self.wake(job)
+
+    def _withdraw(self, job: Job, entry: Entry) -> None:
+        if entry.strikes:
+            self.inquiry.remove(job, entry.request.ticket)
+        elif entry.waiting:
+            job.backlog.remove(entry)
+
+    def _close_lanes(self, worker: Worker) -> None:
+        for job in self._waiting:
+            job.backlog.close_lane(worker.info.id)
+
+    def _tell(self, worker: Worker, message: m.Message) -> None:
+        self.instructions.append(Tell(worker, message))

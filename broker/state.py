@@ -1,0 +1,97 @@
+"""What the scheduler knows about a worker, a job and a lease."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from promptmill.protocol.messages import Heartbeat, Route, WorkerInfo, WorkerState
+
+from .backlog import Backlog, Entry
+
+
+@dataclass(eq=False)
+class Worker:
+    peer: bytes
+    info: WorkerInfo
+    state: WorkerState = "loading"
+    limit: int = 0
+    # Requests that went into its engine, and that have left it, in this session.
+    sent: int = 0
+    sent_bytes: int = 0
+    left: int = 0
+    left_bytes: int = 0
+    heartbeat: Heartbeat = field(default_factory=lambda: Heartbeat(0, 0.0, {}))
+
+    @property
+    def active(self) -> int:
+        return self.sent - self.left
+
+    @property
+    def active_bytes(self) -> int:
+        return self.sent_bytes - self.left_bytes
+
+
+@dataclass(eq=False)
+class Job:
+    """The window that the scheduler holds of a job, whichever kind of record feeds it."""
+
+    id: str
+    model: str  # empty until the pool knows one
+    priority: int = 0
+    tenant: str = ""
+    route: Route | None = None
+
+    entries: dict[int, Entry] = field(default_factory=dict)  # by ticket: waiting, suspected or leased
+    size_bytes: int = 0
+    backlog: Backlog = field(default_factory=Backlog)
+    upstream: int = 0  # requests that the record still has to feed
+    expects_more: bool = False  # its producer has not finished
+    paused: bool = False
+    concurrency: int = 0  # the most that one worker may hold; 0 is no limit
+
+    # How long its prompts and answers are, which tells whether side workers can help.
+    short_prompts: bool = False
+    capped_answers: bool = False
+    finished: int = 0
+    output_tokens: int = 0
+    unfinished_tokens: int = 0
+
+    limits: Counter[str] = field(default_factory=Counter)  # how often each thing was what held it back
+    limited_by: str | None = None
+
+
+class Leases:
+    """Who holds which request. After a restart, a worker may hold one that no record has fed yet."""
+
+    def __init__(self) -> None:
+        self.holders: dict[str, dict[int, Worker]] = {}
+        self._held: dict[Worker, dict[str, set[int]]] = {}
+
+    def of_job(self, job_id: str) -> dict[int, Worker]:
+        return self.holders.get(job_id, {})
+
+    def of_worker(self, worker: Worker) -> dict[str, set[int]]:
+        return self._held.get(worker, {})
+
+    def add(self, job_id: str, worker: Worker, tickets: list[int]) -> None:
+        if tickets:
+            self.holders.setdefault(job_id, {}).update(dict.fromkeys(tickets, worker))
+            self._held.setdefault(worker, {}).setdefault(job_id, set()).update(tickets)
+
+    def end(self, job_id: str, tickets: Iterable[int]) -> dict[Worker, list[int]]:
+        """Returns who held them."""
+        holders = self.of_job(job_id)
+        ended: dict[Worker, list[int]] = {}
+        for ticket in tickets:
+            if worker := holders.pop(ticket, None):
+                ended.setdefault(worker, []).append(ticket)
+        if not holders:
+            self.holders.pop(job_id, None)
+        for worker, its_tickets in ended.items():
+            held = self._held[worker]
+            held[job_id].difference_update(its_tickets)
+            if not held[job_id]:
+                del held[job_id]
+            if not held:
+                del self._held[worker]
+        return ended

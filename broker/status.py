@@ -1,0 +1,93 @@
+"""What `status` says about workers and jobs, and what holds a job back."""
+
+from typing import Any
+
+from .fleet import Fleet
+from .scheduler import Scheduler
+from .state import Job, Worker
+from .store import Record
+
+_BUSY_BROKER = 0.9
+_COUNTS = ("total", "completed", "failed", "cut", "prompt_tokens", "cached_tokens", "output_tokens")
+
+
+def state_of(record: Record) -> str:
+    return record.halted or ("finished" if record.closed and not record.unfinished else "running")
+
+
+def what_limits(job: Job, scheduler: Scheduler, broker_load: float) -> str | None:
+    """None while no worker is ready."""
+    if not scheduler.ready[False]:
+        return None
+    if job.paused:
+        return "reader"
+    if broker_load > _BUSY_BROKER:
+        return "broker"
+    starved = any(not worker.info.side for worker in scheduler.hungry) and not job.backlog.size
+    return "input" if starved and job.expects_more else "engines"
+
+
+def describe_worker(worker: Worker) -> dict[str, Any]:
+    return {
+        **vars(worker.info),
+        "state": worker.state,
+        "requests": worker.active,
+        "running": worker.heartbeat.running,
+        "cache_usage": worker.heartbeat.cache_usage,
+    }
+
+
+def describe_stored(record: Record, job: Job | None, fleet: Fleet, limited_by: str | None) -> dict[str, Any]:
+    """`job` is the scheduler's window, while it has one. After that, `limited_by` is for the whole run."""
+    return {
+        "id": record.id,
+        "name": record.name,
+        "kind": "stored",
+        "origin": record.origin,
+        "model": record.model or None,
+        "state": state_of(record),
+        "priority": record.priority,
+        "closed": bool(record.closed),
+        **{count: getattr(record, count) for count in _COUNTS},
+        "created_at": record.created_at,
+        "expires_at": record.expires_at,
+        **_AT_REST,
+        "limited_by": limited_by,
+        "concurrency": record.concurrency or None,
+        **(_in_motion(job, fleet) if job else {}),
+    }
+
+
+def describe_live(job: Job, fleet: Fleet) -> dict[str, Any]:
+    """Only its client knows how many of its rows failed."""
+    return {
+        "id": job.id,
+        "name": None,
+        "kind": "live",
+        "model": job.model or None,
+        "state": "running",
+        "priority": job.priority,
+        "total": job.finished + len(job.entries) + job.upstream,
+        "completed": job.finished,
+        "failed": None,
+        "output_tokens": job.output_tokens,
+        "concurrency": job.concurrency or None,
+        **_AT_REST,
+        **_in_motion(job, fleet),
+    }
+
+
+_AT_REST = {"running": 0, "suspects": 0, "unfinished_tokens": 0, "waiting_for": None}
+
+
+def _in_motion(job: Job, fleet: Fleet) -> dict[str, Any]:
+    scheduler = fleet.of(job)
+    motion: dict[str, Any] = {
+        "running": len(scheduler.leases.of_job(job.id)),
+        "suspects": len(scheduler.inquiry.waiting.get(job, ())),
+        "unfinished_tokens": job.unfinished_tokens,
+        "limited_by": job.limited_by,
+    }
+    if not scheduler.ready[False]:
+        motion |= {"state": "waiting", "waiting_for": f"a worker with {job.model or 'any model'}"}
+    return motion

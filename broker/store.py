@@ -1,0 +1,262 @@
+"""Stored jobs on disk. No method reads more than a batch of a job, however large the job is.
+
+Writes gather in one transaction until `commit`. A row's place in a table is its *address*: the job's
+number in the high bits, and the row's index (or, for an output, its cursor) in the low ones.
+"""
+
+import sqlite3
+from collections.abc import Iterable
+from dataclasses import astuple, dataclass, fields
+from typing import Any, NamedTuple
+
+from promptmill.protocol import limits
+from promptmill.protocol.rows import CUT, FAILED, INDEX_BITS, INDEX_MASK, Output, Request, Row
+
+_SWEEP_ROWS = 2000
+
+
+@dataclass(eq=False)
+class Record:
+    """A row of the `jobs` table."""
+
+    number: int
+    id: str
+    name: str | None  # None once it is deleted
+    tenant: str
+    model: str
+    priority: int
+    origin: str
+    created_at: float
+    expires_at: float | None
+    halted: str | None = None  # "cancelled" or "stopped"
+    closed: bool = False
+    total: int = 0
+    completed: int = 0
+    failed: int = 0
+    cut: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+    last_cursor: int = 0
+    concurrency: int = 0
+    kills: int = 0
+
+    @property
+    def unfinished(self) -> int:
+        return self.total - self.completed - self.failed
+
+    @property
+    def base(self) -> int:
+        return self.number << INDEX_BITS
+
+
+class Place(NamedTuple):
+    """Where a request stands in its job's queue."""
+
+    segment: int
+    key: bytes
+    row: int
+
+
+class Stored(NamedTuple):
+    """A row as a reader gets it."""
+
+    row: int
+    cursor: int | None  # None while it has no output
+    body: bytes | None
+    metadata: bytes
+
+
+class Store:
+    def __init__(self, connection: sqlite3.Connection) -> None:
+        self._db = connection
+        self._changed: dict[Record, None] = {}
+
+    def commit(self) -> None:
+        if self._changed:
+            marks = ",".join("?" * len(fields(Record)))
+            # In order, so that a deleted job gives up its name before a new one takes it.
+            changed = sorted(self._changed, key=lambda record: record.name is not None)
+            self._db.executemany(f"replace into jobs values({marks})", map(astuple, changed))
+            self._changed.clear()
+        self._db.commit()
+
+    def save(self, record: Record) -> None:
+        self._changed[record] = None
+
+    def records(self) -> list[Record]:
+        return [Record(*row) for row in self._db.execute("select * from jobs order by number")]
+
+    def models(self) -> list[str]:
+        return [name for (name,) in self._db.execute("select name from models order by rowid")]
+
+    def add_model(self, name: str) -> None:
+        self._db.execute("insert or ignore into models values(?)", (name,))
+
+    # Requests
+
+    def find_batch(self, record: Record, key: str) -> Any:
+        query = "select first, count, digest from batches where job = ? and key = ?"
+        return self._db.execute(query, (record.number, key)).fetchone()
+
+    def add_batch(self, record: Record, key: str, digest: bytes, rows: list[Row], segments: list[int]) -> None:
+        first = record.total
+        self._db.execute("insert into batches values(?,?,?,?,?)", (record.number, key, first, len(rows), digest))
+        record.total += len(rows)
+        self._put(record, [(first + n, segments[n], row) for n, row in enumerate(rows)])
+
+    def _put(self, record: Record, rows: list[tuple[int, int, Row]]) -> None:
+        """Each row comes with its ticket and its segment."""
+        base = record.base
+        self._db.executemany(
+            "replace into requests values(?,?,?,?,?,?,?)",
+            [(base + (t & INDEX_MASK), t, s, r.key, r.max_tokens, r.metadata, r.body) for t, s, r in rows],
+        )
+        self._db.executemany(
+            "insert into queue values(?,?,?,?)",
+            [(record.number, s, r.key, t & INDEX_MASK) for t, s, r in rows if not r.failed],
+        )
+        self._add_outputs(record, [Output(t, FAILED, 0, 0, 0, r.body) for t, _, r in rows if r.failed])
+
+    def first_segment(self, record: Record) -> int:
+        (segment,) = self._db.execute("select min(segment) from queue where job = ?", (record.number,)).fetchone()
+        return int(segment or 0)
+
+    def queued_after(self, record: Record, place: Place, count: int) -> list[tuple[int, Request]]:
+        """The next unfinished requests in prefix order, each with its segment."""
+        return self._requests(
+            """select r.segment, ticket, r.key, max_tokens, body
+               from queue q cross join requests r on r.address = ? + q.row
+               where job = ? and (q.segment, q.key, q.row) > (?,?,?) order by q.segment, q.key, q.row limit ?""",
+            (record.base, record.number, *place, count),
+        )
+
+    def unfinished(self, record: Record, ticket: int) -> list[tuple[int, Request]]:
+        """The request with this ticket, unless it has an output."""
+        return self._requests(
+            """select segment, ticket, key, max_tokens, body from requests
+               where address = ?1 and ticket = ?2 and not exists (select 1 from outputs where request = ?1)""",
+            (record.base + (ticket & INDEX_MASK), ticket),
+        )
+
+    def _requests(self, query: str, values: tuple[Any, ...]) -> list[tuple[int, Request]]:
+        return [(row[0], Request._make(row[1:])) for row in self._batch(query, values)]
+
+    def _batch(self, query: str, values: tuple[Any, ...], blobs: int = 1) -> list[Any]:
+        """As many of a query's rows as fit one message. Its last `blobs` columns are the large ones."""
+        rows, size_bytes = [], 0
+        cursor = self._db.execute(query, values)
+        for row in cursor:
+            rows.append(row)
+            size_bytes += len(row[-1]) + (len(row[-2] or b"") if blobs > 1 else 0)
+            if size_bytes >= limits.BATCH_BYTES:
+                break
+        cursor.close()
+        return rows
+
+    def strikes(self, record: Record) -> dict[int, int]:
+        return dict(self._db.execute("select ticket, strikes from strikes where job = ?", (record.number,)))
+
+    def set_strikes(self, record: Record, strikes: dict[int, int]) -> None:
+        self._db.executemany("replace into strikes values(?,?,?)", [(record.number, *s) for s in strikes.items()])
+
+    def clear_strikes(self, record: Record, tickets: Iterable[int]) -> None:
+        self._db.executemany("delete from strikes where job = ? and ticket = ?", [(record.number, t) for t in tickets])
+
+    # Outputs
+
+    def finish(self, record: Record, outputs: list[Output], places: list[tuple[int, bytes, int]]) -> None:
+        self._db.executemany(
+            f"delete from queue where job = {record.number:d} and segment = ? and key = ? and row = ?", places
+        )
+        self._add_outputs(record, outputs)
+
+    def _add_outputs(self, record: Record, outputs: list[Output]) -> None:
+        self.save(record)
+        if not outputs:
+            return
+        base, first = record.base, record.base + record.last_cursor + 1
+        self._db.executemany(
+            "insert into outputs values(?,?,?,?)",
+            [(first + n, base + (o.ticket & INDEX_MASK), o.outcome, o.body) for n, o in enumerate(outputs)],
+        )
+        _, outcomes, prompt_tokens, cached_tokens, output_tokens, _ = zip(*outputs, strict=True)
+        record.last_cursor += len(outputs)
+        record.failed += outcomes.count(FAILED)
+        record.completed += len(outputs) - outcomes.count(FAILED)
+        record.cut += outcomes.count(CUT)
+        record.prompt_tokens += sum(prompt_tokens)
+        record.cached_tokens += sum(cached_tokens)
+        record.output_tokens += sum(output_tokens)
+
+    def has_output(self, record: Record, index: int) -> bool:
+        query = "select 1 from outputs where request = ?"
+        return self._db.execute(query, (record.base + index,)).fetchone() is not None
+
+    def by_index(self, record: Record, start: int, count: int) -> list[Stored]:
+        """Rows from this index on, with or without an output. Trimmed ones are absent."""
+        return self._stored(
+            """select r.address - ?1, o.address - ?1, o.body, metadata
+               from requests r left join outputs o on o.request = r.address
+               where r.address between ?1 + ?2 and ?1 + ?3 order by r.address limit ?4""",
+            (record.base, start, INDEX_MASK, count),
+        )
+
+    def by_cursor(self, record: Record, start: int, count: int) -> list[Stored]:
+        return self._stored(
+            """select r.address - ?1, o.address - ?1, o.body, metadata
+               from outputs o cross join requests r on r.address = o.request
+               where o.address between ?1 + ?2 and ?1 + ?3 order by o.address limit ?4""",
+            (record.base, start, INDEX_MASK, count),
+        )
+
+    def _stored(self, query: str, values: tuple[int, ...]) -> list[Stored]:
+        return [Stored._make(row) for row in self._batch(query, values, blobs=2)]
+
+    def failed_from(self, record: Record, start: int) -> list[int]:
+        query = f"""select request - ?1 from outputs indexed by failures where outcome = {FAILED}
+                    and request between ?1 + ?2 and ?1 + ?3 order by request limit ?4"""
+        return [row for (row,) in self._db.execute(query, (record.base, start, INDEX_MASK, limits.BATCH_ROWS))]
+
+    def retry(self, record: Record, index: int, new: Row | None, segment: int) -> bool:
+        """Queue a failed row again, under its next generation. False if it has not failed."""
+        address = record.base + (index & INDEX_MASK)
+        found = self._db.execute(
+            f"""select ticket, key, max_tokens, r.body, metadata, r.body = o.body
+                from requests r cross join outputs o on o.request = r.address
+                where r.address = ? and outcome = {FAILED}""",
+            (address,),
+        ).fetchone()
+        # A row that never was a request has its error for a body, and only a new form can help it.
+        if found is None or (new is None and found[-1]):
+            return False
+        self._db.execute("delete from outputs where request = ?", (address,))
+        record.failed -= 1
+        self._put(record, [(found[0] + (1 << INDEX_BITS), segment, new or Row(*found[1:5]))])
+        return True
+
+    def trim(self, record: Record, cursor: int) -> bool:
+        """Free some rows up to this cursor. Returns whether there may be more."""
+        query = "select address, request from outputs where address between ? and ? limit ?"
+        rows = self._db.execute(query, (record.base, record.base + cursor, _SWEEP_ROWS)).fetchall()
+        self._db.executemany("delete from outputs where address = ?", [row[:1] for row in rows])
+        self._db.executemany("delete from requests where address = ?", [row[1:] for row in rows])
+        return len(rows) == _SWEEP_ROWS
+
+    def sweep(self, record: Record) -> bool:
+        """Remove some of a deleted job. Returns whether there is more."""
+        by_address = f"address between {record.base:d} and {record.base + INDEX_MASK:d}"
+        by_job = f"job = {record.number:d}"
+        for table, key, where in (
+            ("queue", "job, segment, key, row", by_job),
+            ("outputs", "address", by_address),
+            ("requests", "address", by_address),
+            ("batches", "job, key", by_job),
+            ("strikes", "job, ticket", by_job),
+        ):
+            some = f"select {key} from {table} where {where} limit {_SWEEP_ROWS}"
+            if self._db.execute(f"delete from {table} where ({key}) in ({some})").rowcount == _SWEEP_ROWS:
+                return True
+        self._changed.pop(record, None)
+        self._db.execute("delete from jobs where number = ?", (record.number,))
+        return False

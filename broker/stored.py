@@ -1,0 +1,213 @@
+"""Stored jobs: the calls that producers and readers make, and each job's life from made to swept away."""
+
+from typing import Any
+
+from promptmill.errors import JobError
+from promptmill.protocol import limits
+from promptmill.protocol import messages as m
+from promptmill.protocol.rows import Output
+
+from . import reading
+from .backlog import LOOKAHEAD
+from .feeder import Feeder
+from .fleet import Fleet
+from .peers import Peers
+from .scheduler import Scheduler
+from .state import Job, Worker
+from .status import describe_stored, state_of
+from .store import Record, Store
+from .suspects import KILLS_A_JOB
+
+PARKED_A_JOB = 65_536
+_JOBS_A_ROUND = 64
+_READ_AHEAD_ROWS = 1024
+_NOT_YET = object()
+
+
+class StoredJobs:
+    def __init__(self, store: Store, fleet: Fleet, peers: Peers) -> None:
+        self._store, self._fleet, self._peers = store, fleet, peers
+        records = store.records()
+        self._last_number = max((record.number for record in records), default=0)
+        self._deleted = [record for record in records if record.name is None]
+        self.records = {record.id: record for record in records if record.name is not None}
+        self._by_name = {record.name: record for record in self.records.values()}
+        self.feeders: dict[str, Feeder] = {}  # of the jobs that may still run something
+        self._limited_by: dict[str, str] = {}
+        # Calls that wait for their job to change.
+        self._parked: dict[str, dict[tuple[bytes, int], m.Call]] = {}
+        self._changed: dict[str, None] = {}
+        for record in self.records.values():
+            fleet.had_jobs.add(record.model)
+            self._settle(record)
+
+    # Calls
+
+    def call(self, client: bytes, call: m.Call, now: float) -> None:
+        try:
+            value = self._answer(call, now)
+            if value is not _NOT_YET:
+                self._peers.send(client, m.Reply(call.call, value))
+            elif isinstance(call, m.JobCall):
+                parked = self._parked.setdefault(call.job, {})
+                if len(parked) >= PARKED_A_JOB:
+                    raise JobError(f"{PARKED_A_JOB:,} calls already wait for this job", "overloaded")
+                parked[client, call.call] = call
+        except JobError as error:
+            self._peers.send(client, m.Reply(call.call, error=(error.code, error.message)))
+
+    def answer_parked(self, now: float) -> None:
+        changed, self._changed = self._changed, {}
+        for job_id in changed:
+            for (client, _), call in self._parked.pop(job_id, {}).items():
+                self.call(client, call, now)
+
+    def forget_calls(self, client: bytes) -> None:
+        for parked in self._parked.values():
+            for key in [key for key in parked if key[0] == client]:
+                del parked[key]
+
+    def _answer(self, call: m.Call, now: float) -> Any:
+        if isinstance(call, m.OpenJob):
+            return self.describe(self._by_name.get(call.name) or self._create(call, now))
+        if isinstance(call, m.FindJob):
+            if call.name not in self._by_name:
+                raise JobError(f"there is no job named {call.name!r}", "not_found")
+            return self.describe(self._by_name[call.name])
+        assert isinstance(call, m.JobCall)
+        record = self.records.get(call.job)
+        if record is None:
+            if isinstance(call, m.DeleteJob):
+                return None
+            raise JobError("the job was deleted, or has expired", "not_found")
+        match call:
+            case m.GetJob():
+                over = state_of(record) != "running"
+                return self.describe(record) if over or not call.wait else _NOT_YET
+            case m.ReadRows():
+                return reading.read(self._store, record, call) or _NOT_YET
+            case m.ListFailed():
+                return self._store.failed_from(record, call.start)
+            case m.TrimJob():
+                return self._store.trim(record, call.cursor)
+            case m.AddRows():
+                return self._store.find_batch(record, call.key) or self._add(record, call, now)
+            case m.RetryRows():
+                return self._retry(record, call)
+            case m.CloseJob():
+                record.closed = call.closed
+                if call.closed and (feeder := self.feeders.get(record.id)):
+                    feeder.note_arrival(now, more_coming=False)
+            case m.CancelJob():
+                if state_of(record) != "finished":
+                    record.halted = "cancelled"
+            case m.DeleteJob():
+                self._delete(record)
+                return None
+        self._update(record)
+        return self.describe(record)
+
+    def _create(self, call: m.OpenJob, now: float) -> Record:
+        if call.job in self.records or any(call.job in s.jobs for s in self._fleet.schedulers.values()):
+            raise JobError("another job has this id", "conflict")
+        model = self._fleet.choose_model(call.model, must_be_known=False)
+        self._last_number += 1
+        expires_at = now + call.ttl_s if call.ttl_s else None
+        record = Record(self._last_number, call.job, call.name, "", model, call.priority, call.origin, now, expires_at)
+        self.records[record.id] = self._by_name[call.name] = record
+        self._update(record)
+        return record
+
+    def _add(self, record: Record, call: m.AddRows, now: float) -> tuple[int, int, bytes]:
+        if record.closed or record.halted == "cancelled":
+            raise JobError(f"job {record.name!r} is {record.halted or 'closed'}, and takes no more rows", "closed")
+        if record.total + len(call.rows) > limits.JOB_ROWS:
+            raise JobError(f"a job holds at most {limits.JOB_ROWS:,} rows", "too_large")
+        first, feeder = record.total, self.feeders.get(record.id)
+        segments = feeder.segments_for(call.rows, bulk=call.bulk) if feeder else [0] * len(call.rows)
+        self._store.add_batch(record, call.key, call.digest, call.rows, segments)
+        if feeder:
+            feeder.note_arrival(now, more_coming=call.bulk)
+        self._update(record)
+        return first, len(call.rows), call.digest
+
+    def _retry(self, record: Record, call: m.RetryRows) -> int:
+        record.halted, record.kills = None, 0
+        feeder = self.feeders.get(record.id)
+        segment = feeder.next_segment if feeder else 0
+        retried = sum(self._store.retry(record, index, row, segment) for index, row in call.rows)
+        if feeder:
+            feeder.recount()
+        self._update(record)
+        return retried
+
+    def _delete(self, record: Record) -> None:
+        del self.records[record.id], self._by_name[record.name]
+        record.name, record.halted = None, "cancelled"
+        self._deleted.append(record)
+        self._update(record)
+        self._limited_by.pop(record.id, None)
+
+    def describe(self, record: Record) -> dict[str, Any]:
+        feeder = self.feeders.get(record.id)
+        return describe_stored(record, feeder.job if feeder else None, self._fleet, self._limited_by.get(record.id))
+
+    # Running
+
+    def top_up(self, scheduler: Scheduler, now: float) -> None:
+        """Read ahead for the jobs whose turn is near, within one bound for them all."""
+        feeders = [self.feeders[job.id] for job in scheduler.in_turn() if job.id in self.feeders][:_JOBS_A_ROUND]
+        for feeder in feeders:
+            wanted = scheduler.room() // len(feeders) + LOOKAHEAD
+            size_bytes = limits.WINDOW_BYTES * max(1, len(scheduler.workers)) // len(feeders)
+            feeder.top_up(wanted, _READ_AHEAD_ROWS // len(feeders), size_bytes, now)
+
+    def finish(self, job: Job, outputs: list[Output], sender: Worker | None = None) -> None:
+        self.feeders[job.id].keep(outputs)
+        self._fleet.of(job).finish(job, [output.ticket for output in outputs], sender)
+        self._update(self.records[job.id])
+
+    def blame(self, job: Job, output: Output) -> None:
+        record = self.records[job.id]
+        record.kills += 1
+        self.finish(job, [output])
+        if record.kills >= KILLS_A_JOB and record.unfinished:
+            record.halted = "stopped"
+            self._update(record)
+
+    def throttle(self, job: Job) -> None:
+        self.records[job.id].concurrency = job.concurrency
+        self._store.save(self.records[job.id])
+
+    def name_model(self, model: str) -> None:
+        for record in self.records.values():
+            if not record.model:
+                record.model = model
+                self._store.save(record)
+
+    def expire(self, now: float) -> None:
+        for record in [r for r in self.records.values() if r.expires_at is not None and r.expires_at <= now]:
+            self._delete(record)
+
+    def sweep(self) -> bool:
+        """Remove a little of what was deleted. Returns whether more is left."""
+        if self._deleted and not self._store.sweep(self._deleted[-1]):
+            self._deleted.pop()
+        return bool(self._deleted)
+
+    def _update(self, record: Record) -> None:
+        self._store.save(record)
+        self._changed[record.id] = None
+        self._settle(record)
+
+    def _settle(self, record: Record) -> None:
+        """Give a job to the scheduler or take it away, as its state now asks."""
+        runs = state_of(record) == "running"
+        if runs and record.id not in self.feeders:
+            self.feeders[record.id] = Feeder(record, self._store, self._fleet)
+        if runs:
+            self.feeders[record.id].job.expects_more = not record.closed
+        elif feeder := self.feeders.pop(record.id, None):
+            self._fleet.of(feeder.job).drop_job(record.id)
+            for cause, _ in feeder.job.limits.most_common(1):
+                self._limited_by[record.id] = cause
