@@ -1,0 +1,27 @@
+"""One worker, as the child of a supervisor."""
+
+import asyncio
+import os
+import signal
+
+from pydantic import TypeAdapter
+
+from promptmill.processes import as_child
+
+from .process import Worker, WorkerSpec
+
+
+def main() -> None:
+    with as_child() as (spec, tell):
+
+        async def work() -> None:
+            await Worker(TypeAdapter(WorkerSpec).validate_python(spec), tell).run()
+
+        # Or else a signal to one of the engine's forked processes would wake this one's handler.
+        os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
+        # Not asyncio.run, which would wait for the tasks of an engine that may be hung.
+        asyncio.new_event_loop().run_until_complete(work())
+
+
+if __name__ == "__main__":  # an engine that spawns its processes imports this module again
+    main()

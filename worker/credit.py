@@ -1,0 +1,42 @@
+"""How many requests a worker asks for: enough that its engine never starves, and little more.
+
+Whatever waits inside a worker cannot go to another, and stands ahead of anything more urgent. So beside
+what runs, a worker keeps about one second of work. While its engine has room, it also keeps enough to
+fill the next steps.
+"""
+
+import math
+
+from .engines import EngineInfo, Load
+
+RESERVE_S = 1.0
+MIN_RESERVE = 8
+STEPS_AHEAD = 2
+FULL_CACHE = 0.95
+BYTES_A_TOKEN = 5
+_MEMORY_S = 3.0
+
+
+class Credit:
+    def __init__(self, info: EngineInfo) -> None:
+        self._info = info
+        self._request_bytes = 4096.0  # a guess, until some have come
+        self._started = 0
+        self._starts_a_second = 0.0
+        self._measured_at = 0.0
+
+    def note_sizes(self, count: int, size_bytes: int) -> None:
+        self._request_bytes += (size_bytes / count - self._request_bytes) * min(1.0, count / 16)
+
+    def limit(self, load: Load, active: int, finished: int, now: float) -> int:
+        """`active` requests are in the engine, and `finished` have left it since it started."""
+        running = active * min(load.running, load.sequences) // max(1, load.sequences)
+        self._starts_a_second *= math.exp((self._measured_at - now) / _MEMORY_S)
+        self._starts_a_second += max(0, finished + running - self._started) / _MEMORY_S
+        self._started, self._measured_at = max(self._started, finished + running), now
+
+        seats = self._info.max_num_seqs
+        free_seats = max(0, seats - load.running) if load.cache_usage < FULL_CACHE else 0
+        next_steps = STEPS_AHEAD * self._info.max_num_batched_tokens * BYTES_A_TOKEN / self._request_bytes
+        reserve = max(min(MIN_RESERVE, seats), min(free_seats, next_steps))
+        return running + int(reserve + min(seats, self._starts_a_second * RESERVE_S))

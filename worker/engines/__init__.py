@@ -1,0 +1,91 @@
+"""What a worker needs of an engine. Two engines do it: vLLM, and a simulated one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, NoReturn, Protocol
+
+from promptmill.errors import PoolError
+from promptmill.protocol.bodies import Answer, Body
+
+
+class EngineDeadError(PoolError):
+    """The engine will never answer again."""
+
+    @property
+    def out_of_memory(self) -> bool:
+        text = self.message.lower()
+        return any(sign in text for sign in ("out of memory", "outofmemory", "allocate memory"))
+
+
+@dataclass
+class Placement:
+    """How an engine shares its GPUs, or its machine, with others."""
+
+    sharers: int = 1  # engines that divide the memory evenly
+    cache_blocks: int | None = None  # known from an earlier start, when the memory could still be measured
+    most_sides: int = 0  # side workers that this one may leave room for
+    side_cache_bytes: int | None = None  # set for a side worker
+
+
+@dataclass
+class EngineSpec:
+    kind: str
+    model: str
+    arguments: list[str] = field(default_factory=list)  # from a command line
+    options: dict[str, Any] = field(default_factory=dict)  # from Python
+    placement: Placement = field(default_factory=Placement)
+    log: str | None = None  # where this process's output goes
+
+
+@dataclass
+class EngineInfo:
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    has_chat_template: bool
+    default_sampling_params: dict[str, Any]
+    cache_blocks: int | None = None
+    sides: int = 0
+    side_cache_bytes: int | None = None
+
+
+class Load(NamedTuple):
+    steps: int  # grows as long as the engine makes progress
+    sequences: int  # one for each sample of each unfinished request
+    running: int  # the sequences that have started
+    cache_usage: float
+
+
+class Listener(Protocol):
+    def finished(self, request_id: int, answer: Answer) -> None:
+        """Once for each request that was not dropped. A bad request has an answer with an error."""
+
+    def stepped(self) -> None: ...
+
+
+class Engine(Protocol):
+    def load(self) -> EngineInfo:
+        """Blocks, on a thread of its own. Raises a PromptmillError with the cause if it cannot start."""
+
+    async def run(self, listener: Listener) -> NoReturn:
+        """Works until it dies, and then raises EngineDeadError."""
+
+    def add(self, requests: Sequence[tuple[int, Body]]) -> None: ...
+
+    def drop(self, request_ids: Sequence[int]) -> None: ...
+
+    def current_load(self) -> Load: ...
+
+    def generated(self) -> dict[int, int]:
+        """The tokens that each unfinished request has so far."""
+
+
+def make_engine(spec: EngineSpec) -> Engine:
+    """This may take many seconds, since it imports the engine."""
+    if spec.kind == "sim":
+        from .sim import SimEngine
+
+        return SimEngine(spec)
+    from .vllm import make_vllm_engine
+
+    return make_vllm_engine(spec)

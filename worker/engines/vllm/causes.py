@@ -1,0 +1,37 @@
+"""Why an engine failed. Its core is another process, so the real cause is only in the log."""
+
+import re
+from pathlib import Path
+
+_TAIL_BYTES = 256 * 1024
+_EXCEPTION = re.compile(r"(?:^|\] |\) )((?:[a-z_][\w.]*\.)?[A-Z]\w*(?:Error|Exception)\b(?:: .*)?)$", re.MULTILINE)
+# What the processes above the one that failed say about it.
+_ECHOES = ("EngineDeadError", "initialization failed", "See root cause", "see root cause", "RuntimeError: cancelled")
+
+
+class Log:
+    def __init__(self, path: str | None) -> None:
+        self._path = Path(path) if path else None
+        self._start = 0
+        self.skip_to_end()
+
+    def skip_to_end(self) -> None:
+        self._start = self._path.stat().st_size if self._path else 0
+
+    def last_exception(self) -> str | None:
+        if self._path is None:
+            return None
+        with self._path.open("rb") as file:
+            file.seek(max(self._start, self._path.stat().st_size - _TAIL_BYTES))
+            found: list[str] = _EXCEPTION.findall(file.read().decode(errors="replace"))
+        return next((line[:1500] for line in reversed(found) if not any(echo in line for echo in _ECHOES)), None)
+
+
+def in_brief(error: BaseException) -> str:
+    """An exception of this process, without pydantic's framing."""
+    while error.__cause__ and not str(error):
+        error = error.__cause__
+    if callable(errors := getattr(error, "errors", None)):
+        first = errors()[0]
+        return ": ".join([*map(str, first["loc"]), first["msg"].removeprefix("Value error, ")])
+    return str(error).strip() or type(error).__name__

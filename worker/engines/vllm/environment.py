@@ -1,0 +1,40 @@
+"""The environment of a vLLM worker's process. It must be set before torch is imported."""
+
+import importlib.metadata
+import os
+from pathlib import Path
+
+from ... import machine
+from ...settings import Settings
+
+
+def environment(settings: Settings, gpus: list[str], sharers: int, scratch: Path) -> dict[str, str]:
+    defaults = {
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_HOST_IP": "127.0.0.1",  # an engine never spans machines
+        "VLLM_RPC_BASE_PATH": str(scratch),  # its ipc paths must be short, and are then removed with ours
+        "VLLM_LOGGING_COLOR": "0",
+        "RAYON_NUM_THREADS": str(min(4, machine.usable_cores())),  # the tokenizer's
+    }
+    forced = {"PYTHONUNBUFFERED": "1"}
+    if gpus:
+        forced["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+    else:
+        processes = sharers * settings.tensor_parallel_size * settings.pipeline_parallel_size
+        # Compiling takes minutes on a CPU, and without a C++ compiler it kills the engine.
+        defaults["TORCH_COMPILE_DISABLE"] = "1"
+        defaults["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"
+        defaults["OMP_NUM_THREADS"] = str(max(1, machine.usable_cores() // processes))
+    if _torchvision_cannot_load():
+        paths = [str(Path(__file__).with_name("cpu_site")), os.environ.get("PYTHONPATH")]
+        forced["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    return {name: value for name, value in defaults.items() if name not in os.environ} | forced
+
+
+def _torchvision_cannot_load() -> bool:
+    """pip may pair a CPU build of torch with PyPI's torchvision, which is built for CUDA."""
+    try:
+        torch, torchvision = map(importlib.metadata.version, ("torch", "torchvision"))
+    except importlib.metadata.PackageNotFoundError:
+        return False
+    return torch.endswith("+cpu") and not torchvision.endswith("+cpu")

@@ -1,0 +1,97 @@
+"""How much memory an engine takes: on a CPU, on a shared GPU, and beside side workers."""
+
+import os
+from typing import Any
+
+from vllm.platforms import current_platform
+
+from promptmill.errors import PoolError
+
+from ... import machine
+from .. import Placement
+
+GIB = 2**30
+
+CPU_CACHE_BYTES = 2 * GIB
+CUDA_CONTEXT_BYTES = GIB // 2  # which vLLM leaves out of its budget
+
+SIDE_SEQUENCES = 256
+SIDE_CACHE_BYTES = 4 * GIB
+SIDE_OVERHEAD_BYTES = 2 * GIB  # its context, activations and CUDA graphs
+WEIGHTS_SHARE = 0.08  # of the GPU, all copies together: a larger model fills the GPU by itself
+SIDES_SHARE = 0.25  # of the budget, so that the main worker's cache stays nearly whole
+
+
+def fit(config: Any, placement: Placement) -> tuple[int, int | None]:
+    """Set the cache's size. Returns how many side workers it left room for, and each one's cache in bytes."""
+    cache = config.cache_config
+    if current_platform.is_cpu():
+        _fit_cpu(config, placement.sharers)
+        return 0, None
+    total = current_platform.get_device_total_memory()
+    budget = total * cache.gpu_memory_utilization
+    if placement.side_cache_bytes or placement.cache_blocks:
+        # Either of these keeps vLLM from measuring. The utilization is then only checked against free memory.
+        cache.kv_cache_memory_bytes = cache.kv_cache_memory_bytes or placement.side_cache_bytes or int(budget)
+        cache.num_gpu_blocks_override = placement.cache_blocks
+        cache.gpu_memory_utilization = 0.01
+    elif placement.sharers > 1:
+        cache.gpu_memory_utilization = (budget / placement.sharers - CUDA_CONTEXT_BYTES) / total
+    elif placement.most_sides and _may_have_sides(config):
+        weights = _weights_bytes(config)
+        side_cache = max(SIDE_CACHE_BYTES, _context_bytes(config))
+        logits = 6 * 4 * SIDE_SEQUENCES * config.model_config.get_vocab_size()
+        side = weights + side_cache + SIDE_OVERHEAD_BYTES + logits
+        sides = int(min(placement.most_sides, total * WEIGHTS_SHARE // weights - 1, budget * SIDES_SHARE // side))
+        if sides > 0:
+            cache.gpu_memory_utilization = (budget - sides * side) / total
+            return sides, side_cache
+    return 0, None
+
+
+def _fit_cpu(config: Any, engines: int) -> None:
+    """Left alone, vLLM would take nine tenths of the machine's memory."""
+    cache = config.cache_config
+    cache.gpu_memory_utilization = 0.01
+    if cache.kv_cache_memory_bytes or "VLLM_CPU_KVCACHE_SPACE" in os.environ:
+        return
+    each = machine.available_ram() // (engines * config.parallel_config.world_size)
+    context = _context_bytes(config)
+    if context > each // 2:
+        raise PoolError(
+            f"a context of {config.model_config.max_model_len:,} tokens needs {context / GIB:.1f} GiB of cache, "
+            f"and each engine has {each / GIB:.1f} GiB of memory in all: lower --max-model-len"
+        )
+    cache.kv_cache_memory_bytes = max(context, min(CPU_CACHE_BYTES, each // 8))
+
+
+def _may_have_sides(config: Any) -> bool:
+    model, cache = config.model_config, config.cache_config
+    return not (
+        cache.kv_cache_memory_bytes
+        or cache.num_gpu_blocks_override
+        or model.enable_sleep_mode
+        or model.is_multimodal_model
+        # The sizes here hold for plain dense transformers.
+        or model.is_moe
+        or model.is_hybrid
+        or model.is_attention_free
+        or config.speculative_config
+    )
+
+
+def _context_bytes(config: Any) -> int:
+    """The cache for one whole context, with a margin for its blocks' rounding. vLLM refuses less."""
+    model, parallel = config.model_config, config.parallel_config
+    token = 2 * model.get_num_layers(parallel) * model.get_num_kv_heads(parallel) * model.get_head_size()
+    return int(token * model.dtype.itemsize * (model.max_model_len + 512))
+
+
+def _weights_bytes(config: Any) -> int:
+    """From the shapes, since the files may not be downloaded yet. It errs on the high side."""
+    model, parallel = config.model_config, config.parallel_config
+    width = model.get_hidden_size()
+    heads = model.get_num_attention_heads(parallel) + model.get_num_kv_heads(parallel)
+    inner = getattr(model.hf_text_config, "intermediate_size", None)
+    layer = width * (2 * heads * model.get_head_size() + 3 * (inner if isinstance(inner, int) else 4 * width))
+    return int((model.get_num_layers(parallel) * layer + 2 * width * model.get_vocab_size()) * model.dtype.itemsize)

@@ -1,0 +1,197 @@
+"""A worker's life: load the engine, keep it fed, and leave without losing anything."""
+
+import asyncio
+import gc
+import os
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import asdict, dataclass
+
+import zmq
+
+from promptmill.errors import PoolError
+from promptmill.protocol import limits
+from promptmill.protocol import messages as m
+from promptmill.protocol.bodies import Answer, Body, pack
+from promptmill.protocol.codec import ProtocolError
+from promptmill.protocol.rows import body_size
+from promptmill.protocol.sockets import Line, Socket
+
+from .credit import Credit
+from .direct import DirectSockets
+from .engines import Engine, EngineDeadError, EngineInfo, EngineSpec, make_engine
+from .ledger import Ledger
+
+_TICK_S = 0.025
+_PROBE = -1
+HAND_OVER_S = 5.0  # how long a worker that leaves waits for its last outputs to be acknowledged
+
+
+@dataclass
+class WorkerSpec:
+    id: str
+    broker: str
+    served_model: str
+    gpus: list[str]
+    engine: EngineSpec
+    stall_timeout_s: float
+    drain_timeout_s: float
+
+
+class Worker:
+    def __init__(self, spec: WorkerSpec, tell: Callable[..., None]) -> None:
+        self._spec, self._tell = spec, tell
+        self._loop = asyncio.get_running_loop()
+        self._context = zmq.Context[Socket]()
+        self._direct = DirectSockets(self._context)
+        self._line = Line(self._context, spec.broker, self._on_frame, self._flush_soon)
+        side = spec.engine.placement.side_cache_bytes is not None
+        info = m.WorkerInfo(spec.id, socket.gethostname(), os.getpid(), spec.served_model, spec.gpus, side)
+        self._ledger = Ledger(info, self._line.send, self._direct)
+        self._working: tuple[Engine, Credit] | None = None
+        self._flush_is_due = False
+        self._progress = (-1, 0.0)  # the engine's steps, and when they last changed or it was idle
+        self._drain_until: float | None = None
+        self._outcome: asyncio.Future[None] = self._loop.create_future()
+
+    async def run(self) -> None:
+        self._loop.add_signal_handler(signal.SIGTERM, self._drain)
+        # A fault in a callback must end the worker, not leave it half working.
+        self._loop.set_exception_handler(self._on_loop_error)
+        tasks = [asyncio.create_task(work) for work in (self._keep_in_touch(), self._run_engine())]
+        for task in tasks:
+            task.add_done_callback(lambda done: None if done.cancelled() else self._end(done.exception()))
+        try:
+            await self._outcome
+        except EngineDeadError as death:
+            # Under Slurm or systemd, the signal that drains us may be what ended the engine.
+            if self._drain_until is None:
+                self._ledger.died(death.message, out_of_memory=death.out_of_memory)
+                raise
+        finally:
+            await self._leave()
+
+    async def _run_engine(self) -> None:
+        engine, info = await asyncio.wrap_future(_load_in_background(self._spec.engine))
+        gc.freeze()
+        gc.set_threshold(50_000)
+        self._working = engine, Credit(info)
+        self._info = info
+        # An engine that loads may still die on its first step, and no user's request should be blamed for that.
+        engine.add([(_PROBE, Body(prompt_token_ids=[1], params=pack({"max_tokens": 1}), cache_salt="probe"))])
+        await engine.run(self)
+
+    # What the engine calls
+
+    def finished(self, request_id: int, answer: Answer) -> None:
+        if request_id != _PROBE:
+            self._ledger.finished(request_id, answer)
+        elif self._working and self._ledger.state == "loading":
+            self._ledger.runner, self._ledger.state = self._working[0], "ready"
+            self._tell(ready=asdict(self._info))
+        self._flush_soon()
+
+    def stepped(self) -> None:
+        self._flush_soon()
+
+    # The broker
+
+    def _on_frame(self, frame: bytes) -> None:
+        try:
+            message = self._ledger.receive(frame, time.monotonic())
+        except ProtocolError as error:
+            self._end(PoolError(error.message))
+            return
+        if isinstance(message, m.Assign) and self._working and message.requests:
+            self._working[1].note_sizes(len(message.requests), sum(map(body_size, message.requests)))
+
+    def _flush_soon(self) -> None:
+        """Once for each turn of the loop, so that a step's outputs travel together."""
+        if not self._flush_is_due:
+            self._flush_is_due = True
+            self._loop.call_soon(self._flush)
+
+    def _flush(self) -> None:
+        self._flush_is_due = False
+        ledger, now, limit = self._ledger, time.monotonic(), 0
+        if not ledger.link.is_open and self._line.is_connected():
+            ledger.link.dial(now)
+        if self._working:
+            engine, credit = self._working
+            limit = credit.limit(engine.current_load(), len(ledger.runs), ledger.finished_count, now)
+        ledger.flush(limit, now)
+
+    async def _keep_in_touch(self) -> None:
+        ledger, beat_at = self._ledger, 0.0
+        while True:
+            now = time.monotonic()
+            if now >= beat_at:
+                beat_at = now + limits.HEARTBEAT_S
+                self._beat(now)
+            if self._drain_until is not None and (not ledger.runs or now > self._drain_until):
+                self._end(None)
+            self._flush_soon()
+            await asyncio.sleep(_TICK_S)
+
+    def _beat(self, now: float) -> None:
+        link = self._ledger.link
+        self._tell(pool_is_done=self._ledger.pool_is_done, connected=link.is_open)
+        self._line.look_after(link, now)
+        self._direct.close_idle(now)
+        if self._working is None:
+            self._ledger.heartbeat(0, 0.0, {}, now)
+            return
+        engine = self._working[0]
+        load = engine.current_load()
+        self._ledger.heartbeat(load.running, load.cache_usage, engine.generated(), now)
+        if load.steps != self._progress[0] or not load.sequences:
+            self._progress = load.steps, now
+        elif now - self._progress[1] > self._spec.stall_timeout_s:
+            self._end(EngineDeadError(f"the engine made no progress for {self._spec.stall_timeout_s:g} s"))
+
+    # Leaving
+
+    def _drain(self) -> None:
+        if self._drain_until is None:
+            self._drain_until = time.monotonic() + self._spec.drain_timeout_s
+            self._ledger.state = "draining"
+
+    def _end(self, error: BaseException | None) -> None:
+        if not self._outcome.done():
+            self._outcome.set_exception(error) if error else self._outcome.set_result(None)
+
+    def _on_loop_error(self, loop: asyncio.AbstractEventLoop, context: dict[str, object]) -> None:
+        loop.default_exception_handler(context)
+        if "handle" in context and isinstance(error := context.get("exception"), Exception):
+            self._end(error)
+
+    async def _leave(self) -> None:
+        self._ledger.abandon()
+        deadline = time.monotonic() + HAND_OVER_S
+        while self._ledger.owes_outputs and time.monotonic() < deadline:
+            await asyncio.sleep(_TICK_S)
+        self._ledger.link.send(m.Bye())
+        self._line.close(linger_ms=1000)
+        self._context.destroy()
+
+
+def _load_in_background(spec: EngineSpec) -> Future[tuple[Engine, EngineInfo]]:
+    """On a thread, so that heartbeats go on."""
+    future: Future[tuple[Engine, EngineInfo]] = Future()
+
+    def load() -> None:
+        # The engine's processes inherit this mask. So when a cluster manager signals every process
+        # of the job, they carry on, and the worker can still drain.
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+        try:
+            engine = make_engine(spec)
+            future.set_result((engine, engine.load()))
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=load, name="load", daemon=True).start()
+    return future

@@ -1,0 +1,191 @@
+"""Starts one machine's workers, restarts those that die, and stops them. Its owner calls `poll` often.
+
+vLLM sizes its cache by measuring the whole GPU. So on each GPU one worker starts alone, and those that
+share the GPU follow with sizes that the first one worked out. They also find its compile cache warm.
+"""
+
+import logging
+import signal
+import socket
+import time
+import uuid
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+
+from promptmill.errors import PoolError, PromptmillError
+from promptmill.processes import Child, describe_exit
+
+from . import machine
+from .engines import EngineInfo, Placement
+from .engines.vllm.environment import environment
+from .process import HAND_OVER_S, WorkerSpec
+from .settings import Settings
+
+log = logging.getLogger("promptmill")
+
+FIRST_BACK_OFF_S = 0.25
+LONGEST_BACK_OFF_S = 30.0
+STEADY_S = 10.0  # a worker that has lived this long restarts without the back-off
+FAILED_STARTS = 5  # in a row, before a worker that once ran is given up
+_FROZEN_MARGIN_S = 10.0
+
+
+@dataclass(eq=False)
+class _Slot:
+    """A place for a worker, whichever process fills it now."""
+
+    id: str
+    gpus: list[str]
+    placement: Placement
+    followers: list["_Slot"] = field(default_factory=list)
+    start_at: float | None = 0.0  # None while it runs, or waits for the first on its GPU
+    child: Child | None = None
+    ready_at: float | None = None
+    has_run: bool = False
+    failed_starts: int = 0
+    back_off_s: float = FIRST_BACK_OFF_S
+
+    @property
+    def is_side(self) -> bool:
+        return self.placement.side_cache_bytes is not None
+
+
+class Supervisor:
+    def __init__(self, settings: Settings, broker: str, logs: Path, scratch: Path) -> None:
+        self._settings, self._broker, self._logs, self._scratch = settings, broker, logs, scratch
+        self._name = f"{socket.gethostname()[:64]}-{uuid.uuid4().hex[:4]}"
+        self._count = 0
+        self._slots: list[_Slot] = []
+        self._stop_by: float | None = None
+        self.info: EngineInfo | None = None  # from the first engine that is ready
+        self.pool_is_done = False
+        self.connected = False
+        self._plan(settings.gpu_groups())
+
+    @property
+    def mains_are_ready(self) -> bool:
+        return all(slot.has_run for slot in self._slots if not slot.is_side)
+
+    @property
+    def has_stopped(self) -> bool:
+        return self._stop_by is not None and not any(slot.child for slot in self._slots)
+
+    def poll(self) -> None:
+        """Raises a PromptmillError with the cause if the workers cannot run."""
+        now = time.monotonic()
+        for slot in list(self._slots):
+            if slot.child:
+                self._watch(slot, slot.child, now)
+            elif self._stop_by is None and slot.start_at is not None and now >= slot.start_at:
+                self._start(slot)
+
+    def drain(self) -> None:
+        """Go on polling until `has_stopped`."""
+        if self._stop_by is None:
+            self._stop_by = time.monotonic() + self._settings.drain_timeout + HAND_OVER_S + 1
+            for slot in self._slots:
+                if slot.child:
+                    slot.child.send_signal(signal.SIGTERM)
+
+    def kill(self) -> None:
+        self._stop_by = 0.0
+        for slot in self._slots:
+            if slot.child:
+                slot.child.send_signal(signal.SIGKILL)
+        for slot in self._slots:
+            child, slot.child = slot.child, None
+            if child:
+                child.end()
+
+    def _plan(self, groups: list[list[str]]) -> None:
+        settings = self._settings
+        workers = len(groups) if settings.workers == "auto" else settings.workers
+        may_have_sides = settings.workers == "auto" and settings.engine == "vllm"
+        most_sides = machine.sides_allowed(groups) if may_have_sides else 0
+        for position, gpus in enumerate(groups[:workers]):
+            sharers = len(range(position, workers, len(groups)))
+            first, *others = (self._new_slot(gpus, Placement(sharers, most_sides=most_sides)) for _ in range(sharers))
+            if gpus and settings.engine == "vllm":
+                first.followers = others
+                for slot in others:
+                    slot.start_at = None
+
+    def _new_slot(self, gpus: list[str], placement: Placement) -> _Slot:
+        self._slots.append(_Slot(f"{self._name}-{self._count}", gpus, placement))
+        self._count += 1
+        return self._slots[-1]
+
+    def _log_of(self, slot: _Slot) -> Path:
+        return self._logs / f"worker-{slot.id.rpartition('-')[2]}.log"
+
+    def _start(self, slot: _Slot) -> None:
+        settings = self._settings
+        engine = replace(settings.engine_spec(), placement=slot.placement, log=str(self._log_of(slot)))
+        spec = WorkerSpec(
+            slot.id,
+            self._broker,
+            settings.served_model,
+            slot.gpus,
+            engine,
+            settings.stall_timeout,
+            settings.drain_timeout,
+        )
+        env = (
+            environment(settings, slot.gpus, slot.placement.sharers, self._scratch) if settings.engine == "vllm" else {}
+        )
+        slot.child = Child("promptmill.worker", asdict(spec), self._log_of(slot), env)
+        slot.start_at = slot.ready_at = None
+
+    def _watch(self, slot: _Slot, child: Child, now: float) -> None:
+        status = child.exit_status()
+        for report in child.reports():
+            if "ready" in report:
+                self._on_ready(slot, EngineInfo(**report["ready"]), now)
+            elif "connected" in report:
+                self.connected, self.pool_is_done = report["connected"], report["pool_is_done"]
+        frozen = slot.ready_at is not None and now - child.heard_at > self._settings.stall_timeout + _FROZEN_MARGIN_S
+        if status is None and not frozen and (self._stop_by is None or now < self._stop_by):
+            return
+        slot.child = None
+        child.end()
+        if self._stop_by is None:
+            fate = "froze" if status is None else describe_exit(status)
+            self._on_exit(slot, child.failure or PoolError(f"its process {fate}"), status, now)
+
+    def _on_ready(self, slot: _Slot, info: EngineInfo, now: float) -> None:
+        slot.ready_at, slot.failed_starts = now, 0
+        if slot.has_run:
+            return
+        slot.has_run = True
+        self.info = self.info or info
+        if slot.followers or info.sides:
+            # From now on others use this GPU, so a restart cannot measure it either.
+            for each in (slot, *slot.followers):
+                each.placement = Placement(slot.placement.sharers, cache_blocks=info.cache_blocks)
+            for follower in slot.followers:
+                follower.start_at = now
+        for _ in range(info.sides):
+            self._new_slot(slot.gpus, Placement(side_cache_bytes=info.side_cache_bytes))
+
+    def _on_exit(self, slot: _Slot, error: PromptmillError, status: int | None, now: float) -> None:
+        if slot.ready_at is None:
+            slot.failed_starts += 1
+            was_signalled = status is not None and status <= 0
+            if slot.failed_starts >= FAILED_STARTS or not (slot.has_run or was_signalled):
+                self._give_up(slot, error)
+                return
+        elif now - slot.ready_at > STEADY_S:
+            slot.back_off_s = FIRST_BACK_OFF_S
+        log.warning("Restarting worker %s in %.2g s: %s", slot.id, slot.back_off_s, error.message)
+        slot.start_at = now + slot.back_off_s
+        slot.back_off_s = min(2 * slot.back_off_s, LONGEST_BACK_OFF_S)
+
+    def _give_up(self, slot: _Slot, error: PromptmillError) -> None:
+        self._slots.remove(slot)
+        others_run = any(other.has_run and not other.is_side for other in self._slots)
+        if slot.is_side or (slot.has_run and others_run):
+            log.warning("Going on without worker %s, which could not start: %s", slot.id, error.message)
+        elif error.code == "usage":
+            raise error
+        else:
+            raise PoolError(f"the worker could not start: {error.message}\nIts log is {self._log_of(slot)}")
