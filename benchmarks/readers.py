@@ -61,9 +61,7 @@ def write_sample(path: Path, count: int) -> None:
             table.writeheader()
             table.writerows(rows)
         else:
-            file.writelines(
-                f"{row['prompt'] if path.suffix == '.txt' else json.dumps(row)}\n" for row in rows
-            )
+            file.writelines(f"{row['prompt'] if path.suffix == '.txt' else json.dumps(row)}\n" for row in rows)
 
 
 def delimiter_of(path: Path) -> str:

@@ -1,0 +1,50 @@
+"""Batch inference on vLLM: any number of prompts on any number of GPUs, and no finished row lost.
+
+The names here are the whole public interface. Modules below this one may change in any release.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from .errors import JobError, PoolError, PromptmillError, RequestError, StateError, UsageError, WaitTimeoutError
+
+if TYPE_CHECKING:
+    from .client.async_client import AsyncClient
+    from .client.jobs import AsyncJob
+    from .client.outputs import CompletionOutput, Logprob, RequestOutput
+    from .client.sync_client import Client, Job
+    from .pool import Pool
+    from .protocol.params import SamplingParams
+
+__all__ = [
+    "AsyncClient",
+    "AsyncJob",
+    "Client",
+    "CompletionOutput",
+    "Job",
+    "JobError",
+    "Logprob",
+    "Pool",
+    "PoolError",
+    "PromptmillError",
+    "RequestError",
+    "RequestOutput",
+    "SamplingParams",
+    "StateError",
+    "UsageError",
+    "WaitTimeoutError",
+]
+
+# Loaded at first use, so that a broker or a worker does not import the client.
+_HOMES = ("protocol.params", "client.outputs", "client.jobs", "client.async_client", "client.sync_client", "pool")
+
+
+def __getattr__(name: str) -> Any:
+    for home in _HOMES if name in __all__ else ():
+        if found := getattr(importlib.import_module(f".{home}", __name__), name, None):
+            return found
+    raise AttributeError(f"module 'promptmill' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -35,9 +35,7 @@ def test_a_chat_far_below_the_texts_is_still_a_chat(results):
     assert results("a.jsonl", lines(*["a"] * 200, {"messages": CHAT}))[-1] == {"messages": CHAT}
 
 
-@pytest.mark.parametrize(
-    "row", [{"review": "a"}, {"Question": "a", "answer": "b"}, {"prompt": "a", "text": "b"}]
-)
+@pytest.mark.parametrize("row", [{"review": "a"}, {"Question": "a", "answer": "b"}, {"prompt": "a", "text": "b"}])
 def test_the_prompt_column_is_found_where_it_is_clear(results, row):
     assert results("a.jsonl", lines(row)) == ["a"]
 
@@ -154,9 +152,7 @@ def test_a_template_reaches_into_lists_and_objects(results):
 
 def test_other_braces_stay_as_typed(results):
     rest = r' \boxed{} \begin{equation} {"question": 1} {{x}} {'
-    assert results("a.jsonl", lines({"question": "{question}"}), template="{question}" + rest) == [
-        "{question}" + rest
-    ]
+    assert results("a.jsonl", lines({"question": "{question}"}), template="{question}" + rest) == ["{question}" + rest]
 
 
 @pytest.mark.parametrize("typed", ["Text", " text ", "txet", "texts", "tex", "text!r", "Text[0]"])

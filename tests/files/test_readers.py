@@ -75,9 +75,7 @@ def test_json_is_read_by_its_content_and_not_its_name(results, name, content):
 
 
 @pytest.mark.parametrize(
-    "bad",
-    ["null", "[1]", '{"prompt": "cut', "{", "words", "[" * 100_000, '{"a": ' + "9" * 5000 + "}"],
-    ids=len,
+    "bad", ["null", "[1]", '{"prompt": "cut', "{", "words", "[" * 100_000, '{"a": ' + "9" * 5000 + "}"], ids=len
 )
 @pytest.mark.parametrize("position", [0, 1, 2])
 def test_a_bad_json_line_fails_alone_with_its_number(results, bad, position):
@@ -105,11 +103,7 @@ def test_deep_nesting_fails_its_row(results):
 
 def test_a_long_line_fails_alone_and_a_long_document_is_refused(results, monkeypatch):
     monkeypatch.setattr(text, "MAX_CHARS", 100)
-    assert results("a.txt", f"a\n{'x' * 500}\nb") == [
-        "a",
-        "line 2: the line is longer than 100 characters",
-        "b",
-    ]
+    assert results("a.txt", f"a\n{'x' * 500}\nb") == ["a", "line 2: the line is longer than 100 characters", "b"]
     for indent in (None, 2):
         with pytest.raises(UsageError, match="JSON Lines has no such limit"):
             results("a.json", json.dumps(ROWS * 9, indent=indent))
@@ -228,9 +222,7 @@ def test_parquet_values_become_json_values_and_binary_columns_are_left_out(open_
 
 
 cells = st.text(st.sampled_from(list("ab ,;\t|\"'\n{}[]\\é\u2028\x85中=")), max_size=12)
-tables = st.lists(
-    st.fixed_dictionaries({"id": cells, "prompt": cells.map("p{}".format)}), min_size=1, max_size=6
-)
+tables = st.lists(st.fixed_dictionaries({"id": cells, "prompt": cells.map("p{}".format)}), min_size=1, max_size=6)
 
 
 @seeded

@@ -12,15 +12,7 @@ import pytest
 from moto.server import ThreadedMotoServer
 
 from promptmill.errors import UsageError
-from promptmill.files import (
-    Input,
-    Layout,
-    PromptOptions,
-    ReadOptions,
-    check_output,
-    open_output,
-    output_exists,
-)
+from promptmill.files import Input, Layout, PromptOptions, ReadOptions, check_output, open_output, output_exists
 
 
 @pytest.fixture(scope="module")

@@ -32,9 +32,7 @@ def find_header(lines: Sequence[str], delimiters: str, wanted: Collection[str]) 
         lines, delimiters = ["\n", *lines[1:]], hint[1] if len(delimiters) > 1 else delimiters
     headers = [header for mark in delimiters if (header := _header_under(mark, lines, wanted))]
     return max(
-        headers,
-        key=lambda header: (header.is_recognised, len(header.cells) > 1, header.share_fitting),
-        default=None,
+        headers, key=lambda header: (header.is_recognised, len(header.cells) > 1, header.share_fitting), default=None
     )
 
 

@@ -97,9 +97,7 @@ class Input:
                         if repeats:
                             repeats.see(cells.get("custom_id"), f"{place} {line}")
                         try:
-                            row = Row(
-                                index, name, line, kept, make_prompt(cells), make_params(cells), None, place
-                            )
+                            row = Row(index, name, line, kept, make_prompt(cells), make_params(cells), None, place)
                         except RowError as error:
                             row = Row(index, name, line, kept, None, {}, f"{place} {line}: {error}", place)
                         yield row
@@ -113,9 +111,7 @@ class Input:
         names = cells if self._keep is None else self._keep
         return {name: cells[name] for name in names if name in cells and name not in plan.binary_columns}
 
-    def _prepare(
-        self, sources: list[Source], read: ReadOptions, options: PromptOptions, notes: list[str]
-    ) -> None:
+    def _prepare(self, sources: list[Source], read: ReadOptions, options: PromptOptions, notes: list[str]) -> None:
         self.files = [source.name for source in sources]
         self.notes = notes
         self.has_raw_text = False
@@ -201,9 +197,7 @@ def _is_batch(looks: list[_Look], options: PromptOptions) -> bool:
     if len(kinds) > 1:
         raise UsageError(f"{kinds[True]} has OpenAI batch lines and {kinds[False]} has not; run them apart")
     if True in kinds and (options.system is not None or options.tools or options.image_column):
-        raise UsageError(
-            "OpenAI batch lines are whole requests; leave out --system, --tools and --image-column"
-        )
+        raise UsageError("OpenAI batch lines are whole requests; leave out --system, --tools and --image-column")
     return True in kinds
 
 

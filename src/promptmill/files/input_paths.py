@@ -45,11 +45,7 @@ def _expand(path: str, output: str | None, notes: list[str]) -> list[str]:
 
 def _list_folder(path: str) -> list[str] | None:
     if not is_url(path):
-        return (
-            [str(file) for file in Path(path).rglob("*") if not file.is_dir()]
-            if Path(path).is_dir()
-            else None
-        )
+        return [str(file) for file in Path(path).rglob("*") if not file.is_dir()] if Path(path).is_dir() else None
     store, inner = filesystem(path)
     return [store.unstrip_protocol(name) for name in store.find(inner)] if store.isdir(inner) else None
 
@@ -75,9 +71,7 @@ def _data_files(folder: str, files: list[str], notes: list[str]) -> list[str]:
     visible = [
         name
         for name in files
-        if not any(
-            part.startswith((".", "_")) or part.endswith(".state") for part in Path(name).parts[depth:]
-        )
+        if not any(part.startswith((".", "_")) or part.endswith(".state") for part in Path(name).parts[depth:])
     ]
     data = [name for name in visible if extension(name) in FORMAT_OF_EXTENSION]
     data = [name for name in data if extension(name) != ".txt"] or data

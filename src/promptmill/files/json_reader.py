@@ -49,9 +49,7 @@ def _is_json_lines(first: list[str], wanted: Collection[str]) -> bool:
         return True
     if len(first) == 1:
         value = _sole_value(first[0])
-        is_document = (
-            _rows_in(value, wanted) != [value] or first[0].lstrip()[0] == "[" or first[0] == text.TOO_LONG
-        )
+        is_document = _rows_in(value, wanted) != [value] or first[0].lstrip()[0] == "[" or first[0] == text.TOO_LONG
         return not is_document
     if first[0].lstrip()[0] not in "[{" or _sole_value(first[0]) is not None:
         return True
@@ -60,8 +58,7 @@ def _is_json_lines(first: list[str], wanted: Collection[str]) -> bool:
     if is_row[1]:
         return first[0].strip() != "["
     return first[0][0] == "{" and any(
-        is_row[at] and first[at][0] == "{" and first[at - 1].rstrip()[-1] not in ",[:"
-        for at in range(2, len(first))
+        is_row[at] and first[at][0] == "{" and first[at - 1].rstrip()[-1] not in ",[:" for at in range(2, len(first))
     )
 
 

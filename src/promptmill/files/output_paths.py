@@ -68,9 +68,7 @@ def check_output(path: str | None, input_files: Sequence[str]) -> None:
             raise UsageError(f"the output {file} is also an input; give -o another name")
         is_parquet = output_format(file) == "parquet"
         if storage.extension(file) in _UNWRITTEN or (is_parquet and file.lower().endswith(".gz")):
-            raise UsageError(
-                f"cannot write {file}: end it in .jsonl, .csv, .tsv, those with .gz, or .parquet"
-            )
+            raise UsageError(f"cannot write {file}: end it in .jsonl, .csv, .tsv, those with .gz, or .parquet")
         if is_parquet:
             storage.require("pyarrow.parquet", "parquet", file)
     with storage.failing_as(UsageError, f"cannot write {path}"):
@@ -98,9 +96,7 @@ def _check_local(path: str) -> None:
 
 def _check_url(url: str) -> None:
     if storage.is_web(url):
-        raise UsageError(
-            f"cannot write {url}: a web address can only be read; use a file or a store like s3://"
-        )
+        raise UsageError(f"cannot write {url}: a web address can only be read; use a file or a store like s3://")
     # Only a write shows that the bucket exists and that these credentials may write to it.
     store, probe = storage.filesystem(f"{url}.write-check")
     store.pipe_file(probe, b"")

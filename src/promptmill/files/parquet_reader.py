@@ -16,12 +16,8 @@ def read_parquet(stream: IO[bytes]) -> Table:
     schema = file.schema_arrow
     if len(set(schema.names)) < len(schema.names):
         raise UsageError("two columns have the same name; rename one")
-    binary = frozenset(
-        field.name for field in schema if any("binary" in leaf for leaf in _leaves(field.type))
-    )
-    return Table(
-        "Parquet", _records(file), "row", columns=schema.names, binary_columns=binary, pads_with_null=True
-    )
+    binary = frozenset(field.name for field in schema if any("binary" in leaf for leaf in _leaves(field.type)))
+    return Table("Parquet", _records(file), "row", columns=schema.names, binary_columns=binary, pads_with_null=True)
 
 
 def _records(file: Any) -> Iterator[Record]:

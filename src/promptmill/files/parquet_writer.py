@@ -73,9 +73,7 @@ class ParquetWriter:
         if not shape:
             return self._arrow.string()
         if isinstance(shape, dict):
-            return self._arrow.struct(
-                [(strict_json.as_text(key), self._type(it)) for key, it in shape.items()]
-            )
+            return self._arrow.struct([(strict_json.as_text(key), self._type(it)) for key, it in shape.items()])
         return self._arrow.type_for_alias("int64" if shape == _WIDE_INT else shape)
 
 

@@ -5,15 +5,7 @@ from typing import Any
 
 from promptmill.errors import UsageError
 from promptmill.files.cells import RowError, is_unset, parsed, without_nulls
-from promptmill.files.columns import (
-    LIKELY_COLUMNS,
-    PROMPT_COLUMNS,
-    find,
-    fold,
-    is_row_number,
-    listed,
-    matching,
-)
+from promptmill.files.columns import LIKELY_COLUMNS, PROMPT_COLUMNS, find, fold, is_row_number, listed, matching
 from promptmill.files.images import image_parts
 from promptmill.files.options import PromptOptions
 from promptmill.files.table import Cells, Table

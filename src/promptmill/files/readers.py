@@ -61,9 +61,7 @@ def open_table(name: str, options: ReadOptions, wanted: Collection[str]) -> Iter
                 yield read_parquet(copy)
 
 
-def _text_table(
-    stream: io.BufferedReader, format: str | None, options: ReadOptions, wanted: Collection[str]
-) -> Table:
+def _text_table(stream: io.BufferedReader, format: str | None, options: ReadOptions, wanted: Collection[str]) -> Table:
     head = stream.peek()
     if options.format is None and format in (None, "text"):
         sample = head.decode(options.encoding or detect_encoding(head, is_json=False), "replace")

@@ -26,9 +26,7 @@ class RowParams:
         self._names |= {find(name, columns, "--param-columns"): fold(name) for name in options.param_columns}
         self._columns = self._names.keys()
         self._used = [column for column in columns if column in self._names]
-        self._unused = [
-            name for name in columns if fold(name) in _LIKE_PARAMETERS and name not in self._names
-        ]
+        self._unused = [name for name in columns if fold(name) in _LIKE_PARAMETERS and name not in self._names]
 
     def notes(self) -> list[str]:
         used = [f"each row's own parameters come from {listed(self._used)}"] if self._used else []

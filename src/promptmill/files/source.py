@@ -12,9 +12,7 @@ HEAD_ROWS = 100
 
 
 class Source:
-    def __init__(
-        self, name: str, open_table: Callable[[], AbstractContextManager[Table]], can_reopen: bool
-    ) -> None:
+    def __init__(self, name: str, open_table: Callable[[], AbstractContextManager[Table]], can_reopen: bool) -> None:
         self.name = name
         self.label = "standard input" if name == STDIN else name
         self._open_table = open_table

@@ -1,0 +1,71 @@
+"""An event loop on a thread of its own, which lets blocking code use the async client from any thread."""
+
+import asyncio
+import contextlib
+import os
+import threading
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from concurrent.futures import CancelledError
+from typing import Any, TypeVar
+
+from promptmill.errors import PoolError
+
+T = TypeVar("T")
+
+
+class Background:
+    def __init__(self) -> None:
+        self._loop = asyncio.new_event_loop()
+        self._pid = os.getpid()
+        self._lock = threading.Lock()
+        self._stopped = False
+        self._thread = threading.Thread(target=self._serve, name="promptmill-client", daemon=True)
+        self._thread.start()
+
+    @property
+    def is_usable(self) -> bool:
+        return not self._stopped and os.getpid() == self._pid
+
+    def run(self, work: Coroutine[Any, Any, T]) -> T:
+        with self._lock:
+            if not self.is_usable:
+                work.close()
+                reason = "is closed" if self._stopped else "belongs to the process that made it: make a new Client"
+                raise PoolError(f"the client {reason}", "closed")
+            future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        try:
+            return future.result()
+        except CancelledError:
+            raise PoolError("the client is closed", "closed") from None
+        finally:
+            future.cancel()  # after Ctrl-C
+
+    def call(self, function: Callable[[], T]) -> T:
+        async def work() -> T:
+            return function()
+
+        return self.run(work())
+
+    def call_soon(self, function: Callable[[], object]) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(function)
+
+    def iterate(self, items: AsyncIterator[T]) -> Iterator[T]:
+        async def following() -> list[T]:
+            async for item in items:
+                return [item]
+            return []
+
+        while item := self.run(following()):
+            yield item[0]
+
+    def stop(self) -> None:
+        with self._lock:
+            self._stopped = True
+        self.call_soon(self._loop.stop)
+        self._thread.join()
+
+    def _serve(self) -> None:
+        # On leaving, the runner cancels what is still waiting.
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.get_loop().run_forever()

@@ -1,0 +1,159 @@
+"""A client's sockets and timers, around its ledger. Everything here runs on one event loop."""
+
+import asyncio
+import contextlib
+import logging
+import shutil
+import time
+from pathlib import Path
+from typing import Any
+
+import zmq
+
+from promptmill.errors import JobError, PoolError, PromptmillError, WaitTimeoutError
+from promptmill.protocol import addresses, limits, sockets
+from promptmill.protocol import messages as m
+from promptmill.protocol.codec import ProtocolError
+
+from .ledger import Ledger
+from .record import LiveRecord
+
+log = logging.getLogger("promptmill")
+
+_DIAL_S = 0.02
+_FIRST_NOTICE_S, _NOTICE_EVERY_S = 5.0, 60.0
+
+
+class Connection:
+    def __init__(self, address: str, listen: str | None, connect_timeout_s: float) -> None:
+        self._address, self._listen, self._connect_timeout_s = address, listen, connect_timeout_s
+        self._loop = asyncio.get_running_loop()
+        self._context = zmq.Context[sockets.Socket]()
+        self._line = sockets.Line(self._context, address, self._on_frame, self._flush_soon)
+        self._ledger = Ledger(self._line.send)
+        self._inbox: sockets.Watched | None = None
+        self._folder: Path | None = None
+        self._flush_is_due = False
+        self._absent_s = self._unserved_s = 0.0
+        self.error: PromptmillError | None = None  # once set, for good
+        self._keeper = asyncio.create_task(self._keep_in_touch())
+
+    @property
+    def is_open(self) -> bool:
+        return self._ledger.link.is_open and not self.error
+
+    async def call(self, call: m.Call, timeout_s: float | None = None) -> Any:
+        self._check()
+        future: asyncio.Future[m.Reply] = self._loop.create_future()
+        call_id = self._ledger.call(call, lambda reply: None if future.done() else future.set_result(reply))
+        try:
+            reply = await asyncio.wait_for(future, timeout_s)
+        except TimeoutError:
+            raise WaitTimeoutError("the timeout passed before the job was ready") from None
+        finally:
+            self._ledger.hang_up(call_id)
+        if isinstance(reply.value, PromptmillError):
+            raise reply.value
+        if reply.error:
+            raise JobError(reply.error[1], reply.error[0])
+        return reply.value
+
+    def open(self, record: LiveRecord) -> None:
+        self._check()
+        self._open_inbox()
+        self._ledger.open(record)
+        self._flush_soon()
+
+    def touch(self, record: LiveRecord) -> None:
+        self._ledger.touch(record)
+        self._flush_soon()
+
+    def end(self, record: LiveRecord) -> None:
+        self._ledger.close(record)
+
+    def fail(self, error: PromptmillError) -> None:
+        self.error = self.error or error
+        self._ledger.fail(self.error)
+
+    async def close(self) -> None:
+        if self._context.closed:
+            return
+        self.fail(PoolError("the client is closed", "closed"))
+        self._ledger.link.send(m.Bye())
+        self._keeper.cancel()
+        self._line.close(linger_ms=500)
+        if self._inbox:
+            self._inbox.close()
+        self._context.term()
+        if self._folder:
+            shutil.rmtree(self._folder, ignore_errors=True)
+        with contextlib.suppress(asyncio.CancelledError):
+            await self._keeper
+
+    def _check(self) -> None:
+        if self.error:
+            raise self.error
+
+    def _open_inbox(self) -> None:
+        """Not before the first live job, since a client of stored jobs needs no socket of its own."""
+        broker = self._line.target
+        if self._inbox or self._listen is None or broker is None:
+            return
+        if self._listen != "auto":
+            address = self._listen
+        elif broker.startswith("ipc://"):
+            self._folder = addresses.private_folder()
+            address = f"ipc://{self._folder}/outputs"
+        else:
+            try:
+                address = addresses.beside(broker)
+            except OSError:
+                return  # the outputs come through the broker
+        socket = sockets.bind(self._context, zmq.PULL, address)
+        self._ledger.address = addresses.public_form(sockets.bound_address(socket))
+        self._inbox = sockets.Watched(socket, self._ledger.receive_direct, self._flush_soon)
+
+    def _on_frame(self, frame: bytes) -> None:
+        try:
+            if self._ledger.receive(frame, time.monotonic()):
+                self._absent_s = 0.0
+        except ProtocolError as error:
+            self.fail(PoolError(error.message, error.code))
+
+    def _flush_soon(self) -> None:
+        if not self._flush_is_due:
+            self._flush_is_due = True
+            self._loop.call_soon(self._flush)
+
+    def _flush(self) -> None:
+        self._flush_is_due = False
+        if not (self._ledger.link.is_open or self.error) and self._line.is_connected():
+            self._ledger.link.dial(time.monotonic())
+        self._ledger.flush()
+
+    async def _keep_in_touch(self) -> None:
+        link = self._ledger.link
+        while not self.error:
+            self._line.look_after(link, time.monotonic())
+            link.send(m.Ping())
+            self._flush()
+            # Counted in naps, so that a loop that was blocked does not take its own silence for the broker's.
+            nap_s = limits.HEARTBEAT_S if link.is_open else _DIAL_S
+            await asyncio.sleep(nap_s)
+            self._note_waiting(nap_s)
+
+    def _note_waiting(self, nap_s: float) -> None:
+        waiting = self._ledger.is_waiting
+        self._absent_s = self._absent_s + nap_s if waiting else 0.0
+        if self._absent_s > max(self._connect_timeout_s, nap_s * 4):
+            reason = f"no broker answered at {self._address} within {self._connect_timeout_s:g} s"
+            self._ledger.fail(PoolError(f"{reason}: is `promptmill serve` running there?", "no_broker"))
+        elif _is_due(self._absent_s, nap_s):
+            log.warning("Waiting for the broker at %s", self._address)
+        self._unserved_s = self._unserved_s + nap_s if self._ledger.unserved else 0.0
+        if _is_due(self._unserved_s, nap_s):
+            log.warning("Waiting for a worker with %s", ", ".join(m or "any model" for m in self._ledger.unserved))
+
+
+def _is_due(waited_s: float, nap_s: float) -> bool:
+    return waited_s >= _FIRST_NOTICE_S and (waited_s - _FIRST_NOTICE_S) % _NOTICE_EVERY_S < nap_s

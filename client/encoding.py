@@ -1,0 +1,194 @@
+"""From a caller's prompts and parameters to rows. A prompt that cannot be sent becomes a failed row."""
+
+import dataclasses
+import hashlib
+import os
+from array import array
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from functools import cache
+from itertools import repeat
+from typing import Any, NamedTuple, TypeAlias
+
+import msgpack
+
+from promptmill.errors import RequestError, UsageError
+from promptmill.protocol import limits
+from promptmill.protocol.bodies import error_body
+from promptmill.protocol.params import Params, SamplingParams
+from promptmill.protocol.prefix import prefix_key
+from promptmill.protocol.rows import Row
+
+Prompt: TypeAlias = str | Sequence[int] | Mapping[str, Any]
+Prompts: TypeAlias = Prompt | Iterable[Prompt]
+# Or vLLM's own SamplingParams, which cannot be named here without importing vLLM.
+ParamsLike: TypeAlias = SamplingParams | Mapping[str, Any] | Any | None
+
+CHAT_OPTIONS = frozenset(
+    {
+        *("tools", "chat_template", "chat_template_kwargs", "chat_template_content_format"),
+        *("add_generation_prompt", "continue_final_message", "mm_processor_kwargs"),
+    }
+)
+_PROMPT_KEYS = frozenset({"prompt", "prompt_token_ids", "messages", "cache_salt"})
+# Fields of vLLM's SamplingParams that are about its own workings.
+_NOT_SENT = frozenset({"output_kind", "skip_clone", "output_text_buffer_length"})
+
+
+class Packed(NamedTuple):
+    params: bytes
+    model_defaults: bool
+    max_tokens: int
+
+
+def row_seed(*parts: object) -> int:
+    """A seed for one row. It has 62 bits, since vLLM adds each sample's number to it."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 2
+
+
+def is_one_prompt(prompts: object) -> bool:
+    if isinstance(prompts, list | tuple):
+        return bool(prompts) and isinstance(prompts[0], int)
+    return isinstance(prompts, str | Mapping)
+
+
+def pair_up(prompts: Prompts, params: ParamsLike | Iterable[ParamsLike]) -> Iterator[tuple[Any, Any]]:
+    """Each prompt with its parameters. Whatever is wrong with the call as a whole is raised at once."""
+    many: Any = [prompts] if is_one_prompt(prompts) else prompts
+    if isinstance(many, bytes) or not isinstance(many, Iterable):
+        raise UsageError(f"prompts: give a prompt or an iterable of them, not {type(prompts).__name__}")
+    if isinstance(params, Params | Mapping | str) or not isinstance(params, Iterable):
+        try:
+            if isinstance(params, Mapping):
+                SamplingParams.check({str(name): value for name, value in params.items()})
+            return zip(many, repeat(pack_params(params)))
+        except (UsageError, RequestError) as error:
+            raise UsageError(f"sampling_params: {error.message}") from None
+    if isinstance(many, Sized) and isinstance(params, Sized) and len(many) != len(params):
+        raise UsageError(f"sampling_params: there are {len(params)} sets for {len(many)} prompts")
+    return with_each(many, params, "sampling_params")
+
+
+def with_each(items: Iterable[Any], values: Iterable[Any], name: str) -> Iterator[tuple[Any, Any]]:
+    remaining, missing = iter(values), object()
+    for item in items:
+        if (value := next(remaining, missing)) is missing:
+            raise UsageError(f"{name}: it ran out before the prompts did")
+        yield item, value
+
+
+def pack_params(params: ParamsLike) -> Packed:
+    if isinstance(params, Packed):
+        return params
+    if isinstance(params, Params):
+        values = params.given()
+    elif params is None or isinstance(params, Mapping):
+        values = dict(params or {})
+    elif hasattr(params, "__struct_fields__"):
+        kind: Any = type(params)
+        values = {k: v for k, default in _defaults(kind) if _differs(v := getattr(params, k), default)}
+    else:
+        raise RequestError(f"give SamplingParams or a dict, not {type(params).__name__}")
+    values.pop("output_kind", None)
+    max_tokens = values.get("max_tokens")
+    limit = max_tokens if isinstance(max_tokens, int) and 0 < max_tokens < 2**31 else 0
+    return Packed(pack_fields(values), params is None or isinstance(params, Mapping), int(limit))
+
+
+def encode_row(prompt: Any, params: ParamsLike, options: Mapping[str, Any], metadata: Any = None) -> Row:
+    """`options` are fields of the request's body that the caller sets."""
+    packed_metadata = b""
+    try:
+        if metadata is not None:
+            packed_metadata = _within_limit(pack_value("metadata", metadata), 0)
+        packed = pack_params(params)
+        body = _body(prompt, options)
+        body["params"] = packed.params
+        if packed.model_defaults:
+            body["model_defaults"] = True
+        encoded = _within_limit(pack_fields(body), len(packed_metadata))
+        return Row(_key(body), packed.max_tokens, encoded, packed_metadata)
+    except RequestError as error:
+        return Row(b"", 0, error_body(error.code, error.message), packed_metadata, failed=True)
+
+
+def pack_fields(fields: dict[str, Any]) -> bytes:
+    try:
+        packed: bytes = msgpack.packb(fields, default=_plain)
+    except (ValueError, TypeError, OverflowError, RecursionError):
+        for name, value in fields.items():  # to find which one it is
+            pack_value(str(name), [name, value])
+        raise RequestError("the request is nested too deeply") from None
+    return packed
+
+
+def pack_value(name: str, value: Any) -> bytes:
+    try:
+        packed: bytes = msgpack.packb(value, default=_plain)
+    except UnicodeEncodeError as error:
+        raise RequestError(f"{name}: {error.object[error.start]!a} is half a character (a lone surrogate)") from None
+    except (ValueError, RecursionError):
+        raise RequestError(f"{name}: it is nested more than {limits.NESTING} levels deep") from None
+    except (TypeError, OverflowError) as error:
+        raise RequestError(f"{name}: {error}") from None
+    return packed
+
+
+def _body(prompt: Any, options: Mapping[str, Any]) -> dict[str, Any]:
+    if isinstance(prompt, str):
+        return {"prompt": prompt, **options}
+    if hasattr(prompt, "tolist") or isinstance(prompt, list | tuple):
+        return {"prompt_token_ids": prompt, **options}
+    if not isinstance(prompt, Mapping):
+        raise RequestError(f"a prompt is text, token ids or a dict, not {type(prompt).__name__}")
+    if unknown := prompt.keys() - _PROMPT_KEYS - CHAT_OPTIONS:
+        raise RequestError(f"a prompt has no key {min(map(str, unknown))!r}")
+    body = {**options, **{key: value for key, value in prompt.items() if key in _PROMPT_KEYS}}
+    if chat := {key: value for key, value in prompt.items() if key in CHAT_OPTIONS}:
+        body["chat"] = {**options.get("chat", {}), **chat}
+    return body
+
+
+def _key(body: dict[str, Any]) -> bytes:
+    """A prompt of the wrong type gets no key, and the worker says what is wrong with it."""
+    try:
+        if (token_ids := body.get("prompt_token_ids")) is not None:
+            text = array("I", token_ids).tobytes()
+        elif (messages := body.get("messages")) is not None:
+            tools = body.get("chat", {}).get("tools") or ""
+            text = "".join([str(tools), *(f"{turn['role']}\n{turn.get('content')}\n" for turn in messages)]).encode()
+        else:
+            text = body["prompt"].encode()
+        return prefix_key(text, (body.get("cache_salt") or "").encode())
+    except (TypeError, KeyError, AttributeError, OverflowError, RecursionError):
+        return b""
+
+
+def _within_limit(packed: bytes, more_bytes: int) -> bytes:
+    if (size := len(packed) + more_bytes) > limits.REQUEST_BYTES:
+        raise RequestError(f"the request has {size:,} bytes, over the limit of {limits.REQUEST_BYTES:,}", "too_large")
+    return packed
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, int):
+        raise OverflowError("the number does not fit 64 bits")
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if hasattr(value, "tolist"):  # NumPy's and torch's arrays and numbers
+        return value.tolist()
+    if dataclasses.is_dataclass(value):  # such as vLLM's StructuredOutputsParams
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if field.init}
+    raise TypeError(f"a {type(value).__name__} cannot be sent")
+
+
+@cache
+def _defaults(kind: Any) -> list[tuple[str, Any]]:
+    """vLLM's defaults, but for `max_tokens`: its 16 has to be sent, since our default is no limit."""
+    blank = kind(max_tokens=None) if "max_tokens" in kind.__struct_fields__ else kind()
+    return [(k, getattr(blank, k)) for k in kind.__struct_fields__ if not k.startswith("_") and k not in _NOT_SENT]
+
+
+def _differs(value: Any, default: Any) -> bool:
+    return value is not None if default is None else bool(value != default)

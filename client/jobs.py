@@ -1,0 +1,195 @@
+"""Stored jobs, as producers and readers see them."""
+
+import asyncio
+import hashlib
+import time
+import uuid
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sized
+from itertools import repeat
+from typing import Any, Literal, Unpack
+
+from promptmill.errors import JobError, UsageError
+from promptmill.protocol import limits
+from promptmill.protocol import messages as m
+from promptmill.protocol.rows import Row, row_size
+
+from .connection import Connection
+from .encoding import ParamsLike, Prompts, encode_row, is_one_prompt, pair_up, row_seed, with_each
+from .options import RequestOptions, body_fields, check_options, check_seconds, check_text
+from .outputs import RequestOutput, read_output
+
+Order = Literal["input", "finished"]
+_LAST = b"."  # ends the digest of the last batch of an `add`
+
+
+class AsyncJob:
+    """A job in the broker's store. It lasts until it is deleted or expires, whatever becomes of this client."""
+
+    def __init__(self, connection: Connection, status: Mapping[str, Any], seed: int | None = None) -> None:
+        self._connection, self._seed = connection, seed
+        self._id: str = status["id"]
+        self.name: str = status["name"]
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.name!r})"
+
+    async def add(
+        self,
+        prompts: Prompts,
+        params: ParamsLike | Iterable[ParamsLike] = None,
+        key: str | None = None,
+        metadata: Any = None,
+        **options: Unpack[RequestOptions],
+    ) -> list[int]:
+        """Store more rows, and return their indices. A repeated `key` adds nothing, and returns the first ones."""
+        check_text("key", key)
+        for name in options.keys() & {"model", "priority"}:
+            raise UsageError(f"{name}: it is the job's, so give it to open_job")
+        name = f"key {key}" if key else f"once {uuid.uuid4().hex}"
+        seed_of = None if self._seed is None else lambda position: row_seed(self._seed, name, position)
+        rows = stored_rows(prompts, params, metadata, options, seed_of)
+        return [index for indices in await self._add_rows(name, rows, must_match=False) for index in indices]
+
+    async def close(self) -> None:
+        """No more rows will come, so the job can finish."""
+        await self._connection.call(m.CloseJob(self._id))
+
+    async def status(self) -> dict[str, Any]:
+        return dict(await self._connection.call(m.GetJob(self._id)))
+
+    async def wait(self, timeout: float | None = None) -> dict[str, Any]:
+        """Wait until it is finished, cancelled or stopped. Returns its status."""
+        check_seconds("timeout", timeout)
+        return dict(await self._ask(m.GetJob(self._id, wait=True), _deadline(timeout)))
+
+    async def cancel(self) -> None:
+        """Stop it. The rows that have finished stay, and `retry` resumes it."""
+        await self._connection.call(m.CancelJob(self._id))
+
+    async def retry(self) -> int:
+        """Run the failed rows again, and resume a job that was cancelled or stopped. Returns how many failed rows."""
+        retried = await self._retry([])
+        async for failed in self._failed():
+            retried += await self._retry([(index, None) for index in failed])
+        return retried
+
+    async def delete(self) -> None:
+        await self._connection.call(m.DeleteJob(self._id))
+
+    async def trim(self, cursor: int) -> None:
+        """Free every row whose cursor is at most this one."""
+        while await self._connection.call(m.TrimJob(self._id, _check_position("cursor", cursor))):
+            pass
+
+    async def result(self, index: int, timeout: float | None = None) -> RequestOutput:
+        check_seconds("timeout", timeout)
+        read = m.ReadRows(self._id, "input", _check_position("index", index), 1, wait=True)
+        rows, _ = await self._ask(read, _deadline(timeout))
+        if not rows:
+            raise JobError(f"job {self.name!r} has no row {index}", "not_found")
+        return read_row(rows[0])
+
+    async def results(
+        self, order: Order = "input", timeout: float | None = None, *, after: int | None = None, partial: bool = False
+    ) -> AsyncIterator[RequestOutput]:
+        """Every output, waiting for each as needed; with `partial`, only those that there are now.
+
+        In "finished" order, `after` continues from an output's `cursor`.
+        """
+        async for page in self._pages(order, timeout, after, partial):
+            for row in page:
+                yield read_row(row)
+
+    async def _pages(
+        self, order: Order, timeout: float | None, after: int | None, partial: bool
+    ) -> AsyncIterator[list[Any]]:
+        check_seconds("timeout", timeout)
+        if order not in ("input", "finished"):
+            raise UsageError(f"order: {order!r} is neither 'input' nor 'finished'")
+        if after is not None and order != "finished":
+            raise UsageError("after: a cursor needs order='finished'")
+        start = 0 if after is None else _check_position("after", after) + 1
+        deadline = _deadline(timeout)
+        while start is not None:
+            rows, start = await self._ask(m.ReadRows(self._id, order, start, 1024, wait=not partial), deadline)
+            yield rows
+
+    async def _ask(self, call: m.Call, deadline: float | None) -> Any:
+        # Even with no time left, what is ready gets a moment to arrive.
+        return await self._connection.call(call, deadline and max(0.1, deadline - time.monotonic()))
+
+    async def _add_rows(self, name: str, rows: Iterator[Row], *, must_match: bool) -> list[range]:
+        """Store rows in batches whose keys come from `name`, so that doing it again adds nothing."""
+        batches = limits.batches(rows, row_size)
+        added: list[range] = []
+        batch = await asyncio.to_thread(next, batches, None) or []
+        while True:
+            following = await asyncio.to_thread(next, batches, None) or []
+            digest = digest_of(batch) + (b"+" if following else _LAST)
+            bulk = bool(following or added)
+            indices, stored = await self._add_batch(f"{name} {len(added)}", digest, batch, bulk=bulk)
+            if must_match and stored != digest:
+                raise JobError(f"job {self.name!r} exists, with other prompts or parameters", "conflict")
+            added.append(indices)
+            if stored.endswith(_LAST):
+                return added
+            batch = following
+
+    async def _add_batch(self, key: str, digest: bytes, rows: list[Row], *, bulk: bool) -> tuple[range, bytes]:
+        first, count, stored = await self._connection.call(m.AddRows(self._id, key, digest, rows, bulk))
+        return range(first, first + count), stored
+
+    async def _reopen(self) -> None:
+        await self._connection.call(m.CloseJob(self._id, closed=False))
+
+    async def _failed(self) -> AsyncIterator[list[int]]:
+        start = 0
+        while failed := await self._connection.call(m.ListFailed(self._id, start)):
+            yield failed
+            start = failed[-1] + 1
+
+    async def _retry(self, rows: list[tuple[int, Row | None]]) -> int:
+        return int(await self._connection.call(m.RetryRows(self._id, rows)))
+
+
+def stored_rows(
+    prompts: Prompts,
+    params: ParamsLike | Iterable[ParamsLike],
+    metadata: Any,
+    options: Mapping[str, Any],
+    seed_of: Callable[[int], int] | None,
+) -> Iterator[Row]:
+    """`metadata` is a value for each prompt, or one dict or text for them all."""
+    check_options(options, RequestOptions)
+    pairs, fields = pair_up(prompts, params), body_fields(options)
+    if is_one_prompt(prompts) or isinstance(metadata, Mapping | str | bytes) or not isinstance(metadata, Iterable):
+        metadata = repeat(metadata)
+    elif isinstance(prompts, Sized) and isinstance(metadata, Sized) and len(prompts) != len(metadata):
+        raise UsageError(f"metadata: there are {len(metadata)} values for {len(prompts)} prompts")
+    return (
+        encode_row(prompt, its_params, fields | {"seed": seed_of(position)} if seed_of else fields, its_metadata)
+        for position, ((prompt, its_params), its_metadata) in enumerate(with_each(pairs, metadata, "metadata"))
+    )
+
+
+def digest_of(rows: list[Row]) -> bytes:
+    digest = hashlib.sha256()
+    for row in rows:
+        digest.update(row.body)
+        digest.update(row.metadata)
+    return digest.digest()
+
+
+def read_row(row: list[Any]) -> RequestOutput:
+    index, cursor, body, metadata = row
+    return read_output(index, body, cursor, metadata)
+
+
+def _deadline(timeout: float | None) -> float | None:
+    return None if timeout is None else time.monotonic() + timeout
+
+
+def _check_position(name: str, value: object) -> int:
+    if not isinstance(value, int) or not 0 <= value < limits.JOB_ROWS:
+        raise UsageError(f"{name}: give a whole number from 0")
+    return value

@@ -1,0 +1,63 @@
+"""The options that every call takes."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypedDict
+
+from promptmill.errors import UsageError
+
+from .progress import QueueProgress
+
+
+class RequestOptions(TypedDict, total=False):
+    model: str | None
+    priority: int
+    tokenization_kwargs: Mapping[str, Any] | None
+    truncate_prompt_tokens: int | None
+
+
+class CallOptions(RequestOptions, total=False):
+    timeout: float | None
+    use_tqdm: Any
+    on_progress: Callable[[QueueProgress], None] | None
+    progress_interval: float
+
+
+class ChatOptions(CallOptions, total=False):
+    tools: list[dict[str, Any]] | None
+    chat_template: str | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    chat_template_content_format: str
+    add_generation_prompt: bool
+    continue_final_message: bool
+    mm_processor_kwargs: Mapping[str, Any] | None
+
+
+def check_options(options: Mapping[str, Any], allowed: Any) -> None:
+    if unknown := options.keys() - allowed.__optional_keys__:
+        raise UsageError(f"{min(unknown)}: this call has no such option")
+    priority = options.get("priority", 0)
+    if not isinstance(priority, int) or abs(priority) >= 2**63:
+        raise UsageError("priority: give one whole number for the call; lower goes first")
+    check_text("model", options.get("model"))
+    for name in ("timeout", "progress_interval"):
+        check_seconds(name, options.get(name))
+
+
+def check_seconds(name: str, value: object) -> None:
+    if value is not None and not (isinstance(value, int | float) and value >= 0):
+        raise UsageError(f"{name}: give a number of seconds, from 0")
+
+
+def check_text(name: str, value: object, most_chars: int = 1024) -> None:
+    if value is not None and not (isinstance(value, str) and 0 < len(value) <= most_chars and value.isprintable()):
+        raise UsageError(f"{name}: give 1 to {most_chars} printable characters")
+
+
+def body_fields(options: Mapping[str, Any]) -> dict[str, Any]:
+    """What the options put into each request."""
+    tokenization = dict(options.get("tokenization_kwargs") or {})
+    if options.get("truncate_prompt_tokens") is not None:
+        tokenization["truncate_prompt_tokens"] = options["truncate_prompt_tokens"]
+    chat_names = ChatOptions.__optional_keys__ - CallOptions.__optional_keys__
+    chat = {name: value for name, value in options.items() if name in chat_names and value is not None}
+    return {name: value for name, value in (("tokenization", tokenization), ("chat", chat)) if value}

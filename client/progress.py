@@ -1,0 +1,101 @@
+"""How far a job has come: the `queue_progress` record, and a bar for terminals."""
+
+import sys
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Literal, TypedDict
+
+from .record import Counts
+
+if TYPE_CHECKING:
+    from rich.progress import Progress as RichProgress
+
+
+class QueueProgress(TypedDict):
+    type: Literal["queue_progress"]
+    completed: int
+    queued: int
+    unfinished: int
+    seconds: float
+    completed_response_tokens: int
+    unfinished_response_tokens: int
+    generated_response_tokens: int
+
+
+class Progress:
+    """Call `update` often, and `close` at the end."""
+
+    def __init__(self, *, bar: bool, on_progress: Callable[[QueueProgress], None] | None, interval_s: float) -> None:
+        self._on_progress, self._interval_s = on_progress, interval_s
+        self._wants_bar = bar and sys.stderr is not None and sys.stderr.isatty()
+        self._bar: RichProgress | None = None
+        self._started_at = time.monotonic()
+        self._due_at = self._started_at + interval_s
+        self._first: tuple[float, int] | None = None  # the time and the tokens when this run's first appeared
+
+    @property
+    def look_every_s(self) -> float | None:
+        """None if nobody is watching."""
+        if self._on_progress:
+            return min(self._interval_s, 0.25)
+        return 0.25 if self._wants_bar else None
+
+    def update(self, counts: Counts, label: str = "") -> None:
+        now = time.monotonic()
+        if self._on_progress and now >= self._due_at:
+            self._due_at = now + self._interval_s
+            self._on_progress(self._record(counts))
+        # A quick call shows no bar at all.
+        if self._wants_bar and now - self._started_at > 0.2:
+            self._draw(counts, label, now)
+
+    def finish(self, counts: Counts) -> None:
+        counts.unfinished_tokens = 0
+        self._due_at = 0.0
+        self.update(counts)
+
+    def close(self) -> None:
+        if self._bar:
+            self._bar.stop()
+
+    def _record(self, counts: Counts) -> QueueProgress:
+        return QueueProgress(
+            type="queue_progress",
+            completed=counts.finished,
+            queued=counts.queued,
+            unfinished=counts.queued - counts.finished,
+            seconds=round(time.monotonic() - self._started_at, 3),
+            completed_response_tokens=counts.output_tokens,
+            unfinished_response_tokens=counts.unfinished_tokens,
+            generated_response_tokens=counts.output_tokens + counts.unfinished_tokens,
+        )
+
+    def _draw(self, counts: Counts, label: str, now: float) -> None:
+        tokens = counts.output_tokens + counts.unfinished_tokens
+        if self._first is None or tokens <= self._first[1]:
+            self._first = now, tokens
+        rate = (tokens - self._first[1]) / max(now - self._first[0], 0.5)
+        if self._bar is None:
+            self._bar = _start_bar(counts)
+        note = label or f"{rate:,.0f} tokens/s"
+        self._bar.update(self._bar.task_ids[0], completed=counts.finished, total=counts.queued, description=note)
+
+
+def _start_bar(counts: Counts) -> "RichProgress":
+    from rich import progress
+    from rich.console import Console
+
+    bar = progress.Progress(
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TextColumn("{task.description}", markup=False),
+        progress.TimeElapsedColumn(),
+        progress.TextColumn("left"),
+        progress.TimeRemainingColumn(),
+        console=Console(stderr=True),
+        refresh_per_second=4,
+        redirect_stdout=False,
+    )
+    bar.add_task("", total=counts.queued, completed=counts.finished)
+    bar.start()
+    return bar
