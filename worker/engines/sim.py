@@ -75,15 +75,22 @@ class SimEngine:
             if not self._requests:
                 self._has_work.clear()
                 continue
-            cost_s = self._core.begin_step()
+            cost_s = self.begin_step()
             await self._misbehave()
             await asyncio.sleep(cost_s if self._options.step_ms is None else self._options.step_ms / 1000)
-            self._steps += 1
-            for sequence in self._core.end_step():
-                answer = self._requests.pop(sequence.id).answer
-                answer["cached_tokens"] = sequence.cached_tokens
-                listener.finished(sequence.id, answer)
-            listener.stepped()
+            self.end_step(listener)
+
+    def begin_step(self) -> float:
+        """Returns what the step costs, in seconds. With `end_step`, this drives the engine in virtual time."""
+        return self._core.begin_step()
+
+    def end_step(self, listener: Listener) -> None:
+        self._steps += 1
+        for sequence in self._core.end_step():
+            answer = self._requests.pop(sequence.id).answer
+            answer["cached_tokens"] = sequence.cached_tokens
+            listener.finished(sequence.id, answer)
+        listener.stepped()
 
     def add(self, requests: Sequence[tuple[int, Body]]) -> None:
         for request_id, body in requests:

@@ -1,0 +1,132 @@
+"""A pool in virtual time: the real broker on a real database, virtual workers and a client's real ledger."""
+
+import contextlib
+import tempfile
+import time
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+from promptmill.broker.core import Broker
+from promptmill.broker.database import open_database
+from promptmill.broker.store import Record, Store
+from promptmill.client.encoding import Packed, encode_row, pack_params
+from promptmill.client.ledger import Ledger
+from promptmill.client.record import LiveRecord
+from promptmill.protocol import limits
+from promptmill.protocol import messages as m
+from promptmill.protocol.rows import Row, row_size
+
+from .clock import Clock
+from .fixed_split import Tally
+from .virtual_worker import MODEL, VirtualWorker
+from .workloads import Machine, Prompt
+
+HOP_S = 0.001  # from a sender to the broker's next turn, and from that turn back
+IDLE_TURN_S = 0.05
+_CLIENT = b"client"
+
+
+class VirtualPool:
+    def __init__(self, store: Store, machines: Sequence[Machine]) -> None:
+        self.clock = Clock()
+        self.broker_cpu_s = 0.0
+        self._broker = Broker(store, self.clock.now)
+        self._inbox: list[tuple[bytes, bytes]] = []
+        self._client = Ledger(partial(self._to_broker, _CLIENT))
+        self._receivers: dict[bytes, Callable[[bytes], None]] = {_CLIENT: self._to_client}
+        self._workers: list[VirtualWorker] = []
+        for number, machine in enumerate(machines):
+            # Workers that all beat at one instant would let the broker serve them in one turn.
+            self.clock.after(limits.HEARTBEAT_S * number / len(machines), partial(self._add_worker, number, machine))
+        self._client.link.dial(self.clock.now)
+        self.clock.every(limits.HEARTBEAT_S, lambda: self._client.link.send(m.Ping()))
+        self.clock.every(IDLE_TURN_S, self._turn)
+        self.clock.run_for(2 * limits.HEARTBEAT_S)
+
+    def submit(self, prompts: Iterable[Prompt], rows_a_second: float | None = None) -> Record:
+        """Store a job in batches, as a file run does. The workers go on meanwhile."""
+        job = uuid.uuid4().hex
+        self._call(m.OpenJob(job, job, MODEL, 0, None, "benchmark"))
+        for number, batch in enumerate(limits.batches(map(to_row, prompts), row_size)):
+            if rows_a_second:
+                self.clock.run_for(len(batch) / rows_a_second)
+            self._call(m.AddRows(job, str(number), b"", batch, bulk=True))
+        self._call(m.CloseJob(job))
+        return self._broker.stored.records[job]
+
+    def finish(self, record: Record) -> Tally:
+        """Its time runs from the first step of any engine until the last output is stored."""
+        self.clock.run_until(lambda: not record.unfinished)
+        if record.failed:
+            raise RuntimeError(f"{record.failed:,} rows failed")
+        started_at = min(worker.started_at for worker in self._workers if worker.started_at is not None)
+        busy_s = [worker.busy_s for worker in self._workers]
+        return Tally(self.clock.now - started_at, busy_s, record.prompt_tokens, record.cached_tokens)
+
+    def generate(self, prompts: Iterable[Prompt], priority: int = 0) -> float:
+        """Make a live call, and return how long it took."""
+        record, started_at = LiveRecord(MODEL, priority), self.clock.now
+        record.add([to_row(prompt) for prompt in prompts])
+        record.closed = True
+        self._client.open(record)
+        self._client.flush()
+        self.clock.run_until(lambda: record.counts.finished == record.counts.queued)
+        self._client.close(record)
+        return self.clock.now - started_at
+
+    def _call(self, call: m.Call) -> Any:
+        replies: list[m.Reply] = []
+        self._client.call(call, replies.append)
+        self.clock.run_until(lambda: replies)
+        if replies[0].error:
+            raise RuntimeError(replies[0].error[1])
+        return replies[0].value
+
+    def _add_worker(self, number: int, machine: Machine) -> None:
+        name = f"worker-{number}"
+        self._workers.append(VirtualWorker(name, machine, self.clock, partial(self._to_broker, name.encode())))
+        self._receivers[name.encode()] = self._workers[-1].receive
+
+    def _to_client(self, frame: bytes) -> None:
+        self._client.receive(frame, self.clock.now)
+        self._client.flush()
+
+    def _to_broker(self, peer: bytes, frame: bytes) -> bool:
+        if not self._inbox:
+            self.clock.after(HOP_S, self._turn)
+        self._inbox.append((peer, frame))
+        return True
+
+    def _turn(self) -> None:
+        inbox, self._inbox = self._inbox, []
+        started = time.thread_time()
+        for peer, frame in inbox:
+            self._broker.receive(peer, frame, self.clock.now)
+        frames = self._broker.flush(self.clock.now)
+        self.broker_cpu_s += time.thread_time() - started
+        for peer, frame in frames:
+            self.clock.after(HOP_S, partial(self._receivers[peer], frame))
+
+
+@contextlib.contextmanager
+def virtual_pool(machines: Sequence[Machine]) -> Iterator[VirtualPool]:
+    with tempfile.TemporaryDirectory() as folder, open_database(Path(folder)) as database:
+        database.execute("pragma synchronous = off")  # waiting for the disk takes no virtual time
+        yield VirtualPool(Store(database), machines)
+
+
+def run_job(prompts: Iterable[Prompt], machines: Sequence[Machine], rows_a_second: float | None = None) -> Tally:
+    with virtual_pool(machines) as pool:
+        return pool.finish(pool.submit(prompts, rows_a_second))
+
+
+def to_row(prompt: Prompt) -> Row:
+    return encode_row(prompt.tokens, _params(prompt.answer_tokens), {"echo": False})
+
+
+@cache
+def _params(answer_tokens: int) -> Packed:
+    return pack_params({"max_tokens": answer_tokens, "ignore_eos": True})
