@@ -128,7 +128,7 @@ class AsyncClient:
         """Store a job and return it. The same name with the same content is the same job."""
         seed_of = None if self._seed is None else lambda index: row_seed(self._seed, index)
         rows = stored_rows(prompts, sampling_params, metadata, options, seed_of)
-        return await self._submit_rows(rows, name, ttl, options.get("model"), options.get("priority", 0))
+        return await self._submit_rows(rows, name, "submit", ttl, options.get("model"), options.get("priority", 0))
 
     async def open_job(
         self, name: str, *, ttl: float | timedelta | None = None, model: str | None = None, priority: int = 0
@@ -149,9 +149,15 @@ class AsyncClient:
         return dict(await self._connection.call(m.GetStatus()))
 
     async def _submit_rows(
-        self, rows: Iterator[Row], name: str | None, ttl: float | timedelta | None, model: str | None, priority: int
+        self,
+        rows: Iterator[Row],
+        name: str | None,
+        origin: str,
+        ttl: float | timedelta | None,
+        model: str | None,
+        priority: int,
     ) -> AsyncJob:
-        job = await self._open(f"job-{uuid.uuid4().hex[:12]}" if name is None else name, "submit", ttl, model, priority)
+        job = await self._open(f"job-{uuid.uuid4().hex[:12]}" if name is None else name, origin, ttl, model, priority)
         try:
             await job._add_rows("submit", rows, must_match=True)
         except Exception:

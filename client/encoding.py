@@ -111,6 +111,10 @@ def encode_row(prompt: Any, params: ParamsLike, options: Mapping[str, Any], meta
         return Row(b"", 0, error_body(error.code, error.message), packed_metadata, failed=True)
 
 
+def failed_row(code: str, message: str, metadata: Any) -> Row:
+    return Row(b"", 0, error_body(code, message), pack_value("metadata", metadata), failed=True)
+
+
 def pack_fields(fields: dict[str, Any]) -> bytes:
     try:
         packed: bytes = msgpack.packb(fields, default=_plain)

@@ -139,9 +139,6 @@ class AsyncJob:
         first, count, stored = await self._connection.call(m.AddRows(self._id, key, digest, rows, bulk))
         return range(first, first + count), stored
 
-    async def _reopen(self) -> None:
-        await self._connection.call(m.CloseJob(self._id, closed=False))
-
     async def _failed(self) -> AsyncIterator[list[int]]:
         start = 0
         while failed := await self._connection.call(m.ListFailed(self._id, start)):

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from typing import Any, Self, Unpack
 
-from promptmill.errors import UsageError
+from promptmill.errors import PromptmillError, UsageError
+from promptmill.protocol.messages import Call
 
 from .async_client import AsyncClient, progress_for
 from .background import Background
@@ -139,6 +140,13 @@ class Client:
     def status(self) -> dict[str, Any]:
         """The pool's `workers` and `jobs`, as `promptmill status --json` prints them."""
         return self._run(self._async.status())
+
+    def _call(self, call: Call) -> Any:
+        return self._run(self._connection.call(call))
+
+    def _fail(self, error: PromptmillError) -> None:
+        """For whoever started the pool, when it stops."""
+        self._background.call_soon(lambda: self._connection.fail(error))
 
     def _job(self, job: AsyncJob) -> "Job":
         return Job(job, self._background)

@@ -1,5 +1,6 @@
 """What a user asks of one machine's workers, and how that divides its GPUs."""
 
+import argparse
 import importlib.util
 import json
 import os
@@ -70,12 +71,22 @@ class Settings:
             from .engines.sim import read_options
 
             read_options(self.engine_spec())
-        elif self.workers != 0 and importlib.util.find_spec("vllm") is None:
+
+    def check_can_start(self) -> None:
+        self.gpu_groups()
+        if self.engine == "vllm" and self.workers != 0 and importlib.util.find_spec("vllm") is None:
             raise UsageError("vLLM is not installed: install promptmill with its gpu extra, or its cpu extra")
 
     @property
     def served_model(self) -> str:
         return self.served_model_name or self.model
+
+    def argument(self, name: str) -> str | None:
+        """An engine option's value, from the command line."""
+        parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+        parser.add_argument(f"--{name}", nargs="?", dest="value")
+        value: str | None = parser.parse_known_args(self.arguments)[0].value
+        return value
 
     def engine_spec(self) -> EngineSpec:
         options = dict(self.options)

@@ -58,13 +58,18 @@ class Supervisor:
         self._slots: list[_Slot] = []
         self._stop_by: float | None = None
         self.info: EngineInfo | None = None  # from the first engine that is ready
-        self.pool_is_done = False
+        self.is_done = False  # the pool has had jobs, and has none left
         self.connected = False
+        settings.check_can_start()
         self._plan(settings.gpu_groups())
 
     @property
     def mains_are_ready(self) -> bool:
         return all(slot.has_run for slot in self._slots if not slot.is_side)
+
+    @property
+    def is_starting(self) -> bool:
+        return not all(slot.has_run for slot in self._slots)
 
     @property
     def has_stopped(self) -> bool:
@@ -82,6 +87,7 @@ class Supervisor:
     def drain(self) -> None:
         """Go on polling until `has_stopped`."""
         if self._stop_by is None:
+            log.info("Finishing the rows that are running, for up to %g s.", self._settings.drain_timeout)
             self._stop_by = time.monotonic() + self._settings.drain_timeout + HAND_OVER_S + 1
             for slot in self._slots:
                 if slot.child:
@@ -142,7 +148,7 @@ class Supervisor:
             if "ready" in report:
                 self._on_ready(slot, EngineInfo(**report["ready"]), now)
             elif "connected" in report:
-                self.connected, self.pool_is_done = report["connected"], report["pool_is_done"]
+                self.connected, self.is_done = report["connected"], report["pool_is_done"]
         frozen = slot.ready_at is not None and now - child.heard_at > self._settings.stall_timeout + _FROZEN_MARGIN_S
         if status is None and not frozen and (self._stop_by is None or now < self._stop_by):
             return

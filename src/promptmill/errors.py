@@ -42,6 +42,10 @@ class StateError(PromptmillError):
     code = "state_error"
 
 
+class Terminated(BaseException):
+    """To SIGTERM what KeyboardInterrupt is to Ctrl-C. Only the command line raises it."""
+
+
 class WaitTimeoutError(PromptmillError, TimeoutError):
     """A call's `timeout` passed."""
 

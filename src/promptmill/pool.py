@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 from .client.sync_client import Client
-from .errors import PromptmillError
 from .launch import Launch
 from .worker.settings import Settings
 
@@ -52,6 +51,3 @@ class Pool(Client):
         finally:
             if os.getpid() == self._pid:
                 self._launch.stop()
-
-    def _fail(self, error: PromptmillError) -> None:
-        self._background.call_soon(lambda: self._connection.fail(error))

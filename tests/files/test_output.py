@@ -93,7 +93,7 @@ def test_a_parquet_column_gets_a_type_that_holds_every_row(values, stored):
 
 def test_rows_with_no_input_columns_can_be_kept_in_parquet_when_columns_come():
     write("o.parquet", [{"input": {}, "error": ERROR}])
-    assert write("o.parquet", [GOOD], keep_existing=True) == 2
+    assert write("o.parquet", [GOOD], keep_rows=1) == 2
 
 
 def test_pandas_loads_every_format_with_its_failed_rows():
@@ -115,7 +115,7 @@ def test_continuing_a_file_gives_the_same_bytes_as_writing_it_at_once(name):
     records = [{**GOOD, "text": "'=a\r\nb", "parsed": "x"}, FAILED, {**GOOD, "input": {"new": 1}}]
     write(f"whole-{name}", records, Layout(parsed=True))
     write(name, records[:2], Layout(parsed=True))
-    assert write(name, records[2:], Layout(parsed=True), keep_existing=True) == 3
+    assert write(name, records[2:], Layout(parsed=True), keep_rows=2) == 3
     assert Path(name).read_bytes() == Path(f"whole-{name}").read_bytes()
 
 

@@ -58,7 +58,7 @@ def test_results_appear_on_s3_at_the_end_and_can_be_continued(s3, name):
     with open_output(url, Layout()) as output:
         output.write({"text": "a"})
         assert not output_exists(url)
-    with open_output(url, Layout(), keep_existing=True) as output:
+    with open_output(url, Layout(), keep_rows=10) as output:
         output.write({"text": "b"})
     assert prompts(url, column="text") == ["a", "b"]
     assert s3.glob(f"{url}*") == [f"bucket/out/{name}"]

@@ -5,7 +5,9 @@ from promptmill.files.input import Input, Row
 from promptmill.files.layout import Layout
 from promptmill.files.options import FORMATS, PromptOptions, ReadOptions
 from promptmill.files.output import Output, open_output
-from promptmill.files.output_paths import check_output, is_output_folder, output_exists, output_names
+from promptmill.files.output_paths import check_output, is_device, is_output_folder, output_exists, output_names
+from promptmill.files.storage import is_url
+from promptmill.files.text import read_small_file
 
 __all__ = [
     "FORMATS",
@@ -17,8 +19,11 @@ __all__ = [
     "ReadOptions",
     "Row",
     "check_output",
+    "is_device",
     "is_output_folder",
+    "is_url",
     "open_output",
     "output_exists",
     "output_names",
+    "read_small_file",
 ]

@@ -17,7 +17,7 @@ class Appender:
     def __init__(self, path: str, layout: Layout) -> None:
         self.check(path)
         self.rows = 0
-        self._layout = layout
+        self.layout = layout
         self._failure = f"cannot write {path}"
         with storage.failing_as(PromptmillError, self._failure):
             self._file = Path(path).open("a+b", buffering=0)  # noqa: SIM115
@@ -33,7 +33,7 @@ class Appender:
 
     def write(self, record: dict[str, Any]) -> None:
         """Readers see the row at once. It survives a power cut after `sync`."""
-        line = strict_json.dump_line(self._layout.fill(record))
+        line = strict_json.dump_line(self.layout.fill(record))
         with storage.failing_as(PromptmillError, self._failure):
             while line:
                 line = line[self._file.write(line) :]

@@ -22,11 +22,11 @@ class Output:
 
     def __init__(self, name: str, layout: Layout, writer: Writer, flush: Callable[[], None] | None) -> None:
         self.rows = 0
-        self._name, self._layout, self._writer, self._flush = name, layout, writer, flush
+        self._name, self.layout, self._writer, self._flush = name, layout, writer, flush
 
     def write(self, record: dict[str, Any]) -> None:
         try:
-            self._writer.write(self._layout.fill(record))
+            self._writer.write(self.layout.fill(record))
             if self._flush:
                 self._flush()
         except OSError:
@@ -37,12 +37,12 @@ class Output:
 
 @contextmanager
 def open_output(
-    path: str | None, layout: Layout, columns: Sequence[str] = (), *, keep_existing: bool = False
+    path: str | None, layout: Layout, columns: Sequence[str] = (), *, keep_rows: int = 0
 ) -> Iterator[Output]:
     """Write `path` whole, or after an exception not at all. `None` is standard output.
 
     `columns` come first among the input's columns in CSV and Parquet; others are added as rows bring them.
-    With `keep_existing`, the new file starts with the rows of the one that it replaces.
+    The new file starts with the first `keep_rows` rows of the one that it replaces.
     """
     if path is None:
         is_read = sys.stdout.isatty() and not layout.openai_batch
@@ -54,13 +54,13 @@ def open_output(
         with storage.failing_as(PromptmillError, f"cannot write {path}"):
             writer = _file_writer(path, layout, columns, stack)
             output = Output(path, layout, writer, None)
-        if keep_existing:
+        if keep_rows:
             is_parquet = isinstance(writer, ParquetWriter)
             with (
                 storage.failing_as(PromptmillError, f"cannot carry over the rows of {path}"),
                 storage.open_stored(path) if is_parquet else storage.open_bytes(path) as old,
             ):
-                output.rows = writer.keep(old)
+                output.rows = writer.keep(old, keep_rows)
         yield output
         with storage.failing_as(PromptmillError, f"cannot write {path}"):
             writer.finish()

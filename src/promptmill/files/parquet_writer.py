@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import IO, Any
 
 from promptmill.files import strict_json
@@ -37,12 +38,11 @@ class ParquetWriter:
         self._stream, self._spool, self._layout = stream, spool, layout
         self._inputs: dict[str, Shape] = dict.fromkeys(columns)
 
-    def keep(self, old: IO[bytes]) -> int:
+    def keep(self, old: IO[bytes], rows: int) -> int:
         file = self._parquet.ParquetFile(old)
-        for batch in file.iter_batches(256):
-            for record in batch.to_pylist():
-                self._add(record)
-        return int(file.metadata.num_rows)
+        for record in islice((record for batch in file.iter_batches(256) for record in batch.to_pylist()), rows):
+            self._add(record)
+        return min(rows, int(file.metadata.num_rows))
 
     def write(self, record: dict[str, Any]) -> None:
         as_json = {key: strict_json.dumps(record[key]) for key in _JSON_KEYS if record.get(key) is not None}

@@ -3,7 +3,9 @@
 import codecs
 import io
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
+from promptmill.errors import UsageError
 from promptmill.files.table import Record, Table
 
 MAX_CHARS = 128 * 2**20  # of a line, a cell, or a JSON document
@@ -24,6 +26,15 @@ def detect_encoding(head: bytes, is_json: bool) -> str:
     candidates = _UNICODE if is_json else [*_UNICODE, "cp1252"]
     found = chardet.detect(head, include_encodings=candidates, no_match_encoding="utf-8")["encoding"]
     return "utf-8" if found is None or found == "ascii" else found
+
+
+def read_small_file(path: Path) -> str:
+    """A template or a schema, as whichever editor saved it."""
+    try:
+        data = path.read_bytes()
+        return io.TextIOWrapper(io.BytesIO(data), detect_encoding(data, path.suffix == ".json")).read().lstrip(BOM)
+    except (OSError, UnicodeError) as error:
+        raise UsageError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
 
 
 def read_lines(stream: io.BufferedReader, encoding: str) -> Iterator[str]:

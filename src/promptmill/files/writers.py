@@ -5,6 +5,7 @@ import io
 import json
 import re
 from collections.abc import Sequence
+from itertools import islice
 from typing import IO, Any, Protocol
 
 from promptmill.files import formulas, strict_json
@@ -24,12 +25,11 @@ class JsonLinesWriter:
     def __init__(self, stream: IO[bytes]) -> None:
         self._stream = stream
 
-    def keep(self, old: IO[bytes]) -> int:
+    def keep(self, old: IO[bytes], rows: int) -> int:
         count = 0
-        for line in old:
-            if line.strip():
-                self._stream.write(line if line.endswith(b"\n") else line + b"\n")
-                count += 1
+        for line in islice(filter(bytes.strip, old), rows):
+            self._stream.write(line if line.endswith(b"\n") else line + b"\n")
+            count += 1
         return count
 
     def write(self, record: dict[str, Any]) -> None:
@@ -48,11 +48,11 @@ class CsvWriter:
         self._stream, self._spool, self._layout, self._delimiter = stream, spool, layout, delimiter
         self._inputs = dict.fromkeys(strict_json.as_text(f"input.{name}") for name in columns)
 
-    def keep(self, old: IO[bytes]) -> int:
+    def keep(self, old: IO[bytes], rows: int) -> int:
         csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARS))
         reader = csv.DictReader(io.TextIOWrapper(old, "utf-8-sig", newline=""), delimiter=self._delimiter)
         count = 0
-        for cells in reader:
+        for cells in islice(reader, rows):
             self._add(cells)
             count += 1
         return count

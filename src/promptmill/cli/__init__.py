@@ -1,0 +1,82 @@
+"""The `promptmill` command."""
+
+import importlib
+import logging
+import os
+import signal
+import sys
+from typing import NoReturn
+
+import click
+
+from promptmill.errors import PromptmillError, Terminated, UsageError
+
+from .terminal import StandardErrorHandler
+
+# Each is imported when it is used, so that a command starts quickly.
+_COMMANDS = {
+    "run": "run",
+    **dict.fromkeys(("serve", "broker", "worker"), "serve"),
+    **dict.fromkeys(("submit", "results", "cancel", "retry", "delete"), "jobs"),
+    **dict.fromkeys(("jobs", "status"), "status"),
+}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        command: click.Command = getattr(importlib.import_module(f".{_COMMANDS[cmd_name]}", __name__), cmd_name)
+        return command
+
+
+@click.group(
+    cls=_Commands,
+    context_settings={
+        "help_option_names": ["-h", "--help"],
+        "token_normalize_func": lambda word: word.replace("_", "-"),
+        "max_content_width": 110,
+    },
+)
+@click.version_option(package_name="promptmill")
+def promptmill() -> None:
+    """Batch inference on vLLM: any number of prompts on any number of GPUs.
+
+    \b
+    Example:
+      promptmill run prompts.jsonl -o answers.jsonl --model Qwen/Qwen3-8B
+    """
+
+
+def main() -> NoReturn:
+    log = logging.getLogger("promptmill")
+    log.addHandler(StandardErrorHandler())
+    log.setLevel(logging.INFO)
+    signal.signal(signal.SIGTERM, _terminate)
+    try:
+        status = promptmill.main(prog_name="promptmill", standalone_mode=False) or 0
+    except click.ClickException as error:
+        error.show()
+        status = error.exit_code
+    except PromptmillError as error:
+        log.error("Error: %s", error.message)
+        status = 2 if isinstance(error, UsageError) else 1
+    except (click.Abort, KeyboardInterrupt):
+        status = 130
+    except Terminated:
+        status = 143
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            status = status or 1
+    os._exit(status)  # a thread may still be waiting for standard input, which would abort a normal exit
+
+
+def _terminate(*_: object) -> None:
+    # Slurm may send it more than once, and the drain should go on.
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    raise Terminated

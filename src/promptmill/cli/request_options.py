@@ -1,0 +1,128 @@
+"""The options that say which rows to read and what to make of them, for `run` and `submit`."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import click
+
+from promptmill import files
+from promptmill.errors import UsageError
+from promptmill.protocol.params import SamplingParams
+from promptmill.run.requests import Recipe
+
+from .common import PATH, Options, together
+
+
+def _shard(text: str) -> tuple[int, int]:
+    part, slash, parts = text.partition("/")
+    if not (slash and part.isdigit() and parts.isdigit()):
+        raise ValueError(f"{text!r} is not I/N, such as 0/4")
+    return int(part), int(parts)
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",") if name.strip()]
+
+
+def _assignment(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise ValueError(f"{text!r} is not KEY=JSON, such as top_k=20")
+    try:
+        return name, json.loads(value)
+    except ValueError:
+        raise ValueError(f"{value!r} is not JSON; text needs its own quotes, as in {name}='\"text\"'") from None
+
+
+option = click.option
+request_options = together(
+    option("-i", "--input-file", "input_files", multiple=True, hidden=True),
+    option("--prompt", "prompts", multiple=True, metavar="TEXT", help="A prompt, in place of a file. Repeatable."),
+    option("--limit", type=int, metavar="N", help="Only the first N rows."),
+    option("--shard", type=_shard, metavar="I/N", help="Only the rows whose index modulo N is I."),
+    option("--dry-run", is_flag=True, help="Show what would be sent, and which rows would fail."),
+    option("--format", type=click.Choice(files.FORMATS), help="Where the guess is wrong."),
+    option("--encoding", metavar="NAME", help="Where the guess is wrong."),
+    option("--delimiter", metavar="CHAR", help="Where the guess is wrong."),
+    option("--column", metavar="NAME", help="The column that holds the prompt."),
+    option("--template", metavar="TEXT", help='The prompt, with columns in braces: "Summarise: {text}".'),
+    option("--template-file", type=PATH, help="The same, from a file."),
+    option("--image-column", metavar="NAME", help="The column that holds an image, its path or its URL."),
+    option("--chat/--raw", default=None, help="Send text as a user's turn, or as it is. [default: raw]"),
+    option("--system", metavar="TEXT", help="A system message. Implies --chat."),
+    option("--tools", type=PATH, help="A JSON file with a list of tools."),
+    option("--truncate-prompt-tokens", type=int, metavar="N", help="Cut longer prompts to N tokens."),
+    option("--max-tokens", type=int, metavar="N", help="[default: to the end of the answer, or of the context]"),
+    option("--temperature", type=float, help="[default: the model's]"),
+    option("--top-p", type=float, help="[default: the model's]"),
+    option("--seed", type=int, help="Each row gets its own seed, from this and its index."),
+    option("-n", type=int, help="Samples for each prompt."),
+    option("--stop", multiple=True, metavar="TEXT", help="Stop at this text. Repeatable."),
+    option("--json-schema", type=PATH, help="Answers follow this schema, and are parsed."),
+    option("--param", "params", type=_assignment, multiple=True, metavar="KEY=JSON", help="Any other parameter."),
+    option(
+        "--override", "overrides", type=_assignment, multiple=True, metavar="KEY=JSON", help="Wins over a row's own."
+    ),
+    option("--param-columns", type=_names, metavar="A,B", help="Columns that are parameters."),
+    option("--keep-columns", type=_names, metavar="A,B", help="The input's columns in the output. [default: all]"),
+    option("--fail-on", type=click.Choice(["length"]), help="An answer that is cut off is a failed row."),
+)
+
+
+class Requests(NamedTuple):
+    source: files.Input
+    read: files.ReadOptions
+    prompt: files.PromptOptions
+    recipe: Recipe
+
+
+def requests_from(options: Options, paths: Sequence[str], output: str | None = None) -> Requests:
+    paths = [*paths, *options["input_files"]]
+    if bool(paths) == bool(options["prompts"]):
+        raise UsageError("give either input files (- is standard input) or --prompt")
+    if options["template"] is not None and options["template_file"]:
+        raise UsageError("give only one of --template and --template-file")
+    recipe = _recipe(options)
+    read = files.ReadOptions(**{name: options[name] for name in ("format", "encoding", "delimiter", "limit", "shard")})
+    tools = _read_json("--tools", options["tools"], list) if options["tools"] else None
+    template_file = options["template_file"]
+    prompt = files.PromptOptions(
+        **{name: options[name] for name in ("column", "image_column", "chat", "system", "keep_columns")},
+        template=files.read_small_file(template_file).removesuffix("\n") if template_file else options["template"],
+        tools=tools,
+        param_columns=options["param_columns"] or (),
+    )
+    source = (
+        files.Input(paths, read, prompt, output) if paths else files.Input.of_prompts(options["prompts"], read, prompt)
+    )
+    return Requests(source, read, prompt, recipe)
+
+
+def _recipe(options: Options) -> Recipe:
+    params = {name: options[name] for name in ("max_tokens", "temperature", "top_p", "n") if options[name] is not None}
+    if options["stop"]:
+        params["stop"] = list(options["stop"])
+    if options["json_schema"]:
+        params["structured_outputs"] = {"json": _read_json("--json-schema", options["json_schema"], dict)}
+    params |= dict(options["params"])
+    overrides = dict(options["overrides"])
+    SamplingParams.check(params | overrides)
+    return Recipe(
+        params=params,
+        overrides=overrides,
+        seed=options["seed"],
+        fail_on_length=options["fail_on"] == "length",
+        truncate_prompt_tokens=options["truncate_prompt_tokens"],
+    )
+
+
+def _read_json(option_name: str, path: Path, kind: type) -> Any:
+    try:
+        value = json.loads(files.read_small_file(path))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise UsageError(f"{option_name}: {path} is not JSON ({error})") from None
+    if not value or not isinstance(value, kind):
+        raise UsageError(f"{option_name}: {path} should hold a JSON {'list' if kind is list else 'object'}, not empty")
+    return value

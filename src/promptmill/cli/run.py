@@ -1,0 +1,80 @@
+"""`promptmill run`."""
+
+from typing import Any
+
+import click
+
+from promptmill.broker.server import check_bind
+from promptmill.errors import UsageError
+from promptmill.run.dry_run import dry_run
+from promptmill.run.plan import Plan
+from promptmill.run.runner import run_file
+
+from .common import PATH, listen_options
+from .engine_options import EPILOG, PASS_ON, engine_options, refuse_engine_options, settings_from, split_words
+from .request_options import request_options, requests_from
+from .terminal import say
+
+SOME_ROWS_FAILED = 3
+
+
+@click.command(context_settings=PASS_ON, epilog=EPILOG)
+@click.argument("words", nargs=-1, metavar="[INPUT]...")
+@click.option(
+    "-o", "--output", "--output-file", "output", metavar="PATH", help="A .jsonl, .csv or .parquet file, or DIR/."
+)
+@engine_options
+@request_options
+@click.option(
+    "--order", type=click.Choice(["input", "finished"]), default="input", help="finished writes rows at once."
+)
+@click.option("--overwrite", is_flag=True, help="Replace an output that this run did not write.")
+@click.option("--restart", is_flag=True, help="Start over, and do not resume.")
+@click.option("--retry-failed", is_flag=True, help="Run the failed rows again, with new parameters if you like.")
+@click.option("--state", type=PATH, help="Where finished rows are kept. [default: OUTPUT.state]")
+@click.option(
+    "--progress-interval", type=click.FloatRange(0), default=30.0, metavar="S", help="Between lines to a pipe."
+)
+@click.option("--broker", metavar="ADDRESS", help="Use this running pool, and start none.")
+@click.option("--priority", type=int, default=0, help="On a running pool. Lower goes first.")
+@click.option("--bind", metavar="ADDRESS", help="Let other machines' workers join this run.")
+@listen_options
+def run(words: tuple[str, ...], **options: Any) -> int:
+    """Run a file of prompts on every GPU. The same command again resumes it.
+
+    \b
+    Example:
+      promptmill run prompts.jsonl -o answers.jsonl --model Qwen/Qwen3-8B --max-tokens 200
+
+    \b
+    Exit status: 0 every row succeeded; 3 some rows failed; 1 could not finish;
+    2 wrong usage; 130 or 143 interrupted.
+    """
+    paths, engine_words = split_words(words)
+    output = None if options["output"] == "-" else options["output"]
+    settings = None
+    if options["broker"]:
+        refuse_engine_options(options, engine_words)
+        if options["bind"]:
+            raise UsageError("give only one of --broker and --bind")
+    elif options["model"] or not options["dry_run"]:
+        settings = settings_from(options, engine_words, will_start=not options["dry_run"])
+        if settings.workers == 0 and not options["bind"]:
+            raise UsageError("with --workers 0, give --bind so that other workers can join")
+    else:
+        refuse_engine_options(options, engine_words)
+    if options["bind"]:
+        check_bind(options["bind"], insecure=options["insecure"])
+    requests = requests_from(options, paths, output)
+    if options["dry_run"]:
+        return SOME_ROWS_FAILED if dry_run(requests.source, requests.recipe, say) else 0
+    same_name = ("broker", "bind", "address_file", "priority", "state", "order", "overwrite", "restart", "retry_failed")
+    plan = Plan(
+        *requests,
+        model=settings.served_model if settings else options["model"],
+        settings=settings,
+        output=output,
+        progress_interval_s=options["progress_interval"],
+        **{name: options[name] for name in same_name},
+    )
+    return SOME_ROWS_FAILED if run_file(plan) else 0

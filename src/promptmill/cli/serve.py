@@ -1,0 +1,116 @@
+"""The commands that keep running: `serve`, `broker` and `worker`."""
+
+import contextlib
+import logging
+import signal
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+
+from promptmill.broker import server
+from promptmill.errors import Terminated, UsageError
+from promptmill.launch import Launch
+from promptmill.protocol import addresses
+from promptmill.worker.settings import Settings
+
+from .common import PATH, Options, broker_address, listen_options
+from .engine_options import EPILOG, PASS_ON, engine_options, settings_from, split_words
+
+log = logging.getLogger("promptmill")
+
+bind_option = click.option("--bind", default=addresses.DEFAULT_BROKER, show_default=True, metavar="ADDRESS")
+STATE_HELP = "The folder that keeps stored jobs."
+
+
+@click.command(context_settings=PASS_ON, epilog=EPILOG)
+@click.argument("words", nargs=-1, metavar="")
+@engine_options
+@bind_option
+@click.option("--state", type=PATH, default="promptmill.state", show_default=True, help=STATE_HELP)
+@listen_options
+def serve(words: tuple[str, ...], **options: Any) -> None:
+    """Keep a pool running on this machine: a broker and its workers.
+
+    \b
+    Example:
+      promptmill serve --model Qwen/Qwen3-8B --state jobs.state
+    """
+    settings = _settings(options, words)
+    server.check_bind(options["bind"], insecure=options["insecure"])
+    with _launched(options["state"]) as launch:
+        address = launch.start_broker(options["bind"], options["address_file"])
+        supervisor = launch.start_workers(settings, address)
+        launch.wait_until(lambda: supervisor.mains_are_ready)
+        log.info("Serving %s at %s", settings.served_model, address)
+        launch.wait_until(lambda: False)
+
+
+@click.command()
+@bind_option
+@click.option("--state", type=PATH, default="promptmill.state", show_default=True, help=STATE_HELP)
+@listen_options
+def broker(bind: str, state: Path, address_file: Path | None, insecure: bool) -> None:
+    """Run the broker alone. Workers and clients may start before or after it.
+
+    \b
+    Example:
+      promptmill broker --bind tcp://0.0.0.0:5557 --state jobs.state --insecure
+    """
+    server.check_bind(bind, insecure=insecure)
+    stop = threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: stop.set())
+    server.serve(bind, state, stop, lambda address: log.info("The broker is at %s", address), address_file)
+
+
+@click.command(context_settings=PASS_ON, epilog=EPILOG)
+@click.argument("words", nargs=-1, metavar="")
+@broker_address
+@engine_options
+@click.option("--exit-when-done", is_flag=True, help="Stop once the pool has had jobs, and has none left.")
+@click.option("--state", type=PATH, help="A folder for the workers' logs. [default: a temporary one]")
+def worker(words: tuple[str, ...], **options: Any) -> None:
+    """Run this machine's workers for a broker, and restart any that die.
+
+    \b
+    Example:
+      promptmill worker --broker tcp://10.0.0.1:5557 --model Qwen/Qwen3-8B --tp 2
+    """
+    settings = _settings(options, words)
+    address = addresses.check(options["broker"])
+    with _launched(options["state"]) as launch:
+        supervisor = launch.start_workers(settings, address)
+
+        def is_done() -> bool:
+            return options["exit_when_done"] and supervisor.is_done
+
+        launch.wait_until(lambda: supervisor.mains_are_ready or is_done())
+        if not supervisor.connected:
+            log.info("Waiting for the broker at %s", address)
+        launch.wait_until(lambda: supervisor.connected or is_done())
+        log.info("Working for the broker at %s", address)
+        launch.wait_until(is_done)
+        launch.drain()
+
+
+def _settings(options: Options, words: tuple[str, ...]) -> Settings:
+    stray, engine_words = split_words(words)
+    if stray and options["model"] is None:  # as in `vllm serve MODEL`
+        options["model"] = stray.pop(0)
+    if stray:
+        raise UsageError(f"unexpected argument {stray[0]!r}")
+    return settings_from(options, engine_words)
+
+
+@contextlib.contextmanager
+def _launched(state: Path | None) -> Iterator[Launch]:
+    """SIGTERM is the usual way to stop a service, so it drains and is no failure."""
+    launch = Launch(state)
+    try:
+        yield launch
+    except Terminated:
+        launch.drain()
+    finally:
+        launch.stop()

@@ -1,0 +1,80 @@
+"""The commands that look at a pool: `status` and `jobs`."""
+
+import json
+import time
+from typing import Any
+
+import click
+
+from promptmill.client.sync_client import Client
+
+from .common import client_options
+from .terminal import table
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+@click.command()
+@client_options
+@json_option
+@click.option("--watch", is_flag=True, help="Print it again each second.")
+def status(broker: str, connect_timeout: float, as_json: bool, watch: bool) -> None:
+    """Show a pool's workers and jobs, and what limits each job.
+
+    \b
+    Example:
+      promptmill status --watch
+    """
+    with Client(broker, connect_timeout=connect_timeout) as client:
+        while True:
+            pool = client.status()
+            if watch and not as_json:
+                click.clear()
+            print(json.dumps(pool) if as_json else f"{_workers(pool['workers'])}\n\n{_jobs(pool['jobs'])}", flush=True)
+            if not watch:
+                return
+            time.sleep(1)
+
+
+@click.command()
+@client_options
+@json_option
+def jobs(broker: str, connect_timeout: float, as_json: bool) -> None:
+    """List a pool's stored jobs.
+
+    \b
+    Example:
+      promptmill jobs --json
+    """
+    with Client(broker, connect_timeout=connect_timeout) as client:
+        stored = [job for job in client.status()["jobs"] if job["kind"] == "stored"]
+    print(json.dumps(stored) if as_json else _jobs(stored))
+
+
+def _workers(workers: list[dict[str, Any]]) -> str:
+    rows = [
+        (
+            *(worker[key] for key in ("id", "host", "pid", "model", "state")),
+            (",".join(worker["gpus"]) or "-") + (" (side)" if worker["side"] else ""),
+            worker["requests"],
+            f"{worker['cache_usage']:.0%}",
+        )
+        for worker in workers
+    ]
+    return (
+        table(("WORKER", "HOST", "PID", "MODEL", "STATE", "GPUS", "REQUESTS", "CACHE"), rows) if rows else "No workers."
+    )
+
+
+def _jobs(jobs: list[dict[str, Any]]) -> str:
+    rows = [
+        (
+            job["name"] or "(live call)",
+            job["model"],
+            f"waiting for {job['waiting_for']}" if job["waiting_for"] else job["state"],
+            *(job[key] for key in ("total", "completed", "failed", "running", "limited_by")),
+        )
+        for job in jobs
+    ]
+    header = ("JOB", "MODEL", "STATE", "TOTAL", "COMPLETED", "FAILED", "RUNNING", "LIMITED BY")
+    return table(header, rows) if rows else "No jobs."

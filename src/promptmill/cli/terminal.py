@@ -1,0 +1,33 @@
+"""Writing to a terminal, where a user's text must stay text."""
+
+import logging
+import re
+import sys
+from collections.abc import Iterable, Sequence
+
+_CONTROLS = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def harmless(text: str) -> str:
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def say(text: str) -> None:
+    print(harmless(text))
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [list(header), *([_cell(value) for value in row] for row in rows)]
+    widths = [max(len(line[column]) for line in lines) for column in range(len(header))]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def _cell(value: object) -> str:
+    return "-" if value is None else harmless(str(value)).replace("\n", "\\n")
+
+
+class StandardErrorHandler(logging.Handler):
+    """It looks up `sys.stderr` each time, so that a progress bar can put the lines above itself."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        sys.stderr.write(harmless(record.getMessage()) + "\n")

@@ -1,0 +1,1 @@
+"""Files as jobs: rows of files become requests, outputs become records, and a run can be resumed."""

@@ -1,0 +1,44 @@
+"""Shows what a run would send, with no model loaded."""
+
+import json
+from collections.abc import Callable
+
+from promptmill import files
+from promptmill.errors import RequestError
+from promptmill.protocol.bodies import read_body, unpack
+from promptmill.protocol.rows import Row
+from promptmill.worker.engines import checks
+
+from .requests import Recipe
+
+_SHOWN = 3
+
+
+def dry_run(source: files.Input, recipe: Recipe, say: Callable[[str], None]) -> int:
+    """Returns how many rows would fail. Whether a prompt fits the context is known only to the model."""
+    rows = failures = 0
+    for note in source.notes:
+        say(note)
+    noted = len(source.notes)
+    for row in source:
+        rows += 1
+        if fault := _fault(recipe.request(row, openai_batch=source.is_openai_batch)):
+            failures += 1
+            say(f"would fail: {row.where}: {fault}")
+        elif rows - failures <= _SHOWN:
+            sent = {**(row.prompt or {}), "sampling_params": recipe.params_of(row)}
+            say(f"row {row.index}: {json.dumps(sent, ensure_ascii=False)}")
+    for note in source.notes[noted:]:
+        say(note)
+    say(f"{rows:,} rows, of which {failures:,} would fail")
+    return failures
+
+
+def _fault(request: Row) -> str | None:
+    if request.failed:
+        return str(unpack(request.body)["error"][1])
+    try:
+        checks.read_params(read_body(request.body).params, vocab_size=2**31)
+    except RequestError as error:
+        return error.message
+    return None

@@ -1,0 +1,97 @@
+"""Reads a run's input into its job, a chunk at a time, and checks what an earlier try has read."""
+
+import hashlib
+import time
+from collections.abc import Iterator
+from itertools import islice
+
+from promptmill import files
+from promptmill.client.sync_client import Client
+from promptmill.errors import UsageError
+from promptmill.protocol import limits
+from promptmill.protocol import messages as m
+from promptmill.protocol.rows import Row, row_size
+
+from .plan import Plan
+from .requests import input_json
+from .state import Chunk, Manifest, State
+
+_SLOW_INPUT_S = 0.4  # a chunk does not wait longer than this to fill
+
+
+class Intake:
+    def __init__(self, plan: Plan, state: State, manifest: Manifest, client: Client, job_id: str) -> None:
+        self._plan, self._state, self._manifest = plan, state, manifest
+        self._call, self._job_id = client._call, job_id
+        self._rows = iter(plan.source)
+        # The job's first row comes after those that are only in the output.
+        self._first = sum(manifest.kept_rows.values())
+        self._read = 0
+
+    def check_known(self, stored: int) -> None:
+        """Go through what was read before. The job has `stored` rows of it."""
+        failed = self._failed_rows() if self._plan.retry_failed else iter(())
+        next_failed = next(failed, None)
+        for chunk in self._state.chunks():
+            rows = list(islice(self._rows, chunk.rows))
+            self._refuse_changes(rows, chunk)
+            start = self._read - self._first
+            self._read += len(rows)
+            retries: list[tuple[int, Row]] = []
+            while next_failed is not None and next_failed < start + len(rows):
+                retries.append((next_failed, self._request(rows[next_failed - start], self._manifest.retries)))
+                next_failed = next(failed, None)
+            for batch in limits.batches(retries, lambda retry: row_size(retry[1])):
+                self._call(m.RetryRows(self._job_id, [*batch]))
+            if start + len(rows) > stored:
+                have = max(0, stored - start)
+                self._add(start + have, [self._request(row) for row in rows[have:]])
+
+    def add_new(self) -> None:
+        """Store the rest of the input."""
+        while True:
+            rows, requests, size_bytes, until = [], [], 0, time.monotonic() + _SLOW_INPUT_S
+            for row in self._rows:
+                rows.append(row)
+                requests.append(self._request(row))
+                size_bytes += row_size(requests[-1])
+                if size_bytes >= limits.BATCH_BYTES or len(rows) >= limits.BATCH_ROWS or time.monotonic() > until:
+                    break
+            if not rows:
+                return
+            self._state.add_chunk(Chunk(len(rows), _digest(rows)))
+            self._add(self._read - self._first, requests)
+            self._read += len(rows)
+
+    def _request(self, row: files.Row, retries: int = 0) -> Row:
+        return self._plan.recipe.request(row, openai_batch=self._plan.source.is_openai_batch, retries=retries)
+
+    def _add(self, start: int, requests: list[Row]) -> None:
+        for batch in limits.batches(requests, row_size):
+            self._call(m.AddRows(self._job_id, f"row {start}", b"", batch, bulk=True))
+            start += len(batch)
+
+    def _failed_rows(self) -> Iterator[int]:
+        start = 0
+        while failed := self._call(m.ListFailed(self._job_id, start)):
+            yield from failed
+            start = failed[-1] + 1
+
+    def _refuse_changes(self, rows: list[files.Row], chunk: Chunk) -> None:
+        if len(rows) < chunk.rows:
+            difference = f"it now ends after {self._read + len(rows):,} rows, and had more"
+        elif _digest(rows) != chunk.digest:
+            difference = f"a row differs between {rows[0].where} and {rows[-1].where}"
+        else:
+            return
+        raise UsageError(
+            f"the input is not the one that {self._state.folder} holds: {difference}. "
+            "Only appended rows continue a run; --restart starts over"
+        )
+
+
+def _digest(rows: list[files.Row]) -> str:
+    digest = hashlib.sha256()
+    for row in rows:
+        digest.update(f"{input_json(row)}{row.prompt!a}{row.params!a}\n".encode())
+    return digest.hexdigest()[:32]

@@ -1,0 +1,88 @@
+"""What a run tells its user, on standard error: notes, progress and the summary."""
+
+import json
+import logging
+import sys
+import time
+from typing import Any
+
+from promptmill.client.progress import Progress, QueueProgress
+from promptmill.client.record import Counts
+from promptmill.worker.engines import EngineInfo
+
+from .plan import Plan
+
+log = logging.getLogger("promptmill")
+
+_LIMITS = {
+    "engines": "The engines set the pace.",
+    "input": "Reading the input set the pace, and the engines had room.",
+    "broker": "The broker set the pace: divide the job with --shard.",
+}
+
+
+class Report:
+    def __init__(self, plan: Plan, kept_rows: int, status: dict[str, Any]) -> None:
+        self._plan, self._kept_rows, self._before = plan, kept_rows, status
+        on_progress = None if sys.stderr.isatty() else _print_line
+        self._progress = Progress(bar=True, on_progress=on_progress, interval_s=plan.progress_interval_s)
+        self._running_since: float | None = None
+        if done := kept_rows + status["completed"] + status["failed"]:
+            log.info("Resuming: %s rows are already finished.", f"{done:,}")
+
+    def engine_is_ready(self, info: EngineInfo) -> None:
+        plan = self._plan
+        if plan.recipe.task != "generate":
+            return
+        given = plan.recipe.params | plan.recipe.overrides
+        if unset := {name: value for name, value in info.default_sampling_params.items() if name not in given}:
+            log.info("From the model's generation config: %s", ", ".join(f"{k}={v}" for k, v in unset.items()))
+        if info.has_chat_template and plan.source.has_raw_text and plan.prompt.chat is None:
+            log.info("The prompts are sent as raw text. This model has a chat template, which --chat applies.")
+
+    def update(self, status: dict[str, Any]) -> None:
+        tell_notes(self._plan.source.notes)
+        if self._running_since is None and status["state"] != "waiting":
+            self._running_since = time.monotonic()
+        self._progress.update(self._counts(status), "waiting for a worker" if status["state"] == "waiting" else "")
+
+    def close(self) -> None:
+        self._progress.close()
+
+    def summary(self, status: dict[str, Any]) -> None:
+        self._progress.finish(self._counts(status))
+        self.close()
+        done, new = self._kept_rows + status["completed"], {k: status[k] - self._before[k] for k in _TOKEN_COUNTS}
+        lines = [
+            f"{done:,} {'row' if done == 1 else 'rows'} done, {status['failed']:,} failed, {status['cut']:,} cut off by length."
+        ]
+        if new["prompt_tokens"]:
+            seconds = max(time.monotonic() - (self._running_since or 0), 1e-3)
+            lines.append(
+                f"{new['output_tokens']:,} tokens in {seconds:.1f} s ({new['output_tokens'] / seconds:,.0f} tokens/s); "
+                f"{new['cached_tokens'] / new['prompt_tokens']:.0%} of prompt tokens came from the cache."
+            )
+            lines.append(_LIMITS.get(status["limited_by"], ""))
+        if status["concurrency"]:
+            lines.append(f"After an engine died, each worker ran at most {status['concurrency']} rows at once.")
+        if status["failed"] and self._plan.state_folder():
+            lines.append("Each failed row has its cause under `error`, and --retry-failed runs them again.")
+        log.info(" ".join(filter(None, lines)))
+
+    def _counts(self, status: dict[str, Any]) -> Counts:
+        finished = self._kept_rows + status["completed"] + status["failed"]
+        return Counts(self._kept_rows + status["total"], finished, status["output_tokens"], status["unfinished_tokens"])
+
+
+_TOKEN_COUNTS = ("prompt_tokens", "cached_tokens", "output_tokens")
+
+
+def tell_notes(notes: list[str]) -> None:
+    """Reading goes on adding to the list, on another thread."""
+    for _ in range(len(notes)):
+        log.info("%s", notes.pop(0))
+
+
+def _print_line(progress: QueueProgress) -> None:
+    sys.stderr.write(json.dumps(progress) + "\n")
+    sys.stderr.flush()

@@ -1,0 +1,66 @@
+"""From a file's rows to requests. Each carries its input along, to be written beside its output."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from promptmill import files
+from promptmill.client.encoding import encode_row, failed_row, row_seed
+from promptmill.protocol.rows import Row
+
+
+class Origin(NamedTuple):
+    """A request's metadata. The input is JSON, which can hold the lone surrogates that msgpack cannot."""
+
+    row: int
+    source: str
+    where: str
+    input: str
+    parse: bool  # the answer is JSON
+    openai_batch: bool
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What the command line adds to each row."""
+
+    task: str = "generate"
+    params: dict[str, Any] = field(default_factory=dict)
+    overrides: dict[str, Any] = field(default_factory=dict)
+    seed: int | None = None
+    fail_on_length: bool = False
+    truncate_prompt_tokens: int | None = None
+    lora: str | None = None
+
+    def params_of(self, row: files.Row) -> dict[str, Any]:
+        return self.params | row.params | self.overrides
+
+    def request(self, row: files.Row, *, openai_batch: bool, retries: int = 0) -> Row:
+        params = self.params_of(row)
+        origin = Origin(
+            row.index, _text(row.source), _text(row.where), input_json(row), wants_json(params), openai_batch
+        )
+        if row.prompt is None:
+            return failed_row("invalid_request", (row.error or "").removeprefix(f"{row.where}: "), origin)
+        fields: dict[str, Any] = {"echo": False}
+        if self.seed is not None:
+            fields["seed"] = row_seed(self.seed, row.index, retries) if retries else row_seed(self.seed, row.index)
+        if self.fail_on_length or origin.parse:
+            fields["fail_on_length"] = True
+        if self.truncate_prompt_tokens is not None:
+            fields["tokenization"] = {"truncate_prompt_tokens": self.truncate_prompt_tokens}
+        return encode_row(row.prompt, params, fields, origin)
+
+
+def input_json(row: files.Row) -> str:
+    return json.dumps(row.input)
+
+
+def wants_json(params: dict[str, Any]) -> bool:
+    structured = params.get("structured_outputs")
+    return isinstance(structured, dict) and bool(structured.get("json") or structured.get("json_object"))
+
+
+def _text(name: str) -> str:
+    """A file's name need not be valid UTF-8."""
+    return name if name.isascii() else name.encode(errors="backslashreplace").decode()

@@ -1,0 +1,205 @@
+"""One file run, from taking up its state to its summary."""
+
+import contextlib
+import logging
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from concurrent import futures
+from pathlib import Path
+from typing import Any
+
+from promptmill import files
+from promptmill.client.sync_client import Client
+from promptmill.errors import JobError, PromptmillError, Terminated
+from promptmill.launch import Launch
+from promptmill.protocol import addresses
+from promptmill.protocol import messages as m
+
+from .intake import Intake
+from .plan import Plan, key_of, size_of, take_up
+from .records import first_layout
+from .report import Report, tell_notes
+from .state import Manifest, State
+from .writing import Writer
+
+log = logging.getLogger("promptmill")
+
+ORIGIN = "run"
+_LOOK_S = 0.1
+
+
+def run_file(plan: Plan) -> int:
+    """Returns how many rows failed."""
+    files.check_output(plan.output, plan.source.files)
+    if plan.order == "finished" and plan.output:
+        files.Appender.check(plan.output)
+    tell_notes(plan.source.notes)
+    with contextlib.ExitStack() as stack:
+        folder = plan.state_folder()
+        state = State(folder or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="promptmill-"))))
+        stack.enter_context(state.locked())
+        run = _Run(plan, state, take_up(plan, state))
+        with run.connected(folder):
+            failed = run.to_the_end()
+        if run.is_only_in_output:
+            state.remove_store()
+        return failed
+
+
+class _Run:
+    def __init__(self, plan: Plan, state: State, manifest: Manifest) -> None:
+        self._plan, self._state, self._manifest = plan, state, manifest
+        self._outputs = plan.output_files()
+        self._saving = threading.Lock()
+        self._launch: Launch | None = None
+        self._threads: list[futures.Future[None]] = []
+        self.is_only_in_output = False
+
+    @contextlib.contextmanager
+    def connected(self, folder: Path | None) -> Iterator[None]:
+        """A client and the job, on a broker of our own unless the plan names one."""
+        plan = self._plan
+        with contextlib.ExitStack() as stack:
+            if plan.broker is None:
+                self._launch = Launch(folder)
+                stack.callback(self._launch.stop)
+                address = addresses.local_form(self._launch.start_broker(plan.bind, plan.address_file))
+            stack.callback(lambda: futures.wait(self._threads[:1], 5))  # the writer removes its draft
+            self._client = stack.enter_context(Client(plan.broker or address, plan.model))
+            if self._launch:
+                self._launch.on_error = self._client._fail
+            opened = self._client._async._open(self._manifest.job, ORIGIN, None, None, plan.priority)
+            self._job = self._client._job(self._client._run(opened))
+            try:
+                yield
+            except Terminated:
+                if self._launch:
+                    self._launch.drain()
+                raise
+            finally:
+                self._leave_shared_pool(resumable=folder is not None)
+
+    def to_the_end(self) -> int:
+        plan, manifest, job_id = self._plan, self._manifest, self._job._async._id
+        before = self._job.status()
+        if not manifest.started:
+            self._start_workers()
+        if plan.retry_failed and before["failed"]:
+            self._begin_retry()
+        self._client._call(m.RetryRows(job_id, []))  # resumes a job that was cancelled or stopped
+        self._client._call(m.CloseJob(job_id, closed=False))
+        intake = Intake(plan, self._state, manifest, self._client, job_id)
+        intake.check_known(stored=before["total"])
+
+        def read_the_rest() -> None:
+            intake.add_new()
+            self._job.close()
+
+        report, writer = Report(plan, sum(manifest.kept_rows.values()), self._job.status()), self._writer(job_id)
+        self._threads = [_in_thread(lambda: self._write(writer)), _in_thread(read_the_rest)]
+        with contextlib.closing(report):
+            status = self._watch(report)
+            self._finish(writer, status)
+            report.summary(status)
+        return int(status["failed"])
+
+    def _watch(self, report: Report) -> dict[str, Any]:
+        told_of_engine = False
+        while True:
+            done, unfinished = futures.wait(self._threads, _LOOK_S, futures.FIRST_EXCEPTION)
+            for thread in done:
+                thread.result()
+            status = self._job.status()
+            if status["completed"] + status["failed"] < status["total"]:
+                self._start_workers()
+            if not self._manifest.started and (self._plan.broker or status["state"] != "waiting"):
+                self._save(started=True)
+            supervisor = self._launch and self._launch.supervisor
+            if supervisor and supervisor.info and not told_of_engine:
+                told_of_engine = True
+                report.engine_is_ready(supervisor.info)
+            report.update(status)
+            if not unfinished:
+                if status["state"] != "finished":
+                    raise JobError(f"the job was {status['state']}; the same command resumes it", status["state"])
+                return status
+
+    def _start_workers(self) -> None:
+        launch, settings = self._launch, self._plan.settings
+        if launch and settings and not launch.supervisor:
+            launch.start_workers(settings, self._client.address)
+
+    def _begin_retry(self) -> None:
+        self._save(retries=self._manifest.retries + 1)
+        if self._plan.order == "finished" and (path := self._plan.output) and files.output_exists(path):
+            # Its failed rows have to go, so it is written again from the store.
+            self._claim(path)
+            with files.open_output(path, files.Layout(), keep_rows=sum(self._manifest.kept_rows.values())):
+                pass
+
+    def _writer(self, job_id: str) -> Writer:
+        plan, kept = self._plan, self._manifest.kept_rows
+        several = len(plan.source.files) > 1 and "" in (self._outputs or [""])
+        return Writer(
+            self._client,
+            job_id,
+            from_file=True,
+            layout=first_layout(plan.recipe, several_files=several, openai_batch=plan.source.is_openai_batch),
+            columns=plan.source.columns,
+            order="finished" if plan.order == "finished" else "input",
+            cancelled_is_error=True,
+            kept_rows={path: kept[key] for path in self._outputs.values() if (key := key_of(plan, path)) in kept},
+            before_writing=self._claim,
+        )
+
+    def _write(self, writer: Writer) -> None:
+        if (path := self._plan.output) is None:
+            writer.to_standard_output()
+        elif self._plan.order == "finished":
+            if not self._manifest.appending:
+                Path(path).unlink(missing_ok=True)
+                self._save(appending=True)
+            writer.append_to(path)
+        else:
+            writer.to_files(self._outputs)
+
+    def _claim(self, path: str) -> None:
+        self._save(sizes=self._manifest.sizes | {key_of(self._plan, path): None})
+
+    def _finish(self, writer: Writer, status: dict[str, Any]) -> None:
+        plan = self._plan
+        if plan.output is None or files.is_device(plan.output):
+            return
+        self._save(sizes={key_of(plan, path): size_of(path) for path in writer.rows})
+        if not status["failed"]:
+            # Under a new name, so that a store which a crash leaves behind is not taken for the next rows'.
+            kept_rows = {key_of(plan, path): rows for path, rows in writer.rows.items()}
+            self._save(kept_rows=kept_rows, job=Manifest(asked={}).job)
+            self.is_only_in_output = True
+
+    def _leave_shared_pool(self, *, resumable: bool) -> None:
+        if self._plan.broker and self._client._connection.is_open:
+            with contextlib.suppress(PromptmillError):
+                self._job.cancel() if resumable and not self.is_only_in_output else self._job.delete()
+
+    def _save(self, **changes: Any) -> None:
+        with self._saving:
+            for name, value in changes.items():
+                setattr(self._manifest, name, value)
+            self._state.save(self._manifest)
+
+
+def _in_thread(work: Callable[[], None]) -> futures.Future[None]:
+    """A daemon, since standard input may block for ever."""
+    future: futures.Future[None] = futures.Future()
+
+    def run() -> None:
+        try:
+            work()
+            future.set_result(None)
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future

@@ -1,0 +1,93 @@
+"""Follows a stored job, and writes its outputs: to one file, to a file for each input, or as they come."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import chain, groupby, islice
+from typing import Literal
+
+from promptmill import files
+from promptmill.client.sync_client import Client
+from promptmill.errors import JobError
+from promptmill.protocol import messages as m
+
+from .records import Record, to_record, widened
+
+
+class _LayoutGrewError(Exception):
+    """A row has a key that the rows before it were written without."""
+
+
+@dataclass
+class Writer:
+    client: Client
+    job_id: str
+    from_file: bool
+    layout: files.Layout
+    columns: Sequence[str] = ()
+    order: Literal["input", "finished"] = "input"
+    partial: bool = False
+    cancelled_is_error: bool = False
+    kept_rows: dict[str, int] = field(default_factory=dict)  # by path: rows of the old file that stay
+    before_writing: Callable[[str], None] = lambda path: None
+    rows: dict[str, int] = field(default_factory=dict)  # by path: how many it has in the end
+
+    def to_standard_output(self) -> None:
+        with files.open_output(None, self.layout) as output:
+            for page in self._pages():
+                output.layout = self.layout = widened(self.layout, page)
+                for record in page:
+                    output.write(record)
+
+    def append_to(self, path: str) -> None:
+        """The file's rows tell where to go on, since the order that rows finished in is stored."""
+        self.before_writing(path)
+        with files.Appender(path, self.layout) as appender:
+            written = appender.rows - self.kept_rows.get(path, 0)
+            for page in self._pages():
+                appender.layout = self.layout = widened(self.layout, page)
+                for record in islice(page, max(0, written), None):
+                    appender.write(record)
+                written -= len(page)
+            self.rows[path] = appender.rows
+
+    def to_files(self, paths: dict[str, str]) -> None:
+        """`paths` has a file for each source, or one under an empty name."""
+        while True:
+            try:
+                self._write_files(paths)
+                return
+            except _LayoutGrewError:
+                continue
+
+    def _write_files(self, paths: dict[str, str]) -> None:
+        records = chain.from_iterable(map(self._checked, self._pages()))
+        groups = groupby(records, key=lambda record: "" if "" in paths else record["source"])
+        unwritten = dict(paths)
+        for source, its_records in groups:
+            self._write_file(unwritten.pop(source), its_records)
+        for path in unwritten.values():
+            if path in self.kept_rows:
+                self.rows[path] = self.kept_rows[path]
+            else:
+                self._write_file(path, iter(()))
+
+    def _write_file(self, path: str, records: Iterator[Record]) -> None:
+        with files.open_output(path, self.layout, self.columns, keep_rows=self.kept_rows.get(path, 0)) as output:
+            for record in records:
+                output.write(record)
+            self.before_writing(path)
+        self.rows[path] = output.rows
+
+    def _checked(self, page: list[Record]) -> list[Record]:
+        layout, self.layout = self.layout, widened(self.layout, page)
+        if layout != self.layout:
+            raise _LayoutGrewError
+        return page
+
+    def _pages(self) -> Iterator[list[Record]]:
+        start: int | None = 0
+        while start is not None:
+            rows, start = self.client._call(m.ReadRows(self.job_id, self.order, start, 1024, wait=not self.partial))
+            if self.cancelled_is_error and any(cursor is None for _, cursor, _, _ in rows):
+                raise JobError("the job was cancelled; the same command resumes it", "cancelled")
+            yield [to_record(index, body, metadata, from_file=self.from_file) for index, _, body, metadata in rows]
