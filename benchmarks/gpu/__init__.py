@@ -1,0 +1,1 @@
+"""promptmill beside vLLM alone, on the same GPU and in the same run."""

@@ -1,0 +1,66 @@
+"""One system's turn, in a fresh process: it appends a JSON line to the results for each case."""
+
+import json
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from . import peers, systems
+from .workloads import Workloads
+
+SYSTEMS = {"llm": systems.llm, "pool": systems.pool, "serve": peers.serve, "run-batch": peers.run_batch}
+
+
+@contextmanager
+def gpu_samples() -> Iterator[list[int]]:
+    """The GPU's utilization, ten times a second. Empty where there is none."""
+    samples: list[int] = []
+    done = threading.Event()
+
+    def sample() -> None:
+        with suppress(Exception):
+            import pynvml
+
+            pynvml.nvmlInit()
+            gpu = pynvml.nvmlDeviceGetHandleByIndex(0)
+            while not done.wait(0.1):
+                samples.append(pynvml.nvmlDeviceGetUtilizationRates(gpu).gpu)
+
+    threading.Thread(target=sample, daemon=True).start()
+    try:
+        yield samples
+    finally:
+        done.set()
+
+
+def measure(turn: dict[str, Any]) -> None:
+    workloads = Workloads(Path(turn["data"]), turn["scale"])
+
+    def record(case: str, **figures: Any) -> None:
+        line = json.dumps({"system": turn["label"], "case": case, **figures})
+        with Path(turn["results"]).open("a") as results:
+            print(line, file=results)
+
+    with SYSTEMS[turn["system"]](turn["model"], turn["options"]) as runners:
+        if "" in runners:
+            runners[""](workloads.get("ten"))
+            record("cold start, ten prompts", seconds=time.time() - turn["started_at"])
+            # Kernels that are compiled at first use are then ready in every engine.
+            runners[""](workloads.get("short")[: max(11, round(1000 * turn["scale"]))])
+        for case in turn["cases"]:
+            name, _, way = case.partition(":")
+            items = workloads.get(name)
+            with gpu_samples() as samples:
+                timing = runners[way](items)
+            if timing.output_tokens != sum(item.output_tokens for item in items):
+                raise SystemExit(f"{turn['label']} made {timing.output_tokens} tokens on {case}, which is not all")
+            busy = sum(samples) / len(samples) / 100 if samples else None
+            record(case, seconds=timing.seconds, cached=timing.cached_share, busy=busy)
+
+
+if __name__ == "__main__":
+    measure(json.loads(sys.argv[1]))

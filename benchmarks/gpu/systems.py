@@ -1,0 +1,98 @@
+"""The systems under test. Each runs in a process of its own, and times the workloads that it is given."""
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from .workloads import Item
+
+Options = dict[str, Any]
+
+
+class Timing(NamedTuple):
+    seconds: float
+    output_tokens: int
+    cached_share: float | None
+
+
+Runner = Callable[[list[Item]], Timing]
+
+
+def sampling(item: Item) -> dict[str, Any]:
+    """The weights may be noise, so each answer's length is fixed."""
+    return {"temperature": 1.0, "ignore_eos": True, "max_tokens": item.output_tokens}
+
+
+def flags(options: Options) -> list[str]:
+    return [f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}") for name, value in options.items()]
+
+
+def time_call(engine: Any, params_type: Any, items: list[Item]) -> Timing:
+    """`vllm.LLM` and `Pool` take the same calls."""
+    params = [params_type(**sampling(item)) for item in items]
+    # A fresh start for each prompt's cache, on any number of engines.
+    salt = uuid.uuid4().hex[:8]
+    if isinstance(items[0].prompt, str):
+        call, prompts = engine.generate, [{"prompt": item.prompt, "cache_salt": salt} for item in items]
+    else:
+        call, prompts = engine.chat, [[{"role": "system", "content": salt}, *item.prompt] for item in items]
+    started = time.perf_counter()
+    outputs = call(prompts, params, use_tqdm=False)
+    seconds = time.perf_counter() - started
+    cached = sum(output.num_cached_tokens for output in outputs) / sum(len(o.prompt_token_ids) for o in outputs)
+    return Timing(seconds, sum(len(output.outputs[0].token_ids) for output in outputs), cached)
+
+
+@contextmanager
+def llm(model: str, options: Options) -> Iterator[dict[str, Runner]]:
+    from vllm import LLM, SamplingParams
+
+    engine = LLM(model, **options)
+    yield {
+        "": lambda items: time_call(engine, SamplingParams, items),
+        "sorted": lambda items: time_call(engine, SamplingParams, sorted(items, key=lambda item: str(item.prompt))),
+    }
+
+
+@contextmanager
+def pool(model: str, options: Options) -> Iterator[dict[str, Runner]]:
+    from promptmill import Pool, SamplingParams
+
+    with Pool(model, **options) as engine:
+
+        def settled(run: Runner) -> Runner:
+            """No job waits for side workers, but a figure for warm engines does."""
+
+            def run_when_settled(items: list[Item]) -> Timing:
+                while len(items) > 10 and engine._launch.supervisor.is_starting:
+                    time.sleep(0.1)
+                return run(items)
+
+            return run_when_settled
+
+        yield {
+            "": settled(lambda items: time_call(engine, SamplingParams, items)),
+            "file": settled(lambda items: time_run_command(engine.address, items)),
+        }
+
+
+def time_run_command(address: str, items: list[Item]) -> Timing:
+    """`promptmill run` from start to exit, on the warm pool."""
+    salt = uuid.uuid4().hex[:8]
+    with tempfile.TemporaryDirectory() as folder:
+        source, output = Path(folder, "in.jsonl"), Path(folder, "out.jsonl")
+        rows = ({"prompt": f"{salt} {item.prompt}", "sampling_params": sampling(item)} for item in items)
+        source.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        started = time.perf_counter()
+        subprocess.run(
+            [sys.executable, "-m", "promptmill", "run", source, "-o", output, "--broker", address], check=True
+        )
+        seconds = time.perf_counter() - started
+        return Timing(seconds, sum(json.loads(line)["output_tokens"] for line in output.open()), None)
