@@ -6,7 +6,8 @@ number in the high bits, and the row's index (or, for an output, its cursor) in 
 
 import sqlite3
 from collections.abc import Iterable
-from dataclasses import astuple, dataclass, fields
+from dataclasses import dataclass, fields
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from promptmill.protocol import limits
@@ -50,6 +51,11 @@ class Record:
         return self.number << INDEX_BITS
 
 
+_COLUMNS = [field.name for field in fields(Record)]
+_SAVE_RECORD = f"replace into jobs values({','.join('?' * len(_COLUMNS))})"
+_as_row = attrgetter(*_COLUMNS)
+
+
 class Place(NamedTuple):
     """Where a request stands in its job's queue."""
 
@@ -74,10 +80,9 @@ class Store:
 
     def commit(self) -> None:
         if self._changed:
-            marks = ",".join("?" * len(fields(Record)))
             # In order, so that a deleted job gives up its name before a new one takes it.
             changed = sorted(self._changed, key=lambda record: record.name is not None)
-            self._db.executemany(f"replace into jobs values({marks})", map(astuple, changed))
+            self._db.executemany(_SAVE_RECORD, map(_as_row, changed))
             self._changed.clear()
         self._db.commit()
 

@@ -20,7 +20,7 @@ from promptmill.protocol import messages as m
 from promptmill.protocol import sockets
 from promptmill.protocol.link import Dialler
 from promptmill.protocol.prefix import prefix_key
-from promptmill.protocol.rows import OK, Output, Row
+from promptmill.protocol.rows import OK, Output, Request, Row
 
 from .figures import Figure, Setup
 from .floor import BODY_BYTES, floor_rate
@@ -73,11 +73,17 @@ class _Peer:
     def receive(self, wait_ms: int) -> m.Message | None:
         return self._link.receive(self._socket.recv(), _NOW) if self._socket.poll(wait_ms) else None
 
+    def assigned(self) -> Iterator[Request]:
+        while message := self.receive(1):
+            if isinstance(message, m.Assign):
+                yield from message.requests
+
     def call(self, call: m.Call) -> Any:
         self.send(call)
-        while message := self.receive(10_000):
-            if isinstance(message, m.Reply):
+        for _ in range(1000):
+            if isinstance(message := self.receive(10), m.Reply):
                 return message.value
+            self._bench.turn()  # the last one may have ended before the call was in
         raise TimeoutError(f"the broker did not answer {type(call).__name__}")
 
     def _transmit(self, frame: bytes) -> bool:
@@ -112,9 +118,9 @@ def _run_job(bench: _Bench, requests: int) -> None:
         worker.send(m.Report("ready", BATCH, 0, 0))
     left, read = dict.fromkeys(workers, 0), 0
     for worker in cycle(workers):
-        if not isinstance(assign := worker.receive(1), m.Assign):
+        outputs = [Output(request.ticket, OK, 200, 0, 16, answer) for request in worker.assigned()]
+        if not outputs:
             continue
-        outputs = [Output(request.ticket, OK, 200, 0, 16, answer) for request in assign.requests]
         left[worker] += len(outputs)
         worker.send(m.Report("ready", BATCH, left[worker], left[worker] * BODY_BYTES), m.Outputs(job, outputs))
         rows, _ = client.call(m.ReadRows(job, "finished", read + 1, BATCH, wait=True))
