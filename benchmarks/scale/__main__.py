@@ -6,7 +6,7 @@ import sys
 import time
 from pathlib import Path
 
-from . import balance, caching, fleet, processes, throughput
+from . import balance, caching, fleet, growth, latency, throughput
 from .figures import Figure, Setup, table
 from .workloads import MOONCAKE_FILE
 
@@ -18,9 +18,9 @@ CASES = {
     "prefixes": caching.shared_prefixes,
     "small-call": balance.small_call,
     "fleet": fleet.many_workers,
-    "live": processes.live_call,
-    "million": processes.million_rows,
-    "one-token": processes.one_token,
+    "live": growth.live_call,
+    "million": growth.million_rows,
+    "one-token": latency.one_token,
 }
 
 

@@ -1,5 +1,6 @@
 """Peak memory, which only means something in a process that has done nothing else."""
 
+import contextlib
 import multiprocessing
 import re
 from collections.abc import Callable
@@ -18,7 +19,15 @@ def in_fresh_process(function: Callable[..., T], *arguments: object) -> T:
 
 
 def peak_mib() -> float:
-    """The sum of the peak resident memory of this process and of each of its descendants, as Linux counts it."""
-    me = psutil.Process()
-    statuses = (Path(f"/proc/{process.pid}/status").read_text() for process in [me, *me.children(recursive=True)])
-    return sum(int(kib) for status in statuses for kib in re.findall(r"VmHWM:\s*(\d+)", status)) / 1024
+    """Of this process and its descendants together."""
+    return sum(peaks_mib(psutil.Process()).values())
+
+
+def peaks_mib(root: psutil.Process) -> dict[int, float]:
+    """The peak resident memory of each living process of a tree, as Linux counts it."""
+    peaks = {}
+    with contextlib.suppress(psutil.NoSuchProcess, FileNotFoundError, ProcessLookupError):
+        for process in [root, *root.children(recursive=True)]:
+            if found := re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text()):
+                peaks[process.pid] = int(found[1]) / 1024
+    return peaks
