@@ -18,7 +18,7 @@ from promptmill.protocol.rows import Request, body_size
 from . import sides
 from .backlog import Affinity, Entry
 from .state import Job, Leases, Worker
-from .suspects import GUILTY, Inquiry, strikes_after
+from .suspects import GUILTY, IN_A_GROUP, Inquiry, strikes_after
 
 # A vanished worker was probably pre-empted. But a request may also crash or freeze the worker's own process.
 LOSSES_A_STRIKE = 3
@@ -131,7 +131,7 @@ class Scheduler:
 
     def report(self, worker: Worker, report: m.Report) -> None:
         self._count(worker, -1)
-        worker.state, worker.limit = report.state, report.limit
+        worker.state, worker.limit = report.state, min(report.limit, limits.WINDOW_ROWS)
         worker.left, worker.left_bytes = min(report.left, worker.sent), report.left_bytes
         self._count(worker, +1)
 
@@ -144,7 +144,8 @@ class Scheduler:
         total = sum(map(len, held.values()))
         for job, entries in held.items():
             for entry in entries:
-                entry.losses += vanished
+                # Once a request is to run singly, only what befalls it alone may count against it.
+                entry.losses += vanished and (total == 1 or entry.strikes < IN_A_GROUP)
             unlucky = [entry for entry in entries if entry.losses >= LOSSES_A_STRIKE]
             self._requeue(job, [entry for entry in entries if entry.losses < LOSSES_A_STRIKE])
             if unlucky:
@@ -231,7 +232,8 @@ class Scheduler:
         if not (inquiry.waiting or inquiry.examiner or inquiry.crowds):
             return
         examiner = self.workers.get(inquiry.examiner or "")
-        if examiner is None or examiner.state != "ready":
+        # One that has dialled again, or that drains, is not ready and still runs its suspects.
+        if examiner is None or not (examiner.state == "ready" or examiner.active):
             examiner = self._pick_examiner(now) if inquiry.waiting else None
             inquiry.examiner = examiner.info.id if examiner else None
             if examiner:

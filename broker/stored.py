@@ -8,7 +8,7 @@ from promptmill.protocol import messages as m
 from promptmill.protocol.rows import Output
 
 from . import reading
-from .backlog import LOOKAHEAD
+from .backlog import LOOKAHEAD, Backlog
 from .feeder import Feeder
 from .fleet import Fleet
 from .peers import Peers
@@ -158,6 +158,9 @@ class StoredJobs:
         """Read ahead for the jobs whose turn is near, within one bound for them all."""
         feeders = [self.feeders[job.id] for job in scheduler.in_turn() if job.id in self.feeders][:_JOBS_A_ROUND]
         for feeder in feeders:
+            if not feeder.job.backlog.size:
+                # Entries that were withdrawn would pass for a full window, and no dispatch would clear them.
+                feeder.job.backlog = Backlog()
             wanted = scheduler.room() // len(feeders) + LOOKAHEAD
             size_bytes = limits.WINDOW_BYTES * max(1, len(scheduler.workers)) // len(feeders)
             feeder.top_up(wanted, _READ_AHEAD_ROWS // len(feeders), size_bytes, now)
