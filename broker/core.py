@@ -51,7 +51,7 @@ class Broker:
 
     def drop(self, peer: bytes, now: float, *, vanished: bool = True) -> None:
         """The peer has left, fallen silent or lost its connection. If it lives, it will dial again."""
-        self._peers.sessions.pop(peer, None)
+        self._peers.end(peer)
         if worker := self._workers.pop(peer, None):
             self._scheduler(worker).drop_worker(worker, now, vanished=vanished)
         else:
@@ -85,6 +85,11 @@ class Broker:
         self._follow_instructions()
         if isinstance(hello, m.ClientHello):
             self._peers.send(peer, self.live.pulse(peer, self._credit()))
+            return
+        # The empty name belongs to the jobs that wait for the first model.
+        if not hello.info.model:
+            self._peers.refuse(peer, "a worker must name its model")
+            self._peers.end(peer)
             return
         worker = Worker(peer, hello.info, sent=hello.active, sent_bytes=hello.active_bytes)
         scheduler = self._scheduler(worker)
@@ -121,6 +126,8 @@ class Broker:
         match message:
             case m.Feed():
                 self.live.feed(peer, message)
+            case m.Open() if message.job in self.stored.records:
+                self._peers.send(peer, m.Stopped(message.job, "conflict", "a stored job has this id"))
             case m.Open():
                 self.live.open(peer, message)
             case m.Close():
@@ -160,6 +167,7 @@ class Broker:
     def _pulse(self, now: float) -> None:
         for peer in self._peers.silent(now):
             self.drop(peer, now)
+        self._peers.forget_ended(now)
         self.stored.expire(now)
         unclaimed_since, self._unclaimed_since = self._unclaimed_since, {}
         for scheduler in self.fleet.schedulers.values():

@@ -25,9 +25,9 @@ class Fleet:
 
     def choose_model(self, asked: str | None, *, must_be_known: bool) -> str:
         """An empty name stands for the first model that joins."""
-        if asked is None and len(self.models) < 2:
+        if not asked and len(self.models) < 2:
             return self.models[0] if self.models else ""
-        if asked is None:
+        if not asked:
             raise JobError(f"this pool has several models, so name one of: {self._listed()}", "unknown_model")
         loading = asked in self.schedulers and self.schedulers[asked].workers
         if must_be_known and self.models and asked not in self.models and not loading:

@@ -40,8 +40,6 @@ class LiveJobs:
         try:
             if len(self._by_client.get(client, ())) >= JOBS_A_CLIENT:
                 raise JobError(f"a client may have {JOBS_A_CLIENT:,} calls in flight", "overloaded")
-            if any(message.job in scheduler.jobs for scheduler in self._fleet.schedulers.values()):
-                raise JobError("a stored job has this id", "conflict")
             model = self._fleet.choose_model(message.model, must_be_known=True)
         except JobError as error:
             self._peers.send(client, m.Stopped(message.job, error.code, error.message))

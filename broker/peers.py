@@ -3,13 +3,16 @@
 from promptmill.protocol import limits
 from promptmill.protocol.codec import ProtocolError, decode, encode
 from promptmill.protocol.link import Session
-from promptmill.protocol.messages import ClientHello, Message, Refused, Reset, WorkerHello
+from promptmill.protocol.messages import ClientHello, Message, Refused, Reply, Reset, WorkerHello
+
+_REMEMBER_ENDED_S = 120.0
 
 
 class Peers:
     def __init__(self) -> None:
         self.sessions: dict[bytes, Session] = {}
         self.outbox: list[tuple[bytes, bytes]] = []
+        self._ended: dict[bytes, Session] = {}  # so that a late hello cannot open the same session again
 
     def receive(self, peer: bytes, frame: bytes, now: float) -> Message | None:
         """The message, if it is the next one of its session or opens a new one."""
@@ -21,8 +24,10 @@ class Peers:
         session = self.sessions.get(peer)
         if session and session.is_stale(envelope):
             return None
-        if isinstance(envelope.message, ClientHello | WorkerHello) and envelope.number == 0:
-            session = self.sessions[peer] = Session(envelope.session, heard_at=now)
+        if envelope.number == 0 and isinstance(envelope.message, ClientHello | WorkerHello):
+            ended = self._ended.get(peer)
+            if ended is None or ended.id < envelope.session:
+                session = self.sessions[peer] = Session(envelope.session, heard_at=now)
         if session and session.accept(envelope, now):
             return envelope.message
         self.outbox.append((peer, encode(Reset(), envelope.session)))
@@ -30,7 +35,19 @@ class Peers:
 
     def send(self, peer: bytes, message: Message) -> None:
         if session := self.sessions.get(peer):
-            self.outbox.append((peer, session.wrap(message)))
+            try:
+                self.outbox.append((peer, session.wrap(message)))
+            except ProtocolError as error:
+                # It is too large. Anything but a reply is batched, so only an absurd peer causes that.
+                if isinstance(message, Reply):
+                    self.send(peer, Reply(message.call, error=("too_large", error.message)))
+
+    def end(self, peer: bytes) -> None:
+        if session := self.sessions.pop(peer, None):
+            self._ended[peer] = session
+
+    def forget_ended(self, now: float) -> None:
+        self._ended = {peer: s for peer, s in self._ended.items() if now - s.heard_at < _REMEMBER_ENDED_S}
 
     def refuse(self, peer: bytes, reason: str) -> None:
         self.outbox.append((peer, encode(Refused(reason))))

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import msgpack
 from pydantic import TypeAdapter, ValidationError
+from pydantic_core import SchemaValidator
 
 from promptmill.errors import PromptmillError
 
@@ -65,5 +66,15 @@ def explain(error: ValidationError) -> str:
 
 
 @cache
-def _validator(kind: str) -> TypeAdapter[Any]:
-    return TypeAdapter(_KINDS[kind])
+def _validator(kind: str) -> SchemaValidator:
+    return SchemaValidator(_fail_fast(TypeAdapter(_KINDS[kind]).core_schema))
+
+
+def _fail_fast(schema: Any) -> Any:
+    """Stop at a collection's first bad item. To list a million faults would stall the broker for seconds."""
+    if isinstance(schema, list):
+        return [_fail_fast(part) for part in schema]
+    if not isinstance(schema, dict):
+        return schema
+    schema = {name: _fail_fast(part) for name, part in schema.items()}
+    return schema | {"fail_fast": True} if schema.get("type") in ("list", "dict") else schema
