@@ -1,6 +1,7 @@
 """A client's books: its live jobs and its unanswered calls. It does no I/O and reads no clock."""
 
 import secrets
+import uuid
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import count
@@ -11,6 +12,9 @@ from promptmill.protocol.codec import ProtocolError, decode
 from promptmill.protocol.link import Dialler
 
 from .record import LiveRecord
+
+# The broker keeps a call that waits until it can answer, or until its session ends.
+ABANDONED_CALLS = 256
 
 
 class Ledger:
@@ -23,6 +27,7 @@ class Ledger:
         self._changed: dict[LiveRecord, None] = {}
         self._calls: dict[int, tuple[m.Call, Callable[[m.Reply], None]]] = {}
         self._call_ids = count()
+        self._abandoned = 0  # in this session
 
     @property
     def is_waiting(self) -> bool:
@@ -43,12 +48,14 @@ class Ledger:
 
     def call(self, call: m.Call, on_reply: Callable[[m.Reply], None]) -> int:
         call = replace(call, call=next(self._call_ids))
-        self.link.send(call)
-        self._calls[call.call] = call, on_reply
+        self._ask(call, on_reply)
         return call.call
 
     def hang_up(self, call_id: int) -> None:
-        self._calls.pop(call_id, None)
+        if self._calls.pop(call_id, None):
+            self._abandoned += 1
+            if self._abandoned >= ABANDONED_CALLS:
+                self.link.is_open = False
 
     def receive(self, frame: bytes, now: float) -> bool:
         """A frame from the broker. Returns whether it was news."""
@@ -96,13 +103,21 @@ class Ledger:
             on_reply(m.Reply(call_id, value=error))
 
     def _greet(self) -> None:
+        self._abandoned = 0
         self.link.send(m.ClientHello(list(self.records)))
         for record in self.records.values():
             self._announce(record)
             for feed in record.feeds(self._window, afresh=True):
                 self.link.send(feed)
-        for call, _ in self._calls.values():
-            self.link.send(call)
+        for call, on_reply in list(self._calls.values()):
+            self._ask(call, on_reply)
+
+    def _ask(self, call: m.Call, on_reply: Callable[[m.Reply], None]) -> None:
+        self.link.send(call)
+        # By the time that it is sent again, its job may have been made and deleted, and no id is used twice.
+        if isinstance(call, m.OpenJob) and self.link.is_open:
+            call = replace(call, job=uuid.uuid4().hex)
+        self._calls[call.call] = call, on_reply
 
     def _announce(self, record: LiveRecord) -> None:
         route = m.Route(self.address, record.token) if self.address else None
