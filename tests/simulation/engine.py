@@ -1,0 +1,48 @@
+"""A fake engine. An answer is its prompt and a serial number, so that two runs of a request can be told apart."""
+
+from promptmill.protocol.bodies import Answer, Completion
+
+
+class EngineDiedError(Exception):
+    def __init__(self, cause):
+        self.cause = cause
+
+
+class Engine:
+    def __init__(self, world):
+        self._world = world
+        self.running = {}  # the prompt of each request, and when it is due
+        self.doom = None  # the cause of a death by chance, at the next step
+
+    def add(self, requests):
+        for request_id, body in requests:
+            duration_s = self._world.slowest_s * self._world.random.random() ** 3
+            self.running[request_id] = body.prompt, self._world.now + duration_s
+
+    def drop(self, request_ids):
+        for request_id in request_ids:
+            del self.running[request_id]
+
+    def step(self, now):
+        if len(self.running) > self._world.engine_fits:
+            raise EngineDiedError("out of memory")
+        if self.doom and self.may_die_by_chance():
+            raise EngineDiedError(self.doom)
+        for request_id, (prompt, due) in list(self.running.items()):
+            if due > now:
+                continue
+            if prompt.endswith("poison"):
+                raise EngineDiedError("poisoned")
+            del self.running[request_id]
+            completion = Completion(text=prompt, token_ids=[next(self._world.serial)], finish_reason="stop")
+            yield request_id, Answer(outputs=[completion], prompt_tokens=1, cached_tokens=0)
+
+    def may_die_by_chance(self):
+        """Nothing could tell a row that chance hits twice while it runs alone from a poison one."""
+        if len(self.running) == 1:
+            ((prompt, _),) = self.running.values()
+            if prompt in self._world.hit_alone:
+                self.doom = None
+                return False
+            self._world.hit_alone.add(prompt)
+        return True

@@ -1,0 +1,63 @@
+"""What must hold after every turn of the broker, and what must be left once everything is over."""
+
+from itertools import chain
+
+from promptmill.protocol import limits
+
+
+def check_broker(broker):
+    for scheduler in broker.fleet.schedulers.values():
+        _check_workers(scheduler)
+        assert all(scheduler.jobs.get(job.id) is job for job in scheduler.inquiry.waiting), "a suspect has no job"
+        for job in scheduler.jobs.values():
+            assert (job.id in broker.live.jobs) != (job.id in broker.stored.feeders), "a job needs exactly one record"
+            _check_window(scheduler, job)
+    for job_id, feeder in broker.stored.feeders.items():
+        assert feeder.job.upstream >= 0
+        assert feeder.job.upstream + len(feeder.job.entries) == broker.stored.records[job_id].unfinished
+
+
+def _check_workers(scheduler):
+    ready = [worker for worker in scheduler.workers.values() if worker.state == "ready"]
+    assert scheduler.ready.total() == len(ready)
+    assert set(scheduler.hungry) == {w for w in ready if w.active < w.limit and w.active_bytes < limits.WINDOW_BYTES}
+    by_worker = {
+        (job_id, ticket, worker)
+        for worker in scheduler.workers.values()
+        for job_id, tickets in scheduler.leases.of_worker(worker).items()
+        for ticket in tickets
+    }
+    by_job = {(job_id, *lease) for job_id, leases in scheduler.leases.holders.items() for lease in leases.items()}
+    assert by_worker == by_job, "a lease has no worker, or has two"
+
+
+def _check_window(scheduler, job):
+    backlog = job.backlog
+    waiting = {entry.request.ticket for entry in chain(backlog.queue, *backlog.lanes.values()) if entry.waiting}
+    leased = job.entries.keys() & scheduler.leases.of_job(job.id)
+    places = [*waiting, *leased, *scheduler.inquiry.waiting.get(job, ())]
+    assert sorted(places) == sorted(job.entries), "a request must be in exactly one place"
+    assert backlog.size == len(waiting)
+    assert job.size_bytes == sum(len(entry.request.body) for entry in job.entries.values())
+
+
+def leftovers(world):
+    """A name for each thing that is still held."""
+    broker = world.broker.broker
+    if broker is None:
+        return ["the broker is down"]
+    held = {"live jobs": broker.live.jobs, "stored jobs": broker.stored.records, "feeders": broker.stored.feeders}
+    for model, scheduler in broker.fleet.schedulers.items():
+        held[f"windows for {model}"] = scheduler.jobs
+        held[f"leases for {model}"] = scheduler.leases.holders
+        held[f"an inquiry for {model}"] = scheduler.inquiry.waiting or scheduler.inquiry.examiner
+        held[f"credit for {model}"] = any(w.active or w.active_bytes for w in scheduler.workers.values())
+    for worker in world.workers:
+        if ledger := worker.ledger:
+            held[f"requests at {worker.name}"] = ledger.runs or ledger.active_bytes or worker.engine.running
+            held[f"outputs at {worker.name}"] = ledger.owes_outputs or ledger.held_bytes
+    for client in world.clients:
+        held[f"calls at {client.name}"] = client.ledger and client.ledger.is_waiting
+    for table in ("jobs", "batches", "requests", "queue", "strikes", "outputs"):
+        held[f"rows in {table}"] = world.broker.database.execute(f"select 1 from {table}").fetchone()
+    return [name for name, something in held.items() if something]
