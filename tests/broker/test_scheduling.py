@@ -1,0 +1,139 @@
+import random
+from collections import Counter
+from itertools import groupby
+
+import pytest
+from tests.broker.rig import prompts
+
+from promptmill.broker import sides
+from promptmill.protocol import messages as m
+from promptmill.protocol.prefix import prefix_key
+
+both_kinds = pytest.mark.parametrize("kind", ["generate", "submit"])
+
+
+def names(texts):
+    return [text.split()[0] for text in texts]
+
+
+def questions(document, how_many):
+    return prompts(f"{document} {'about it ' * 100}", how_many)
+
+
+@both_kinds
+def test_a_lower_priority_number_goes_first(rig, client, kind):
+    worker = rig.worker(limit=0)
+    client.submit(prompts("later", 20), priority=1)
+    getattr(client, kind)(prompts("urgent", 20), priority=-1)
+    client.generate(prompts("usual", 20))
+    worker.offer(8)
+    worker.finish_everything()
+    assert names(worker.started) == ["urgent"] * 20 + ["usual"] * 20 + ["later"] * 20
+
+
+def test_jobs_of_one_priority_share_the_pool_evenly_whatever_their_size(rig, client):
+    worker = rig.worker(limit=12)
+    client.submit(prompts("large", 2000))
+    client.generate(prompts("live", 200))
+    client.submit(prompts("small", 50))
+    for _ in range(24):
+        worker.finish(1)
+    assert Counter(names(worker.running)) == {"large": 4, "live": 4, "small": 4}
+
+
+@both_kinds
+def test_rows_that_share_a_prefix_run_together(rig, client, kind):
+    texts = [text for n in range(20) for text in questions(f"document{n}", 10)]
+    random.Random(0).shuffle(texts)
+    worker = rig.worker()
+    getattr(client, kind)(texts)
+    worker.finish_everything()
+    assert [len(list(run)) for _, run in groupby(names(worker.started))] == [10] * 20
+
+
+def test_a_stored_job_is_ordered_as_a_whole_and_not_by_its_window(rig, client):
+    worker, job = rig.worker(limit=0), client.open_job()
+    for _ in range(3):
+        client.add(job, [text for n in range(1500) for text in questions(f"document{n}", 1)])
+    worker.offer(30)
+    assert len(rig.broker.stored.feeders[job].job.entries) < 1500
+    assert set(Counter(names(worker.running)).values()) == {3}
+
+
+def test_a_stream_of_low_keys_does_not_starve_a_high_one(rig, client):
+    low, high = sorted(["one", "two"], key=lambda name: prefix_key(questions(name, 1)[0].encode()))
+    worker, job = rig.worker(limit=100), client.open_job()
+    client.add(job, questions(low, 2000) + questions(high, 1))
+    for _ in range(20):
+        client.add(job, questions(low, 200))
+        worker.finish()
+    assert names(worker.started).index(high) == 2000
+
+
+def test_a_later_job_finds_the_worker_that_has_its_prefix(rig, client):
+    workers = [rig.worker(f"w{n}") for n in range(4)]
+    chats = [questions(f"chat{n}", 1)[0] for n in range(8)]
+    client.generate(chats)
+    homes = {name: worker for worker in workers for name in names(worker.running)}
+    assert set(homes.values()) == set(workers)
+    for worker in workers:
+        worker.finish()
+    for chat in chats:
+        client.generate([chat + " and then the next turn" * 10])
+        home = homes[names([chat])[0]]
+        assert len(home.running) == 1
+        home.finish()
+
+
+@both_kinds
+def test_one_hot_prefix_leaves_no_worker_idle(rig, client, kind):
+    workers = [rig.worker(f"w{n}") for n in range(4)]
+    client.generate(questions("hot", 1))
+    getattr(client, kind)(questions("hot", 39))
+    assert [len(worker.running) for worker in workers] == [8] * 4
+
+
+@both_kinds
+def test_a_small_job_is_spread_evenly_however_much_room_one_worker_has(rig, client, kind):
+    workers = [rig.worker(f"w{n}", limit) for n, limit in enumerate([1000, 20, 20, 20])]
+    getattr(client, kind)(prompts("row", 40))
+    assert [len(worker.running) for worker in workers] == [10] * 4
+
+
+@pytest.mark.parametrize(
+    ("texts", "max_tokens", "helps"),
+    [
+        (prompts("short answers", 500), 16, True),
+        (prompts("long answers", 500), 2000, False),
+        (prompts("no limit", 500), 0, False),
+        (prompts("few", 20), 16, False),
+        (prompts("long prompt " * 500, 500), 16, False),
+    ],
+    ids=["short answers", "long answers", "no limit", "few rows", "long prompts"],
+)
+def test_a_side_worker_gets_only_large_jobs_of_short_prompts_and_answers(rig, client, texts, max_tokens, helps):
+    main, side = rig.worker("main"), rig.worker("side", side=True)
+    client.submit(texts, max_tokens)
+    assert (len(main.running), len(side.running)) == (8, 8 * helps)
+
+
+@pytest.mark.parametrize(("tokens", "helps"), [(5, True), (1000, False)])
+def test_a_job_without_a_limit_gets_side_workers_once_its_answers_prove_short(rig, client, tokens, helps):
+    main, side = rig.worker("main", sides.ENOUGH_ANSWERS), rig.worker("side", side=True)
+    client.submit(prompts("row", 1000))
+    main.finish(tokens=tokens)
+    assert bool(side.running) == helps
+
+
+def test_a_worker_that_offers_endless_room_gets_a_bounded_window(rig, client, monkeypatch):
+    monkeypatch.setattr("promptmill.protocol.limits.WINDOW_ROWS", 100)
+    worker = rig.worker(limit=2**63 - 1)
+    client.submit(prompts("row", 200))
+    assert len(worker.running) == 100
+
+
+def test_a_job_whose_model_has_an_empty_name_runs_on_the_pools_only_model(rig, client):
+    worker, job = rig.worker(), "a" * 32
+    client.call(m.OpenJob(job, "name", "", 0, None, "test"))
+    client.add(job, ["row"])
+    assert worker.running == ["row"]
