@@ -1,0 +1,44 @@
+"""One sensible message of every kind."""
+
+from promptmill.protocol import messages as m
+from promptmill.protocol.rows import OK, Output, Request, Row
+
+JOB = "0" * 32
+REQUEST = Request(3, b"ab", 16, b"body")
+ROW = Row(b"ab", 16, b"body", b"metadata")
+ROUTE = m.Route("ipc://outputs", "token")
+
+SAMPLES = [
+    m.Reset(),
+    m.Refused("no"),
+    m.Outputs(JOB, [Output(3, OK, 5, 0, 2, b"answer")], "token"),
+    m.Bye(),
+    m.WorkerHello(m.WorkerInfo("w", "host", 1, "model", ["0"]), {JOB: [1, 2]}, 1, 10),
+    m.Report("ready", 8, 1, 10),
+    m.Heartbeat(1, 0.5, {JOB: 7}),
+    m.Died("it died", False, {JOB: [1]}),
+    m.Assign(JOB, ROUTE, [REQUEST]),
+    m.Release(JOB, [3]),
+    m.Forget(JOB),
+    m.WorkerPulse(False),
+    m.ClientHello([JOB]),
+    m.Ping(),
+    m.Open(JOB, "model", 0, ROUTE),
+    m.Feed(JOB, [REQUEST], [1], 0, 9, False, True),
+    m.Close(JOB),
+    m.ClientPulse(4096, {JOB: 7}, ["model"]),
+    m.Stopped(JOB, "stopped", "why"),
+    m.Reply(1, {"rows": [1, None, b"x"]}, ("code", "message")),
+    m.GetStatus(call=1),
+    m.OpenJob(JOB, "name", None, 0, 60.0, "submit"),
+    m.FindJob("name"),
+    m.GetJob(JOB, True),
+    m.AddRows(JOB, "key", b"digest", [ROW], True),
+    m.CloseJob(JOB),
+    m.ReadRows(JOB, "finished", 0, 10, True),
+    m.ListFailed(JOB, 0),
+    m.RetryRows(JOB, [(1, None), (2, ROW)]),
+    m.TrimJob(JOB, 5),
+    m.CancelJob(JOB),
+    m.DeleteJob(JOB),
+]
