@@ -17,6 +17,7 @@ from promptmill.protocol.rows import Request, body_size
 
 from . import sides
 from .backlog import Affinity, Entry
+from .pace import Pace
 from .state import Job, Leases, Worker
 from .suspects import GUILTY, IN_A_GROUP, Inquiry, strikes_after
 
@@ -64,6 +65,7 @@ class Scheduler:
         self._active = 0  # requests in the engines of ready workers
         self._waiting: dict[Job, None] = {}  # jobs that may have something to dispatch
         self._affinity = Affinity()
+        self._pace = Pace()
 
     # Jobs
 
@@ -130,6 +132,7 @@ class Scheduler:
                     self._withdraw(job, job.entries[ticket])
 
     def report(self, worker: Worker, report: m.Report) -> None:
+        self._pace.note(worker, min(report.left, worker.sent) - worker.left, self._active)
         self._count(worker, -1)
         worker.state, worker.limit = report.state, min(report.limit, limits.WINDOW_ROWS)
         worker.left, worker.left_bytes = min(report.left, worker.sent), report.left_bytes
@@ -139,6 +142,7 @@ class Scheduler:
         self._count(worker, -1)
         worker.state = "dead"
         del self.workers[worker.info.id]
+        self._pace.forget(worker)
         self._close_lanes(worker)
         held = self._recall(worker, self.leases.of_worker(worker))
         total = sum(map(len, held.values()))
@@ -203,6 +207,7 @@ class Scheduler:
         for worker, most, fresh in turns + [(w, share, True) for w in workers]:
             if not unused or not job.backlog.size:
                 break
+            most = min(most, self._pace.share(worker, outstanding, even=share))
             count = min(unused, min(most, worker.limit) - worker.active)
             if job.concurrency:
                 count = min(count, job.concurrency - len(self.leases.of_worker(worker).get(job.id, ())))

@@ -137,3 +137,15 @@ def test_a_job_whose_model_has_an_empty_name_runs_on_the_pools_only_model(rig, c
     client.call(m.OpenJob(job, "name", "", 0, None, "test"))
     client.add(job, ["row"])
     assert worker.running == ["row"]
+
+
+def test_a_slow_worker_gets_less_of_a_small_job(rig, client):
+    fast, slow = rig.worker("fast", 100), rig.worker("slow", 100)
+    job = client.submit(prompts("long", 2000))
+    for _ in range(10):
+        fast.finish(90)
+        slow.finish(10)
+    client.call(m.CancelJob(job))
+    client.submit(prompts("first", 2))
+    client.submit(prompts("tail", 60))
+    assert 0 < len(slow.running) < len(fast.running) * 2 / 3
