@@ -53,9 +53,8 @@ class Report:
         self._progress.finish(self._counts(status))
         self.close()
         done, new = self._kept_rows + status["completed"], {k: status[k] - self._before[k] for k in _TOKEN_COUNTS}
-        lines = [
-            f"{done:,} {'row' if done == 1 else 'rows'} done, {status['failed']:,} failed, {status['cut']:,} cut off by length."
-        ]
+        rows = "row" if done == 1 else "rows"
+        lines = [f"{done:,} {rows} done, {status['failed']:,} failed, {status['cut']:,} cut off by length."]
         if new["prompt_tokens"]:
             seconds = max(time.monotonic() - (self._running_since or 0), 1e-3)
             lines.append(

@@ -1,0 +1,81 @@
+"""A pool starts from wherever people start it, and divides the GPUs as they expect."""
+
+import psutil
+import pytest
+from tests.support import ready_workers
+
+from promptmill import Pool, UsageError
+from promptmill.worker.settings import Settings
+
+USE_A_POOL = """
+def use():
+    from promptmill import Pool
+    pool = Pool("echo", engine="sim")
+    print(pool.generate("it works")[0].outputs[0].text, flush=True)
+    return pool
+"""
+
+
+def test_a_script_needs_no_main_guard_and_no_close(shell):
+    (shell.folder / "worker.py").write_text(USE_A_POOL + "use()")
+    assert shell.python("worker.py").stdout == "it works\n"
+    assert not list(shell.temporary.iterdir())
+
+
+def test_a_daemonic_process_may_start_a_pool(shell):
+    start = "import multiprocessing as m; p = m.Process(target=lambda: use().close(), daemon=True); p.start(); p.join()"
+    assert shell.python("-c", USE_A_POOL + start).stdout == "it works\n"
+
+
+def test_a_long_temporary_folder_is_no_obstacle(shell):
+    shell.env["TMPDIR"] = str(shell.folder / ("t" * 120))
+    (shell.folder / ("t" * 120)).mkdir()
+    assert shell.python("-c", USE_A_POOL + "use().close()").stdout == "it works\n"
+
+
+def test_the_package_imports_no_engine(shell):
+    script = (
+        "import sys, promptmill, promptmill.cli.run; promptmill.Pool; print({'torch', 'vllm'} & sys.modules.keys())"
+    )
+    assert shell.python("-c", script).stdout == "set()\n"
+
+
+@pytest.mark.parametrize(
+    ("visible", "options", "groups"),
+    [
+        ("4,5,6,7", {"tensor_parallel_size": 2}, [["4", "5"], ["6", "7"]]),
+        ("4,5,6,7", {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}, [["4", "5", "6", "7"]]),
+        ("4,5,6", {"tp": 2}, [["4", "5"]]),
+        ("4,5,6,7", {"gpus": [5, 7]}, [["5"], ["7"]]),
+        ("GPU-8f2c, MIG-11ab", {}, [["GPU-8f2c"], ["MIG-11ab"]]),
+        ("", {"tensor_parallel_size": 2}, [[]]),
+        ("-1", {}, [[]]),
+    ],
+)
+def test_visible_gpus_are_split_into_groups(monkeypatch, visible, options, groups):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    monkeypatch.setattr("promptmill.worker.settings.vllm_is_for_cpu", lambda: False)
+    assert Settings.of("m", options).gpu_groups() == groups
+
+
+def test_more_workers_than_groups_share_them_evenly():
+    with Pool("echo", engine="sim", gpus="0,1,2,3", tensor_parallel_size=2, data_parallel_size=4) as pool:
+        assert sorted(worker["gpus"] for worker in ready_workers(pool)) == [["0", "1"]] * 2 + [["2", "3"]] * 2
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"gpus": [0], "tensor_parallel_size": 2}, "needs 2 GPUs"),
+        ({"gpus": [0, 0]}, "twice"),
+        ({"gpus": 2}, "list of GPUs"),
+        ({"workers": "many"}, "workers"),
+        ({"step_sm": 1}, "step_sm"),
+        ({"step_ms": "fast"}, "step_ms"),
+    ],
+)
+def test_a_wrong_setting_is_named_and_leaves_nothing_running(options, cause):
+    before = psutil.Process().children()
+    with pytest.raises(UsageError, match=cause):
+        Pool("echo", engine="sim", **options)
+    assert psutil.Process().children() == before

@@ -1,0 +1,167 @@
+import csv
+import json
+import os
+import pty
+import subprocess
+import sys
+
+import pytest
+from tests.support import SIM, read_rows, wait_until, write_rows
+
+from promptmill.cli.engine_options import split_words
+from promptmill.files import Row
+from promptmill.protocol.bodies import read_body
+from promptmill.run.requests import Recipe
+
+
+def test_each_row_gets_its_answer_or_its_error_in_its_own_place(shell):
+    rows = [
+        {"prompt": "one two three", "id": "007"},
+        {"messages": [{"role": "user", "content": "a chat"}]},
+        {"prompt_token_ids": [4, 5, 6], "max_tokens": 1},
+        {"prompt": ""},
+        {"prompt": "a", "sampling_params": {"seed": 2**64}},
+        {"prompt": "fine", "note": "\ud800"},
+        {"prompt": "\ud800"},
+        {"prompt": "x " * 200_000},
+        None,
+    ]
+    write_rows(shell.folder / "in.jsonl", rows)
+    done = shell.run("run", "in.jsonl", "-o", "out.jsonl", *SIM, "--max-tokens", 2, status=3)
+    out = read_rows(shell.folder / "out.jsonl")
+    assert out[0] == {
+        "index": 0,
+        "input": rows[0],
+        "text": "one two",
+        "finish_reason": "length",
+        "prompt_tokens": 3,
+        "output_tokens": 2,
+        "error": None,
+    }
+    assert all(list(row) == list(out[0]) for row in out)
+    assert [row["input"] for row in out[:-1]] == rows[:-1]
+    assert [row["text"] for row in out] == ["one two", "a chat", "4", None, None, "fine", None, None, None]
+    assert out[3]["error"] == {"code": "invalid_request", "message": "line 4: the prompt is empty"}
+    assert out[4]["error"]["message"].startswith("line 5: seed")
+    assert "200,000 tokens" in out[7]["error"]["message"]
+    assert out[8]["error"]["message"].startswith("line 9: ")
+    assert "4 rows done, 5 failed, 2 cut off by length" in done.stderr
+    assert done.stdout == ""
+
+
+def test_a_pipe_gets_json_lines_and_progress_lines(shell):
+    done = shell.run("run", "--prompt", "a b c", "--prompt", "d", *SIM, "--progress-interval", 0.1)
+    assert [row["text"] for row in read_rows(done.stdout)] == ["a b c", "d"]
+    last = [json.loads(line) for line in done.stderr.splitlines() if line.startswith("{")][-1]
+    assert last.pop("seconds") > 0
+    assert last == {
+        "type": "queue_progress",
+        "completed": 2,
+        "queued": 2,
+        "unfinished": 0,
+        "completed_response_tokens": 4,
+        "unfinished_response_tokens": 0,
+        "generated_response_tokens": 4,
+    }
+    assert not list(shell.temporary.iterdir()) and not list(shell.folder.iterdir())
+
+
+def test_a_terminal_gets_a_bar_and_readable_pairs(shell):
+    ours, theirs = pty.openpty()
+    command = [sys.executable, "-m", "promptmill", "run", "--prompt", "hello \x1b[2J there", *SIM, "--step-ms", "200"]
+    with subprocess.Popen(command, stdout=theirs, stderr=theirs, env=shell.env | {"TERM": "xterm"}) as process:
+        os.close(theirs)
+        screen = b""
+        with open(ours, "rb", buffering=0) as terminal, pytest.raises(OSError):
+            while True:
+                screen += terminal.read(4096)
+    assert process.returncode == 0
+    assert b"1/1" in screen and b"tokens/s" in screen and b"queue_progress" not in screen
+    assert rb"output: hello \x1b[2J there" in screen
+
+
+def test_standard_input_is_an_input(shell):
+    done = shell.run("run", "-", *SIM, input="first line\nsecond line\n")
+    assert [row["text"] for row in read_rows(done.stdout)] == ["first line", "second line"]
+
+
+def test_a_late_row_that_needs_more_keys_gives_them_to_every_row(shell):
+    write_rows(shell.folder / "in.jsonl", [{"prompt": "a"}] * 3000 + [{"prompt": "b", "sampling_params": {"n": 2}}])
+    shell.run("run", "in.jsonl", "-o", "out.jsonl", *SIM, "--step-ms", 0)
+    out = read_rows(shell.folder / "out.jsonl")
+    assert (out[0]["completions"], len(out[-1]["completions"]), len(out)) == (None, 2, 3001)
+
+
+def test_a_folder_gets_a_file_for_each_input(shell):
+    write_rows(shell.folder / "a.jsonl", ["one", "two"])
+    (shell.folder / "b.csv").write_text("id,prompt\n007,three\n")
+    shell.run("run", "a.jsonl", "b.csv", "-o", "out/", *SIM)
+    assert [row["text"] for row in read_rows(shell.folder / "out/a.jsonl")] == ["one", "two"]
+    [row] = csv.DictReader((shell.folder / "out/b.csv").read_text().splitlines())
+    assert (row["index"], row["input.id"], row["text"]) == ("2", "007", "three")
+
+
+def test_a_dry_run_shows_prompts_and_faults_without_a_model(shell):
+    write_rows(shell.folder / "in.jsonl", [{"q": "sky"}, {"q": "sea", "max_tokens": 0}, [1]])
+    shown = shell.run("run", "in.jsonl", "--template", "Why is the {q} blue?", "--dry-run", status=3).stdout
+    assert "Why is the sky blue?" in shown
+    assert "would fail: line 2: max_tokens" in shown and "would fail: line 3" in shown
+    assert shown.endswith("3 rows, of which 2 would fail\n")
+
+
+def test_other_workers_may_join_a_run(shell):
+    worker = shell.start("worker", "--broker", "file:address", *SIM)
+    run = ["run", "--prompt", "a b", "--model", "echo", "--workers", 0, "--bind", "tcp://127.0.0.1:*"]
+    assert read_rows(shell.run(*run, "--address-file", "address").stdout)[0]["text"] == "a b"
+    wait_until(lambda: "Waiting for the broker" in worker.stderr or "Working for" in worker.stderr)
+
+
+def test_a_seed_gives_each_row_its_own():
+    def seed(job_seed, index, retries=0):
+        row = Row(index, "in.jsonl", 1, {}, {"prompt": "same"}, {})
+        return read_body(Recipe(seed=job_seed).request(row, openai_batch=False, retries=retries).body).seed
+
+    seeds = [seed(1, 0), seed(1, 1), seed(2, 0), seed(1, 0, retries=1), seed(2**70, 0)]
+    assert len(set(seeds)) == 5 and seed(1, 0) == seeds[0]
+    assert all(0 <= each < 2**63 for each in seeds)
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["in.jsonl", "-o", "in.jsonl"], "is also an input"),
+        (["in.jsonl", "-o", "missing/out.jsonl"], "does not exist"),
+        (["in.jsonl", "-o", "/proc/out.jsonl"], "cannot write"),
+        (["in.jsonl", "-o", "theirs.jsonl"], "--overwrite"),
+        (["absent.jsonl"], "absent.jsonl"),
+        ([], "--prompt"),
+        (["in.jsonl", "--max-token", "5"], "Did you mean --max-tokens"),
+        (["in.jsonl", "--frobnicate"], "--frobnicate"),
+        (["in.jsonl", "--max-tokens", "0"], "max_tokens"),
+        (["in.jsonl", "--param", "tpo_k=1"], "tpo_k"),
+        (["in.jsonl", "--bind", "tcp://0.0.0.0:5557"], "--insecure"),
+        (["in.jsonl", "--broker", "tcp://127.0.0.1:1"], "own engines"),
+    ],
+)
+def test_wrong_usage_is_refused_before_anything_starts(shell, words, cause):
+    write_rows(shell.folder / "in.jsonl", ["a"])
+    (shell.folder / "theirs.jsonl").write_text("precious")
+    assert cause in shell.run("run", *words, *SIM, status=2).stderr
+    assert sorted(path.name for path in shell.folder.iterdir()) == ["in.jsonl", "theirs.jsonl"]
+    assert (shell.folder / "theirs.jsonl").read_text() == "precious"
+
+
+@pytest.mark.parametrize(
+    ("line", "inputs"),
+    [
+        ("a.jsonl --dtype half b.csv", ["a.jsonl", "b.csv"]),
+        ("--enforce-eager a.jsonl", ["a.jsonl"]),
+        ("--enforce_eager .", ["."]),
+        ("--aggregate-engine-logging a.jsonl", ["a.jsonl"]),
+        ("--dtype=half -", ["-"]),
+        ("--tokenizer . --max-model-len -1 a.txt", ["a.txt"]),
+        ("--chat-template t.txt --cudagraph-capture-sizes 1 2 4 data/*.csv", ["data/*.csv"]),
+    ],
+)
+def test_inputs_are_told_from_the_engines_options(line, inputs):
+    assert split_words(line.split()) == (inputs, [word for word in line.split() if word not in inputs])

@@ -1,0 +1,39 @@
+import ctypes
+import os
+
+import pytest
+from tests.support import Shell, descendants, wait_until
+
+from promptmill import Pool
+
+os.environ |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+os.environ.pop("PROMPTMILL_BROKER", None)
+
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+@pytest.fixture(scope="module", autouse=True)
+def no_process_is_left():
+    # Orphans become our children, so none can slip out of sight.
+    assert ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0
+    before = descendants()
+    yield
+    try:
+        wait_until(lambda: descendants() <= before, timeout_s=10)
+    finally:
+        for process in descendants() - before:
+            print("left behind:", process.cmdline())
+            process.kill()
+
+
+@pytest.fixture
+def shell(tmp_path):
+    with Shell(tmp_path) as shell:
+        yield shell
+
+
+@pytest.fixture(scope="module")
+def pool():
+    """Two simulated workers, a millisecond a step."""
+    with Pool("echo", engine="sim", workers=2, step_ms=1, max_model_len=20_000) as pool:
+        yield pool

@@ -1,0 +1,120 @@
+"""Real processes for tests, and waiting for conditions."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# In float32 a request's tokens do not depend on its batch, so they can be compared exactly.
+EXACT = {"dtype": "float32", "enforce_eager": True, "max_model_len": 1024}
+EXACT_FLAGS = ["--dtype", "float32", "--enforce-eager", "--max-model-len", "1024"]
+SIM = ["--model", "echo", "--engine", "sim"]
+ROOT = Path(__file__).parent.parent
+
+
+def wait_until(condition, timeout_s=30):
+    deadline = time.monotonic() + timeout_s
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.01)
+    return value
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def descendants(pid=None):
+    return set(filter(is_alive, psutil.Process(pid).children(recursive=True)))
+
+
+def ready_workers(client):
+    return [worker for worker in client.status()["workers"] if worker["state"] == "ready"]
+
+
+def texts(outputs):
+    return [output.outputs[0].text for output in outputs]
+
+
+def sentences(count, words=5):
+    return [" ".join(f"r{row}w{word}" for word in range(words)) for row in range(count)]
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def read_rows(text):
+    return [json.loads(line) for line in (text.read_text() if isinstance(text, Path) else text).splitlines()]
+
+
+class Running:
+    """A `promptmill` command in the background."""
+
+    def __init__(self, command, folder, env):
+        self._errors = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        self.process = subprocess.Popen(command, cwd=folder, env=env, stderr=self._errors, stdin=subprocess.DEVNULL)
+        self.pid = self.process.pid
+
+    @property
+    def stderr(self):
+        return Path(self._errors.name).read_text()
+
+    def completed(self):
+        """By its last progress line."""
+        lines = [line for line in self.stderr.splitlines() if line.startswith('{"type"') and line.endswith("}")]
+        assert lines or self.process.poll() is None, self.stderr
+        return json.loads(lines[-1])["completed"] if lines else 0
+
+    def stop(self, signal, timeout_s=60):
+        self.process.send_signal(signal)
+        return self.process.wait(timeout_s)
+
+    def close(self):
+        self.process.kill()
+        self.process.wait()
+        self._errors.close()
+
+
+class Shell(contextlib.ExitStack):
+    """Runs commands in a folder, with a temporary folder of their own."""
+
+    def __init__(self, folder):
+        super().__init__()
+        self.folder = folder
+        self.temporary = Path(self.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
+        self.env = os.environ | {"TMPDIR": str(self.temporary)}
+
+    def run(self, *words, status=0, **options):
+        return self.python("-m", "promptmill", *words, status=status, **options)
+
+    def python(self, *words, status=0, **options):
+        command = [sys.executable, *map(str, words)]
+        done = subprocess.run(command, cwd=self.folder, env=self.env, capture_output=True, text=True, **options)
+        assert done.returncode == status, done.stderr
+        assert "Traceback" not in done.stderr
+        return done
+
+    def start(self, *words):
+        running = Running([sys.executable, "-m", "promptmill", *map(str, words)], self.folder, self.env)
+        self.callback(running.close)
+        return running
+
+    def start_listening(self, command, *words, bind="tcp://127.0.0.1:*"):
+        """`serve` or `broker`, with its address."""
+        file = self.folder / "address"
+        file.unlink(missing_ok=True)
+        running = self.start(command, "--bind", bind, "--address-file", file, *words)
+        wait_until(lambda: file.exists() or running.process.poll() is not None)
+        assert file.exists(), running.stderr
+        return running, file.read_text().strip()
