@@ -1,4 +1,4 @@
-"""The scale benchmarks that run in virtual time give the same figures on any machine, so they can guard the scheduler."""
+"""The scale benchmarks in virtual time give the same figures on any machine, so they can guard the scheduler."""
 
 from benchmarks.scale.fixed_split import fixed_split
 from benchmarks.scale.virtual_pool import run_job, virtual_pool
