@@ -11,6 +11,8 @@ from promptmill.protocol import messages as m
 from promptmill.protocol.bodies import error_output
 
 from . import status
+from .asking import Asking
+from .control import Controls
 from .fleet import Fleet
 from .live import LiveJobs
 from .peers import Peers
@@ -30,6 +32,8 @@ class Broker:
         self.fleet = Fleet(store)
         self.live = LiveJobs(self.fleet, self._peers)
         self.stored = StoredJobs(store, self.fleet, self._peers)
+        self.controls = Controls(store, self.fleet, self._peers)
+        self._asking = Asking(self.fleet, self._peers)
         self._workers: dict[bytes, Worker] = {}
         self._dispatch_from = now + ROLL_CALL_S if self.fleet.models else now
         self._pulse_at = now
@@ -54,6 +58,8 @@ class Broker:
         self._peers.end(peer)
         if worker := self._workers.pop(peer, None):
             self._scheduler(worker).drop_worker(worker, now, vanished=vanished)
+            self.controls.worker_left(worker)
+            self._asking.worker_left(worker)
         else:
             self.live.keep_only(peer, [])
             self.stored.forget_calls(peer)
@@ -65,6 +71,8 @@ class Broker:
             self._pulse_at = now + limits.HEARTBEAT_S
             self._pulse(now)
         if now >= self._dispatch_from:
+            self.controls.advance()
+            self._asking.advance()
             for scheduler in list(self.fleet.schedulers.values()):
                 if scheduler.hungry:
                     self.stored.top_up(scheduler, now)
@@ -79,6 +87,7 @@ class Broker:
     def _hello(self, peer: bytes, hello: m.WorkerHello | m.ClientHello, now: float) -> None:
         if earlier := self._workers.pop(peer, None):
             self._scheduler(earlier).drop_worker(earlier, now, vanished=False)
+            self._asking.worker_left(earlier)
         self.stored.forget_calls(peer)
         self.live.keep_only(peer, hello.jobs if isinstance(hello, m.ClientHello) else [])
         # What was meant for the earlier session must not go out under the new one.
@@ -96,6 +105,7 @@ class Broker:
         if predecessor := scheduler.workers.get(hello.info.id):
             self.drop(predecessor.peer, now)
         self._workers[peer] = worker
+        self.controls.worker_joined(worker)
         scheduler.add_worker(worker, hello.held)
         for job_id, tickets in hello.held.items():
             if job_id in scheduler.jobs and (feeder := self.stored.feeders.get(job_id)):
@@ -106,9 +116,13 @@ class Broker:
         match message:
             case m.Report():
                 # Only now, so that the pool does not remember a model that never loaded.
-                if message.state == "ready" and worker.info.model not in self.fleet.models:
+                if message.state not in ("loading", "draining", "dead") and worker.info.model not in self.fleet.models:
                     self._add_model(worker.info.model)
-                self._scheduler(worker).report(worker, message)
+                self._scheduler(worker).report(worker, self.controls.gate(worker, message))
+            case m.Applied():
+                self.controls.applied(worker, message)
+            case m.Told():
+                self._asking.told(worker, message)
             case m.Outputs() if message.job in self.live.jobs:
                 self.live.relay(message)
             case m.Outputs() if feeder := self.stored.feeders.get(message.job):
@@ -132,6 +146,12 @@ class Broker:
                 self.live.open(peer, message)
             case m.Close():
                 self.live.close(peer, message.job)
+            case m.Abort():
+                self.live.abort(peer, message)
+            case m.ChangeState():
+                self.controls.change(peer, message)
+            case m.AskWorkers():
+                self._asking.ask(peer, message)
             case m.GetStatus():
                 self._peers.send(peer, m.Reply(message.call, self._status()))
             case m.Call():
@@ -169,6 +189,7 @@ class Broker:
             self.drop(peer, now)
         self._peers.forget_ended(now)
         self.stored.expire(now)
+        self.live.stop_those_without_their_rank(now)
         unclaimed_since, self._unclaimed_since = self._unclaimed_since, {}
         for scheduler in self.fleet.schedulers.values():
             self._take_readings(scheduler)
@@ -203,7 +224,7 @@ class Broker:
     def _status(self) -> dict[str, Any]:
         stored = [self.stored.describe(record) for record in self.stored.records.values()]
         return {
-            "models": self.fleet.models,
+            "models": [status.describe_model(name, self.controls.state_of(name)) for name in self.fleet.models],
             "workers": [status.describe_worker(worker) for worker in self._workers.values()],
             "jobs": stored + [status.describe_live(live.job, self.fleet) for live in self.live.jobs.values()],
             "broker": {"load": round(self.load, 3), "relayed_outputs": self.live.relayed},

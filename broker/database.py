@@ -16,7 +16,7 @@ _APPLICATION_ID = int.from_bytes(b"PMil")
 SCHEMA = f"""
 pragma application_id = {_APPLICATION_ID};
 pragma user_version = {FORMAT};
-create table models(name text primary key);
+create table models(name text primary key, state blob);
 create table jobs(
     number integer primary key, id text not null, name text, tenant text not null, model text not null,
     priority integer, origin text, created_at real, expires_at real, halted text, closed integer,

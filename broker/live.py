@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from promptmill.errors import JobError
 from promptmill.protocol import limits
 from promptmill.protocol import messages as m
+from promptmill.protocol.bodies import aborted_output
 from promptmill.protocol.rows import Output
 
 from .fleet import Fleet
@@ -14,6 +15,7 @@ from .suspects import KILLS_A_JOB
 
 JOBS_A_CLIENT = 65_536
 MIN_WINDOW = 4096
+RANK_WAIT_S = 5.0  # for a restarted worker to say hello again
 
 
 @dataclass
@@ -21,6 +23,7 @@ class LiveJob:
     job: Job
     client: bytes
     kills: int = 0
+    rank_seen_at: float | None = None
 
 
 class LiveJobs:
@@ -44,7 +47,7 @@ class LiveJobs:
         except JobError as error:
             self._peers.send(client, m.Stopped(message.job, error.code, error.message))
             return
-        job = Job(message.job, model, message.priority, route=message.route)
+        job = Job(message.job, model, message.priority, route=message.route, rank=message.rank)
         self.jobs[job.id] = LiveJob(job, client)
         self._by_client.setdefault(client, {})[job.id] = job
         self._fleet.add_job(job)
@@ -60,6 +63,20 @@ class LiveJobs:
         # With slack, since after a reconnect it may still hold requests that the client has had outputs for.
         if job.size_bytes > 3 * limits.WINDOW_BYTES or len(job.entries) > 2 * limits.WINDOW_ROWS:
             self._stop(job, "overloaded", "the client sent more than the broker's window")
+
+    def abort(self, client: bytes, abort: m.Abort) -> None:
+        if job := self._by_client.get(client, {}).get(abort.job):
+            waiting = self._fleet.of(job).abort(job, abort.tickets)
+            self._peers.send(client, m.Outputs(job.id, [aborted_output(ticket) for ticket in waiting]))
+            self._fleet.of(job).finish(job, waiting)
+
+    def stop_those_without_their_rank(self, now: float) -> None:
+        for live in [live for live in self.jobs.values() if live.job.rank is not None]:
+            ranks = sorted(w.info.rank for w in self._fleet.of(live.job).workers.values() if not w.info.side)
+            if live.rank_seen_at is None or live.job.rank in ranks:
+                live.rank_seen_at = now
+            elif now - live.rank_seen_at > RANK_WAIT_S:
+                self._stop(live.job, "unknown_rank", f"no worker has rank {live.job.rank}; there are {ranks[:64]}")
 
     def close(self, client: bytes, job_id: str) -> None:
         if job := self._by_client.get(client, {}).pop(job_id, None):

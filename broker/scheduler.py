@@ -109,6 +109,18 @@ class Scheduler:
         for worker, held in holders.items():
             self._tell(worker, m.Release(job.id, held))
 
+    def give_back(self, job: Job, worker: Worker, tickets: list[int]) -> None:
+        """The worker cut these short, and they must run again."""
+        self._requeue(job, self._recall(worker, {job.id: tickets}).get(job, []))
+        self._tell(worker, m.Release(job.id, tickets))
+
+    def abort(self, job: Job, tickets: list[int]) -> list[int]:
+        """Tell those who run these to stop. Returns the tickets that were still waiting."""
+        holders = self.leases.of_job(job.id)
+        for worker in dict.fromkeys(holders[ticket] for ticket in tickets if ticket in holders):
+            self._tell(worker, m.Abort(job.id, [ticket for ticket in tickets if holders.get(ticket) is worker]))
+        return [ticket for ticket in tickets if ticket in job.entries and ticket not in holders]
+
     def drop_job(self, job_id: str) -> None:
         if job := self.jobs.pop(job_id, None):
             self._waiting.pop(job, None)
@@ -200,6 +212,8 @@ class Scheduler:
         # An even share keeps the first worker with room from taking all of a small job, or of a tail.
         share = -(-outstanding // max(1, self.ready[False] + with_sides * self.ready[True]))
         workers = [w for w in self.hungry if (with_sides or not w.info.side)]
+        if job.rank is not None:
+            workers, share = [w for w in workers if w.info.rank == job.rank], outstanding
         workers = sorted((w for w in workers if w.info.id != self.inquiry.examiner), key=lambda w: w.active)
         # A cached prefix is worth a little imbalance.
         turns = [(w, share + share // 4 + 1, False) for w in workers if w.info.id in job.backlog.lanes]
@@ -211,7 +225,7 @@ class Scheduler:
             count = min(unused, min(most, worker.limit) - worker.active)
             if job.concurrency:
                 count = min(count, job.concurrency - len(self.leases.of_worker(worker).get(job.id, ())))
-            steal = fresh and not (job.upstream and worker.active)
+            steal = fresh and (job.rank is not None or not (job.upstream and worker.active))
             room_bytes = limits.WINDOW_BYTES - worker.active_bytes
             entries = job.backlog.take(worker.info.id, count, room_bytes, fresh=fresh, steal=steal)
             self._assign(worker, job, entries)

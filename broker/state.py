@@ -14,6 +14,7 @@ class Worker:
     peer: bytes
     info: WorkerInfo
     state: WorkerState = "loading"
+    error: str | None = None  # why it could not take on the pool's state
     limit: int = 0
     # Requests that went into its engine, and that have left it, in this session.
     sent: int = 0
@@ -21,6 +22,10 @@ class Worker:
     left: int = 0
     left_bytes: int = 0
     heartbeat: Heartbeat = field(default_factory=lambda: Heartbeat(0, 0.0, {}))
+
+    @property
+    def has_engine(self) -> bool:
+        return self.state not in ("loading", "dead")
 
     @property
     def active(self) -> int:
@@ -40,6 +45,7 @@ class Job:
     priority: int = 0
     tenant: str = ""
     route: Route | None = None
+    rank: int | None = None  # the only worker that may run it
 
     entries: dict[int, Entry] = field(default_factory=dict)  # by ticket: waiting, suspected or leased
     size_bytes: int = 0

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from promptmill.protocol.messages import PoolState
+
 from .fleet import Fleet
 from .scheduler import Scheduler
 from .state import Job, Worker
@@ -27,10 +29,21 @@ def what_limits(job: Job, scheduler: Scheduler, broker_load: float) -> str | Non
     return "input" if starved and job.expects_more else "engines"
 
 
+def describe_model(name: str, state: PoolState) -> dict[str, Any]:
+    return {
+        "name": name,
+        "paused": state.paused,
+        "sleeping": state.sleep_level is not None,
+        "weight_version": state.weights.version,
+        "loras": {name: adapter.number for name, adapter in state.adapters.items()},
+    }
+
+
 def describe_worker(worker: Worker) -> dict[str, Any]:
     return {
         **vars(worker.info),
         "state": worker.state,
+        "error": worker.error,
         "requests": worker.active,
         "running": worker.heartbeat.running,
         "cache_usage": worker.heartbeat.cache_usage,
@@ -89,5 +102,7 @@ def _in_motion(job: Job, fleet: Fleet) -> dict[str, Any]:
         "limited_by": job.limited_by,
     }
     if not scheduler.ready[False]:
-        motion |= {"state": "waiting", "waiting_for": f"a worker with {job.model or 'any model'}"}
+        resting = any(worker.state in ("paused", "asleep") for worker in scheduler.workers.values())
+        reason = "the pool to resume" if resting else f"a worker with {job.model or 'any model'}"
+        motion |= {"state": "waiting", "waiting_for": reason}
     return motion

@@ -96,7 +96,13 @@ class Store:
         return [name for (name,) in self._db.execute("select name from models order by rowid")]
 
     def add_model(self, name: str) -> None:
-        self._db.execute("insert or ignore into models values(?)", (name,))
+        self._db.execute("insert or ignore into models values(?, null)", (name,))
+
+    def states(self) -> dict[str, bytes]:
+        return dict(self._db.execute("select name, state from models where state is not null"))
+
+    def save_state(self, model: str, state: bytes) -> None:
+        self._db.execute("update models set state = ? where name = ?", (state, model))
 
     # Requests
 

@@ -5,7 +5,7 @@ from typing import Any
 from promptmill.errors import JobError
 from promptmill.protocol import limits
 from promptmill.protocol import messages as m
-from promptmill.protocol.rows import Output
+from promptmill.protocol.rows import ABORTED, Output
 
 from . import reading
 from .backlog import LOOKAHEAD, Backlog
@@ -166,6 +166,10 @@ class StoredJobs:
             feeder.top_up(wanted, _READ_AHEAD_ROWS // len(feeders), size_bytes, now)
 
     def finish(self, job: Job, outputs: list[Output], sender: Worker | None = None) -> None:
+        # Text that a pause or a sleep cut short is never a row's output.
+        if sender and (aborted := [output.ticket for output in outputs if output.outcome == ABORTED]):
+            self._fleet.of(job).give_back(job, sender, aborted)
+            outputs = [output for output in outputs if output.outcome != ABORTED]
         self.feeders[job.id].keep(outputs)
         self._fleet.of(job).finish(job, [output.ticket for output in outputs], sender)
         self._update(self.records[job.id])

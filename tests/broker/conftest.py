@@ -1,6 +1,7 @@
 import contextlib
 
 import pytest
+
 from tests.broker.rig import Rig
 
 

@@ -76,6 +76,6 @@ def test_a_second_broker_is_refused_and_leaves_the_first_unharmed(folder):
         with pytest.raises(StateError, match="in use by another broker"):
             start_broker(folder)
         assert contents(folder) == before
-        first.execute("insert into models values('another')")
+        first.execute("insert into models values('another', null)")
         first.commit()
     assert start_broker(folder).fleet.models == ["model", "another"]

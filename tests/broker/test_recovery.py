@@ -1,11 +1,11 @@
 import pytest
-from tests.broker.rig import prompts, rows, text_of
 
 from promptmill.broker.core import ROLL_CALL_S
 from promptmill.client.ledger import ABANDONED_CALLS
 from promptmill.errors import JobError
 from promptmill.protocol import limits
 from promptmill.protocol import messages as m
+from tests.broker.rig import prompts, rows, text_of
 
 
 def test_a_restarted_broker_reruns_nothing_that_workers_hold(rig, client):

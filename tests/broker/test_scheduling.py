@@ -3,11 +3,11 @@ from collections import Counter
 from itertools import groupby
 
 import pytest
-from tests.broker.rig import prompts
 
 from promptmill.broker import sides
 from promptmill.protocol import messages as m
 from promptmill.protocol.prefix import prefix_key
+from tests.broker.rig import prompts
 
 both_kinds = pytest.mark.parametrize("kind", ["generate", "submit"])
 

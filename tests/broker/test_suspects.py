@@ -1,10 +1,10 @@
 import pytest
-from tests.broker.rig import prompts, text_of
 
 from promptmill.broker.core import ROLL_CALL_S
 from promptmill.broker.scheduler import LOSSES_A_STRIKE, SCENE_WAIT_S
 from promptmill.errors import JobError
 from promptmill.protocol import messages as m
+from tests.broker.rig import prompts, text_of
 
 
 def run_until_idle(worker, end="die"):

@@ -10,9 +10,8 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["promptmill.protocol"]):
-    from tests.protocol.samples import SAMPLES
-
     from promptmill.protocol.codec import ProtocolError, decode, encode
+    from tests.protocol.samples import SAMPLES
 
 
 @atheris.instrument_func

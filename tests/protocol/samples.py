@@ -41,4 +41,11 @@ SAMPLES = [
     m.TrimJob(JOB, 5),
     m.CancelJob(JOB),
     m.DeleteJob(JOB),
+    m.Abort(JOB, [3]),
+    m.SetState(m.PoolState("id", True, 2, ("weights",), m.Weights("/w", "v2"), {"a": m.Adapter(1, "/a", "id")}), 0),
+    m.Applied("id", None),
+    m.Ask(1, "tokenize", b"arguments"),
+    m.Told(1, b"value", None),
+    m.ChangeState("model", "wake", tags=["weights"]),
+    m.AskWorkers("model", "tokenize", b"arguments", 0),
 ]

@@ -37,6 +37,8 @@ def instances(kind, job_ids=any_job_id):
         return _bounded(arguments[0], [bound for field in arguments[1:] for bound in field.metadata])
     if origin is Annotated:
         return instances(arguments[0], job_ids)
+    if Ellipsis in arguments:
+        return st.lists(instances(arguments[0]), max_size=2).map(tuple)
     inner = [instances(argument, job_ids) for argument in arguments]
     if origin in (types.UnionType, typing.Union):
         return st.one_of(inner)

@@ -1,21 +1,24 @@
 """Whatever one peer says, the broker carries on, and the others' jobs come out right."""
 
 import contextlib
+import dataclasses
 import uuid
 
 import msgpack
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tests.broker.rig import Rig, prompts, text_of
-from tests.protocol.strategies import instances, seeded
-from tests.simulation.invariants import check_broker
 
+from promptmill.broker.core import Broker
 from promptmill.broker.scheduler import SCENE_WAIT_S
+from promptmill.broker.store import Store
 from promptmill.errors import JobError
 from promptmill.protocol import limits
 from promptmill.protocol import messages as m
 from promptmill.protocol.codec import VERSION, decode, encode
+from tests.broker.rig import Rig, prompts, text_of
+from tests.protocol.strategies import instances, seeded
+from tests.simulation.invariants import check_broker
 
 OWN_STORED, OWN_LIVE, UNKNOWN, THEIR_STORED, THEIR_LIVE = (digit * 32 for digit in "12345")
 OPENINGS = {
@@ -34,6 +37,8 @@ def absurd(kind):
     job_ids = [OWN_STORED, OWN_LIVE, UNKNOWN]
     if kind is not m.Outputs:
         job_ids += [THEIR_LIVE] if issubclass(kind, m.JobCall) else [THEIR_LIVE, THEIR_STORED]
+    if kind is m.ChangeState:  # and a pause is meant to stop the others
+        return instances(kind).filter(lambda change: change.model not in (None, "", "model") or change.action == "none")
     return instances(kind, st.sampled_from(job_ids))
 
 
@@ -93,12 +98,27 @@ def test_a_series_of_absurd_messages_harms_no_one_else(role, kinds, data):
         say(rig, OPENINGS[role] + messages)
 
 
+@seeded(50)
+@given(changes=st.lists(instances(m.ChangeState), min_size=1, max_size=8))
+def test_any_series_of_controls_is_answered_and_stored(changes):
+    rig = Rig()
+    with contextlib.closing(rig.database):
+        rig.worker("gone")
+        rig.broker.drop(next(iter(rig.broker._workers)), rig.now)
+        client = rig.client()
+        for change in changes:
+            with contextlib.suppress(JobError):
+                client.call(dataclasses.replace(change, model="model"))
+        restarted = Broker(Store(rig.database), rig.now)
+        assert restarted.controls.state_of("model") == rig.broker.controls.state_of("model")
+
+
 def test_a_worker_without_a_model_is_refused():
     with others_at_work() as rig:
         hello = m.WorkerHello(m.WorkerInfo("odd", "host", 1, model=""), {}, 0, 0)
         assert "model" in refusal(rig, encode(hello, 1, 0))
         rig.inbox.append((b"odd", encode(m.Report("ready", 1, 0, 0), 1, 1)))
-        assert rig.client().call(m.GetStatus())["models"] == ["model"]
+        assert rig.broker.fleet.models == ["model"]
 
 
 def test_a_live_job_cannot_take_the_id_of_a_stored_job_that_is_at_rest():

@@ -3,11 +3,11 @@ import contextlib
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tests.protocol.strategies import seeded, values
 
 from promptmill.errors import RequestError
 from promptmill.protocol import limits
 from promptmill.protocol.bodies import Body, error_body, pack, read_body, unpack
+from tests.protocol.strategies import seeded, values
 
 GOOD = {"prompt": "Hello", "messages": [{"role": "user", "content": "Hello"}], "params": pack({}), "seed": 1}
 

@@ -4,12 +4,12 @@ import msgpack
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tests.protocol.samples import JOB, SAMPLES
-from tests.protocol.strategies import instances, seeded, values
 
 from promptmill.protocol import limits
 from promptmill.protocol import messages as m
 from promptmill.protocol.codec import VERSION, ProtocolError, VersionError, decode, encode
+from tests.protocol.samples import JOB, SAMPLES
+from tests.protocol.strategies import instances, seeded, values
 
 
 def decode_or_refuse(frame):

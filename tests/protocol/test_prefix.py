@@ -3,10 +3,10 @@ from itertools import groupby
 
 from hypothesis import given
 from hypothesis import strategies as st
-from tests.protocol.strategies import seeded
 
 from promptmill.protocol import limits
 from promptmill.protocol.prefix import BLOCK, ancestors, prefix_key, shared_blocks
+from tests.protocol.strategies import seeded
 
 texts = st.builds(lambda seed, size: random.Random(seed).randbytes(size), st.integers(), st.integers(0, 5000))
 keys = st.lists(st.sampled_from([b"\0\0", b"\0\1", b"\1\0", b"\x80\0"]), max_size=6)

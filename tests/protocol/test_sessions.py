@@ -1,13 +1,13 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tests.protocol.strategies import seeded
 
 from promptmill.broker.peers import Peers
 from promptmill.protocol import limits
 from promptmill.protocol import messages as m
 from promptmill.protocol.codec import ProtocolError, decode, encode
 from promptmill.protocol.link import Dialler
+from tests.protocol.strategies import seeded
 
 PEER = b"peer"
 # Which frames arrive, and in what order: any may be lost, repeated or late.

@@ -1,4 +1,5 @@
 import pytest
+
 from tests.simulation.world import World, simulate
 
 

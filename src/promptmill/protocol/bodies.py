@@ -9,7 +9,7 @@ from promptmill.errors import RequestError
 
 from . import limits
 from .codec import explain
-from .rows import FAILED, Output
+from .rows import ABORTED, FAILED, Output
 
 
 class Body(BaseModel):
@@ -17,9 +17,17 @@ class Body(BaseModel):
 
     model_config = ConfigDict(strict=True, extra="forbid", defer_build=True)
 
+    task: str = "generate"  # or "score", "http", "encode", or one of vLLM's pooling tasks
     prompt: str | None = None
-    prompt_token_ids: list[Annotated[int, Field(ge=0)]] | None = None
-    messages: list[dict[str, Any]] | None = None
+    prompt_token_ids: Annotated[list[Annotated[int, Field(ge=0)]], Field(fail_fast=True)] | None = None
+    messages: Annotated[list[dict[str, Any]], Field(fail_fast=True)] | None = None
+    query: str | None = None
+    document: str | None = None
+    url: str | None = None  # with `http_body`, a request to OpenAI's API
+    http_body: str | None = None
+    multi_modal_data: dict[str, Any] | None = None
+    lora: Annotated[tuple[str, str], Field(strict=False)] | None = None  # a name and a path
+    trace_headers: dict[str, str] | None = None
     chat: dict[str, Any] | None = None  # the options of `LLM.chat`
     tokenization: dict[str, Any] | None = None
     cache_salt: str | None = None
@@ -29,6 +37,7 @@ class Body(BaseModel):
     seed: Annotated[int, Field(ge=0, lt=2**63)] | None = None  # for parameters that have none
     echo: bool = True  # return the prompt and its token ids
     fail_on_length: bool = False
+    stream: bool = False
 
 
 Logprobs = list[dict[int, tuple[float, int | None, str | None]] | None]  # logprob, rank, token
@@ -41,13 +50,28 @@ class Completion(TypedDict):
     stop_reason: NotRequired[int | str | None]
     cumulative_logprob: NotRequired[float | None]
     logprobs: NotRequired[Logprobs]
+    length: NotRequired[int]  # in a part that a reader gets: the tokens of the whole sample so far
+    index: NotRequired[int]  # in a delta, which holds only the samples that moved
+    # Where the engine has a parser for them. `content` is the text without the other two.
+    reasoning: NotRequired[str | None]
+    tool_calls: NotRequired[list[dict[str, Any]]]
+    content: NotRequired[str | None]
 
 
 class Answer(TypedDict, total=False):
-    """An output's body. It has `error`, as a code and a message, or else `outputs`."""
+    """An output's body. It has `error`, as a code and a message, or else `outputs`, `data` or `response`."""
 
     error: tuple[str, str]
     outputs: list[Completion]
+    data: tuple[list[int], bytes]  # a shape, and little-endian float32
+    task: str  # which `data` is the result of
+    response: tuple[int, str]  # an HTTP status and body; in a delta, the next part of a streamed one
+    output_tokens: int  # of a response
+    aborted: bool
+    weights: str  # their version, unless it is the default
+    earlier_weights: list[tuple[str, dict[int, int]]]  # a version, and each sample's length when it was replaced
+    lora: str  # the adapter's name and version
+    attempt: str  # of a streamed request
     prompt: str | None
     prompt_token_ids: list[int]
     prompt_logprobs: Logprobs
@@ -72,12 +96,13 @@ def read_body(packed: bytes) -> Body:
         raise RequestError(explain(error)) from None
     except (ValueError, TypeError):
         raise RequestError("the request is not readable") from None
-    given = [value for value in (body.prompt_token_ids, body.messages, body.prompt) if value is not None]
+    prompts = (body.http_body, body.query and body.document, body.prompt_token_ids, body.messages, body.prompt)
+    given = [value for value in prompts if value is not None]
     if not given:
         raise RequestError("the request needs a prompt, messages or prompt_token_ids")
     if not given[0]:
         raise RequestError("the prompt is empty")
-    check_nesting([body.messages, body.chat])
+    check_nesting([body.messages, body.chat, body.multi_modal_data])
     return body
 
 
@@ -96,6 +121,15 @@ def error_body(code: str, message: str, worker: str | None = None) -> bytes:
     if worker:
         answer["worker"] = worker
     return pack(answer)
+
+
+def aborted_answer() -> Answer:
+    """For a request that has no tokens yet."""
+    return Answer(outputs=[Completion(text="", token_ids=[], finish_reason="abort")], aborted=True)
+
+
+def aborted_output(ticket: int) -> Output:
+    return Output(ticket, ABORTED, 0, 0, 0, pack(aborted_answer()))
 
 
 def error_output(ticket: int, code: str, message: str, worker: str | None = None) -> Output:

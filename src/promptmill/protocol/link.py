@@ -54,6 +54,10 @@ class Dialler:
         self._session = Session(id=0, heard_at=0.0)
         self.is_open = False
 
+    @property
+    def session_id(self) -> int:
+        return self._session.id
+
     def send(self, message: Message) -> None:
         """Outside a session this drops the message, which the next greeting makes up for."""
         if self.is_open:

@@ -10,14 +10,15 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from . import limits
-from .rows import Blob, Count, Output, Request, Row
+from .rows import Blob, Count, Delta, Output, Request, Row
 
 JobId = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
 Name = Annotated[str, Field(min_length=1, max_length=limits.NAME_CHARS)]
 Text = Annotated[str, Field(max_length=4096)]
 Priority = Annotated[int, Field(gt=-(2**63), lt=2**63)]
 Seconds = Annotated[float, Field(gt=0, lt=1e12)]
-WorkerState = Literal["loading", "ready", "draining", "dead"]
+WorkerState = Literal["loading", "ready", "updating", "paused", "asleep", "failed", "draining", "dead"]
+PauseMode = Literal["abort", "wait", "keep"]
 
 
 class Message:
@@ -30,6 +31,35 @@ class Route:
 
     address: Text
     token: Text
+
+
+@dataclass(frozen=True)
+class Adapter:
+    number: Count  # the caller's own id for it, which engines never see
+    path: Text
+    added: Text  # the id of the state that added it
+
+
+@dataclass(frozen=True)
+class Weights:
+    path: Text | None = None  # None is the model as a worker first loads it
+    version: Text = "default"
+    added: Text = ""
+
+
+@dataclass(frozen=True)
+class PoolState:
+    """What every engine of one model should be like. A worker gets work only while it has this `id`."""
+
+    id: Text = ""
+    paused: bool = False
+    sleep_level: Literal[0, 1, 2] | None = None
+    awake: tuple[Text, ...] = ()  # the parts that have been woken, while the rest sleeps
+    weights: Weights = Weights()
+    adapters: dict[Name, Adapter] = field(default_factory=dict)
+    # How to get here from the state before.
+    mode: PauseMode = "wait"
+    clear_cache: bool = False
 
 
 # Between the broker and anyone
@@ -54,6 +84,15 @@ class Outputs(Message):
     job: JobId
     outputs: list[Output]
     token: Text = ""
+    deltas: list[Delta] = field(default_factory=list)  # they come before `outputs`
+
+
+@dataclass
+class Abort(Message):
+    """From a client, and on to a worker: finish these with the tokens that they have."""
+
+    job: JobId
+    tickets: list[Count]
 
 
 # From a worker
@@ -67,6 +106,8 @@ class WorkerInfo:
     model: Text
     gpus: list[Text] = field(default_factory=list)
     side: bool = False  # it has a small cache, and only helps out with short answers
+    rank: Count = 0  # the one that it would like, until the broker has given it one
+    capacity: Count | None = None  # how many workers its supervisor could run in all; None is any number
 
 
 @dataclass
@@ -85,6 +126,20 @@ class Report(Message):
     limit: Count
     left: Count  # counted from the start of the session
     left_bytes: Count
+    state_id: Text = ""
+
+
+@dataclass
+class Applied(Message):
+    state_id: Text
+    error: Text | None
+
+
+@dataclass
+class Told(Message):
+    ask: Count
+    value: Blob
+    error: Text | None
 
 
 @dataclass
@@ -132,6 +187,19 @@ class Forget(Message):
 
 
 @dataclass
+class SetState(Message):
+    state: PoolState
+    rank: Count
+
+
+@dataclass
+class Ask(Message):
+    ask: Count
+    method: Name
+    arguments: Blob
+
+
+@dataclass
 class WorkerPulse(Message):
     done: bool  # the pool has had jobs for this model, and none is unfinished
 
@@ -155,6 +223,7 @@ class Open(Message):
     model: Text | None
     priority: Priority
     route: Route | None
+    rank: Count | None = None  # only the worker with this rank may run it
 
 
 @dataclass
@@ -210,6 +279,35 @@ class Call(Message):
 @dataclass
 class GetStatus(Call):
     pass
+
+
+@dataclass
+class ModelCall(Call):
+    model: Text | None
+
+
+@dataclass
+class ChangeState(ModelCall):
+    """Answered with the model's state, once its workers have taken it on."""
+
+    action: Literal["none", "pause", "resume", "sleep", "wake", "reload", "add_adapter", "remove_adapter"]
+    mode: PauseMode = "wait"
+    clear_cache: bool = False
+    level: Literal[0, 1, 2] = 1
+    tags: list[Literal["weights", "kv_cache", "scheduling"]] | None = None
+    name: Name = "default"  # of an adapter, or of a version of the weights
+    path: Text = ""
+    number: Count = 0
+
+
+@dataclass
+class AskWorkers(ModelCall):
+    """Answered with the packed value of each worker that was asked, in order of rank."""
+
+    method: Name
+    arguments: Annotated[Blob, Field(max_length=limits.REQUEST_BYTES)]
+    worker: Name | Count | None = None  # an id or a rank
+    any_one: bool = False
 
 
 @dataclass
@@ -294,11 +392,12 @@ class DeleteJob(JobCall):
 
 
 ALL: tuple[type[Message], ...] = (
-    *(Reset, Refused, Outputs, Bye),
-    *(WorkerHello, Report, Heartbeat, Died),
-    *(Assign, Release, Forget, WorkerPulse),
+    *(Reset, Refused, Outputs, Abort, Bye),
+    *(WorkerHello, Report, Heartbeat, Died, Applied, Told),
+    *(Assign, Release, Forget, SetState, Ask, WorkerPulse),
     *(ClientHello, Ping, Open, Feed, Close),
     *(ClientPulse, Stopped, Reply),
+    *(ChangeState, AskWorkers),
     *(GetStatus, OpenJob, FindJob, GetJob, AddRows, CloseJob, ReadRows),
     *(ListFailed, RetryRows, TrimJob, CancelJob, DeleteJob),
 )

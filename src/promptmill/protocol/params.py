@@ -1,6 +1,7 @@
 """Sampling parameters: vLLM's fields, checked without vLLM."""
 
 from collections.abc import Container, Mapping
+from enum import Enum
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, Strict, ValidationError
@@ -48,6 +49,26 @@ class Params(BaseModel):
         return {**values, **cls(**ours).given()}
 
 
+class RequestOutputKind(Enum):
+    """What each output of `AsyncClient.generate` holds."""
+
+    CUMULATIVE = 0
+    DELTA = 1
+    FINAL_ONLY = 2
+
+
+class PoolingParams(Params):
+    """As `vllm.PoolingParams`."""
+
+    task: str | None = None
+    use_activation: bool | None = None
+    dimensions: Annotated[int, Field(ge=1, lt=2**31)] | None = None
+    step_tag_id: _TokenId | None = None
+    returned_token_ids: _TokenIds | None = None
+    skip_reading_prefix_cache: bool | None = None
+    extra_kwargs: dict[str, Any] | None = None
+
+
 class SamplingParams(Params):
     """As `vllm.SamplingParams`, except that `max_tokens` is None: the answer runs to its end."""
 
@@ -73,7 +94,7 @@ class SamplingParams(Params):
     skip_special_tokens: bool = True
     spaces_between_special_tokens: bool = True
     include_stop_str_in_output: bool = False
-    output_kind: Any = None
+    output_kind: Any = RequestOutputKind.CUMULATIVE
     structured_outputs: Any = None
     # JSON has only text for keys.
     logit_bias: dict[Annotated[_TokenId, Strict(False)], float] | None = None

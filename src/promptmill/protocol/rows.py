@@ -16,8 +16,8 @@ Key = Annotated[bytes, Field(max_length=256, strict=True)]
 INDEX_BITS = 32
 INDEX_MASK = 2**INDEX_BITS - 1
 
-OK, CUT, FAILED = range(3)
-Outcome = Annotated[int, Field(ge=OK, le=FAILED, strict=True)]
+OK, CUT, FAILED, ABORTED = range(4)  # CUT is by length
+Outcome = Annotated[int, Field(ge=OK, le=ABORTED, strict=True)]
 
 
 class Request(NamedTuple):
@@ -40,6 +40,14 @@ class Output(NamedTuple):
     body: Annotated[Blob, Field(max_length=limits.OUTPUT_BYTES)]
 
 
+class Delta(NamedTuple):
+    """A streamed request's newest tokens. One may be lost, since the output repeats them all."""
+
+    ticket: Count
+    number: Count  # from 0, within one attempt
+    body: Annotated[Blob, Field(max_length=limits.OUTPUT_BYTES)]
+
+
 class Row(NamedTuple):
     """A request on its way into a stored job, which gives it its index."""
 
@@ -51,7 +59,7 @@ class Row(NamedTuple):
     failed: bool = False
 
 
-def body_size(item: Request | Output) -> int:
+def body_size(item: Request | Output | Delta) -> int:
     return len(item.body)
 
 
