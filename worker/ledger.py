@@ -3,6 +3,7 @@
 One rule: push each output to its job's record, and hold it until the broker says that it has arrived.
 """
 
+import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import count, takewhile
@@ -13,7 +14,7 @@ from promptmill.protocol import limits
 from promptmill.protocol import messages as m
 from promptmill.protocol.bodies import Answer, Body, error_output, pack, read_body
 from promptmill.protocol.link import Dialler
-from promptmill.protocol.rows import CUT, OK, Output, body_size
+from promptmill.protocol.rows import ABORTED, CUT, FAILED, OK, Delta, Output, body_size
 
 RESEND_S = 3.0
 _LONGEST_RESEND_S = 24.0
@@ -23,6 +24,8 @@ class Runner(Protocol):
     def add(self, requests: Sequence[tuple[int, Body]]) -> None: ...
 
     def drop(self, request_ids: Sequence[int]) -> None: ...
+
+    def abort(self, request_ids: Sequence[int]) -> None: ...
 
 
 class Direct(Protocol):
@@ -49,6 +52,7 @@ class _Job:
     unsent: dict[int, Output] = field(default_factory=dict)
     sent: dict[int, tuple[Output, float]] = field(default_factory=dict)  # with the time, oldest first
     resend_s: float = RESEND_S
+    deltas: list[Delta] = field(default_factory=list)
 
 
 class Ledger:
@@ -57,12 +61,15 @@ class Ledger:
         self.link = Dialler(transmit, self._greet)
         self.runner: Runner | None = None
         self.state: m.WorkerState = "loading"
+        self.state_id = ""
         self.pool_is_done = False
         self.runs: dict[int, _Run] = {}
         self.active_bytes = self.held_bytes = 0
         self.finished_count = 0
         self._jobs: dict[str, _Job] = {}
         self._ids = count()
+        self._life = uuid.uuid4().hex[:8]  # tells this process's attempts from those of any other
+        self._deltas_sent: dict[int, int] = {}  # by the engine's id, for streamed requests
         self._left = self._left_bytes = 0
         self._reported: m.Report | None = None
 
@@ -78,11 +85,23 @@ class Ledger:
                 self._release(message.job, message.tickets)
             case m.Forget() if job := self._jobs.get(message.job):
                 self._release(message.job, [*job.running, *job.unsent, *job.sent])
+            case m.Abort() if self.runner and (job := self._jobs.get(message.job)):
+                self.runner.abort([job.running[ticket] for ticket in message.tickets if ticket in job.running])
+            case m.SetState():
+                self._info.rank = message.rank
             case m.WorkerPulse():
                 self.pool_is_done = message.done
         return message
 
+    def progressed(self, request_id: int, delta: Answer) -> None:
+        if run := self.runs.get(request_id):
+            number = self._deltas_sent[request_id] = self._deltas_sent.get(request_id, -1) + 1
+            delta["attempt"], delta["worker"] = f"{self._life}-{request_id}", self._info.id
+            self._jobs[run.job].deltas.append(Delta(run.ticket, number, pack(delta)))
+
     def finished(self, request_id: int, answer: Answer) -> None:
+        if request_id in self._deltas_sent:
+            answer["attempt"] = f"{self._life}-{request_id}"
         if run := self._leave(request_id):
             self._hold(self._jobs[run.job], to_output(run.ticket, answer, self._info.id, run.fail_on_length))
 
@@ -90,12 +109,12 @@ class Ledger:
         """Offer credit for `limit` requests in all, and send the outputs that are due."""
         if self.state != "ready" or self.held_bytes > limits.WINDOW_BYTES:
             limit = 0
-        report = m.Report(self.state, limit, self._left, self._left_bytes)
+        report = m.Report(self.state, limit, self._left, self._left_bytes, self.state_id)
         if report != self._reported:
             self._reported = report
             self.link.send(report)
         for job_id, job in self._jobs.items():
-            if job.unsent:
+            if job.deltas or job.unsent:
                 self._push(job_id, job, now)
 
     def heartbeat(self, running: int, cache_usage: float, generated: dict[int, int], now: float) -> None:
@@ -151,6 +170,7 @@ class Ledger:
     def _leave(self, request_id: int) -> _Run | None:
         if run := self.runs.pop(request_id, None):
             del self._jobs[run.job].running[run.ticket]
+            self._deltas_sent.pop(request_id, None)
             self.active_bytes -= run.size_bytes
             self.finished_count += 1
             self._left += 1
@@ -180,17 +200,23 @@ class Ledger:
             del self._jobs[job_id]
 
     def _push(self, job_id: str, job: _Job, now: float) -> None:
-        for batch in limits.batches(list(job.unsent.values()), body_size):
-            if job.route is None:
-                way = "relay"
-            else:
-                way = self._direct.push(job.route, m.Outputs(job_id, batch, job.route.token), now)
-            if way == "later":
+        token = job.route.token if job.route else ""
+        for deltas in list(limits.batches(job.deltas, body_size)):
+            if not self._send(job, m.Outputs(job_id, [], token, deltas), now):
                 return
-            if way == "relay":
-                self.link.send(m.Outputs(job_id, batch))
+            del job.deltas[: len(deltas)]
+        for batch in limits.batches(list(job.unsent.values()), body_size):
+            if not self._send(job, m.Outputs(job_id, batch, token), now):
+                return
             for output in batch:
                 job.sent[output.ticket] = job.unsent.pop(output.ticket), now
+
+    def _send(self, job: _Job, outputs: m.Outputs, now: float) -> bool:
+        """False if it has to wait for a connection."""
+        way = self._direct.push(job.route, outputs, now) if job.route else "relay"
+        if way == "relay":
+            self.link.send(outputs)
+        return way != "later"
 
     def _resend(self, job_id: str, job: _Job, now: float) -> None:
         overdue = [out for out, _ in takewhile(lambda sent: now - sent[1] > job.resend_s, job.sent.values())]
@@ -206,8 +232,8 @@ class Ledger:
 def to_output(ticket: int, answer: Answer, worker: str, fail_on_length: bool) -> Output:
     if "error" in answer:
         return error_output(ticket, *answer["error"], worker)
-    tokens, cut = 0, False
-    for completion in answer["outputs"]:
+    tokens, cut = answer.get("output_tokens", 0), False
+    for completion in answer.get("outputs", ()):
         tokens += len(completion["token_ids"])
         cut |= completion["finish_reason"] == "length"
     if cut and fail_on_length:
@@ -217,4 +243,6 @@ def to_output(ticket: int, answer: Answer, worker: str, fail_on_length: bool) ->
     if len(body) > limits.OUTPUT_BYTES:
         reason = f"the output has {len(body):,} bytes, over the limit of {limits.OUTPUT_BYTES:,}"
         return error_output(ticket, "too_large", reason, worker)
-    return Output(ticket, CUT if cut else OK, answer["prompt_tokens"], answer["cached_tokens"], tokens, body)
+    refused = "response" in answer and answer["response"][0] >= 400
+    outcome = ABORTED if answer.get("aborted") else FAILED if refused else CUT if cut else OK
+    return Output(ticket, outcome, answer.get("prompt_tokens", 0), answer.get("cached_tokens", 0), tokens, body)

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import math
 import os
 import signal
 import socket
@@ -16,7 +17,7 @@ import zmq
 from promptmill.errors import PoolError
 from promptmill.protocol import limits
 from promptmill.protocol import messages as m
-from promptmill.protocol.bodies import Answer, Body, pack
+from promptmill.protocol.bodies import Answer, Body, pack, unpack
 from promptmill.protocol.codec import ProtocolError
 from promptmill.protocol.rows import body_size
 from promptmill.protocol.sockets import Line, Socket
@@ -25,6 +26,7 @@ from .credit import Credit
 from .direct import DirectSockets
 from .engines import Engine, EngineDeadError, EngineInfo, EngineSpec, make_engine
 from .ledger import Ledger
+from .steward import Steward, describe, pack_plainly
 
 _TICK_S = 0.025
 _PROBE = -1
@@ -37,6 +39,8 @@ class WorkerSpec:
     broker: str
     served_model: str
     gpus: list[str]
+    rank: int
+    capacity: int | None
     engine: EngineSpec
     stall_timeout_s: float
     drain_timeout_s: float
@@ -50,8 +54,12 @@ class Worker:
         self._direct = DirectSockets(self._context)
         self._line = Line(self._context, spec.broker, self._on_frame, self._flush_soon)
         side = spec.engine.placement.side_cache_bytes is not None
-        info = m.WorkerInfo(spec.id, socket.gethostname(), os.getpid(), spec.served_model, spec.gpus, side)
+        info = m.WorkerInfo(
+            spec.id, socket.gethostname(), os.getpid(), spec.served_model, spec.gpus, side, spec.rank, spec.capacity
+        )
         self._ledger = Ledger(info, self._line.send, self._direct)
+        self._steward = Steward(self._ledger, self._flush_soon, self._end)
+        self._asked: set[asyncio.Task[None]] = set()
         self._working: tuple[Engine, Credit] | None = None
         self._flush_is_due = False
         self._progress = (-1, 0.0)  # the engine's steps, and when they last changed or it was idle
@@ -59,7 +67,7 @@ class Worker:
         self._outcome: asyncio.Future[None] = self._loop.create_future()
 
     async def run(self) -> None:
-        self._loop.add_signal_handler(signal.SIGTERM, self._drain)
+        self._loop.add_signal_handler(signal.SIGTERM, self._drain, self._spec.drain_timeout_s)
         # A fault in a callback must end the worker, not leave it half working.
         self._loop.set_exception_handler(self._on_loop_error)
         tasks = [asyncio.create_task(work) for work in (self._keep_in_touch(), self._run_engine())]
@@ -76,23 +84,29 @@ class Worker:
             await self._leave()
 
     async def _run_engine(self) -> None:
-        engine, info = await asyncio.wrap_future(_load_in_background(self._spec.engine))
+        engine, info = await asyncio.wrap_future(_load_in_background(self._spec.engine, self._steward.wait_until_awake))
         gc.freeze()
         gc.set_threshold(50_000)
         self._working = engine, Credit(info)
         self._info = info
         # An engine that loads may still die on its first step, and no user's request should be blamed for that.
-        engine.add([(_PROBE, Body(prompt_token_ids=[1], params=pack({"max_tokens": 1}), cache_salt="probe"))])
+        task, params = ("encode", {}) if info.is_pooling else ("generate", {"max_tokens": 1})
+        engine.add([(_PROBE, Body(task=task, prompt_token_ids=[1], params=pack(params), cache_salt="probe"))])
         await engine.run(self)
 
     # What the engine calls
 
     def finished(self, request_id: int, answer: Answer) -> None:
         if request_id != _PROBE:
-            self._ledger.finished(request_id, answer)
+            self._ledger.finished(request_id, self._steward.stamped(request_id, answer))
         elif self._working and self._ledger.state == "loading":
-            self._ledger.runner, self._ledger.state = self._working[0], "ready"
+            self._ledger.runner = self._working[0]
+            self._steward.take_charge(self._working[0])
             self._tell(ready=asdict(self._info))
+        self._flush_soon()
+
+    def progressed(self, request_id: int, delta: Answer) -> None:
+        self._ledger.progressed(request_id, delta)
         self._flush_soon()
 
     def stepped(self) -> None:
@@ -106,8 +120,36 @@ class Worker:
         except ProtocolError as error:
             self._end(PoolError(error.message))
             return
-        if isinstance(message, m.Assign) and self._working and message.requests:
-            self._working[1].note_sizes(len(message.requests), sum(map(body_size, message.requests)))
+        match message:
+            case m.Assign() if self._working and message.requests:
+                self._working[1].note_sizes(len(message.requests), sum(map(body_size, message.requests)))
+            case m.SetState():
+                self._steward.want(message.state)
+            case m.Ask():
+                task = asyncio.create_task(self._answer(message))
+                self._asked.add(task)
+                task.add_done_callback(self._asked.discard)
+
+    async def _answer(self, ask: m.Ask) -> None:
+        session, value = self._ledger.link.session_id, None
+        try:
+            arguments = unpack(ask.arguments)
+            if ask.method == "grow":
+                self._tell(grow=int(arguments["workers"]))
+            elif ask.method == "retire":
+                self._tell(retire=True)
+                self._drain(float(arguments["drain_timeout"]))
+            elif ask.method == "do_log_stats" and self._working:
+                print(self._working[0].current_load(), flush=True)
+            elif self._working:
+                value = await self._working[0].ask(ask.method, arguments)
+            if ask.method == "model_info":
+                value = {"name": self._spec.served_model, **asdict(self._info)}
+            told = m.Told(ask.ask, pack_plainly(value), None)
+        except Exception as error:
+            told = m.Told(ask.ask, b"", describe(error))
+        if self._ledger.link.session_id == session:  # or else the broker has given up on it
+            self._ledger.link.send(told)
 
     def _flush_soon(self) -> None:
         """Once for each turn of the loop, so that a step's outputs travel together."""
@@ -148,17 +190,16 @@ class Worker:
         engine = self._working[0]
         load = engine.current_load()
         self._ledger.heartbeat(load.running, load.cache_usage, engine.generated(), now)
-        if load.steps != self._progress[0] or not load.sequences:
+        if load.steps != self._progress[0] or not load.sequences or self._steward.is_frozen:
             self._progress = load.steps, now
         elif now - self._progress[1] > self._spec.stall_timeout_s:
             self._end(EngineDeadError(f"the engine made no progress for {self._spec.stall_timeout_s:g} s"))
 
     # Leaving
 
-    def _drain(self) -> None:
-        if self._drain_until is None:
-            self._drain_until = time.monotonic() + self._spec.drain_timeout_s
-            self._ledger.state = "draining"
+    def _drain(self, timeout_s: float) -> None:
+        self._drain_until = min(time.monotonic() + timeout_s, self._drain_until or math.inf)
+        self._ledger.state = "draining"
 
     def _end(self, error: BaseException | None) -> None:
         if not self._outcome.done():
@@ -179,7 +220,7 @@ class Worker:
         self._context.destroy()
 
 
-def _load_in_background(spec: EngineSpec) -> Future[tuple[Engine, EngineInfo]]:
+def _load_in_background(spec: EngineSpec, wait_for_leave: Callable[[], None]) -> Future[tuple[Engine, EngineInfo]]:
     """On a thread, so that heartbeats go on."""
     future: Future[tuple[Engine, EngineInfo]] = Future()
 
@@ -189,6 +230,7 @@ def _load_in_background(spec: EngineSpec) -> Future[tuple[Engine, EngineInfo]]:
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
         try:
             engine = make_engine(spec)
+            wait_for_leave()
             future.set_result((engine, engine.load()))
         except Exception as error:
             future.set_exception(error)

@@ -42,8 +42,14 @@ class _Slot:
     child: Child | None = None
     ready_at: float | None = None
     has_run: bool = False
+    is_extra: bool = False  # `scale` asked for it, so the others go on if it cannot start
+    is_retired: bool = False
     failed_starts: int = 0
     back_off_s: float = FIRST_BACK_OFF_S
+
+    @property
+    def number(self) -> int:
+        return int(self.id.rpartition("-")[2])
 
     @property
     def is_side(self) -> bool:
@@ -56,10 +62,13 @@ class Supervisor:
         self._name = f"{socket.gethostname()[:64]}-{uuid.uuid4().hex[:4]}"
         self._count = 0
         self._slots: list[_Slot] = []
+        self._spare: list[_Slot] = []  # places that `scale` may fill
+        self._capacity: int | None = None
         self._stop_by: float | None = None
         self.info: EngineInfo | None = None  # from the first engine that is ready
         self.is_done = False  # the pool has had jobs, and has none left
         self.connected = False
+        self.is_retired = False  # `scale` has taken away its last worker
         settings.check_can_start()
         self._plan(settings.gpu_groups())
 
@@ -115,6 +124,32 @@ class Supervisor:
                 first.followers = others
                 for slot in others:
                     slot.start_at = None
+        # Engines on a GPU have divided its memory, so no more fit there later.
+        if groups[0]:
+            self._spare = [self._new_slot(gpus, Placement()) for gpus in groups[workers:]]
+            self._slots = [slot for slot in self._slots if slot not in self._spare]
+            self._capacity = self._count
+
+    def _grow(self, workers: int) -> None:
+        for _ in range(min(workers, 1024)):
+            if self._spare:
+                self._slots.append(slot := self._spare.pop(0))
+                slot.start_at, slot.is_retired, slot.has_run = 0.0, False, False
+            elif self._capacity is None:
+                slot = self._new_slot([], Placement(sharers=len(self._slots) + 1))
+            else:
+                return
+            slot.is_extra = True
+
+    def _retire(self, slot: _Slot) -> None:
+        """It is draining. Its side workers go with it."""
+        slot.is_retired = True
+        for side in [other for other in self._slots if other.is_side and other.gpus == slot.gpus]:
+            side.is_retired = True
+            if side.child:
+                side.child.send_signal(signal.SIGTERM)
+            else:
+                self._slots.remove(side)
 
     def _new_slot(self, gpus: list[str], placement: Placement) -> _Slot:
         self._slots.append(_Slot(f"{self._name}-{self._count}", gpus, placement))
@@ -122,7 +157,7 @@ class Supervisor:
         return self._slots[-1]
 
     def _log_of(self, slot: _Slot) -> Path:
-        return self._logs / f"worker-{slot.id.rpartition('-')[2]}.log"
+        return self._logs / f"worker-{slot.number}.log"
 
     def _start(self, slot: _Slot) -> None:
         settings = self._settings
@@ -132,6 +167,8 @@ class Supervisor:
             self._broker,
             settings.served_model,
             slot.gpus,
+            slot.number,
+            self._capacity,
             engine,
             settings.stall_timeout,
             settings.drain_timeout,
@@ -147,6 +184,10 @@ class Supervisor:
         for report in child.reports():
             if "ready" in report:
                 self._on_ready(slot, EngineInfo(**report["ready"]), now)
+            elif "grow" in report:
+                self._grow(report["grow"])
+            elif "retire" in report:
+                self._retire(slot)
             elif "connected" in report:
                 self.connected, self.is_done = report["connected"], report["pool_is_done"]
         frozen = slot.ready_at is not None and now - child.heard_at > self._settings.stall_timeout + _FROZEN_MARGIN_S
@@ -154,7 +195,9 @@ class Supervisor:
             return
         slot.child = None
         child.end()
-        if self._stop_by is None:
+        if slot.is_retired:
+            self._set_aside(slot)
+        elif self._stop_by is None:
             fate = "froze" if status is None else describe_exit(status)
             self._on_exit(slot, child.failure or PoolError(f"its process {fate}"), status, now)
 
@@ -170,6 +213,7 @@ class Supervisor:
                 each.placement = Placement(slot.placement.sharers, cache_blocks=info.cache_blocks)
             for follower in slot.followers:
                 follower.start_at = now
+            slot.followers = []
         for _ in range(info.sides):
             self._new_slot(slot.gpus, Placement(side_cache_bytes=info.side_cache_bytes))
 
@@ -186,10 +230,16 @@ class Supervisor:
         slot.start_at = now + slot.back_off_s
         slot.back_off_s = min(2 * slot.back_off_s, LONGEST_BACK_OFF_S)
 
-    def _give_up(self, slot: _Slot, error: PromptmillError) -> None:
+    def _set_aside(self, slot: _Slot) -> None:
         self._slots.remove(slot)
+        if not slot.is_side:
+            self._spare = sorted([slot, *self._spare], key=lambda spare: spare.number)
+        self.is_retired = not self._slots
+
+    def _give_up(self, slot: _Slot, error: PromptmillError) -> None:
+        self._set_aside(slot)
         others_run = any(other.has_run and not other.is_side for other in self._slots)
-        if slot.is_side or (slot.has_run and others_run):
+        if slot.is_side or ((slot.has_run or slot.is_extra) and others_run):
             log.warning("Going on without worker %s, which could not start: %s", slot.id, error.message)
         elif error.code == "usage":
             raise error

@@ -44,6 +44,9 @@ class EngineInfo:
     max_num_batched_tokens: int
     has_chat_template: bool
     default_sampling_params: dict[str, Any]
+    is_pooling: bool = False
+    tokenizer: str | None = None
+    tokenizer_revision: str | None = None
     cache_blocks: int | None = None
     sides: int = 0
     side_cache_bytes: int | None = None
@@ -60,6 +63,9 @@ class Listener(Protocol):
     def finished(self, request_id: int, answer: Answer) -> None:
         """Once for each request that was not dropped. A bad request has an answer with an error."""
 
+    def progressed(self, request_id: int, delta: Answer) -> None:
+        """A streamed request's new tokens. Its answer still has them all."""
+
     def stepped(self) -> None: ...
 
 
@@ -72,12 +78,44 @@ class Engine(Protocol):
 
     def add(self, requests: Sequence[tuple[int, Body]]) -> None: ...
 
-    def drop(self, request_ids: Sequence[int]) -> None: ...
+    def drop(self, request_ids: Sequence[int]) -> None:
+        """Stop these, and say nothing more of them."""
+
+    def abort(self, request_ids: Sequence[int]) -> None:
+        """Finish these soon, with the tokens that they have."""
 
     def current_load(self) -> Load: ...
 
     def generated(self) -> dict[int, int]:
         """The tokens that each unfinished request has so far."""
+
+    def sample_lengths(self) -> dict[int, dict[int, int]]:
+        """The same, for each unfinished sample of each request that has started."""
+
+    # Controls. Each raises an exception with the cause, and leaves the engine alive.
+
+    async def pause(self, *, clear_cache: bool) -> None:
+        """Freeze whatever is running."""
+
+    async def resume(self) -> None: ...
+
+    async def sleep(self, level: int) -> None: ...
+
+    async def wake(self, tags: list[str]) -> None:
+        """It stays paused."""
+
+    async def check_weights(self, path: str) -> None:
+        """Find the faults that can be found without touching the weights in use."""
+
+    async def load_weights(self, path: str | None) -> None:
+        """None is the model as it was first loaded. Nothing that the old weights computed stays cached."""
+
+    async def add_adapter(self, name: str, path: str) -> None: ...
+
+    async def remove_adapter(self, name: str) -> None: ...
+
+    async def ask(self, method: str, arguments: dict[str, Any]) -> Any:
+        """A call that leaves no state behind for a later worker to take on, such as `tokenize`."""
 
 
 def make_engine(spec: EngineSpec) -> Engine:

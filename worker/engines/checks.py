@@ -1,25 +1,38 @@
 """Checks that every engine makes, in the same words, before a request can harm it."""
 
-from collections.abc import Container, Iterable
+import hashlib
+import re
+from collections.abc import Collection, Container
+from pathlib import Path
 from typing import Any
 
 from promptmill.errors import RequestError, UsageError
 from promptmill.protocol.bodies import check_nesting, unpack
-from promptmill.protocol.params import SamplingParams
+from promptmill.protocol.params import Params, SamplingParams
 
-_TOKEN_ID_FIELDS = ("logit_bias", "stop_token_ids", "allowed_token_ids", "logprob_token_ids")
+_TOKEN_ID_FIELDS = ("logit_bias", "stop_token_ids", "allowed_token_ids", "logprob_token_ids", "returned_token_ids")
+_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 _CONSTRAINTS = ("json", "regex", "choice", "grammar", "structural_tag")
 
 
-def read_params(packed: bytes, vocab_size: int, also_known: Container[str] = ()) -> dict[str, Any]:
+def read_params(
+    packed: bytes, vocab_size: int, also_known: Container[str] = (), kind: type[Params] = SamplingParams
+) -> dict[str, Any]:
     try:
         values = unpack(packed)
         check_nesting([values])
-        params = SamplingParams.check(values, also_known)
-    except UsageError as error:
-        raise RequestError(error.message) from None
+        return check_params(values, vocab_size, also_known, kind)
     except (ValueError, TypeError, AttributeError):
         raise RequestError("the parameters are not a mapping from names to values") from None
+
+
+def check_params(
+    values: dict[str, Any], vocab_size: int, also_known: Container[str], kind: type[Params]
+) -> dict[str, Any]:
+    try:
+        params = kind.check(values, also_known)
+    except UsageError as error:
+        raise RequestError(error.message) from None
     for name in _TOKEN_ID_FIELDS:
         check_token_ids(name, params.get(name) or (), vocab_size)
     structured = params.get("structured_outputs") or {}
@@ -31,9 +44,21 @@ def read_params(packed: bytes, vocab_size: int, also_known: Container[str] = ())
     return params
 
 
-def check_token_ids(name: str, ids: Iterable[int], vocab_size: int) -> None:
-    if (largest := max(ids, default=0)) >= vocab_size:
-        raise RequestError(f"{name}: token id {largest} is outside the vocabulary of {vocab_size:,}")
+def check_token_ids(name: str, ids: Collection[int], vocab_size: int) -> None:
+    if not (worst := min(ids, default=0)) >= 0 or (worst := max(ids, default=0)) >= vocab_size:
+        raise RequestError(f"{name}: token id {worst} is outside the vocabulary of {vocab_size:,}")
+
+
+def adapter_version(name: str, path: str) -> str:
+    """Its name, with a mark that changes when its files do. Cached prefixes belong to one version."""
+    try:
+        files = sorted(file for file in Path(path).iterdir() if file.name.startswith("adapter_"))
+        state = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+    except (OSError, ValueError):
+        if not _HUB_NAME.fullmatch(path):
+            raise RequestError(f"lora_request: there is no adapter folder {path}") from None
+        state = []
+    return f"{name}@{hashlib.sha256(repr((path, state)).encode()).hexdigest()[:12]}"
 
 
 def room_after(prompt_tokens: int, max_model_len: int) -> int:

@@ -6,16 +6,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import cycle, islice
+from pathlib import Path
 from typing import Any, NoReturn
 from zlib import crc32
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from promptmill.errors import RequestError, UsageError
+from promptmill.errors import PoolError, RequestError, UsageError
 from promptmill.protocol.bodies import Answer, Body, Completion
 from promptmill.protocol.codec import explain
 
 from . import EngineDeadError, EngineInfo, EngineSpec, Listener, Load, checks, sim_core
+from .checks import adapter_version
 
 VOCAB_SIZE = 2**20
 
@@ -51,6 +53,7 @@ def read_options(spec: EngineSpec) -> SimOptions:
 class _Request:
     answer: Answer
     text: str
+    stream: bool
 
 
 class SimEngine:
@@ -59,9 +62,10 @@ class SimEngine:
         self._max_model_len = min(options.max_model_len, options.kv_tokens - sim_core.BLOCK_TOKENS)
         self._core = sim_core.SimCore(options.max_num_seqs, options.max_num_batched_tokens, options.kv_tokens)
         self._requests: dict[int, _Request] = {}
-        self._rejected: dict[int, Answer] = {}
+        self._ended: dict[int, Answer] = {}
         self._has_work = asyncio.Event()
         self._steps = 0
+        self._is_paused = False
 
     def load(self) -> EngineInfo:
         options = self._options
@@ -70,15 +74,16 @@ class SimEngine:
     async def run(self, listener: Listener) -> NoReturn:
         while True:
             await self._has_work.wait()
-            while self._rejected:
-                listener.finished(*self._rejected.popitem())
-            if not self._requests:
+            while self._ended:
+                listener.finished(*self._ended.popitem())
+            if not self._requests or self._is_paused:
                 self._has_work.clear()
                 continue
             cost_s = self.begin_step()
             await self._misbehave()
             await asyncio.sleep(cost_s if self._options.step_ms is None else self._options.step_ms / 1000)
-            self.end_step(listener)
+            if not self._is_paused:
+                self.end_step(listener)
 
     def begin_step(self) -> float:
         """Returns what the step costs, in seconds. With `end_step`, this drives the engine in virtual time."""
@@ -86,6 +91,9 @@ class SimEngine:
 
     def end_step(self, listener: Listener) -> None:
         self._steps += 1
+        for sequence in self._core.running:
+            if self._requests[sequence.id].stream and sequence.generated + 1 < sequence.length:
+                listener.progressed(sequence.id, self._part(sequence.id, sequence.generated, sequence.generated + 1))
         for sequence in self._core.end_step():
             answer = self._requests.pop(sequence.id).answer
             answer["cached_tokens"] = sequence.cached_tokens
@@ -97,14 +105,25 @@ class SimEngine:
             try:
                 self._add(request_id, body)
             except RequestError as error:
-                self._rejected[request_id] = Answer(error=(error.code, error.message))
+                self._ended[request_id] = Answer(error=(error.code, error.message))
         self._has_work.set()
 
     def drop(self, request_ids: Sequence[int]) -> None:
         for request_id in request_ids:
             self._requests.pop(request_id, None)
-            self._rejected.pop(request_id, None)
+            self._ended.pop(request_id, None)
         self._core.drop(set(request_ids))
+
+    def abort(self, request_ids: Sequence[int]) -> None:
+        generated = self.generated()
+        answers = {each: self._part(each, 0, generated.get(each, 0)) for each in request_ids if each in self._requests}
+        self.drop(list(answers))
+        for answer in answers.values():
+            answer["aborted"] = True
+            for sample in answer["outputs"]:
+                sample["finish_reason"] = "abort"
+        self._ended |= answers
+        self._has_work.set()
 
     def current_load(self) -> Load:
         cache = self._core.cache
@@ -113,7 +132,71 @@ class SimEngine:
     def generated(self) -> dict[int, int]:
         return {sequence.id: sequence.generated for sequence in self._core.running}
 
+    def sample_lengths(self) -> dict[int, dict[int, int]]:
+        return {
+            request_id: dict.fromkeys(range(len(self._requests[request_id].answer["outputs"])), tokens)
+            for request_id, tokens in self.generated().items()
+        }
+
+    async def pause(self, *, clear_cache: bool) -> None:
+        self._is_paused = True
+        if clear_cache:
+            self._core.cache.clear()
+
+    async def resume(self) -> None:
+        self._is_paused = False
+        self._has_work.set()
+
+    async def sleep(self, level: int) -> None:
+        self._core.cache.clear()
+
+    async def wake(self, tags: list[str]) -> None:
+        """It has no memory to take back."""
+
+    async def check_weights(self, path: str) -> None:
+        if not Path(path).exists():
+            raise PoolError(f"there are no weights at {path}")
+
+    async def load_weights(self, path: str | None) -> None:
+        self._core.cache.clear()
+
+    async def add_adapter(self, name: str, path: str) -> None:
+        adapter_version(name, path)
+
+    async def remove_adapter(self, name: str) -> None:
+        """An adapter changes nothing but the cache's keys."""
+
+    async def ask(self, method: str, arguments: dict[str, Any]) -> Any:
+        match method:
+            case "tokenize":
+                return token_ids(arguments["text"].split())
+            case "detokenize":
+                return " ".join(map(str, arguments["token_ids"]))
+            case "get_supported_tasks":
+                return ["generate"]
+            case "reset_prefix_cache":
+                self._core.cache.clear()
+                return not self._core.running
+            case "collective_rpc":
+                raise PoolError(f"the simulated engine has no method {arguments['method']!r}")
+        return None
+
+    def _part(self, request_id: int, start: int, end: int) -> Answer:
+        """The answer with only these of its words."""
+        answer = self._requests[request_id].answer.copy()
+        whole = answer["outputs"][0]
+        text = " " * bool(start) + " ".join(whole["text"].split(" ")[start:end])
+        part = Completion(text=text, token_ids=whole["token_ids"][start:end], finish_reason=None)
+        if "logprobs" in whole:
+            part["logprobs"] = whole["logprobs"][start:end]
+        answer["outputs"] = [part | {"index": index} for index in range(len(answer["outputs"]))]
+        if start:
+            answer = Answer(outputs=answer["outputs"])
+        return answer
+
     def _add(self, request_id: int, body: Body) -> None:
+        if body.task != "generate":
+            raise RequestError(f"the simulated engine only generates, and has no task {body.task!r}", "unsupported")
         params = _read_params(body.params)
         if body.prompt_token_ids is not None:
             checks.check_token_ids("prompt_token_ids", body.prompt_token_ids, VOCAB_SIZE)
@@ -127,10 +210,13 @@ class SimEngine:
         room = checks.room_after(len(prompt), self._max_model_len)
         completion = _complete(said, said_ids, min(params.get("max_tokens") or room, room), params)
         answer = Answer(outputs=[completion] * params.get("n", 1), prompt_tokens=len(prompt))
+        if body.lora:
+            answer["lora"] = adapter_version(*body.lora)
         if body.echo:
             answer["prompt"], answer["prompt_token_ids"] = text, prompt
-        self._requests[request_id] = _Request(answer, text or "")
-        self._core.add(sim_core.Sequence(request_id, prompt, len(completion["token_ids"]), body.cache_salt or ""))
+        self._requests[request_id] = _Request(answer, text or "", body.stream)
+        salt = (body.cache_salt or "") + answer.get("lora", "")
+        self._core.add(sim_core.Sequence(request_id, prompt, len(completion["token_ids"]), salt))
 
     async def _misbehave(self) -> None:
         if self._is_running(self._options.crash_on):

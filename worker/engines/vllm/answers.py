@@ -6,6 +6,7 @@ from promptmill.protocol.bodies import Answer, Completion, Logprobs
 
 
 def to_answer(output: Any, *, echo: bool) -> Answer:
+    """From a whole output, or from a delta."""
     if any(completion.finish_reason == "error" for completion in output.outputs):
         return Answer(error=("engine_error", "the engine could not run this request; the worker's log says why"))
     answer = Answer(
@@ -13,15 +14,19 @@ def to_answer(output: Any, *, echo: bool) -> Answer:
         prompt_tokens=len(output.prompt_token_ids),
         cached_tokens=output.num_cached_tokens or 0,
     )
+    if any(completion.finish_reason == "abort" for completion in output.outputs):
+        answer["aborted"] = True
     if echo:
         answer["prompt"], answer["prompt_token_ids"] = output.prompt, output.prompt_token_ids
-    if output.prompt_logprobs is not None:
+    if output.prompt_logprobs:
         answer["prompt_logprobs"] = _logprobs(output.prompt_logprobs)
     return answer
 
 
 def _completion(sample: Any) -> Completion:
     completion = Completion(text=sample.text, token_ids=list(sample.token_ids), finish_reason=sample.finish_reason)
+    if sample.index:
+        completion["index"] = sample.index
     if sample.stop_reason is not None:
         completion["stop_reason"] = sample.stop_reason
     if sample.logprobs is not None:

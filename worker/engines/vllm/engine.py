@@ -2,45 +2,53 @@
 
 import asyncio
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from typing import Any, NoReturn
 
-from vllm.v1.engine import exceptions
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.metrics.loggers import StatLoggerBase
 
 from promptmill.errors import PoolError, PromptmillError, RequestError
-from promptmill.protocol.bodies import Answer, Body
+from promptmill.protocol.bodies import Answer, Body, aborted_answer
+from promptmill.protocol.deltas import extend
 
 from .. import EngineDeadError, EngineInfo, EngineSpec, Listener, Load
 from . import memory, options
+from .adapters import Adapters
 from .answers import to_answer
 from .causes import Log, in_brief
+from .controls import Controls
 from .intake import Intake, Prepared, as_request_error
+from .openai import OpenAIApp
+from .pooling import Pooled
 
 _INTAKE_ROWS = 64  # prepared together; few enough that the engine soon has the first
 _WATCH_S = 0.1
 
 
-class VllmEngine:
+class VllmEngine(Controls):
     def __init__(self, spec: EngineSpec) -> None:
-        self._spec = spec
+        super().__init__(spec)
         self._log = Log(spec.log)
         self._unprepared: dict[int, Body] = {}
         self._has_input = asyncio.Event()
         self._tasks: dict[int, asyncio.Task[None]] = {}
+        self._aborting: set[asyncio.Task[None]] = set()
         self._steps = self._running = 0
         self._cache_usage = 0.0
         self._listener: Listener | None = None
 
     def load(self) -> EngineInfo:
         try:
-            config = options.engine_config(options.engine_arguments(self._spec))
+            given = options.Options(self._spec)
+            config = options.engine_config(given.engine)
             sides, side_cache_bytes = memory.fit(config, self._spec.placement)
             self._llm = self._start(config)
-            self._intake = Intake(self._llm)
+            self._intake = Intake(self._llm, given)
+            self._adapters = Adapters(self._llm)
+            self._openai = OpenAIApp(self._llm, given, self._adapters)
         except PromptmillError:
             raise
         except Exception as error:
@@ -56,6 +64,9 @@ class VllmEngine:
             max_num_batched_tokens=config.scheduler_config.max_num_batched_tokens,
             has_chat_template=self._intake.has_chat_template(),
             default_sampling_params=self._intake.default_params,
+            is_pooling=config.model_config.runner_type == "pooling",
+            tokenizer=config.model_config.tokenizer,
+            tokenizer_revision=config.model_config.tokenizer_revision,
             cache_blocks=config.cache_config.num_gpu_blocks,
             sides=sides,
             side_cache_bytes=side_cache_bytes,
@@ -84,6 +95,7 @@ class VllmEngine:
 
     async def run(self, listener: Listener) -> NoReturn:
         self._listener = listener
+        self._intake.know_tasks(await self._llm.get_supported_tasks())
         feeding = asyncio.create_task(self._feed(listener))
         while not (self._llm.errored or feeding.done()):
             await asyncio.sleep(_WATCH_S)
@@ -101,17 +113,34 @@ class VllmEngine:
             if task := self._tasks.pop(request_id, None):
                 task.cancel()
 
+    def abort(self, request_ids: Sequence[int]) -> None:
+        """vLLM ends those that it is generating for. The others have no tokens to give."""
+        generating = self.sample_lengths().keys() & request_ids
+        others = [
+            each for each in request_ids if each not in generating and (each in self._tasks or each in self._unprepared)
+        ]
+        self.drop(others)
+        assert self._listener
+        for request_id in others:
+            self._listener.finished(request_id, aborted_answer())
+        task = asyncio.create_task(self._llm.abort([str(request_id) for request_id in generating]))
+        self._aborting.add(task)
+        task.add_done_callback(self._aborting.discard)
+
     def current_load(self) -> Load:
         sequences = max(len(self._tasks), self._llm.output_processor.get_num_unfinished_requests())
         return Load(self._steps, sequences + len(self._unprepared), min(self._running, sequences), self._cache_usage)
 
     def generated(self) -> dict[int, int]:
-        tokens: dict[int, int] = {}
+        return {request_id: sum(lengths.values()) for request_id, lengths in self.sample_lengths().items()}
+
+    def sample_lengths(self) -> dict[int, dict[int, int]]:
+        lengths: dict[int, dict[int, int]] = {}
         for state in self._llm.output_processor.request_states.values():
             if state.detokenizer and state.external_req_id.isdigit():
-                request_id = int(state.external_req_id)
-                tokens[request_id] = tokens.get(request_id, 0) + state.detokenizer.num_output_tokens()
-        return tokens
+                its = lengths.setdefault(int(state.external_req_id), {})
+                its[state.request_index] = state.detokenizer.num_output_tokens()
+        return lengths
 
     def _on_step(self, stats: Any) -> None:
         self._steps += 1
@@ -127,22 +156,52 @@ class VllmEngine:
                 self._has_input.clear()
                 continue
             results = await loop.run_in_executor(thread, self._intake.prepare, list(batch.values()))
+            await self.is_running.wait()  # some versions of vLLM refuse requests during a pause
             for request_id, prepared in zip(batch, results, strict=True):
-                if (body := self._unprepared.pop(request_id, None)) is None:
-                    continue  # dropped meanwhile
-                if isinstance(prepared, RequestError):
-                    listener.finished(request_id, Answer(error=(prepared.code, prepared.message)))
-                else:
-                    self._tasks[request_id] = loop.create_task(self._generate(request_id, body, prepared, listener))
+                if (body := self._unprepared.pop(request_id, None)) is not None:  # unless it was dropped meanwhile
+                    self._tasks[request_id] = loop.create_task(self._serve(request_id, body, prepared, listener))
 
-    async def _generate(self, request_id: int, body: Body, prepared: Prepared, listener: Listener) -> None:
+    async def _serve(
+        self, request_id: int, body: Body, prepared: Prepared | Pooled | RequestError | None, listener: Listener
+    ) -> None:
+        def on_delta(delta: Answer) -> None:
+            listener.progressed(request_id, delta)
+
         try:
-            async for output in self._llm.generate(prepared.prompt, prepared.params, str(request_id)):
-                answer = to_answer(output, echo=body.echo)
+            if isinstance(prepared, RequestError):
+                raise prepared
+            lora = await self._adapters.get(*body.lora) if body.lora else None
+            if isinstance(prepared, Prepared):
+                answer = await self._generate(request_id, body, prepared, lora, on_delta)
+            elif prepared:
+                answer = await prepared.run(self._llm, f"pooled-{request_id}", lora, echo=body.echo)
+            else:
+                answer = await self._openai.answer(body, lora, on_delta)
+            if lora:
+                answer["lora"] = lora.lora_name
         except Exception as error:
-            if self._llm.errored or isinstance(error, exceptions.EngineDeadError):
-                return  # `run` is about to report it
             refusal = as_request_error(error)
             answer = Answer(error=(refusal.code, refusal.message))
-        del self._tasks[request_id]
-        listener.finished(request_id, answer)
+        # If the engine has died, this request is not at fault yet, and `run` is about to report it.
+        if not self._llm.errored and request_id in self._tasks:
+            del self._tasks[request_id]
+            listener.finished(request_id, answer)
+
+    async def _generate(
+        self, request_id: int, body: Body, prepared: Prepared, lora: Any, on_delta: Callable[[Answer], None]
+    ) -> Answer:
+        answer = Answer()
+        async for output in self._llm.generate(
+            prepared.prompt, prepared.params, str(request_id), lora_request=lora, trace_headers=body.trace_headers
+        ):
+            if not body.stream:
+                answer = to_answer(output, echo=body.echo)
+                continue
+            delta = to_answer(output, echo=body.echo and not answer)
+            extend(answer, delta)
+            if not output.finished:
+                on_delta(delta)
+        if prepared.parse:
+            for completion in answer.get("outputs", ()):
+                prepared.parse(completion)
+        return answer

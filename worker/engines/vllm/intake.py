@@ -13,9 +13,14 @@ from vllm.utils.mistral import is_mistral_tokenizer
 
 from promptmill.errors import RequestError
 from promptmill.protocol.bodies import Body
+from promptmill.protocol.media import with_media
 
 from .. import checks
 from .causes import in_brief
+from .options import Options
+from .parsers import Parse, Parsers
+from .pooling import Pooled, Pooling
+from .versions import load_chat_template
 
 _VLLM_FIELDS = {name for name in sampling.SamplingParams.__struct_fields__ if not name.startswith("_")}
 
@@ -23,10 +28,15 @@ _VLLM_FIELDS = {name for name in sampling.SamplingParams.__struct_fields__ if no
 class Prepared(NamedTuple):
     prompt: Any
     params: Any
+    parse: Parse | None = None
 
 
 class Intake:
-    def __init__(self, llm: Any) -> None:
+    def __init__(self, llm: Any, options: Options) -> None:
+        self._options = options
+        self._chat_template = load_chat_template(options.chat_template)
+        self._parsers = Parsers(llm, options)
+        self._pooling = Pooling(llm, self._chat_template)
         self._renderer, self._model = llm.renderer, llm.model_config
         self._vocab_size = self._model.get_vocab_size()
         self.default_params: dict[str, Any] = self._model.get_diff_sampling_param()
@@ -40,19 +50,20 @@ class Intake:
         # A longer text cannot fit. It is left to vLLM, which refuses it without tokenizing it.
         self._most_chars = self._model.max_model_len * tokenizer.max_chars_per_token if self._can_batch else 0
 
+    def know_tasks(self, supported_tasks: tuple[str, ...]) -> None:
+        self._pooling.supported_tasks = supported_tasks
+
     def has_chat_template(self) -> bool:
         tokenizer = self._renderer.tokenizer
-        return bool(getattr(tokenizer, "chat_template", None)) or is_mistral_tokenizer(tokenizer)
+        return bool(self._chat_template or getattr(tokenizer, "chat_template", None)) or is_mistral_tokenizer(tokenizer)
 
-    def prepare(self, bodies: Sequence[Body]) -> list[Prepared | RequestError]:
-        """Runs off the worker's loop."""
+    def prepare(self, bodies: Sequence[Body]) -> list[Prepared | Pooled | RequestError | None]:
+        """Runs off the worker's loop. An OpenAI body needs nothing here."""
         token_ids = self._tokenize(bodies)
-        prepared: list[Prepared | RequestError] = []
+        prepared: list[Prepared | Pooled | RequestError | None] = []
         for position, body in enumerate(bodies):
             try:
-                prepared.append(self._prepare(body, token_ids.get(position)))
-            except RequestError as error:
-                prepared.append(error)
+                prepared.append(None if body.task == "http" else self._prepare(body, token_ids.get(position)))
             except Exception as error:  # a chat template or a tokenizer may raise anything
                 prepared.append(as_request_error(error))
         return prepared
@@ -62,7 +73,10 @@ class Intake:
         texts = {
             position: body.prompt
             for position, body in enumerate(bodies)
-            if body.prompt and len(body.prompt) <= self._most_chars and not (body.prompt_token_ids or body.tokenization)
+            if body.task == "generate"
+            and body.prompt
+            and len(body.prompt) <= self._most_chars
+            and not (body.prompt_token_ids or body.tokenization)
         }
         if not texts:
             return {}
@@ -72,13 +86,17 @@ class Intake:
         )
         return dict(zip(texts, encoded["input_ids"], strict=True))
 
-    def _prepare(self, body: Body, token_ids: list[int] | None) -> Prepared:
-        params = self._shared_params(body.params, body.model_defaults)
-        # vLLM rewrites a structured request's constraint as it checks it.
-        params = copy.deepcopy(params) if params.structured_outputs else copy.copy(params)
+    def _prepare(self, body: Body, token_ids: list[int] | None) -> Prepared | Pooled:
         if body.prompt_token_ids is not None:
             checks.check_token_ids("prompt_token_ids", body.prompt_token_ids, self._vocab_size)
             token_ids = body.prompt_token_ids
+        if body.task != "generate":
+            return self._pooling.prepare(
+                body, self._chat_as_tokens(body) if body.messages else _prompt_of(body, token_ids)
+            )
+        params = self._shared_params(body.params, body.model_defaults)
+        # vLLM rewrites a structured request's constraint as it checks it.
+        params = copy.deepcopy(params) if params.structured_outputs else copy.copy(params)
         if token_ids is not None and not body.tokenization:
             checks.room_after(len(token_ids), self._model.max_model_len)
         prompt = self._render_chat(body) if body.messages else self._render_text(body, token_ids)
@@ -88,11 +106,12 @@ class Intake:
         params.min_tokens = min(params.min_tokens, params.max_tokens)
         if params.seed is None and body.seed is not None and params.temperature > 0:
             params.seed = body.seed
-        return Prepared(prompt, params)
+        if body.stream:
+            params.output_kind = sampling.RequestOutputKind.DELTA
+        return Prepared(prompt, params, self._parsers.for_chat(body, params) if body.messages else None)
 
     def _render_text(self, body: Body, token_ids: list[int] | None) -> Any:
-        given = {"prompt": body.prompt, "prompt_token_ids": token_ids, "cache_salt": body.cache_salt}
-        prompt = parse_model_prompt(self._model, {name: value for name, value in given.items() if value is not None})
+        prompt = parse_model_prompt(self._model, _prompt_of(body, token_ids))
         tokenize = self._renderer.default_cmpl_tok_params
         if body.tokenization:
             tokenize = tokenize.with_kwargs(**body.tokenization)
@@ -107,9 +126,11 @@ class Intake:
             "tokenize": is_mistral_tokenizer(self._renderer.tokenizer),
         }
         params = ChatParams(
-            chat_template=chat.get("chat_template"),
+            chat_template=chat.get("chat_template", self._chat_template),
             chat_template_content_format=chat.get("chat_template_content_format", "auto"),
-            chat_template_kwargs=merge_kwargs(chat.get("chat_template_kwargs"), template_options),
+            chat_template_kwargs=merge_kwargs(
+                self._options.chat_template_kwargs | (chat.get("chat_template_kwargs") or {}), template_options
+            ),
             mm_processor_kwargs=chat.get("mm_processor_kwargs"),
         )
         # The template has already written the first token, for a tokenizer that would add one.
@@ -117,7 +138,15 @@ class Intake:
         tokenize = self._renderer.default_chat_tok_params.with_kwargs(**options)
         extras = {"cache_salt": body.cache_salt, "mm_processor_kwargs": chat.get("mm_processor_kwargs")}
         extras = {name: value for name, value in extras.items() if value is not None}
-        return self._renderer.render_chat([body.messages], params, tokenize, prompt_extras=extras or None)[1][0]
+        return self._renderer.render_chat([with_media(body.messages)], params, tokenize, prompt_extras=extras or None)[
+            1
+        ][0]
+
+    def _chat_as_tokens(self, body: Body) -> dict[str, Any]:
+        rendered = self._render_chat(body)
+        if rendered["type"] != "token":
+            raise RequestError("for a pooling task, give images in multi_modal_data and not in messages", "unsupported")
+        return {"prompt_token_ids": rendered["prompt_token_ids"]}
 
     def _build_params(self, packed: bytes, model_defaults: bool) -> Any:
         values = checks.read_params(packed, self._vocab_size, _VLLM_FIELDS)
@@ -135,7 +164,20 @@ class Intake:
         return params
 
 
+def _prompt_of(body: Body, token_ids: list[int] | None) -> dict[str, Any]:
+    given = {
+        "prompt": body.prompt,
+        "prompt_token_ids": token_ids,
+        "cache_salt": body.cache_salt,
+        "multi_modal_data": with_media(body.multi_modal_data),
+        "mm_processor_kwargs": (body.chat or {}).get("mm_processor_kwargs"),
+    }
+    return {name: value for name, value in given.items() if value is not None}
+
+
 def as_request_error(error: BaseException) -> RequestError:
+    if isinstance(error, RequestError):
+        return error
     message = in_brief(error)
     too_long = "maximum context length" in message or "maximum model length" in message
     return RequestError(message, "context_length_exceeded" if too_long else None)

@@ -4,7 +4,9 @@ import dataclasses
 import difflib
 import os
 import secrets
-from collections.abc import Iterable
+from argparse import Namespace
+from collections.abc import Callable, Iterable
+from functools import cached_property
 from typing import Any, NoReturn
 
 from vllm.engine.arg_utils import AsyncEngineArgs
@@ -19,14 +21,35 @@ from .. import EngineSpec
 USAGE_CONTEXT = UsageContext.LLM_CLASS
 
 
-def engine_arguments(spec: EngineSpec) -> Any:
-    known = {field.name for field in dataclasses.fields(AsyncEngineArgs)}
-    if unknown := sorted(spec.options.keys() - known):
-        _refuse(unknown[0], known)
-    arguments = _parse(spec.arguments) if spec.arguments else {}
-    # With vLLM's fixed seed, every worker would draw the same samples.
-    arguments |= {"seed": secrets.randbits(31), **spec.options, "model": spec.model, "disable_log_stats": False}
-    return AsyncEngineArgs(**arguments)
+class Options:
+    """The engine's options, and those of the server around it, which bear on chats and OpenAI bodies."""
+
+    def __init__(self, spec: EngineSpec) -> None:
+        self._spec = spec
+        names = {field.name for field in dataclasses.fields(AsyncEngineArgs)}
+        parsed, rest = _parse(AsyncEngineArgs.add_cli_args, spec.arguments) if spec.arguments else ({}, [])
+        # The server's modules take seconds to import, so they are asked only about what the engine does not know.
+        given = vars(self.server) if rest or spec.options.keys() - names else parsed | spec.options
+        self.tool_call_parser: str | None = given.get("tool_call_parser")
+        self.chat_template: str | None = given.get("chat_template")
+        self.chat_template_kwargs: dict[str, Any] = given.get("default_chat_template_kwargs") or {}
+        # With vLLM's fixed seed, every worker would draw the same samples.
+        ours = {"model": spec.model, "seed": secrets.randbits(31), "disable_log_stats": False}
+        self.engine = AsyncEngineArgs(**{name: value for name, value in given.items() if name in names} | ours)
+
+    @cached_property
+    def server(self) -> Namespace:
+        from vllm.entrypoints.cli.serve import make_arg_parser
+
+        parsed, rest = _parse(make_arg_parser, self._spec.arguments)
+        if rest:
+            _refuse(rest[0].partition("=")[0], [f"--{name.replace('_', '-')}" for name in parsed])
+        if unknown := sorted(self._spec.options.keys() - parsed.keys()):
+            _refuse(unknown[0], parsed)
+        server = Namespace(**parsed | self._spec.options | {"model": self._spec.model})
+        server.enable_auto_tool_choice = bool(server.tool_call_parser)
+        server.api_key = None  # these requests come over no socket
+        return server
 
 
 def engine_config(arguments: Any) -> Any:
@@ -37,17 +60,19 @@ def engine_config(arguments: Any) -> Any:
     return config
 
 
-def _parse(words: list[str]) -> dict[str, Any]:
-    parser = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser(allow_abbrev=False))
+def _parse(add_arguments: Callable[[Any], Any], words: list[str]) -> tuple[dict[str, Any], list[str]]:
+    """The values, and the words that are left over."""
+    parser = add_arguments(FlexibleArgumentParser(allow_abbrev=False))
+    rest: list[str] = []
 
-    def fail(message: str) -> NoReturn:
-        if message.startswith("unrecognized arguments: "):
-            _refuse(message.split()[2].partition("=")[0], parser._option_string_actions)
-        raise UsageError(message)
+    def fail(message: str) -> None:
+        if not message.startswith("unrecognized arguments: "):
+            raise UsageError(message)
+        rest.extend(message.split()[2:])
 
+    # vLLM's own syntax, such as underscores and dotted JSON, works only through `parse_args`.
     parser.error = fail
-    parsed = vars(parser.parse_args(words))
-    return {field.name: parsed[field.name] for field in dataclasses.fields(AsyncEngineArgs) if field.name in parsed}
+    return vars(parser.parse_args(words)), rest
 
 
 def _refuse(name: str, known: Iterable[str]) -> NoReturn:

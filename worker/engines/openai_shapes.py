@@ -1,0 +1,42 @@
+"""What every engine does with an OpenAI request before it runs it, and with the response after."""
+
+import contextlib
+import json
+from typing import Any
+
+from promptmill.errors import RequestError
+from promptmill.protocol.bodies import Answer, Body, check_nesting
+from promptmill.protocol.openai import ROUTES
+
+
+def read_request(body: Body) -> dict[str, Any]:
+    if body.url not in ROUTES:
+        raise RequestError(f"url: {body.url!r:.200} is not one of {', '.join(ROUTES)}")
+    try:
+        request = json.loads(body.http_body or "")
+        json.dumps(request, ensure_ascii=False).encode()
+    except UnicodeEncodeError:
+        raise RequestError("body: it has half a character (a lone surrogate)") from None
+    except (ValueError, RecursionError) as error:
+        raise RequestError(f"body: it is not JSON ({error})") from None
+    if not isinstance(request, dict):
+        raise RequestError("body: it is not a JSON object")
+    check_nesting([request])
+    if request.get("stream") and not body.stream:
+        raise RequestError("stream: a batch cannot stream")
+    if body.seed is not None and body.url.endswith(("completions", "responses")):
+        request.setdefault("seed", body.seed)
+    return request
+
+
+def to_answer(status: int, text: str) -> Answer:
+    """With the token counts of its usage, if it has one."""
+    answer = Answer(response=(status, text))
+    last_event = text.removesuffix("data: [DONE]\n\n").rpartition("\ndata: ")[2]
+    with contextlib.suppress(ValueError, KeyError, TypeError):
+        response = json.loads(text if text.startswith("{") else last_event)
+        usage = response.get("response", response)["usage"]
+        answer["prompt_tokens"] = usage["input_tokens" if "input_tokens" in usage else "prompt_tokens"]
+        answer["output_tokens"] = usage.get("completion_tokens") or usage.get("output_tokens") or 0
+        answer["cached_tokens"] = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+    return answer

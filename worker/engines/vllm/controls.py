@@ -1,0 +1,97 @@
+"""The controls of the `Engine` protocol, on vLLM."""
+
+import asyncio
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+
+from promptmill.errors import PoolError
+
+from .. import EngineSpec
+from .adapters import Adapters
+
+_HEALTH_S = 60.0
+_WEIGHT_FILES = ("*.safetensors", "*.bin", "*.pt")
+_PASSED_ON = frozenset(
+    {
+        *("get_supported_tasks", "reset_prefix_cache", "reset_mm_cache", "collective_rpc"),
+        *("start_profile", "stop_profile", "is_tracing_enabled"),
+    }
+)
+
+
+class Controls:
+    _llm: Any
+    _adapters: Adapters
+
+    def __init__(self, spec: EngineSpec) -> None:
+        self._spec = spec
+        self.is_running = asyncio.Event()
+        self.is_running.set()
+
+    async def pause(self, *, clear_cache: bool) -> None:
+        self.is_running.clear()
+        await self._llm.pause_generation(mode="keep", clear_cache=clear_cache)
+
+    async def resume(self) -> None:
+        await self._llm.resume_generation()
+        self.is_running.set()
+
+    # Straight to the ranks. vLLM's own `wake_up` would run the requests before the weights were back.
+
+    async def sleep(self, level: int) -> None:
+        if self._llm.vllm_config.device_config.device_type != "cpu" and not self._llm.model_config.enable_sleep_mode:
+            raise PoolError("to free its memory, a pool must be started with --enable-sleep-mode")
+        await self.pause(clear_cache=True)
+        await self._llm.collective_rpc("sleep", kwargs={"level": level})
+
+    async def wake(self, tags: list[str]) -> None:
+        await self._llm.collective_rpc("wake_up", kwargs={"tags": tags})
+
+    async def check_weights(self, path: str) -> None:
+        folder = await asyncio.to_thread(_folder_of, path, None, download=True)
+        if not any(file for pattern in _WEIGHT_FILES for file in folder.glob(pattern)):
+            raise PoolError(f"there are no weights in {path}")
+
+    async def load_weights(self, path: str | None) -> None:
+        # By its folder, since vLLM forgets the revision once it has loaded other weights.
+        revision = None if path else self._llm.model_config.revision
+        folder = await asyncio.to_thread(_folder_of, path or self._spec.model, revision, download=False)
+        self._adapters.forget_all()
+        await self._llm.collective_rpc("reload_weights", kwargs={"weights_path": str(folder)})
+        await self.pause(clear_cache=True)
+
+    async def add_adapter(self, name: str, path: str) -> None:
+        await self._adapters.add(name, path)
+
+    async def remove_adapter(self, name: str) -> None:
+        await self._adapters.remove(name)
+
+    async def ask(self, method: str, arguments: dict[str, Any]) -> Any:
+        match method:
+            case "check_health":
+                # vLLM's own check passes on a core that has stopped reading.
+                try:
+                    await asyncio.wait_for(self._llm.is_sleeping(), _HEALTH_S)
+                except TimeoutError:
+                    raise PoolError(f"the engine did not answer within {_HEALTH_S:g} s") from None
+            case "tokenize":
+                encode = self._llm.get_tokenizer().encode
+                return await asyncio.to_thread(encode, arguments["text"], add_special_tokens=arguments["special"])
+            case "detokenize":
+                return await asyncio.to_thread(self._llm.get_tokenizer().decode, arguments["token_ids"])
+            case _ if method in _PASSED_ON:
+                return await getattr(self._llm, method)(**arguments)
+        return None
+
+
+def _folder_of(model: str, revision: str | None, *, download: bool) -> Path:
+    if Path(model).is_dir():
+        return Path(model)
+    if model.startswith(("/", ".")):
+        raise PoolError(f"there is no folder {model}")
+    wanted = ["*.json", "*.safetensors"]
+    if download:
+        return Path(huggingface_hub.snapshot_download(model, revision=revision, allow_patterns=wanted))
+    return Path(huggingface_hub.hf_hub_download(model, "config.json", revision=revision, local_files_only=True)).parent

@@ -1,0 +1,94 @@
+"""Embeddings, classes and scores, through the same processors as in `vllm.LLM`."""
+
+import asyncio
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import msgspec
+from vllm.pooling_params import PoolingParams as VllmPoolingParams
+
+from promptmill.errors import RequestError
+from promptmill.protocol.bodies import Answer, Body
+from promptmill.protocol.params import PoolingParams
+
+from .. import checks
+
+_VLLM_FIELDS = frozenset(VllmPoolingParams.__struct_fields__)
+
+
+@dataclass
+class Pooled:
+    task: str
+    processor: Any
+    parts: list[dict[str, Any]]  # two, for a score that compares embeddings
+
+    async def run(self, llm: Any, name: str, lora: Any, *, echo: bool) -> Answer:
+        from vllm.entrypoints.pooling.offline import OfflineOutputsContext
+
+        async def encode(number: int, part: dict[str, Any]) -> Any:
+            outputs = llm.encode(part["prompts"], part["params"], f"{name}-{number}", lora_request=lora)
+            return [output async for output in outputs][-1]
+
+        outputs = await asyncio.gather(*(encode(*numbered) for numbered in enumerate(self.parts)))
+        queries = 1 if self.task == "score" else None
+        [output] = self.processor.post_process_offline(ctx=OfflineOutputsContext(outputs=outputs, n_queries=queries))
+        # A score that compares embeddings is a bare tensor, whose `data` is itself.
+        data = output.outputs.data.float().cpu().numpy().astype("<f4")
+        answer = Answer(
+            task=self.task,
+            data=(list(data.shape), data.tobytes()),
+            prompt_tokens=len(output.prompt_token_ids),
+            cached_tokens=output.num_cached_tokens or 0,
+        )
+        if echo:
+            answer["prompt_token_ids"] = output.prompt_token_ids
+        return answer
+
+
+class Pooling:
+    def __init__(self, llm: Any, chat_template: str | None) -> None:
+        self._llm, self._chat_template = llm, chat_template
+        self.supported_tasks: tuple[str, ...] = ()
+
+    @cached_property
+    def _processors(self) -> Any:
+        from vllm.entrypoints.pooling import offline
+
+        return offline.init_pooling_io_processors(
+            supported_tasks=self.supported_tasks,
+            vllm_config=self._llm.vllm_config,
+            renderer=self._llm.renderer,
+            chat_template_config=offline.ChatTemplateConfig(chat_template=self._chat_template),
+        )
+
+    def prepare(self, body: Body, prompt: dict[str, Any]) -> Pooled:
+        from vllm.entrypoints.pooling import offline
+
+        model = self._llm.model_config
+        if model.runner_type != "pooling":
+            raise RequestError(f"this model generates; for {body.task}, start it with --runner pooling", "unsupported")
+        values = checks.read_params(body.params, model.get_vocab_size(), _VLLM_FIELDS, PoolingParams)
+        own = model.get_pooling_task(self.supported_tasks)
+        task = (values.get("task") or own) if body.task == "encode" else body.task
+        kind = offline.SCORE_TYPE_MAP.get(own) if task == "score" else task
+        if kind not in self._processors or task not in (own, "score"):
+            raise RequestError(f"this model's task is {own}, and it cannot do {task}", "unsupported")
+        processor = self._processors[kind]
+        params = VllmPoolingParams(**values | {"task": processor.pooling_task if task == "score" else task})
+        msgspec.msgpack.decode(msgspec.msgpack.encode(params), type=VllmPoolingParams)
+        common = {
+            "pooling_task": params.task,
+            "pooling_params": params,
+            "tokenization_kwargs": body.tokenization,
+            "lora_request": None,
+            "priorities": None,
+        }
+        if task == "score":
+            pair = processor.valid_inputs(body.query, body.document)
+            template = (body.chat or {}).get("chat_template")
+            context = offline.OfflineScoringInputsContext(scoring_data=pair, chat_template=template, **common)
+        else:
+            context = offline.OfflineEncodeInputsContext(prompts=[prompt], **common)
+        parts, _ = processor.get_request_factory_offline(context)
+        return Pooled(body.task, processor, [processor.render(part) for part in parts()])
