@@ -2,28 +2,32 @@
 
 import asyncio
 import uuid
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Iterator, Mapping, Sequence, Sized
+from contextlib import aclosing
 from datetime import timedelta
-from itertools import count
 from typing import Any, Self, Unpack
 
-from promptmill.errors import JobError, UsageError
+from promptmill.errors import JobError, PoolError, PromptmillError, UsageError
 from promptmill.protocol import addresses, limits
 from promptmill.protocol import messages as m
+from promptmill.protocol.bodies import Answer
+from promptmill.protocol.deltas import Reading
+from promptmill.protocol.params import PoolingParams
 from promptmill.protocol.rows import Row
 
 from .connection import Connection
-from .encoding import ParamsLike, Prompts, encode_row, is_one_prompt, pair_up, row_seed
-from .jobs import AsyncJob, stored_rows
+from .controls import Controls
+from .encoding import ParamsLike, Prompt, Prompts, is_one_prompt, rows_of, seeds_from
+from .jobs import AsyncJob
 from .live import LiveCall
-from .options import CallOptions, RequestOptions, body_fields, check_options, check_seconds, check_text
-from .outputs import RequestOutput, read_output
+from .options import CallOptions, RequestOptions, StreamOptions, check_options, check_seconds, check_text
+from .outputs import PoolingRequestOutput, RequestOutput, read_output
 from .progress import Progress
 
 _ENCODED_IN_PLACE = 16  # more prompts than this are encoded on a thread, to keep the loop free
 
 
-class AsyncClient:
+class AsyncClient(Controls):
     """Joins the pool whose broker is at `address`. Use it as `async with AsyncClient(...) as client`.
 
     `listen` is where workers push outputs: "auto", an address, or None to have the broker relay them.
@@ -48,7 +52,10 @@ class AsyncClient:
         self.model = model
         self._listen = listen if listen in ("auto", None) else addresses.check(listen or "")
         self._connect_timeout, self._seed = connect_timeout, seed
-        self._row_numbers = count()
+        self._seeds = seeds_from(seed)  # one series for all calls, so the same prompts draw new samples each time
+        self._requests: dict[LiveCall, str] = {}
+        self._tokenizers: dict[str | None, Any] = {}
+        self._trust_remote_code = False
         self._opened: Connection | None = None
 
     def __repr__(self) -> str:
@@ -70,6 +77,106 @@ class AsyncClient:
         if self._opened is None:
             self._opened = Connection(self.address, self._listen, self._connect_timeout)
         return self._opened
+
+    # vLLM's EngineClient
+
+    @property
+    def errored(self) -> bool:
+        """Whether it is closed, or has given up on the broker."""
+        return bool(self._opened and (self._opened.error or self._opened.absence))
+
+    is_stopped = errored
+
+    @property
+    def is_running(self) -> bool:
+        return not self.errored
+
+    @property
+    def dead_error(self) -> PromptmillError:
+        return (self._opened and (self._opened.error or self._opened.absence)) or PoolError("the pool has stopped")
+
+    def generate(
+        self,
+        prompt: Prompt,
+        sampling_params: ParamsLike,
+        request_id: str,
+        *,
+        prompt_text: str | None = None,
+        trace_headers: Mapping[str, str] | None = None,
+        data_parallel_rank: int | None = None,
+        **options: Unpack[StreamOptions],
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """One request's outputs as it runs: cumulative, unless `output_kind` says otherwise. Raises if it fails."""
+        check_options(options, StreamOptions)
+        own = {**options, "trace_headers": trace_headers, "prompt_text": prompt_text}
+        return self._generate(
+            prompt, sampling_params, request_id, _output_kind(sampling_params), data_parallel_rank, own
+        )
+
+    async def _generate(
+        self, prompt: Prompt, params: Any, request_id: str, kind: str, rank: int | None, options: Mapping[str, Any]
+    ) -> AsyncGenerator[RequestOutput, None]:
+        reading = Reading()
+        own = {**options, "stream": kind != "FINAL_ONLY"}
+        async with aclosing(self._one(prompt, params, request_id, rank, own)) as answers:
+            async for answer, finished in answers:
+                # A new `Reading` copies the answer, which goes on growing.
+                output = RequestOutput(0, (reading if kind == "DELTA" else Reading()).news(answer))
+                output.request_id, output.finished = request_id, finished
+                output.prompt = options.get("prompt_text") or output.prompt
+                if output.error:
+                    raise output.error
+                yield output
+
+    async def encode(
+        self,
+        prompt: Prompt,
+        pooling_params: PoolingParams | Any,
+        request_id: str,
+        *,
+        trace_headers: Mapping[str, str] | None = None,
+        data_parallel_rank: int | None = None,
+        **options: Unpack[StreamOptions],
+    ) -> AsyncGenerator[PoolingRequestOutput, None]:
+        check_options(options, StreamOptions)
+        own = {**options, "task": "encode", "trace_headers": trace_headers}
+        async with aclosing(self._one(prompt, pooling_params, request_id, data_parallel_rank, own)) as answers:
+            async for answer, _ in answers:
+                output = PoolingRequestOutput(0, answer)
+                output.request_id = request_id
+                if output.error:
+                    raise output.error
+                yield output
+
+    async def abort(self, request_id: str | Iterable[str]) -> None:
+        """These finish with the tokens that they have."""
+        wanted = {request_id} if isinstance(request_id, str) else set(request_id)
+        for call in [call for call, its_id in self._requests.items() if its_id in wanted]:
+            call.abort([0])
+
+    async def get_tokenizer(self, *, model: str | None = None) -> Any:
+        """The model's tokenizer, loaded in this process by transformers."""
+        if model not in self._tokenizers:
+            info = await self.model_info(model=model)
+            self._tokenizers[model] = await asyncio.to_thread(_load_tokenizer, info, self._trust_remote_code)
+        return self._tokenizers[model]
+
+    async def _one(
+        self, prompt: Prompt, params: Any, request_id: str, rank: int | None, options: Mapping[str, Any]
+    ) -> AsyncGenerator[tuple[Answer, bool], None]:
+        if not is_one_prompt(prompt):
+            raise UsageError("prompt: give one prompt")
+        if rank is not None and not (isinstance(rank, int) and 0 <= rank < 2**63):
+            raise UsageError("data_parallel_rank: give a whole number from 0")
+        [row] = self._live_rows(prompt, params, options)
+        call = self._new_call(options)
+        call.record.rank, self._requests[call] = rank, request_id
+        try:
+            async for part in call.parts(row):
+                yield part
+        finally:
+            del self._requests[call]
+            call.close()
 
     # Live calls
 
@@ -107,12 +214,7 @@ class AsyncClient:
             call.draw_from(rows)
 
     def _live_rows(self, prompts: Prompts, params: Any, options: Mapping[str, Any]) -> Iterator[Row]:
-        pairs, fields = pair_up(prompts, params), body_fields(options)
-        if self._seed is None:
-            return (encode_row(prompt, its_params, fields) for prompt, its_params in pairs)
-        # Numbered across calls, so that the same prompts draw new samples the next time.
-        seeds = (row_seed(self._seed, number) for number in self._row_numbers)
-        return (encode_row(*pair, fields | {"seed": seed}) for pair, seed in zip(pairs, seeds, strict=False))
+        return rows_of(prompts, params, options, self._seeds)
 
     # Stored jobs
 
@@ -126,8 +228,8 @@ class AsyncClient:
         **options: Unpack[RequestOptions],
     ) -> AsyncJob:
         """Store a job and return it. The same name with the same content is the same job."""
-        seed_of = None if self._seed is None else lambda index: row_seed(self._seed, index)
-        rows = stored_rows(prompts, sampling_params, metadata, options, seed_of)
+        check_options(options, RequestOptions)
+        rows = rows_of(prompts, sampling_params, options, seeds_from(self._seed), metadata)
         return await self._submit_rows(rows, name, "submit", ttl, options.get("model"), options.get("priority", 0))
 
     async def open_job(
@@ -143,10 +245,6 @@ class AsyncClient:
     async def jobs(self) -> list[AsyncJob]:
         """The stored jobs, oldest first."""
         return [AsyncJob(self._connection, job, self._seed) for job in (await self.status())["jobs"] if job["name"]]
-
-    async def status(self) -> dict[str, Any]:
-        """The pool's `workers` and `jobs`, as `promptmill status --json` prints them."""
-        return dict(await self._connection.call(m.GetStatus()))
 
     async def _submit_rows(
         self,
@@ -183,6 +281,29 @@ class AsyncClient:
         if model and status["model"] not in (model, None):
             raise JobError(f"job {name!r} exists, for the model {status['model']}", "conflict")
         return AsyncJob(self._connection, status, self._seed)
+
+
+def _output_kind(params: Any) -> str:
+    """By name, so that vLLM's enumeration serves as well as ours."""
+    kind = params.get("output_kind") if isinstance(params, Mapping) else getattr(params, "output_kind", None)
+    name = str(getattr(kind, "name", kind or "CUMULATIVE"))
+    if name not in ("CUMULATIVE", "DELTA", "FINAL_ONLY"):
+        raise UsageError("output_kind: give a RequestOutputKind")
+    return name
+
+
+def _load_tokenizer(info: Mapping[str, Any], trust_remote_code: bool) -> Any:
+    if info["tokenizer"] is None:
+        raise UsageError(f"{info['name']} has no tokenizer; `tokenize` and `detokenize` still work")
+    try:
+        from transformers import AutoTokenizer
+    except ImportError:
+        raise UsageError("get_tokenizer needs transformers; `tokenize` and `detokenize` work without it") from None
+    try:
+        revision = info["tokenizer_revision"]
+        return AutoTokenizer.from_pretrained(info["tokenizer"], revision=revision, trust_remote_code=trust_remote_code)
+    except (OSError, ValueError) as error:
+        raise PoolError(f"cannot load the tokenizer {info['tokenizer']} on this machine: {error}") from None
 
 
 def progress_for(options: Mapping[str, Any]) -> Progress:

@@ -2,15 +2,28 @@
 
 import asyncio
 import contextlib
+import functools
 import os
 import threading
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
 from concurrent.futures import CancelledError
-from typing import Any, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from promptmill.errors import PoolError
 
 T = TypeVar("T")
+P = ParamSpec("P")
+
+
+def blocking(method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]) -> Callable[Concatenate[Any, P], T]:
+    """The blocking twin of an async method, for a class that has `_async` and `_background`."""
+
+    @functools.wraps(method)
+    def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        result: T = self._background.run(method(self._async, *args, **kwargs))
+        return result
+
+    return call
 
 
 class Background:
@@ -50,14 +63,22 @@ class Background:
         with contextlib.suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(function)
 
-    def iterate(self, items: AsyncIterator[T]) -> Iterator[T]:
+    def iterate(self, items: AsyncGenerator[T, None]) -> Iterator[T]:
         async def following() -> list[T]:
             async for item in items:
                 return [item]
             return []
 
-        while item := self.run(following()):
-            yield item[0]
+        async def close() -> None:
+            # After Ctrl-C it may still be running, and then the cancellation closes it.
+            with contextlib.suppress(RuntimeError):
+                await items.aclose()
+
+        try:
+            while item := self.run(following()):
+                yield item[0]
+        finally:
+            self.call_soon(lambda: self._loop.create_task(close()))
 
     def stop(self) -> None:
         with self._lock:

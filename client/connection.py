@@ -36,6 +36,7 @@ class Connection:
         self._flush_is_due = False
         self._absent_s = self._unserved_s = 0.0
         self.error: PromptmillError | None = None  # once set, for good
+        self.absence: PoolError | None = None  # until the broker is heard again
         self._keeper = asyncio.create_task(self._keep_in_touch())
 
     @property
@@ -49,7 +50,7 @@ class Connection:
         try:
             reply = await asyncio.wait_for(future, timeout_s)
         except TimeoutError:
-            raise WaitTimeoutError("the timeout passed before the job was ready") from None
+            raise WaitTimeoutError("the timeout passed before the pool answered") from None
         finally:
             self._ledger.hang_up(call_id)
         if isinstance(reply.value, PromptmillError):
@@ -67,6 +68,11 @@ class Connection:
     def touch(self, record: LiveRecord) -> None:
         self._ledger.touch(record)
         self._flush_soon()
+
+    def abort(self, record: LiveRecord, tickets: list[int]) -> None:
+        record.abort(tickets)
+        self._ledger.tell_aborts(record)
+        self.touch(record)
 
     def end(self, record: LiveRecord) -> None:
         self._ledger.close(record)
@@ -116,7 +122,7 @@ class Connection:
     def _on_frame(self, frame: bytes) -> None:
         try:
             if self._ledger.receive(frame, time.monotonic()):
-                self._absent_s = 0.0
+                self._absent_s, self.absence = 0.0, None
         except ProtocolError as error:
             self.fail(PoolError(error.message, error.code))
 
@@ -147,7 +153,8 @@ class Connection:
         self._absent_s = self._absent_s + nap_s if waiting else 0.0
         if self._absent_s > max(self._connect_timeout_s, nap_s * 4):
             reason = f"no broker answered at {self._address} within {self._connect_timeout_s:g} s"
-            self._ledger.fail(PoolError(f"{reason}: is `promptmill serve` running there?", "no_broker"))
+            self.absence = PoolError(f"{reason}: is `promptmill serve` running there?", "no_broker")
+            self._ledger.fail(self.absence)
         elif _is_due(self._absent_s, nap_s):
             log.warning("Waiting for the broker at %s", self._address)
         self._unserved_s = self._unserved_s + nap_s if self._ledger.unserved else 0.0

@@ -2,21 +2,25 @@
 
 import dataclasses
 import hashlib
+import json
 import os
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
-from functools import cache
-from itertools import repeat
+from functools import cache, partial
+from itertools import count, repeat
 from typing import Any, NamedTuple, TypeAlias
 
 import msgpack
 
 from promptmill.errors import RequestError, UsageError
-from promptmill.protocol import limits
+from promptmill.protocol import limits, media, openai
 from promptmill.protocol.bodies import error_body
-from promptmill.protocol.params import Params, SamplingParams
+from promptmill.protocol.params import Params, PoolingParams, SamplingParams
 from promptmill.protocol.prefix import prefix_key
 from promptmill.protocol.rows import Row
+
+from .lora import check_lora
+from .options import body_fields
 
 Prompt: TypeAlias = str | Sequence[int] | Mapping[str, Any]
 Prompts: TypeAlias = Prompt | Iterable[Prompt]
@@ -29,7 +33,9 @@ CHAT_OPTIONS = frozenset(
         *("add_generation_prompt", "continue_final_message", "mm_processor_kwargs"),
     }
 )
-_PROMPT_KEYS = frozenset({"prompt", "prompt_token_ids", "messages", "cache_salt"})
+_PROMPT_KEYS = frozenset(
+    {"prompt", "prompt_token_ids", "messages", "cache_salt", "multi_modal_data", "query", "document"}
+)
 # Fields of vLLM's SamplingParams that are about its own workings.
 _NOT_SENT = frozenset({"output_kind", "skip_clone", "output_text_buffer_length"})
 
@@ -45,30 +51,71 @@ def row_seed(*parts: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 2
 
 
+def seeds_from(seed: int | None, *context: object) -> Iterator[int] | None:
+    """A seed for each row in turn. Unlike a generator, several threads may draw from it."""
+    return None if seed is None else map(partial(row_seed, seed, *context), count())
+
+
 def is_one_prompt(prompts: object) -> bool:
     if isinstance(prompts, list | tuple):
         return bool(prompts) and isinstance(prompts[0], int)
     return isinstance(prompts, str | Mapping)
 
 
-def pair_up(prompts: Prompts, params: ParamsLike | Iterable[ParamsLike]) -> Iterator[tuple[Any, Any]]:
+def rows_of(
+    prompts: Prompts,
+    params: ParamsLike | Iterable[ParamsLike],
+    options: Mapping[str, Any],
+    seeds: Iterable[int] | None = None,
+    metadata: Any = None,
+) -> Iterator[Row]:
+    """A call's rows, made lazily. `metadata` is a value for each prompt, or one dict or text for them all."""
+    fields = body_fields(options)
+    pairs = _pair_up(prompts, params, PoolingParams if "task" in options else SamplingParams)
+    lora = options.get("lora_request")
+    loras: Any = (
+        repeat(lora and check_lora(lora)) if not isinstance(lora, Iterable) else [x and check_lora(x) for x in lora]
+    )
+    if is_one_prompt(prompts) or isinstance(metadata, Mapping | str | bytes) or not isinstance(metadata, Iterable):
+        metadata = repeat(metadata)
+    for name, values in (("metadata", metadata), ("lora_request", loras)):
+        _check_count(name, values, prompts)
+
+    def rows() -> Iterator[Row]:
+        each_seed: Iterator[int | None] = repeat(None) if seeds is None else iter(seeds)
+        for ((prompt, its_params), its_lora), its_metadata in _with_each(
+            _with_each(pairs, loras, "lora_request"), metadata, "metadata"
+        ):
+            own = {"seed": seed} if (seed := next(each_seed)) is not None else {}
+            yield encode_row(prompt, its_params, fields | own | ({"lora": its_lora} if its_lora else {}), its_metadata)
+
+    return rows()
+
+
+def _check_count(name: str, values: Any, prompts: Any) -> None:
+    wanted = 1 if is_one_prompt(prompts) else len(prompts) if isinstance(prompts, Sized) else None
+    if wanted is not None and isinstance(values, Sized) and len(values) != wanted:
+        raise UsageError(f"{name}: there are {len(values)} for {wanted} prompts")
+
+
+def _pair_up(prompts: Prompts, params: Any, kind: type[Params]) -> Iterator[tuple[Any, Any]]:
     """Each prompt with its parameters. Whatever is wrong with the call as a whole is raised at once."""
     many: Any = [prompts] if is_one_prompt(prompts) else prompts
     if isinstance(many, bytes) or not isinstance(many, Iterable):
         raise UsageError(f"prompts: give a prompt or an iterable of them, not {type(prompts).__name__}")
+    name = "pooling_params" if kind is PoolingParams else "sampling_params"
     if isinstance(params, Params | Mapping | str) or not isinstance(params, Iterable):
         try:
             if isinstance(params, Mapping):
-                SamplingParams.check({str(name): value for name, value in params.items()})
+                kind.check({str(key): value for key, value in params.items()})
             return zip(many, repeat(pack_params(params)))
         except (UsageError, RequestError) as error:
-            raise UsageError(f"sampling_params: {error.message}") from None
-    if isinstance(many, Sized) and isinstance(params, Sized) and len(many) != len(params):
-        raise UsageError(f"sampling_params: there are {len(params)} sets for {len(many)} prompts")
-    return with_each(many, params, "sampling_params")
+            raise UsageError(f"{name}: {error.message}") from None
+    _check_count(name, params, prompts)
+    return _with_each(many, params, name)
 
 
-def with_each(items: Iterable[Any], values: Iterable[Any], name: str) -> Iterator[tuple[Any, Any]]:
+def _with_each(items: Iterable[Any], values: Iterable[Any], name: str) -> Iterator[tuple[Any, Any]]:
     remaining, missing = iter(values), object()
     for item in items:
         if (value := next(remaining, missing)) is missing:
@@ -89,9 +136,8 @@ def pack_params(params: ParamsLike) -> Packed:
     else:
         raise RequestError(f"give SamplingParams or a dict, not {type(params).__name__}")
     values.pop("output_kind", None)
-    max_tokens = values.get("max_tokens")
-    limit = max_tokens if isinstance(max_tokens, int) and 0 < max_tokens < 2**31 else 0
-    return Packed(pack_fields(values), params is None or isinstance(params, Mapping), int(limit))
+    limit = _limit_of(values.get("max_tokens"))
+    return Packed(pack_fields(values), params is None or isinstance(params, Mapping), limit)
 
 
 def encode_row(prompt: Any, params: ParamsLike, options: Mapping[str, Any], metadata: Any = None) -> Row:
@@ -109,6 +155,20 @@ def encode_row(prompt: Any, params: ParamsLike, options: Mapping[str, Any], meta
         return Row(_key(body), packed.max_tokens, encoded, packed_metadata)
     except RequestError as error:
         return Row(b"", 0, error_body(error.code, error.message), packed_metadata, failed=True)
+
+
+def openai_row(url: str, request: Mapping[str, Any], options: Mapping[str, Any], metadata: Any = None) -> Row:
+    """A request to OpenAI's API. The worker checks it."""
+    fields = {"task": "http", "url": openai.ALIASES.get(url, url), "http_body": json.dumps(request), "params": b"\x80"}
+    packed_metadata = b"" if metadata is None else pack_value("metadata", metadata)
+    try:
+        body = _within_limit(pack_fields({**options, **fields}), len(packed_metadata))
+    except RequestError as error:
+        return failed_row(error.code, error.message, metadata)
+    prompt = request.get("prompt", request.get("input"))
+    alike = {"messages": request.get("messages"), "chat": request, "prompt": prompt, "query": request.get("query")}
+    limit = next(filter(None, map(request.get, ("max_completion_tokens", "max_tokens", "max_output_tokens"))), 0)
+    return Row(_key({**options, **alike}), _limit_of(limit), body, packed_metadata)
 
 
 def failed_row(code: str, message: str, metadata: Any) -> Row:
@@ -137,6 +197,10 @@ def pack_value(name: str, value: Any) -> bytes:
     return packed
 
 
+def _limit_of(max_tokens: Any) -> int:
+    return int(max_tokens) if isinstance(max_tokens, int) and 0 < max_tokens < 2**31 else 0
+
+
 def _body(prompt: Any, options: Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(prompt, str):
         return {"prompt": prompt, **options}
@@ -147,6 +211,8 @@ def _body(prompt: Any, options: Mapping[str, Any]) -> dict[str, Any]:
     if unknown := prompt.keys() - _PROMPT_KEYS - CHAT_OPTIONS:
         raise RequestError(f"a prompt has no key {min(map(str, unknown))!r}")
     body = {**options, **{key: value for key, value in prompt.items() if key in _PROMPT_KEYS}}
+    if "multi_modal_data" in body:
+        body["multi_modal_data"] = media.pack_arrays(body["multi_modal_data"])
     if chat := {key: value for key, value in prompt.items() if key in CHAT_OPTIONS}:
         body["chat"] = {**options.get("chat", {}), **chat}
     return body
@@ -161,9 +227,9 @@ def _key(body: dict[str, Any]) -> bytes:
             tools = body.get("chat", {}).get("tools") or ""
             text = "".join([str(tools), *(f"{turn['role']}\n{turn.get('content')}\n" for turn in messages)]).encode()
         else:
-            text = body["prompt"].encode()
-        return prefix_key(text, (body.get("cache_salt") or "").encode())
-    except (TypeError, KeyError, AttributeError, OverflowError, RecursionError):
+            text = (body.get("prompt") or body["query"]).encode()
+        return prefix_key(text, f"{body.get('lora') or ''}{body.get('cache_salt') or ''}".encode())
+    except (TypeError, KeyError, AttributeError, OverflowError, RecursionError, UnicodeError):
         return b""
 
 
@@ -180,6 +246,8 @@ def _plain(value: Any) -> Any:
         return dict(value)
     if isinstance(value, os.PathLike):
         return os.fspath(value)
+    if media.is_image(value):
+        return media.pack_image(value)
     if hasattr(value, "tolist"):  # NumPy's and torch's arrays and numbers
         return value.tolist()
     if dataclasses.is_dataclass(value):  # such as vLLM's StructuredOutputsParams

@@ -4,8 +4,7 @@ import asyncio
 import hashlib
 import time
 import uuid
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sized
-from itertools import repeat
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Iterator, Mapping
 from typing import Any, Literal, Unpack
 
 from promptmill.errors import JobError, UsageError
@@ -14,8 +13,8 @@ from promptmill.protocol import messages as m
 from promptmill.protocol.rows import Row, row_size
 
 from .connection import Connection
-from .encoding import ParamsLike, Prompts, encode_row, is_one_prompt, pair_up, row_seed, with_each
-from .options import RequestOptions, body_fields, check_options, check_seconds, check_text
+from .encoding import ParamsLike, Prompts, rows_of, seeds_from
+from .options import RequestOptions, check_options, check_seconds, check_text
 from .outputs import RequestOutput, read_output
 
 Order = Literal["input", "finished"]
@@ -43,11 +42,11 @@ class AsyncJob:
     ) -> list[int]:
         """Store more rows, and return their indices. A repeated `key` adds nothing, and returns the first ones."""
         check_text("key", key)
+        check_options(options, RequestOptions)
         for name in options.keys() & {"model", "priority"}:
             raise UsageError(f"{name}: it is the job's, so give it to open_job")
         name = f"key {key}" if key else f"once {uuid.uuid4().hex}"
-        seed_of = None if self._seed is None else lambda position: row_seed(self._seed, name, position)
-        rows = stored_rows(prompts, params, metadata, options, seed_of)
+        rows = rows_of(prompts, params, options, seeds_from(self._seed, name), metadata)
         return [index for indices in await self._add_rows(name, rows, must_match=False) for index in indices]
 
     async def close(self) -> None:
@@ -102,7 +101,7 @@ class AsyncJob:
 
     async def _pages(
         self, order: Order, timeout: float | None, after: int | None, partial: bool
-    ) -> AsyncIterator[list[Any]]:
+    ) -> AsyncGenerator[list[Any], None]:
         check_seconds("timeout", timeout)
         if order not in ("input", "finished"):
             raise UsageError(f"order: {order!r} is neither 'input' nor 'finished'")
@@ -149,26 +148,6 @@ class AsyncJob:
         return int(await self._connection.call(m.RetryRows(self._id, rows)))
 
 
-def stored_rows(
-    prompts: Prompts,
-    params: ParamsLike | Iterable[ParamsLike],
-    metadata: Any,
-    options: Mapping[str, Any],
-    seed_of: Callable[[int], int] | None,
-) -> Iterator[Row]:
-    """`metadata` is a value for each prompt, or one dict or text for them all."""
-    check_options(options, RequestOptions)
-    pairs, fields = pair_up(prompts, params), body_fields(options)
-    if is_one_prompt(prompts) or isinstance(metadata, Mapping | str | bytes) or not isinstance(metadata, Iterable):
-        metadata = repeat(metadata)
-    elif isinstance(prompts, Sized) and isinstance(metadata, Sized) and len(prompts) != len(metadata):
-        raise UsageError(f"metadata: there are {len(metadata)} values for {len(prompts)} prompts")
-    return (
-        encode_row(prompt, its_params, fields | {"seed": seed_of(position)} if seed_of else fields, its_metadata)
-        for position, ((prompt, its_params), its_metadata) in enumerate(with_each(pairs, metadata, "metadata"))
-    )
-
-
 def digest_of(rows: list[Row]) -> bytes:
     digest = hashlib.sha256()
     for row in rows:
@@ -179,7 +158,8 @@ def digest_of(rows: list[Row]) -> bytes:
 
 def read_row(row: list[Any]) -> RequestOutput:
     index, cursor, body, metadata = row
-    return read_output(index, body, cursor, metadata)
+    output: RequestOutput = read_output(index, body, cursor, metadata)
+    return output
 
 
 def _deadline(timeout: float | None) -> float | None:

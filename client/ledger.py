@@ -42,6 +42,10 @@ class Ledger:
         """It may have something to say at the next flush."""
         self._changed[record] = None
 
+    def tell_aborts(self, record: LiveRecord) -> None:
+        if abort := record.aborts():
+            self.link.send(abort)
+
     def close(self, record: LiveRecord) -> None:
         if self.records.pop(record.id, None):
             self.link.send(m.Close(record.id))
@@ -61,7 +65,7 @@ class Ledger:
         """A frame from the broker. Returns whether it was news."""
         match message := self.link.receive(frame, now):
             case m.Outputs() if record := self.records.get(message.job):
-                record.receive(message.outputs)
+                record.receive(message.outputs, message.deltas)
                 self.touch(record)
             case m.Reply() if pending := self._calls.pop(message.call, None):
                 pending[1](message)
@@ -71,6 +75,7 @@ class Ledger:
                 self._window, self.unserved = message.window, message.unserved
                 for record in self.records.values():
                     record.counts.unfinished_tokens = message.unfinished_tokens.get(record.id, 0)
+                    self.tell_aborts(record)
                     self.touch(record)
         return message is not None
 
@@ -83,7 +88,7 @@ class Ledger:
         if not isinstance(message, m.Outputs) or (record := self.records.get(message.job)) is None:
             return
         if secrets.compare_digest(message.token.encode(), record.token.encode()):
-            record.receive(message.outputs)
+            record.receive(message.outputs, message.deltas)
             self.touch(record)
 
     def flush(self) -> None:
@@ -121,4 +126,4 @@ class Ledger:
 
     def _announce(self, record: LiveRecord) -> None:
         route = m.Route(self.address, record.token) if self.address else None
-        self.link.send(m.Open(record.id, record.model, record.priority, route))
+        self.link.send(m.Open(record.id, record.model, record.priority, route, record.rank))

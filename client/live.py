@@ -5,14 +5,16 @@ import contextlib
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 
 from promptmill.errors import PoolError, WaitTimeoutError
 from promptmill.protocol import limits
+from promptmill.protocol.bodies import Answer, unpack
 from promptmill.protocol.rows import Output, Row
 
 from .connection import Connection
 from .record import LiveRecord
+from .streams import Stream
 
 # How far a lazy source is read ahead of what the broker has.
 AHEAD_ROWS = 16_384
@@ -32,7 +34,7 @@ class LiveCall:
         self._deadline = None if timeout_s is None else time.monotonic() + timeout_s
         self._source_error: BaseException | None = None
         self._pump: asyncio.Task[None] | None = None
-        self._opened = False
+        self._opened = self._is_closed = False
 
     def add(self, rows: list[Row], *, last: bool = False) -> range:
         if self.record.error:
@@ -45,6 +47,17 @@ class LiveCall:
         self._connection.touch(self.record)
         return indices
 
+    def abort(self, tickets: list[int]) -> None:
+        self._connection.abort(self.record, tickets)
+
+    async def parts(self, row: Row) -> AsyncIterator[tuple[Answer, bool]]:
+        """Run one request, and yield its answer each time that it has grown, with whether it is whole."""
+        stream = self.record.stream = Stream()
+        self.add([row], last=True)
+        while (outputs := await self.next_outputs()) is not None:
+            stream.has_news = False
+            yield (unpack(outputs[0].body), True) if outputs else (stream.answer, False)
+
     def draw_from(self, source: Iterator[Row]) -> None:
         self.add([])
         self._pump = asyncio.create_task(self._draw(_Reader(source, self.record)))
@@ -52,25 +65,31 @@ class LiveCall:
     async def next_outputs(self, wait_s: float | None = None) -> list[Output] | None:
         """What has finished, which is nothing if `wait_s` passes first. None once the call is over."""
         record = self.record
-        if record.is_over:
+        if record.is_over or self._is_closed:
             return None
         until = min(filter(None, [self._deadline, wait_s is not None and time.monotonic() + wait_s]), default=None)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(until and until - time.monotonic()):
-                while not (record.unread or record.error or record.is_over or self._source_error):
+                while not self._has_news():
                     self._changed.clear()
                     await self._changed.wait()
         if self._deadline and time.monotonic() >= self._deadline and not record.is_over:
             unfinished = record.counts.queued - record.counts.finished
             if unfinished or not record.closed:
                 raise WaitTimeoutError(f"{unfinished:,} requests were unfinished after {self._timeout_s:g} s")
-        if not record.unread and (error := record.error or self._source_error):
+        if not record.unread and not self._is_closed and (error := record.error or self._source_error):
             raise error
         self._connection.touch(record)
         return record.read()
 
+    def _has_news(self) -> bool:
+        record = self.record
+        streamed = record.stream and record.stream.has_news
+        return bool(record.unread or streamed or record.error or record.is_over or self._source_error)
+
     def close(self) -> None:
         """Cancels whatever is unfinished."""
+        self._is_closed = True
         if self._pump:
             self._pump.cancel()
         self._connection.end(self.record)

@@ -7,19 +7,30 @@ from promptmill.errors import UsageError
 
 from .progress import QueueProgress
 
+# Set by the calls themselves.
+_OWN_FIELDS = ("task", "stream", "trace_headers")
+
 
 class RequestOptions(TypedDict, total=False):
     model: str | None
     priority: int
+    lora_request: Any  # ours or vLLM's: one for the call, or one for each prompt
     tokenization_kwargs: Mapping[str, Any] | None
     truncate_prompt_tokens: int | None
 
 
-class CallOptions(RequestOptions, total=False):
+class StreamOptions(RequestOptions, total=False):
     timeout: float | None
+
+
+class CallOptions(StreamOptions, total=False):
     use_tqdm: Any
     on_progress: Callable[[QueueProgress], None] | None
     progress_interval: float
+
+
+class ScoreOptions(CallOptions, total=False):
+    chat_template: str | None
 
 
 class ChatOptions(CallOptions, total=False):
@@ -60,4 +71,5 @@ def body_fields(options: Mapping[str, Any]) -> dict[str, Any]:
         tokenization["truncate_prompt_tokens"] = options["truncate_prompt_tokens"]
     chat_names = ChatOptions.__optional_keys__ - CallOptions.__optional_keys__
     chat = {name: value for name, value in options.items() if name in chat_names and value is not None}
-    return {name: value for name, value in (("tokenization", tokenization), ("chat", chat)) if value}
+    fields = {"tokenization": tokenization, "chat": chat, **{name: options.get(name) for name in _OWN_FIELDS}}
+    return {name: value for name, value in fields.items() if value}

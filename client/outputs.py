@@ -1,10 +1,15 @@
 """What calls return: vLLM's output classes by name and shape, with `index`, `worker` and `error` added."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from promptmill.errors import RequestError
 from promptmill.protocol.bodies import Answer, Completion, Logprobs, unpack
+
+if TYPE_CHECKING:
+    from numpy import ndarray
+
+T = TypeVar("T")
 
 
 @dataclass(slots=True)
@@ -15,8 +20,17 @@ class Logprob:
 
 
 @dataclass(slots=True)
+class WeightVersionSpan:
+    """The tokens from `start` up to `end` came from this version of the weights."""
+
+    version: str
+    start: int
+    end: int
+
+
+@dataclass(slots=True)
 class CompletionOutput:
-    """One sample of a request."""
+    """One sample of a request. The last three fields are for chats, on a pool that has a parser for them."""
 
     index: int
     text: str
@@ -25,45 +39,98 @@ class CompletionOutput:
     logprobs: list[dict[int, Logprob]] | None = None
     finish_reason: str | None = None
     stop_reason: int | str | None = None
+    weight_versions: list[WeightVersionSpan] | None = None
+    reasoning: str | None = None
+    tool_calls: list[dict[str, Any]] | None = None
+    content: str | None = None
 
     def finished(self) -> bool:
         return self.finish_reason is not None
 
 
-class RequestOutput:
-    """The answer to one request. If it failed, `error` is set, and reading `outputs` raises that error."""
+class PoolingOutput:
+    """The result of a pooling task, under the name that its task gives it."""
+
+    def __init__(self, shape: list[int], packed: bytes) -> None:
+        self._shape, self._packed = shape, packed
+
+    @property
+    def data(self) -> "ndarray":
+        import numpy
+
+        return numpy.frombuffer(self._packed, "<f4").reshape(self._shape).copy()
+
+    @property
+    def embedding(self) -> list[float]:
+        return list(self.data.tolist())
+
+    probs = embedding
+
+    @property
+    def score(self) -> float:
+        return float(self.data.item())
+
+    def __repr__(self) -> str:
+        return f"PoolingOutput(shape={tuple(self._shape)})"
+
+
+class _Output(Generic[T]):
+    _outputs: T
 
     def __init__(self, index: int, answer: Answer, cursor: int | None = None, metadata: Any = None) -> None:
         self.index = index
         self.request_id = str(index)
         self.worker = answer.get("worker")
         self.error = RequestError(answer["error"][1], answer["error"][0]) if "error" in answer else None
-        self.prompt = answer.get("prompt")
         self.prompt_token_ids = answer.get("prompt_token_ids")
-        self.prompt_logprobs = _logprobs(answer.get("prompt_logprobs"))
         self.num_prompt_tokens = answer.get("prompt_tokens")
         self.num_cached_tokens = answer.get("cached_tokens")
+        self.weight_version = None if self.error else answer.get("weights", "default")
+        self.lora_version = answer.get("lora")
         self.finished = True
         self.cursor = cursor  # in a stored job: its place in the order that rows finished
         self.metadata = metadata
-        self._outputs = [_completion(n, sample) for n, sample in enumerate(answer.get("outputs", ()))]
 
     @property
-    def outputs(self) -> list[CompletionOutput]:
+    def outputs(self) -> T:
         if self.error:
-            raise RequestError(f"request {self.index} failed: {self.error.message}", self.error.code)
+            raise RequestError(f"request {self.request_id} failed: {self.error.message}", self.error.code)
         return self._outputs
 
     def __repr__(self) -> str:
         result = f"error={self.error!r}" if self.error else f"outputs={self._outputs!r}"
-        return f"RequestOutput(index={self.index}, {result})"
+        return f"{type(self).__name__}(index={self.index}, {result})"
 
 
-def read_output(index: int, body: bytes, cursor: int | None = None, metadata: bytes = b"") -> RequestOutput:
-    return RequestOutput(index, unpack(body), cursor, unpack(metadata) if metadata else None)
+class RequestOutput(_Output[list[CompletionOutput]]):
+    """The answer to one request. If it failed, `error` is set, and reading `outputs` raises that error."""
+
+    def __init__(self, index: int, answer: Answer, cursor: int | None = None, metadata: Any = None) -> None:
+        super().__init__(index, answer, cursor, metadata)
+        self.prompt = answer.get("prompt")
+        self.prompt_logprobs = _logprobs(answer.get("prompt_logprobs"))
+        self._outputs = [_completion(n, sample, answer) for n, sample in enumerate(answer.get("outputs", ()))]
 
 
-def _completion(index: int, sample: Completion) -> CompletionOutput:
+class PoolingRequestOutput(_Output[PoolingOutput]):
+    """The same, for `embed`, `classify`, `score` and `encode`."""
+
+    def __init__(self, index: int, answer: Answer, cursor: int | None = None, metadata: Any = None) -> None:
+        super().__init__(index, answer, cursor, metadata)
+        if "data" in answer:
+            self._outputs = PoolingOutput(*answer["data"])
+        elif not self.error:
+            self.error = RequestError("the request was aborted", "aborted")
+
+
+def read_output(index: int, body: bytes, cursor: int | None = None, metadata: bytes = b"") -> Any:
+    """Of the class that its content calls for."""
+    answer: Answer = unpack(body)
+    kind = PoolingRequestOutput if "data" in answer else RequestOutput
+    return kind(index, answer, cursor, unpack(metadata) if metadata else None)
+
+
+def _completion(index: int, sample: Completion, answer: Answer) -> CompletionOutput:
     return CompletionOutput(
         index,
         sample["text"],
@@ -72,7 +139,23 @@ def _completion(index: int, sample: Completion) -> CompletionOutput:
         _logprobs(sample.get("logprobs")),
         sample["finish_reason"],
         sample.get("stop_reason"),
+        _spans(index, sample.get("length", len(sample["token_ids"])), answer) if sample["finish_reason"] else None,
+        sample.get("reasoning"),
+        sample.get("tool_calls"),
+        sample.get("content"),
     )
+
+
+def _spans(index: int, length: int, answer: Answer) -> list[WeightVersionSpan]:
+    ends = [
+        (version, min(length, lengths.get(index, length))) for version, lengths in answer.get("earlier_weights", ())
+    ]
+    spans, start = [], 0
+    for version, end in [*ends, (answer.get("weights", "default"), length)]:
+        if end > start:
+            spans.append(WeightVersionSpan(version, start, end))
+            start = end
+    return spans
 
 
 def _logprobs(positions: Logprobs | None) -> list[Any] | None:

@@ -3,14 +3,17 @@
 import secrets
 import uuid
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from promptmill.errors import PromptmillError
 from promptmill.protocol import limits
-from promptmill.protocol.messages import Feed
+from promptmill.protocol.bodies import aborted_output
+from promptmill.protocol.messages import Abort, Feed
 from promptmill.protocol.prefix import BLOCK
-from promptmill.protocol.rows import FAILED, Output, Request, Row, body_size
+from promptmill.protocol.rows import FAILED, Delta, Output, Request, Row, body_size
+
+from .streams import Stream
 
 # Past either of these, the job's dispatch stops until its reader catches up.
 UNREAD_BYTES = 64 * limits.MIB
@@ -31,6 +34,8 @@ class LiveRecord:
         self.id, self.token = uuid.uuid4().hex, secrets.token_hex(16)
         self.model, self.priority = model, priority
         self.on_change = on_change
+        self.rank: int | None = None
+        self.stream: Stream | None = None  # for a job of one streamed request
         self.counts = Counts()
         self.closed = False
         self.error: PromptmillError | None = None
@@ -42,6 +47,7 @@ class LiveRecord:
         self._out: dict[int, Request] = {}
         self._out_bytes = self._unread_bytes = 0
         self._done: list[int] = []
+        self._aborting: set[int] = set()
         self._told: tuple[int, bool, bool] | None = None
 
     @property
@@ -69,14 +75,33 @@ class LiveRecord:
         self.on_change()
         return indices
 
-    def receive(self, outputs: list[Output]) -> None:
+    def receive(self, outputs: list[Output], deltas: Sequence[Delta] = ()) -> None:
         """The first output for a request wins. A repeat is acknowledged again, so that its sender lets go."""
+        if self.stream:
+            lost = [output for delta in deltas if (output := self.stream.receive(delta))]
+            outputs = lost + [self.stream.ending(output) for output in outputs]
         for output in outputs:
             self._done.append(output.ticket)
             if request := self._out.pop(output.ticket, None):
                 self._out_bytes -= len(request.body)
                 self._keep(output)
         self.on_change()
+
+    def abort(self, tickets: list[int]) -> None:
+        wanted = set(tickets)
+        self._aborting |= wanted & self._out.keys()
+        if wanted - self._out.keys():
+            for request in [request for request in (*self._segment, *self._arrivals) if request.ticket in wanted]:
+                self.unsent_bytes -= len(request.body)
+                self._keep(aborted_output(request.ticket))
+            self._segment = deque(request for request in self._segment if request.ticket not in wanted)
+            self._arrivals = [request for request in self._arrivals if request.ticket not in wanted]
+        self.on_change()
+
+    def aborts(self) -> Abort | None:
+        """It is said again until the outputs come, since their worker may die and another get them."""
+        self._aborting = {ticket for ticket in self._aborting if ticket in self._out}
+        return Abort(self.id, sorted(self._aborting)) if self._aborting else None
 
     def fail(self, error: PromptmillError) -> None:
         self.error = self.error or error

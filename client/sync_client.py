@@ -3,17 +3,20 @@
 import atexit
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import timedelta
+from itertools import cycle
 from typing import Any, Self, Unpack
 
 from promptmill.errors import PromptmillError, UsageError
+from promptmill.protocol.bodies import unpack
 from promptmill.protocol.messages import Call
 
 from .async_client import AsyncClient, progress_for
-from .background import Background
-from .encoding import ParamsLike, Prompts
+from .background import Background, blocking
+from .encoding import ParamsLike, Prompt, Prompts
 from .jobs import AsyncJob, Order, read_row
-from .options import CallOptions, ChatOptions, RequestOptions, check_options
-from .outputs import RequestOutput, read_output
+from .options import CallOptions, ChatOptions, RequestOptions, ScoreOptions, StreamOptions, check_options
+from .outputs import PoolingRequestOutput, RequestOutput
+from .session import Session
 
 Conversation = Sequence[Mapping[str, Any]]
 
@@ -97,13 +100,71 @@ class Client:
         check_options(options, CallOptions)
         return ((output.index, output) for output in self._outputs(prompts, sampling_params, options))
 
-    def _outputs(self, prompts: Prompts, params: Any, options: Mapping[str, Any]) -> Iterator[RequestOutput]:
+    def stream(
+        self, prompt: Prompt, sampling_params: ParamsLike = None, **options: Unpack[StreamOptions]
+    ) -> Iterator[RequestOutput]:
+        """Outputs that each hold the newly generated tokens. Raises if the request fails."""
+        check_options(options, StreamOptions)
+        return self._background.iterate(self._async._generate(prompt, sampling_params, "0", "DELTA", None, options))
+
+    def session(self, **options: Unpack[RequestOptions]) -> Session:
+        """A job to `add` to and `get` from while it runs."""
+        check_options(options, RequestOptions)
+        return Session(self._async, self._background, options)
+
+    def embed(
+        self, prompts: Prompts, pooling_params: ParamsLike | Iterable[ParamsLike] = None, **options: Unpack[CallOptions]
+    ) -> list[PoolingRequestOutput]:
+        """Each output has `outputs.embedding`."""
+        check_options(options, CallOptions)
+        return self._pooled(prompts, pooling_params, {**options, "task": "embed"})
+
+    def classify(
+        self, prompts: Prompts, pooling_params: ParamsLike | Iterable[ParamsLike] = None, **options: Unpack[CallOptions]
+    ) -> list[PoolingRequestOutput]:
+        """Each output has `outputs.probs`."""
+        check_options(options, CallOptions)
+        return self._pooled(prompts, pooling_params, {**options, "task": "classify"})
+
+    def score(
+        self,
+        queries: str | Sequence[str],
+        documents: str | Sequence[str],
+        pooling_params: ParamsLike = None,
+        **options: Unpack[ScoreOptions],
+    ) -> list[PoolingRequestOutput]:
+        """One query against each document, or each query against its own. Each output has `outputs.score`."""
+        check_options(options, ScoreOptions)
+        left, right = ([side] if isinstance(side, str) else list(side) for side in (queries, documents))
+        if len(left) not in (1, len(right)):
+            raise UsageError(f"queries: give one, or one for each of the {len(right)} documents")
+        pairs = [{"query": query, "document": document} for query, document in zip(cycle(left), right)]
+        return self._pooled(pairs, pooling_params, {**options, "task": "score"})
+
+    def encode(
+        self,
+        prompts: Prompts,
+        pooling_params: ParamsLike | Iterable[ParamsLike] = None,
+        *,
+        pooling_task: str | None = None,
+        **options: Unpack[CallOptions],
+    ) -> list[PoolingRequestOutput]:
+        """Any pooling task, by default the model's own. Each output has `outputs.data`."""
+        check_options(options, CallOptions)
+        return self._pooled(prompts, pooling_params, {**options, "task": pooling_task or "encode"})
+
+    def _pooled(self, prompts: Prompts, params: Any, options: Mapping[str, Any]) -> list[PoolingRequestOutput]:
+        return _in_order(self._outputs(prompts, params, options, PoolingRequestOutput))
+
+    def _outputs(
+        self, prompts: Prompts, params: Any, options: Mapping[str, Any], kind: Any = RequestOutput
+    ) -> Iterator[Any]:
         call, progress = self._async._new_call(options), progress_for(options)
         try:
             self._run(self._async._feed(call, prompts, params, options))
             while (outputs := self._run(call.next_outputs(progress.look_every_s))) is not None:
                 for output in outputs:
-                    yield read_output(output.ticket, output.body)
+                    yield kind(output.ticket, unpack(output.body))
                 progress.update(call.record.counts)
             progress.finish(call.record.counts)
         finally:
@@ -137,9 +198,36 @@ class Client:
         """The stored jobs, oldest first."""
         return [self._job(job) for job in self._run(self._async.jobs())]
 
-    def status(self) -> dict[str, Any]:
-        """The pool's `workers` and `jobs`, as `promptmill status --json` prints them."""
-        return self._run(self._async.status())
+    # Controls and look-ups
+
+    status = blocking(AsyncClient.status)
+    model_info = blocking(AsyncClient.model_info)
+    tokenize = blocking(AsyncClient.tokenize)
+    detokenize = blocking(AsyncClient.detokenize)
+    get_tokenizer = blocking(AsyncClient.get_tokenizer)
+    get_default_sampling_params = blocking(AsyncClient.get_default_sampling_params)
+    get_supported_tasks = blocking(AsyncClient.get_supported_tasks)
+    is_tracing_enabled = blocking(AsyncClient.is_tracing_enabled)
+    check_health = blocking(AsyncClient.check_health)
+    pause_generation = blocking(AsyncClient.pause_generation)
+    resume_generation = blocking(AsyncClient.resume_generation)
+    is_paused = blocking(AsyncClient.is_paused)
+    sleep = blocking(AsyncClient.sleep)
+    wake_up = blocking(AsyncClient.wake_up)
+    is_sleeping = blocking(AsyncClient.is_sleeping)
+    reload_weights = blocking(AsyncClient.reload_weights)
+    get_weight_version = blocking(AsyncClient.get_weight_version)
+    add_lora = blocking(AsyncClient.add_lora)
+    remove_lora = blocking(AsyncClient.remove_lora)
+    list_loras = blocking(AsyncClient.list_loras)
+    reset_prefix_cache = blocking(AsyncClient.reset_prefix_cache)
+    reset_mm_cache = blocking(AsyncClient.reset_mm_cache)
+    collective_rpc = blocking(AsyncClient.collective_rpc)
+    start_profile = blocking(AsyncClient.start_profile)
+    stop_profile = blocking(AsyncClient.stop_profile)
+    do_log_stats = blocking(AsyncClient.do_log_stats)
+    scale = blocking(AsyncClient.scale)
+    scale_elastic_ep = blocking(AsyncClient.scale_elastic_ep)
 
     def _call(self, call: Call) -> Any:
         return self._run(self._connection.call(call))
@@ -156,51 +244,21 @@ class Job:
     """A job in the broker's store. It lasts until it is deleted or expires, whatever becomes of this client."""
 
     def __init__(self, job: AsyncJob, background: Background) -> None:
-        self._async, self._background, self._run = job, background, background.run
+        self._async, self._background = job, background
         self.name = job.name
 
     def __repr__(self) -> str:
         return f"Job({self.name!r})"
 
-    def add(
-        self,
-        prompts: Prompts,
-        params: ParamsLike | Iterable[ParamsLike] = None,
-        key: str | None = None,
-        metadata: Any = None,
-        **options: Unpack[RequestOptions],
-    ) -> list[int]:
-        """Store more rows, and return their indices. A repeated `key` adds nothing, and returns the first ones."""
-        return self._run(self._async.add(prompts, params, key, metadata, **options))
-
-    def close(self) -> None:
-        """No more rows will come, so the job can finish."""
-        self._run(self._async.close())
-
-    def status(self) -> dict[str, Any]:
-        return self._run(self._async.status())
-
-    def wait(self, timeout: float | None = None) -> dict[str, Any]:
-        """Wait until it is finished, cancelled or stopped. Returns its status."""
-        return self._run(self._async.wait(timeout))
-
-    def cancel(self) -> None:
-        """Stop it. The rows that have finished stay, and `retry` resumes it."""
-        self._run(self._async.cancel())
-
-    def retry(self) -> int:
-        """Run the failed rows again, and resume a job that was cancelled or stopped. Returns how many failed rows."""
-        return self._run(self._async.retry())
-
-    def delete(self) -> None:
-        self._run(self._async.delete())
-
-    def trim(self, cursor: int) -> None:
-        """Free every row whose cursor is at most this one."""
-        self._run(self._async.trim(cursor))
-
-    def result(self, index: int, timeout: float | None = None) -> RequestOutput:
-        return self._run(self._async.result(index, timeout))
+    add = blocking(AsyncJob.add)
+    close = blocking(AsyncJob.close)
+    status = blocking(AsyncJob.status)
+    wait = blocking(AsyncJob.wait)
+    cancel = blocking(AsyncJob.cancel)
+    retry = blocking(AsyncJob.retry)
+    delete = blocking(AsyncJob.delete)
+    trim = blocking(AsyncJob.trim)
+    result = blocking(AsyncJob.result)
 
     def results(
         self, order: Order = "input", timeout: float | None = None, *, after: int | None = None, partial: bool = False
@@ -213,5 +271,5 @@ class Job:
             yield from map(read_row, page)
 
 
-def _in_order(outputs: Iterable[RequestOutput]) -> list[RequestOutput]:
+def _in_order(outputs: Iterable[Any]) -> list[Any]:
     return sorted(outputs, key=lambda output: output.index)

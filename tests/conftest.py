@@ -2,11 +2,12 @@ import ctypes
 import os
 
 import pytest
-from tests.support import Shell, descendants, wait_until
 
 from promptmill import Pool
+from tests.support import Shell, descendants, wait_until
 
 os.environ |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+os.environ["OMP_NUM_THREADS"] = "1"  # threads that spin for each other crawl on a busy machine
 os.environ.pop("PROMPTMILL_BROKER", None)
 
 _PR_SET_CHILD_SUBREAPER = 36

@@ -11,10 +11,19 @@ from .errors import JobError, PoolError, PromptmillError, RequestError, StateErr
 if TYPE_CHECKING:
     from .client.async_client import AsyncClient
     from .client.jobs import AsyncJob
-    from .client.outputs import CompletionOutput, Logprob, RequestOutput
+    from .client.lora import LoRARequest
+    from .client.outputs import (
+        CompletionOutput,
+        Logprob,
+        PoolingOutput,
+        PoolingRequestOutput,
+        RequestOutput,
+        WeightVersionSpan,
+    )
+    from .client.session import Session
     from .client.sync_client import Client, Job
     from .pool import Pool
-    from .protocol.params import SamplingParams
+    from .protocol.params import PoolingParams, RequestOutputKind, SamplingParams
 
 __all__ = [
     "AsyncClient",
@@ -23,20 +32,35 @@ __all__ = [
     "CompletionOutput",
     "Job",
     "JobError",
+    "LoRARequest",
     "Logprob",
     "Pool",
     "PoolError",
+    "PoolingOutput",
+    "PoolingParams",
+    "PoolingRequestOutput",
     "PromptmillError",
     "RequestError",
     "RequestOutput",
+    "RequestOutputKind",
     "SamplingParams",
+    "Session",
     "StateError",
     "UsageError",
     "WaitTimeoutError",
+    "WeightVersionSpan",
 ]
 
 # Loaded at first use, so that a broker or a worker does not import the client.
-_HOMES = ("protocol.params", "client.outputs", "client.jobs", "client.async_client", "client.sync_client", "pool")
+_HOMES = (
+    "protocol.params",
+    "client.outputs",
+    "client.lora",
+    "client.jobs",
+    "client.async_client",
+    "client.sync_client",
+    "pool",
+)
 
 
 def __getattr__(name: str) -> Any:

@@ -1,11 +1,13 @@
 """A client with a broker and workers of its own."""
 
+import contextlib
 import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
 from .client.sync_client import Client
+from .errors import PoolError
 from .launch import Launch
 from .worker.settings import Settings
 
@@ -36,9 +38,12 @@ class Pool(Client):
         self._pid = os.getpid()
         try:
             address = launch.start_broker()
+            if state:
+                _rouse(address, settings.served_model)
             supervisor = launch.start_workers(settings, address)
             launch.wait_until(lambda: supervisor.mains_are_ready)
             super().__init__(address, settings.served_model, listen=listen, seed=seed)
+            self._async._trust_remote_code = bool(engine_options.get("trust_remote_code"))
             launch.on_error = self._fail
         except BaseException:
             launch.stop()
@@ -51,3 +56,12 @@ class Pool(Client):
         finally:
             if os.getpid() == self._pid:
                 self._launch.stop()
+
+
+def _rouse(address: str, model: str) -> None:
+    """The pool that last used this folder may have been closed while it was paused or asleep."""
+    with Client(address, model) as client, contextlib.suppress(PoolError):
+        if client.is_sleeping():
+            client.wake_up()
+        if client.is_paused():
+            client.resume_generation()

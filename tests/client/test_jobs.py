@@ -2,9 +2,9 @@ import itertools
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from tests.support import sentences, texts, wait_until
 
 from promptmill import Client, JobError, Pool, SamplingParams, WaitTimeoutError
+from tests.support import sentences, texts, wait_until
 
 ENDLESS = SamplingParams(ignore_eos=True)
 

@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import zmq
-from tests.support import ready_workers, sentences, texts, wait_until
 
 from promptmill import (
     AsyncClient,
@@ -23,6 +22,7 @@ from promptmill.client import live, record
 from promptmill.protocol import codec, limits
 from promptmill.protocol.bodies import error_output
 from promptmill.protocol.messages import Outputs
+from tests.support import ready_workers, sentences, texts, wait_until
 
 ENDLESS = SamplingParams(ignore_eos=True)
 

@@ -2,10 +2,10 @@
 
 import psutil
 import pytest
-from tests.support import ready_workers
 
 from promptmill import Pool, UsageError
 from promptmill.worker.settings import Settings
+from tests.support import ready_workers
 
 USE_A_POOL = """
 def use():

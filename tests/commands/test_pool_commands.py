@@ -2,10 +2,10 @@ import json
 import signal
 
 import pytest
-from tests.support import SIM, read_rows, ready_workers, sentences, wait_until, write_rows
 
 from promptmill import Client
 from promptmill.cli import _COMMANDS
+from tests.support import SIM, read_rows, ready_workers, sentences, wait_until, write_rows
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import signal
 
 import pandas
 import pytest
+
 from tests.support import SIM, descendants, is_alive, read_rows, sentences, wait_until, write_rows
 
 ROWS = sentences(300)

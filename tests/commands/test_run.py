@@ -6,12 +6,12 @@ import subprocess
 import sys
 
 import pytest
-from tests.support import SIM, read_rows, wait_until, write_rows
 
 from promptmill.cli.engine_options import split_words
 from promptmill.files import Row
 from promptmill.protocol.bodies import read_body
 from promptmill.run.requests import Recipe
+from tests.support import SIM, read_rows, wait_until, write_rows
 
 
 def test_each_row_gets_its_answer_or_its_error_in_its_own_place(shell):
@@ -72,7 +72,7 @@ def test_a_terminal_gets_a_bar_and_readable_pairs(shell):
     with subprocess.Popen(command, stdout=theirs, stderr=theirs, env=shell.env | {"TERM": "xterm"}) as process:
         os.close(theirs)
         screen = b""
-        with open(ours, "rb", buffering=0) as terminal, pytest.raises(OSError):
+        with os.fdopen(ours, "rb", buffering=0) as terminal, pytest.raises(OSError):
             while True:
                 screen += terminal.read(4096)
     assert process.returncode == 0

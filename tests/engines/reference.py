@@ -17,7 +17,7 @@ result = work(LLM(model, kv_cache_memory_bytes=2**29, **options))
 with open(sys.argv[1], "wb") as file:
     pickle.dump(result, file)
 """
-_ENV = {"TORCH_COMPILE_DISABLE": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+ENV = {"TORCH_COMPILE_DISABLE": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
 
 
 def with_llm(model, options, work):
@@ -27,8 +27,6 @@ def with_llm(model, options, work):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "work")
         path.write_bytes(cloudpickle.dumps((model, options, work)))
-        done = subprocess.run(
-            [sys.executable, "-c", _MAIN, path], env=os.environ | _ENV, capture_output=True, text=True
-        )
+        done = subprocess.run([sys.executable, "-c", _MAIN, path], env=os.environ | ENV, capture_output=True, text=True)
         assert done.returncode == 0, (done.stdout + done.stderr)[-5000:]
         return cloudpickle.loads(path.read_bytes())

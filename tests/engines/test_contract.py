@@ -1,11 +1,12 @@
 """What every engine must do, seen through a pool."""
 
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from tests.support import EXACT, MODEL, ready_workers, wait_until
 
-from promptmill import Pool, RequestError, SamplingParams
+from promptmill import Pool, PoolError, RequestError, SamplingParams
+from tests.support import EXACT, MODEL, ready_workers, wait_until
 
 FIVE = SamplingParams(temperature=0, max_tokens=5, ignore_eos=True)
 
@@ -135,3 +136,104 @@ def test_progress_counts_the_tokens_of_unfinished_requests(engine):
     progress = seen.value.args[0]
     assert (progress["completed"], progress["unfinished"], progress["completed_response_tokens"]) == (0, 1, 0)
     assert progress["generated_response_tokens"] == progress["unfinished_response_tokens"]
+
+
+ENDLESS = SamplingParams(temperature=0, ignore_eos=True)
+
+
+def has_tokens(pool):
+    return any(job["unfinished_tokens"] for job in pool.status()["jobs"])
+
+
+@pytest.mark.parametrize("params", [{"temperature": 0, "logprobs": 1}, {"seed": 3, "n": 2}])
+def test_a_stream_adds_up_to_the_whole_answer(engine, params):
+    params = SamplingParams(max_tokens=12, ignore_eos=True, **params)
+    [whole] = engine.generate("one two three", params)
+    parts = list(engine.stream("one two three", params))
+    assert len(parts) > 2
+    assert [part.finished for part in parts] == [False] * (len(parts) - 1) + [True]
+    for sample in whole.outputs:
+        pieces = [part.outputs[sample.index] for part in parts if len(part.outputs) > sample.index]
+        assert "".join(piece.text for piece in pieces) == sample.text
+        assert [token for piece in pieces for token in piece.token_ids] == sample.token_ids
+        assert sum(len(piece.logprobs or ()) for piece in pieces) == len(sample.logprobs or ())
+        assert pieces[-1].weight_versions == sample.weight_versions
+
+
+def test_an_aborted_request_ends_with_its_tokens_so_far(engine):
+    with engine.session() as session:
+        [index] = session.add("one two three", ENDLESS)
+        wait_until(lambda: has_tokens(engine))
+        session.abort(index)
+        [output] = session.get()
+    assert output.outputs[0].finish_reason == "abort"
+    [again] = engine.generate(
+        "one two three", ENDLESS.model_copy(update={"max_tokens": len(output.outputs[0].token_ids)})
+    )
+    assert output.outputs[0].token_ids == again.outputs[0].token_ids
+
+
+@pytest.mark.parametrize(("mode", "reason"), [("abort", "abort"), ("wait", "length"), ("keep", "length")])
+def test_a_pause_aborts_waits_for_or_keeps_what_is_running(engine, mode, reason):
+    params = SamplingParams(temperature=0, ignore_eos=True, max_tokens=40 if engine.model_info()["tokenizer"] else 400)
+    [expected] = engine.generate("one two three", params)
+    with engine.session() as session:
+        session.add("one two three", params)
+        stored = engine.submit("one two three", params)
+        wait_until(lambda: engine.status()["workers"][0]["requests"] == 2)
+        engine.pause_generation(mode=mode)
+        assert engine.is_paused()
+        assert engine.status()["workers"][0]["state"] == "paused"
+        outputs = session.get(timeout=0.3 if mode == "keep" else None)
+        assert len(outputs) == (mode != "keep")
+        session.add("sent during the pause", FIVE)
+        assert session.get(timeout=0.3) == []
+        assert stored.status()["completed"] == (mode == "wait")
+        engine.resume_generation()
+        while session.unfinished:
+            outputs += session.get()
+    assert [output.outputs[0].finish_reason for output in sorted(outputs, key=lambda o: o.index)] == [reason, "length"]
+    assert stored.result(0).outputs[0].token_ids == expected.outputs[0].token_ids
+    stored.delete()
+
+
+@pytest.mark.parametrize("level", [1, 2])
+def test_requests_wait_until_every_part_is_awake(engine, level):
+    [before] = engine.generate("one two three", FIVE)
+    engine.sleep(level)
+    with ThreadPoolExecutor() as threads:
+        call = threads.submit(engine.generate, "one two three", FIVE)
+        engine.wake_up(["weights"])
+        wait_until(lambda: [job["waiting_for"] for job in engine.status()["jobs"]] == ["the pool to resume"])
+        assert engine.is_sleeping()
+        engine.wake_up(["kv_cache"])
+        assert call.result()[0].outputs[0].token_ids == before.outputs[0].token_ids
+    assert not engine.is_sleeping()
+
+
+def test_the_prefix_cache_can_be_reset(engine):
+    prompt = {"prompt_token_ids": list(range(500, 700))}
+    assert [engine.generate(prompt, FIVE)[0].num_cached_tokens > 0 for _ in range(2)] == [False, True]
+    wait_until(engine.reset_prefix_cache)
+    assert engine.generate(prompt, FIVE)[0].num_cached_tokens == 0
+
+
+def test_a_bad_path_for_new_weights_harms_nothing(engine):
+    with pytest.raises(PoolError, match=r"nothing was changed.*/no/such/weights"):
+        engine.reload_weights("/no/such/weights", "v2")
+    assert engine.get_weight_version() == engine.generate("a", FIVE)[0].weight_version == "default"
+
+
+def test_a_request_for_what_the_model_cannot_do_fails_alone(engine):
+    assert engine.embed("a")[0].error.code == "unsupported"
+
+
+def test_look_ups_and_one_off_calls_are_answered(engine):
+    assert engine.tokenize("one two three") == engine.generate("one two three", FIVE)[0].prompt_token_ids
+    assert engine.model_info().items() >= {"name": MODEL, "max_model_len": 1024}.items()
+    assert "generate" in engine.get_supported_tasks()
+    assert not engine.is_tracing_enabled()
+    for call in (engine.reset_mm_cache, engine.do_log_stats, engine.check_health):
+        assert call() is None
+    with pytest.raises(PoolError, match=r"collective_rpc failed on .*no_such_method"):
+        engine.collective_rpc("no_such_method")

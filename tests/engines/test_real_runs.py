@@ -4,10 +4,10 @@ import signal
 
 import psutil
 import pytest
-from tests.engines.reference import with_llm
-from tests.support import EXACT, EXACT_FLAGS, MODEL, descendants, is_alive, read_rows, wait_until, write_rows
 
 from promptmill import Pool, SamplingParams
+from tests.engines.reference import with_llm
+from tests.support import EXACT, EXACT_FLAGS, MODEL, descendants, is_alive, read_rows, wait_until, write_rows
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(600)]
 
@@ -39,7 +39,7 @@ def test_tensor_parallel_workers_give_the_same_tokens_and_die_with_their_parent(
 
 def test_no_row_is_lost_when_the_core_is_killed():
     prompts = [f"Fact number {n}:" for n in range(24)]
-    params = [SamplingParams(temperature=0, max_tokens=2 + 2 * n, ignore_eos=True) for n in range(24)]
+    params = [SamplingParams(temperature=0, max_tokens=2 + n, ignore_eos=True) for n in range(24)]
     with Pool(MODEL, **EXACT) as pool:
         expected = [output.outputs[0].token_ids for output in pool.generate(prompts, params)]
         [before] = pool.status()["workers"]

@@ -1,14 +1,13 @@
 """Two real workers give what `vllm.LLM` gives."""
 
 import json
-import shutil
 
 import pytest
-from huggingface_hub import snapshot_download
-from tests.engines.reference import with_llm
-from tests.support import EXACT, MODEL
 
 from promptmill import Pool, SamplingParams
+from tests.engines.models import copy_of_model
+from tests.engines.reference import with_llm
+from tests.support import EXACT
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(600)]
 
@@ -37,8 +36,7 @@ def tokens_of(engine, params_type):
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     """With a tokenizer that adds a first token, as Llama's does. A chat must not get it twice."""
-    folder = tmp_path_factory.mktemp("model")
-    shutil.copytree(snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors"]), folder, dirs_exist_ok=True)
+    folder = copy_of_model(tmp_path_factory.mktemp("model"))
     tokenizer = json.loads((folder / "tokenizer.json").read_text())
     first, text = {"SpecialToken": {"id": "<|im_start|>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}
     tokenizer["post_processor"] = {

@@ -12,10 +12,10 @@ import msgpack
 import psutil
 import pytest
 import zmq
-from tests.support import SIM, descendants, is_alive, ready_workers, sentences, texts, wait_until
 
 from promptmill import Client, Pool, SamplingParams
 from promptmill.protocol import codec
+from tests.support import SIM, descendants, is_alive, ready_workers, sentences, texts, wait_until
 
 
 @pytest.mark.parametrize("seed", [1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (2, 3))])

@@ -19,6 +19,7 @@ _COMMANDS = {
     **dict.fromkeys(("serve", "broker", "worker"), "serve"),
     **dict.fromkeys(("submit", "results", "cancel", "retry", "delete"), "jobs"),
     **dict.fromkeys(("jobs", "status"), "status"),
+    "control": "control",
 }
 
 

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import click
 
 from promptmill import files
+from promptmill.client.lora import as_seen_by_workers
 from promptmill.errors import UsageError
-from promptmill.protocol.params import SamplingParams
+from promptmill.protocol.params import PoolingParams, SamplingParams
 from promptmill.run.requests import Recipe
 
 from .common import PATH, Options, together
@@ -53,6 +54,8 @@ request_options = together(
     option("--chat/--raw", default=None, help="Send text as a user's turn, or as it is. [default: raw]"),
     option("--system", metavar="TEXT", help="A system message. Implies --chat."),
     option("--tools", type=PATH, help="A JSON file with a list of tools."),
+    option("--task", type=click.Choice(files.TASKS), default="generate", help="score reads `query` and `document`."),
+    option("--lora", metavar="PATH", help="Run every row with this LoRA adapter."),
     option("--truncate-prompt-tokens", type=int, metavar="N", help="Cut longer prompts to N tokens."),
     option("--max-tokens", type=int, metavar="N", help="[default: to the end of the answer, or of the context]"),
     option("--temperature", type=float, help="[default: the model's]"),
@@ -89,7 +92,7 @@ def requests_from(options: Options, paths: Sequence[str], output: str | None = N
     tools = _read_json("--tools", options["tools"], list) if options["tools"] else None
     template_file = options["template_file"]
     prompt = files.PromptOptions(
-        **{name: options[name] for name in ("column", "image_column", "chat", "system", "keep_columns")},
+        **{name: options[name] for name in ("column", "image_column", "chat", "system", "keep_columns", "task")},
         template=files.read_small_file(template_file).removesuffix("\n") if template_file else options["template"],
         tools=tools,
         param_columns=options["param_columns"] or (),
@@ -108,8 +111,10 @@ def _recipe(options: Options) -> Recipe:
         params["structured_outputs"] = {"json": _read_json("--json-schema", options["json_schema"], dict)}
     params |= dict(options["params"])
     overrides = dict(options["overrides"])
-    SamplingParams.check(params | overrides)
+    (SamplingParams if options["task"] == "generate" else PoolingParams).check(params | overrides)
     return Recipe(
+        task=options["task"],
+        lora=options["lora"] and as_seen_by_workers("--lora", options["lora"]),
         params=params,
         overrides=overrides,
         seed=options["seed"],

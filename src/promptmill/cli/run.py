@@ -1,5 +1,8 @@
 """`promptmill run`."""
 
+import contextlib
+import json
+from pathlib import Path
 from typing import Any
 
 import click
@@ -16,6 +19,7 @@ from .request_options import request_options, requests_from
 from .terminal import say
 
 SOME_ROWS_FAILED = 3
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the limits that vLLM offers
 
 
 @click.command(context_settings=PASS_ON, epilog=EPILOG)
@@ -58,7 +62,9 @@ def run(words: tuple[str, ...], **options: Any) -> int:
         if options["bind"]:
             raise UsageError("give only one of --broker and --bind")
     elif options["model"] or not options["dry_run"]:
-        settings = settings_from(options, engine_words, will_start=not options["dry_run"])
+        settings = settings_from(
+            options, _needed_by_the_rows(options) + engine_words, will_start=not options["dry_run"]
+        )
         if settings.workers == 0 and not options["bind"]:
             raise UsageError("with --workers 0, give --bind so that other workers can join")
     else:
@@ -78,3 +84,17 @@ def run(words: tuple[str, ...], **options: Any) -> int:
         **{name: options[name] for name in same_name},
     )
     return SOME_ROWS_FAILED if run_file(plan) else 0
+
+
+def _needed_by_the_rows(options: dict[str, Any]) -> list[str]:
+    """Engine options that follow from the request options. The user's own come later, and win."""
+    if options["engine"] == "sim":
+        return []
+    if options["lora"]:
+        with contextlib.suppress(OSError, ValueError, LookupError, TypeError, StopIteration):
+            rank = json.loads(Path(options["lora"], "adapter_config.json").read_text())["r"]
+            return ["--enable-lora", f"--max-lora-rank={next(most for most in _LORA_RANKS if most >= rank)}"]
+        if Path(options["lora"]).exists() or options["lora"].startswith(("/", ".")):
+            raise UsageError(f"--lora: {options['lora']} is not a folder with an adapter_config.json that gives a rank")
+        return ["--enable-lora"]
+    return [] if options["task"] == "generate" else ["--runner=pooling"]

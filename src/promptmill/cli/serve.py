@@ -84,7 +84,7 @@ def worker(words: tuple[str, ...], **options: Any) -> None:
         supervisor = launch.start_workers(settings, address)
 
         def is_done() -> bool:
-            return options["exit_when_done"] and supervisor.is_done
+            return supervisor.is_retired or (options["exit_when_done"] and supervisor.is_done)
 
         launch.wait_until(lambda: supervisor.mains_are_ready or is_done())
         if not supervisor.connected:

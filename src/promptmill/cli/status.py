@@ -9,7 +9,7 @@ import click
 from promptmill.client.sync_client import Client
 
 from .common import client_options
-from .terminal import table
+from .terminal import harmless, table
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
@@ -30,7 +30,7 @@ def status(broker: str, connect_timeout: float, as_json: bool, watch: bool) -> N
             pool = client.status()
             if watch and not as_json:
                 click.clear()
-            print(json.dumps(pool) if as_json else f"{_workers(pool['workers'])}\n\n{_jobs(pool['jobs'])}", flush=True)
+            print(json.dumps(pool) if as_json else _describe(pool), flush=True)
             if not watch:
                 return
             time.sleep(1)
@@ -49,6 +49,21 @@ def jobs(broker: str, connect_timeout: float, as_json: bool) -> None:
     with Client(broker, connect_timeout=connect_timeout) as client:
         stored = [job for job in client.status()["jobs"] if job["kind"] == "stored"]
     print(json.dumps(stored) if as_json else _jobs(stored))
+
+
+def _describe(pool: dict[str, Any]) -> str:
+    failures = [harmless(f"{worker['id']} failed: {worker['error']}") for worker in pool["workers"] if worker["error"]]
+    models = [
+        (
+            m["name"],
+            "asleep" if m["sleeping"] else "paused" if m["paused"] else "running",
+            m["weight_version"],
+            ", ".join(m["loras"]) or None,
+        )
+        for m in pool["models"]
+    ]
+    parts = [table(("MODEL", "STATE", "WEIGHTS", "ADAPTERS"), models)] if models else []
+    return "\n\n".join([*parts, _workers(pool["workers"]), *failures, _jobs(pool["jobs"])])
 
 
 def _workers(workers: list[dict[str, Any]]) -> str:

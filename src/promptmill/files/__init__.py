@@ -3,7 +3,7 @@
 from promptmill.files.appender import Appender
 from promptmill.files.input import Input, Row
 from promptmill.files.layout import Layout
-from promptmill.files.options import FORMATS, PromptOptions, ReadOptions
+from promptmill.files.options import FORMATS, TASKS, PromptOptions, ReadOptions
 from promptmill.files.output import Output, open_output
 from promptmill.files.output_paths import check_output, is_device, is_output_folder, output_exists, output_names
 from promptmill.files.storage import is_url
@@ -11,6 +11,7 @@ from promptmill.files.text import read_small_file
 
 __all__ = [
     "FORMATS",
+    "TASKS",
     "Appender",
     "Input",
     "Layout",

@@ -6,8 +6,9 @@ from collections.abc import Callable
 from promptmill import files
 from promptmill.errors import RequestError
 from promptmill.protocol.bodies import read_body, unpack
+from promptmill.protocol.params import PoolingParams, SamplingParams
 from promptmill.protocol.rows import Row
-from promptmill.worker.engines import checks
+from promptmill.worker.engines import checks, openai_shapes
 
 from .requests import Recipe
 
@@ -38,7 +39,11 @@ def _fault(request: Row) -> str | None:
     if request.failed:
         return str(unpack(request.body)["error"][1])
     try:
-        checks.read_params(read_body(request.body).params, vocab_size=2**31)
+        body = read_body(request.body)
+        if body.task == "http":
+            openai_shapes.read_request(body)
+        else:
+            checks.read_params(body.params, 2**31, (), SamplingParams if body.task == "generate" else PoolingParams)
     except RequestError as error:
         return error.message
     return None

@@ -27,6 +27,7 @@ class Intake:
         # The job's first row comes after those that are only in the output.
         self._first = sum(manifest.kept_rows.values())
         self._read = 0
+        self._watches_models = plan.source.is_openai_batch and plan.model is not None
 
     def check_known(self, stored: int) -> None:
         """Go through what was read before. The job has `stored` rows of it."""
@@ -64,6 +65,13 @@ class Intake:
             self._read += len(rows)
 
     def _request(self, row: files.Row, retries: int = 0) -> Row:
+        if self._watches_models and row.prompt:
+            named = row.prompt["body"].get("model")
+            if named not in (None, self._plan.model):
+                self._watches_models = False
+                self._plan.source.notes.append(
+                    f"{row.where} names the model {named!r}; all lines run on {self._plan.model}"
+                )
         return self._plan.recipe.request(row, openai_batch=self._plan.source.is_openai_batch, retries=retries)
 
     def _add(self, start: int, requests: list[Row]) -> None:

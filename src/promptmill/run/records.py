@@ -6,12 +6,14 @@ from collections.abc import Iterable
 from dataclasses import fields, replace
 from typing import Any
 
+from promptmill.client.outputs import PoolingOutput
 from promptmill.files import Layout
 from promptmill.protocol.bodies import Answer, Completion, Logprobs, unpack
 
 from .requests import Origin, Recipe, wants_json
 
 Record = dict[str, Any]
+_POOLED = {"embed": "embedding", "classify": "probs", "score": "score"}
 _OPTIONAL_KEYS = frozenset(each.name for each in fields(Layout)) - {"source"}
 
 
@@ -21,6 +23,7 @@ def first_layout(recipe: Recipe, *, several_files: bool, openai_batch: bool) -> 
     return Layout(
         source=several_files,
         openai_batch=openai_batch,
+        **{key: recipe.task == task for task, key in _POOLED.items()},
         parsed=wants_json(params),
         logprobs=params.get("logprobs") is not None,
         prompt_logprobs=params.get("prompt_logprobs") is not None,
@@ -38,6 +41,8 @@ def to_record(index: int, body: bytes, metadata: bytes, *, from_file: bool) -> R
     extra: Any = unpack(metadata) if metadata else None
     if from_file:
         origin = Origin(*extra)
+        if origin.openai_batch:
+            return _batch_line(origin, answer)
         record = {"index": origin.row, "source": origin.source, "input": json.loads(origin.input)}
         where, parse = f"{origin.where}: ", origin.parse
     else:
@@ -47,6 +52,9 @@ def to_record(index: int, body: bytes, metadata: bytes, *, from_file: bool) -> R
     if "error" in answer:
         code, message = answer["error"]
         return record | {"error": {"code": code, "message": where + message}}
+    if "data" in answer:
+        key = _POOLED.get(answer["task"], "embedding")
+        return record | {key: getattr(PoolingOutput(*answer["data"]), key), "prompt_tokens": answer["prompt_tokens"]}
     samples = [_sample(completion, parse) for completion in answer["outputs"]]
     record |= samples[0]
     record["prompt_tokens"] = answer["prompt_tokens"]
@@ -57,16 +65,29 @@ def to_record(index: int, body: bytes, metadata: bytes, *, from_file: bool) -> R
     return record
 
 
+def _batch_line(origin: Origin, answer: Answer) -> Record:
+    """A request that the server refused has a response. Any other failure has an error."""
+    custom_id = json.loads(origin.input).get("custom_id")
+    line = {"id": f"batch_req_{origin.row}", "custom_id": custom_id, "source": origin.source, "openai_batch": True}
+    if "error" in answer:
+        return line | {"error": {"code": answer["error"][0], "message": f"{origin.where}: {answer['error'][1]}"}}
+    status, text = answer["response"]
+    return line | {"response": {"status_code": status, "request_id": f"req_{origin.row}", "body": json.loads(text)}}
+
+
 def _sample(completion: Completion, parse: bool) -> Record:
     sample: Record = {
         "text": completion["text"],
         "finish_reason": completion["finish_reason"],
         "output_tokens": len(completion["token_ids"]),
     }
+    if "content" in completion:
+        sample["text"] = completion["content"]
+        sample |= {key: value for key, value in completion.items() if key in ("reasoning", "tool_calls")}
     if parse:
         sample["parsed"] = None
         with contextlib.suppress(ValueError, RecursionError):  # a stop string may have cut it
-            sample["parsed"] = json.loads(completion["text"])
+            sample["parsed"] = json.loads(sample["text"] or "")
     if "logprobs" in completion:
         sample["logprobs"] = _logprobs(completion["logprobs"], completion["token_ids"])
     return sample

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from promptmill import files
-from promptmill.client.encoding import encode_row, failed_row, row_seed
+from promptmill.client.encoding import encode_row, failed_row, openai_row, row_seed
 from promptmill.protocol.rows import Row
 
 
@@ -33,7 +33,7 @@ class Recipe:
     lora: str | None = None
 
     def params_of(self, row: files.Row) -> dict[str, Any]:
-        return self.params | row.params | self.overrides
+        return self.params | (row.params if self.task == "generate" else {}) | self.overrides
 
     def request(self, row: files.Row, *, openai_batch: bool, retries: int = 0) -> Row:
         params = self.params_of(row)
@@ -49,7 +49,25 @@ class Recipe:
             fields["fail_on_length"] = True
         if self.truncate_prompt_tokens is not None:
             fields["tokenization"] = {"truncate_prompt_tokens": self.truncate_prompt_tokens}
+        if self.lora:
+            fields["lora"] = self.lora.rstrip("/").rpartition("/")[2], self.lora
+        if openai_batch:
+            return openai_row(row.prompt["url"], self._batch_body(row.prompt["body"]), fields, origin)
+        if self.task != "generate":
+            fields["task"] = self.task
         return encode_row(row.prompt, params, fields, origin)
+
+    def _batch_body(self, body: dict[str, Any]) -> dict[str, Any]:
+        """A line's own limit wins over ours, under whichever of its names."""
+        params = dict(self.params)
+        if "max_completion_tokens" in body or "max_output_tokens" in body:
+            params.pop("max_tokens", None)
+        merged = params | body | self.overrides
+        if "max_tokens" in self.overrides:
+            merged.pop("max_completion_tokens", None)
+        if "input" in body and "max_tokens" in merged:
+            merged["max_output_tokens"] = merged.pop("max_tokens")
+        return merged
 
 
 def input_json(row: files.Row) -> str:

@@ -1,0 +1,250 @@
+"""The controls of a whole pool, and its look-ups, under the names of vLLM's `EngineClient`."""
+
+import asyncio
+import logging
+import os
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from promptmill.errors import JobError, PoolError, RequestError, UsageError
+from promptmill.protocol import limits
+from promptmill.protocol import messages as m
+from promptmill.protocol.bodies import unpack
+from promptmill.protocol.params import SamplingParams
+
+from . import scaling
+from .connection import Connection
+from .encoding import pack_fields
+from .lora import LoRARequest, as_seen_by_workers, check_lora
+from .options import check_seconds, check_text
+
+log = logging.getLogger("promptmill")
+
+_NOTICE_S = 60.0
+_INFO_KEYS = (
+    *("max_model_len", "max_num_seqs", "max_num_batched_tokens", "has_chat_template", "is_pooling"),
+    *("default_sampling_params", "tokenizer", "tokenizer_revision"),
+)
+
+
+class Controls:
+    """Each takes `model`, which is needed only where the pool has several."""
+
+    model: str | None
+    _connect_timeout: float
+
+    @property
+    def _connection(self) -> Connection:
+        raise NotImplementedError
+
+    async def status(self) -> dict[str, Any]:
+        """The pool's `workers` and `jobs`, as `promptmill status --json` prints them."""
+        return dict(await self._connection.call(m.GetStatus()))
+
+    # State that the pool keeps, and that a worker takes on when it joins
+
+    async def pause_generation(
+        self,
+        *,
+        mode: m.PauseMode = "abort",
+        wait_for_inflight_requests: bool | None = None,
+        clear_cache: bool = True,
+        model: str | None = None,
+    ) -> None:
+        """Running requests are aborted, waited for, or kept frozen. New ones wait until the pool resumes."""
+        mode = _checked_mode("wait" if wait_for_inflight_requests else mode)
+        await self._control(m.ChangeState(model, "pause", mode, bool(clear_cache)))
+
+    async def resume_generation(self, *, model: str | None = None) -> None:
+        await self._control(m.ChangeState(model, "resume"))
+
+    async def is_paused(self, *, model: str | None = None) -> bool:
+        return bool((await self._state(model))["paused"])
+
+    async def sleep(self, level: int = 1, mode: m.PauseMode = "abort", *, model: str | None = None) -> None:
+        """Level 1 moves the weights to main memory and frees the cache. Level 2 discards both."""
+        if level not in (0, 1, 2):
+            raise UsageError("level: give 0, 1 or 2")
+        checked: Any = int(level)
+        await self._control(m.ChangeState(model, "sleep", _checked_mode(mode), level=checked))
+
+    async def wake_up(self, tags: Sequence[str] | None = None, *, model: str | None = None) -> None:
+        """`tags` wakes only "weights" or "kv_cache". Weights that level 2 discarded are loaded again."""
+        if tags is not None and not set(tags) <= {"weights", "kv_cache", "scheduling"}:
+            raise UsageError("tags: give a list of 'weights' and 'kv_cache'")
+        checked: Any = tags and list(tags)
+        await self._control(m.ChangeState(model, "wake", "keep", tags=checked))
+
+    async def is_sleeping(self, *, model: str | None = None) -> bool:
+        return (await self._state(model))["sleep_level"] is not None
+
+    async def reload_weights(
+        self, path: str | os.PathLike[str], version: str, mode: m.PauseMode = "wait", *, model: str | None = None
+    ) -> None:
+        """Load other weights into every engine. If none can load them, the pool keeps those that it has."""
+        check_text("version", version or "", limits.NAME_CHARS)
+        change = m.ChangeState(
+            model, "reload", _checked_mode(mode), name=version, path=as_seen_by_workers("path", path)
+        )
+        await self._control(change)
+
+    async def get_weight_version(self, *, model: str | None = None) -> str:
+        return str((await self._state(model))["weights"]["version"])
+
+    async def add_lora(self, lora_request: LoRARequest | Any, *, model: str | None = None) -> bool:
+        """Load an adapter on every worker. One with the same name is replaced."""
+        name, path = check_lora(lora_request)
+        number = getattr(lora_request, "lora_int_id", None)
+        if not isinstance(number, int) or not 0 < number < 2**63:
+            raise UsageError("lora_request: its lora_int_id must be a whole number from 1")
+        await self._control(m.ChangeState(model, "add_adapter", "keep", name=name, path=path, number=number))
+        return True
+
+    async def remove_lora(self, lora_id: int | str, *, model: str | None = None) -> bool:
+        """By its id or its name. Returns whether the pool had it."""
+        adapters = (await self._state(model))["adapters"]
+        names = [name for name, adapter in adapters.items() if lora_id in (name, adapter["number"])]
+        if len(names) > 1:
+            raise UsageError(f"lora_id: {', '.join(names)} all have the id {lora_id}, so give a name")
+        for name in names:
+            await self._control(m.ChangeState(model, "remove_adapter", "keep", name=name))
+        return bool(names)
+
+    async def list_loras(self, *, model: str | None = None) -> set[int]:
+        return {adapter["number"] for adapter in (await self._state(model))["adapters"].values()}
+
+    # Calls to the workers that are there now
+
+    async def check_health(self, *, model: str | None = None) -> None:
+        """Raises a PoolError unless there is an engine, and each one answers."""
+        await self._ask("check_health", model)
+
+    async def reset_prefix_cache(
+        self, reset_running_requests: bool = False, reset_connector: bool = False, *, model: str | None = None
+    ) -> bool:
+        """False if an engine was too busy to."""
+        arguments = {"reset_running_requests": reset_running_requests, "reset_connector": reset_connector}
+        return all(await self._ask("reset_prefix_cache", model, arguments))
+
+    async def reset_mm_cache(self, *, model: str | None = None) -> None:
+        await self._ask("reset_mm_cache", model)
+
+    async def collective_rpc(
+        self,
+        method: str,
+        timeout: float | None = None,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        worker: str | int | None = None,
+        model: str | None = None,
+    ) -> list[Any]:
+        """Each rank's result, worker by worker. `worker` picks one, by its id or its rank."""
+        if not isinstance(method, str):
+            raise UsageError("method: give a name, since code is never sent. worker_extension_cls adds methods")
+        check_seconds("timeout", timeout)
+        if not (isinstance(worker, int) and 0 <= worker < 2**63):
+            check_text("worker", worker, limits.NAME_CHARS)
+        arguments = {"method": method, "timeout": timeout, "args": args, "kwargs": kwargs}
+        answers = await self._ask("collective_rpc", model, arguments, worker, timeout_s=timeout)
+        return [result for ranks in answers for result in ranks]
+
+    async def start_profile(self, *, model: str | None = None) -> None:
+        await self._ask("start_profile", model)
+
+    async def stop_profile(self, *, model: str | None = None) -> None:
+        await self._ask("stop_profile", model)
+
+    async def do_log_stats(self, *, model: str | None = None) -> None:
+        """Each worker writes a line on its load to its log."""
+        await self._ask("do_log_stats", model)
+
+    async def scale(self, workers: int, drain_timeout: float = 300, *, model: str | None = None) -> None:
+        """Grow or drain the pool to this many workers, and wait until it is so."""
+        if not isinstance(workers, int) or workers < 1:
+            raise UsageError("workers: give a whole number from 1")
+        check_seconds("drain_timeout", drain_timeout)
+        name = (await self.model_info(model=model))["name"]
+        await scaling.scale(self.status, self._ask, name, workers, drain_timeout)
+
+    async def scale_elastic_ep(self, new_data_parallel_size: int, drain_timeout: float = 300) -> None:
+        """`scale`, under vLLM's name."""
+        await self.scale(new_data_parallel_size, drain_timeout)
+
+    # Look-ups
+
+    async def model_info(self, *, model: str | None = None) -> dict[str, Any]:
+        """The model's `name`, `max_model_len`, batch limits, tokenizer and default parameters."""
+        info = await self._look_up("model_info", model)
+        return {"name": info["name"], **{key: info[key] for key in _INFO_KEYS}}
+
+    async def get_supported_tasks(self, *, model: str | None = None) -> tuple[str, ...]:
+        return tuple(await self._look_up("get_supported_tasks", model))
+
+    async def is_tracing_enabled(self, *, model: str | None = None) -> bool:
+        return bool(await self._look_up("is_tracing_enabled", model))
+
+    async def get_default_sampling_params(self, *, model: str | None = None) -> SamplingParams:
+        return SamplingParams(**(await self.model_info(model=model))["default_sampling_params"])
+
+    async def tokenize(self, text: str, add_special_tokens: bool = True, *, model: str | None = None) -> list[int]:
+        if not isinstance(text, str):
+            raise UsageError("text: give one string")
+        return list(await self._look_up("tokenize", model, {"text": text, "special": add_special_tokens}))
+
+    async def detokenize(self, token_ids: Sequence[int], *, model: str | None = None) -> str:
+        return str(await self._look_up("detokenize", model, {"token_ids": token_ids}))
+
+    async def _state(self, model: str | None) -> Any:
+        return await self._control(m.ChangeState(model, "none"))
+
+    async def _look_up(self, method: str, model: str | None, arguments: dict[str, Any] | None = None) -> Any:
+        """It waits for a first worker as long as it would for the broker."""
+        deadline = time.monotonic() + self._connect_timeout
+        while True:
+            try:
+                return (await self._ask(method, model, arguments, any_one=True))[0]
+            except PoolError as error:
+                if error.code != "no_worker" or time.monotonic() > deadline:
+                    raise
+            await asyncio.sleep(0.1)
+
+    async def _ask(
+        self,
+        method: str,
+        model: str | None,
+        arguments: dict[str, Any] | None = None,
+        worker: str | int | None = None,
+        *,
+        any_one: bool = False,
+        timeout_s: float | None = None,
+    ) -> list[Any]:
+        try:
+            packed = pack_fields(arguments or {})
+        except RequestError as error:
+            raise UsageError(error.message) from None
+        if len(packed) > limits.REQUEST_BYTES:
+            raise UsageError(f"the arguments of {method} have over {limits.REQUEST_BYTES:,} bytes")
+        values = await self._control(m.AskWorkers(model, method, packed, worker, any_one), timeout_s)
+        return [unpack(value) for value in values]
+
+    async def _control(self, call: m.ModelCall, timeout_s: float | None = None) -> Any:
+        check_text("model", call.model)
+        call.model = call.model or self.model
+        reply = asyncio.ensure_future(self._connection.call(call, timeout_s))
+        try:
+            while not (await asyncio.wait([reply], timeout=_NOTICE_S))[0]:
+                log.warning("Still waiting for the workers; `promptmill status` shows what each is doing")
+            return reply.result()
+        except JobError as error:
+            raise PoolError(error.message, error.code) from None
+        finally:
+            reply.cancel()
+
+
+def _checked_mode(mode: Any) -> m.PauseMode:
+    if mode not in ("abort", "wait", "keep"):
+        raise UsageError("mode: give 'abort', 'wait' or 'keep'")
+    checked: m.PauseMode = mode
+    return checked

@@ -1,0 +1,53 @@
+"""A live job that is fed while it runs."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+from promptmill.errors import UsageError
+
+from .async_client import AsyncClient
+from .background import Background
+from .encoding import ParamsLike, Prompts
+from .options import check_seconds
+from .outputs import RequestOutput, read_output
+
+
+class Session:
+    """Any thread may add, get and abort. Leaving the `with` block cancels what is unfinished."""
+
+    def __init__(self, client: AsyncClient, background: Background, options: Mapping[str, Any]) -> None:
+        self._client, self._background, self._options = client, background, options
+        self._call = client._new_call(options)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def unfinished(self) -> int:
+        """How many outputs `get` has yet to return."""
+        record = self._call.record
+        return self._background.call(lambda: record.counts.queued - record.counts.finished + len(record.unread))
+
+    def add(self, prompts: Prompts, params: ParamsLike | Iterable[ParamsLike] = None) -> list[int]:
+        """Returns their indices. It never waits for `get`, so the caller bounds how much is queued."""
+        rows = list(self._client._live_rows(prompts, params, self._options))
+        return list(self._background.call(lambda: self._call.add(rows)))
+
+    def get(self, timeout: float | None = None) -> list[RequestOutput]:
+        """What has finished, as soon as anything has. Empty after `timeout` seconds, or once the session is closed."""
+        check_seconds("timeout", timeout)
+        outputs = self._background.run(self._call.next_outputs(timeout))
+        return [read_output(output.ticket, output.body) for output in outputs or ()]
+
+    def abort(self, indices: int | Iterable[int]) -> None:
+        """These finish with the tokens that they have, and the reason "abort"."""
+        tickets = [indices] if isinstance(indices, int) else list(indices)
+        if not all(isinstance(ticket, int) and 0 <= ticket < self._call.record.counts.queued for ticket in tickets):
+            raise UsageError("indices: give those that `add` returned")
+        self._background.call(lambda: self._call.abort(tickets))
+
+    def close(self) -> None:
+        self._background.call_soon(self._call.close)

@@ -1,0 +1,48 @@
+"""One token at a time, in the shape of backend that gpt-oss's Responses server calls."""
+
+import os
+from typing import Protocol
+
+from .client.sync_client import Client
+from .errors import PromptmillError, UsageError
+from .pool import Pool
+from .protocol.params import SamplingParams
+from .worker.machine import visible_gpus
+
+__all__ = ["setup_model"]
+
+
+class NoTokenError(PromptmillError, RuntimeError):
+    code = "no_token"
+
+
+class InferNextToken(Protocol):
+    def __call__(self, tokens: list[int], temperature: float = 0.0, new_request: bool = False) -> int: ...
+
+
+def setup_model(checkpoint: str) -> InferNextToken:
+    """Uses the pool at $PROMPTMILL_BROKER, or starts one with tensor parallel size $TP.
+
+    Successive calls go to the worker that has their prefix in its cache.
+    """
+    client = Client() if os.environ.get("PROMPTMILL_BROKER") else Pool(checkpoint, tensor_parallel_size=_tp())
+    # A pool with one model may know it by another name than its folder.
+    model = checkpoint if len(client.status()["models"]) > 1 else None
+
+    def infer_next_token(tokens: list[int], temperature: float = 0.0, new_request: bool = False) -> int:
+        if len(tokens) == 0:
+            raise UsageError("tokens: give at least one")
+        params = SamplingParams(temperature=temperature, max_tokens=1, detokenize=False)
+        [output] = client.generate({"prompt_token_ids": tokens}, params, model=model, use_tqdm=False)
+        if output.error or not output.outputs[0].token_ids:
+            raise NoTokenError(f"the engine gave no token: {output.error or 'the request was aborted'}")
+        return output.outputs[0].token_ids[0]
+
+    return infer_next_token
+
+
+def _tp() -> int:
+    given = os.environ.get("TP") or ("2" if len(visible_gpus()) >= 2 else "1")
+    if not given.isdigit():
+        raise UsageError(f"TP: {given!r} is not a whole number")
+    return int(given)
