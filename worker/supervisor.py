@@ -5,6 +5,7 @@ share the GPU follow with sizes that the first one worked out. They also find it
 """
 
 import logging
+import math
 import signal
 import socket
 import time
@@ -28,6 +29,7 @@ LONGEST_BACK_OFF_S = 30.0
 STEADY_S = 10.0  # a worker that has lived this long restarts without the back-off
 FAILED_STARTS = 5  # in a row, before a worker that once ran is given up
 _FROZEN_MARGIN_S = 10.0
+_SLOW_START_S = 3.0
 
 
 @dataclass(eq=False)
@@ -61,6 +63,7 @@ class Supervisor:
         self._settings, self._broker, self._logs, self._scratch = settings, broker, logs, scratch
         self._name = f"{socket.gethostname()[:64]}-{uuid.uuid4().hex[:4]}"
         self._count = 0
+        self._notice_at = time.monotonic() + _SLOW_START_S
         self._slots: list[_Slot] = []
         self._spare: list[_Slot] = []  # places that `scale` may fill
         self._capacity: int | None = None
@@ -87,6 +90,10 @@ class Supervisor:
     def poll(self) -> None:
         """Raises a PromptmillError with the cause if the workers cannot run."""
         now = time.monotonic()
+        if now > self._notice_at:
+            self._notice_at = math.inf
+            if not self.mains_are_ready:
+                log.warning("Loading %s. The workers' logs are in %s", self._settings.model, self._logs)
         for slot in list(self._slots):
             if slot.child:
                 self._watch(slot, slot.child, now)

@@ -67,6 +67,7 @@ def real(expected, tmp_path_factory):
     traces = tmp_path_factory.mktemp("traces")
     profiler = {"profiler": "torch", "torch_profiler_dir": str(traces), "torch_profiler_with_stack": False}
     parsers = {"reasoning_parser": "olmo3", "tool_call_parser": "hermes"}
+    parsers["structured_outputs_config"] = {"enable_in_reasoning": True}
     with Pool(MODEL, profiler_config=profiler, **parsers, **OPTIONS) as pool:
         pool.traces = traces
         yield pool
@@ -79,7 +80,7 @@ def tokens(pool, **options):
 def test_a_script_for_vllm_gives_the_same_results(real, expected, adapter):
     ours = script_for_vllm(real, adapter)
     assert expected["lora"] != expected["base"]
-    for name in ("base", "lora", "truncated"):
+    for name in ("base", "lora", "schema", "truncated"):
         assert ours[name] == expected[name]
     assert len(ours["logprobs"]) == 16  # vLLM's own default limit
     for name in ("logprobs", "prompt_logprobs"):
