@@ -3,14 +3,16 @@
 import argparse
 import json
 import os
-import statistics
+import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from .measure import SYSTEMS
+from .results import read, table
 
 EXAMPLE = """
 A turn is SYSTEM[,OPTION=JSON...]/CASE[,CASE...]. The systems are llm, pool, serve and run-batch.
@@ -33,21 +35,19 @@ def options_of(pairs: list[str]) -> dict[str, Any]:
     return {name: value_of(value) for name, _, value in (pair.partition("=") for pair in pairs)}
 
 
-def table(results: list[dict[str, Any]]) -> str:
-    runs: dict[tuple[str, str], list[dict[str, Any]]] = {}
-    for result in results:
-        runs.setdefault((result["case"], result["system"]), []).append(result)
-    lines = ["| Case | System | Seconds | Speed against `LLM` | Cached | GPU busy |", "|---|---|---|---|---|---|"]
-    for (case, system), its_runs in sorted(runs.items()):
-        seconds = [run["seconds"] for run in its_runs]
-        workload = case.partition(":")[0]
-        baseline = [
-            run["seconds"] for run in runs.get((workload, "llm")) or runs.get((f"{workload}:sorted", "llm"), [])
-        ]
-        ratio = f"{statistics.median(baseline) / statistics.median(seconds):.2f}x" if baseline else ""
-        shares = ["" if its_runs[-1].get(key) is None else f"{its_runs[-1][key]:.0%}" for key in ("cached", "busy")]
-        lines.append(f"| {' | '.join([case, system, ', '.join(f'{s:.1f}' for s in seconds), ratio, *shares])} |")
-    return "\n".join(lines)
+def finishes(turn: dict[str, Any], log: Path, timeout_s: float | None) -> bool:
+    env = os.environ | {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+    command = [sys.executable, "-m", "benchmarks.gpu.measure", json.dumps(turn)]
+    with log.open("a") as output:
+        process = subprocess.Popen(command, stdout=output, stderr=output, env=env, start_new_session=True)
+    try:
+        return process.wait(timeout_s) == 0
+    except subprocess.TimeoutExpired:
+        return False
+    finally:
+        # vLLM's core outlives its owner, and would keep the GPU's memory from the next turn.
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
 
 
 def main() -> None:
@@ -66,12 +66,15 @@ def main() -> None:
         "-e", dest="options", action="append", default=[], metavar="OPTION=JSON", help="for every engine"
     )
     parser.add_argument("--scale", type=float, default=1.0, help="the share of each workload's rows to run")
-    parser.add_argument("--out", type=Path, default=Path("benchmark-results"), help="a folder for figures and logs")
+    parser.add_argument("--timeout", type=float, help="the seconds that a turn may take")
+    parser.add_argument(
+        "--out", type=Path, default=Path("benchmark-results"), help="a folder for figures and logs, which are added to"
+    )
     arguments = parser.parse_args()
 
     arguments.out.mkdir(parents=True, exist_ok=True)
     results = arguments.out / "results.jsonl"
-    results.write_text("")
+    results.touch()
     failed = False
     for label, _, cases in (turn.partition("/") for turn in arguments.turns):
         system, *own = label.split(",")
@@ -88,13 +91,11 @@ def main() -> None:
             "scale": arguments.scale,
             "started_at": time.time(),
         }
-        with (arguments.out / "engines.log").open("a") as log:
-            env = os.environ | {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
-            command = [sys.executable, "-m", "benchmarks.gpu.measure", json.dumps(turn)]
-            if subprocess.run(command, stdout=log, stderr=log, env=env).returncode:
-                failed = True
-                print(f"{label} failed: see {log.name}", file=sys.stderr)
-    print(table([json.loads(line) for line in results.read_text().splitlines()]))
+        log = arguments.out / "engines.log"
+        if not finishes(turn, log, arguments.timeout):
+            failed = True
+            print(f"{label} failed: see {log}", file=sys.stderr)
+    print(table(read(results)))
     sys.exit(failed)
 
 

@@ -6,6 +6,7 @@ import sys
 import tempfile
 import time
 import uuid
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,6 +21,7 @@ class Timing(NamedTuple):
     seconds: float
     output_tokens: int
     cached_share: float | None
+    rows_by_engine: list[int] | None = None
 
 
 Runner = Callable[[list[Item]], Timing]
@@ -47,7 +49,9 @@ def time_call(engine: Any, params_type: Any, items: list[Item]) -> Timing:
     outputs = call(prompts, params, use_tqdm=False)
     seconds = time.perf_counter() - started
     cached = sum(output.num_cached_tokens for output in outputs) / sum(len(o.prompt_token_ids) for o in outputs)
-    return Timing(seconds, sum(len(output.outputs[0].token_ids) for output in outputs), cached)
+    tokens = sum(len(output.outputs[0].token_ids) for output in outputs)
+    engines = Counter(getattr(output, "worker", "") for output in outputs)
+    return Timing(seconds, tokens, cached, [rows for _, rows in sorted(engines.items())])
 
 
 @contextmanager
@@ -57,15 +61,26 @@ def llm(model: str, options: Options) -> Iterator[dict[str, Runner]]:
     engine = LLM(model, **options)
     yield {
         "": lambda items: time_call(engine, SamplingParams, items),
-        "sorted": lambda items: time_call(engine, SamplingParams, sorted(items, key=lambda item: str(item.prompt))),
+        "sorted": lambda items: time_call(engine, SamplingParams, sorted(items, key=lambda item: item.text)),
     }
+
+
+@contextmanager
+def state_folder() -> Iterator[Path]:
+    """A pool's logs are printed at the end, so that they stand beside those of the other systems."""
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            yield Path(folder)
+        finally:
+            for log in sorted(Path(folder).glob("logs/*")):
+                print(f"--- {log.name}", log.read_text(errors="replace"), sep="\n")
 
 
 @contextmanager
 def pool(model: str, options: Options) -> Iterator[dict[str, Runner]]:
     from promptmill import Pool, SamplingParams
 
-    with Pool(model, **options) as engine:
+    with state_folder() as state, Pool(model, state, **options) as engine:
 
         def settled(run: Runner) -> Runner:
             """No job waits for side workers, but a figure for warm engines does."""

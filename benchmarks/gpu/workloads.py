@@ -14,6 +14,10 @@ class Item(NamedTuple):
     prompt: str | list[dict[str, Any]]  # text, or a conversation
     output_tokens: int
 
+    @property
+    def text(self) -> str:
+        return self.prompt if isinstance(self.prompt, str) else "\n".join(turn["content"] for turn in self.prompt)
+
 
 class Workloads:
     def __init__(self, data: Path, scale: float) -> None:

@@ -1,0 +1,69 @@
+"""The simulated engine's times beside those measured with the 8b model, and the constants that fit them best."""
+
+import argparse
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+
+from promptmill.client.encoding import encode_row
+from promptmill.client.record import in_running_order
+from promptmill.protocol.rows import Request
+from promptmill.worker.engines import sim_core
+
+from .results import PUBLISHED, median_seconds, read
+from .workloads import Item, Workloads
+
+CONSTANTS = ("STEP_S", "TOKEN_S", "CACHE_READ_S")
+# `LLM` is here for `docs` alone, where its order of the prompts makes another workload of them.
+CASES = [("docs", "llm"), ("docs", "pool"), ("docs-chat", "pool"), ("chat", "pool"), ("short", "pool")]
+LIMITS = {"max_num_seqs": 1024, "max_num_batched_tokens": 16_384, "kv_tokens": 417_904}  # as in the measured engine
+
+
+def as_the_pool_orders(items: list[Item]) -> list[Item]:
+    rows = (encode_row(item.text, {"max_tokens": item.output_tokens}, {}) for item in items)
+    requests = [Request(index, row.key, row.max_tokens, row.body) for index, row in enumerate(rows)]
+    return [items[request.ticket] for request in in_running_order(requests)]
+
+
+def simulated_seconds(items: list[Item]) -> float:
+    core = sim_core.SimCore(**LIMITS)
+    for index, item in enumerate(items):
+        core.add(sim_core.Sequence(index, [hash(word) for word in item.text.split()], item.output_tokens))
+    seconds = 0.0
+    while core.waiting or core.running:
+        seconds += core.begin_step()
+        core.end_step()
+    return seconds
+
+
+def work(items: list[Item]) -> list[float]:
+    """What each constant is multiplied by. The steps do not depend on their cost, so the time is linear in them."""
+    amounts = []
+    for name in CONSTANTS:
+        with patch.multiple(sim_core, **{each: float(each == name) for each in CONSTANTS}):
+            amounts.append(simulated_seconds(items))
+    return amounts
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, required=True, help="as for `python -m benchmarks.gpu`")
+    workloads, runs = Workloads(parser.parse_args().data, 1.0), read(PUBLISHED / "8b.jsonl")
+
+    orders = {"llm": list, "pool": as_the_pool_orders}
+    amounts = np.array([work(orders[system](workloads.get(case))) for case, system in CASES])
+    measured = np.array([median_seconds(runs["8b", case, system]) for case, system in CASES])
+    current = [getattr(sim_core, name) for name in CONSTANTS]
+    best = np.linalg.lstsq(amounts / measured[:, None], np.ones(len(CASES)), rcond=None)[0]
+
+    for title, constants in (("Current", current), ("Least squares", best)):
+        print(f"{title}:", ", ".join(f"{name} = {value:.3g}" for name, value in zip(CONSTANTS, constants, strict=True)))
+        print("| Case | System | Measured | Simulated | Error |\n|---|---|---|---|---|")
+        for (case, system), real, simulated in zip(CASES, measured, amounts @ constants, strict=True):
+            print(f"| {case} | {system} | {real:.1f} s | {simulated:.1f} s | {simulated / real - 1:+.0%} |")
+        print()
+
+
+if __name__ == "__main__":
+    main()
