@@ -4,6 +4,7 @@ import asyncio
 import traceback
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractAsyncContextManager, nullcontext
 from itertools import islice
 from typing import Any, NoReturn
 
@@ -39,10 +40,12 @@ class VllmEngine(Controls):
         self._steps = self._running = 0
         self._cache_usage = 0.0
         self._listener: Listener | None = None
+        self._seat: AbstractAsyncContextManager[None] = nullcontext()
 
     def load(self) -> EngineInfo:
         try:
             given = options.Options(self._spec)
+            seats_are_given = given.engine.max_num_seqs is not None
             config = options.engine_config(given.engine)
             sides, side_cache_bytes = memory.fit(config, self._spec.placement)
             self._llm = self._start(config)
@@ -57,10 +60,13 @@ class VllmEngine(Controls):
             traceback.print_exc()
             raise PoolError(cause) from None
         self._log.skip_to_end()
-        seats = config.scheduler_config.max_num_seqs
+        seats = memory.seats(config, self._spec.placement, given=seats_are_given)
+        if seats < config.scheduler_config.max_num_seqs:
+            # Kept here, since a `max_num_seqs` of its own would make this engine compile the model again.
+            self._seat = asyncio.Semaphore(seats)
         return EngineInfo(
             max_model_len=config.model_config.max_model_len,
-            max_num_seqs=min(seats, memory.SIDE_SEQUENCES) if self._spec.placement.side_cache_bytes else seats,
+            max_num_seqs=seats,
             max_num_batched_tokens=config.scheduler_config.max_num_batched_tokens,
             has_chat_template=self._intake.has_chat_template(),
             default_sampling_params=self._intake.default_params,
@@ -171,12 +177,14 @@ class VllmEngine(Controls):
             if isinstance(prepared, RequestError):
                 raise prepared
             lora = await self._adapters.get(*body.lora) if body.lora else None
-            if isinstance(prepared, Prepared):
-                answer = await self._generate(request_id, body, prepared, lora, on_delta)
-            elif prepared:
-                answer = await prepared.run(self._llm, f"pooled-{request_id}", lora, echo=body.echo)
-            else:
-                answer = await self._openai.answer(body, lora, on_delta)
+            async with self._seat:
+                await self.is_running.wait()  # a pause may have begun while it waited
+                if isinstance(prepared, Prepared):
+                    answer = await self._generate(request_id, body, prepared, lora, on_delta)
+                elif prepared:
+                    answer = await prepared.run(self._llm, f"pooled-{request_id}", lora, echo=body.echo)
+                else:
+                    answer = await self._openai.answer(body, lora, on_delta)
             if lora:
                 answer["lora"] = lora.lora_name
         except Exception as error:

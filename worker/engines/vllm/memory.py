@@ -49,6 +49,16 @@ def fit(config: Any, placement: Placement) -> tuple[int, int | None]:
     return 0, None
 
 
+def seats(config: Any, placement: Placement, *, given: bool) -> int:
+    """How many requests run at once. Engines on one GPU divide the default: three full batches leave it idler."""
+    most: int = config.scheduler_config.max_num_seqs
+    if placement.side_cache_bytes:
+        return min(most, SIDE_SEQUENCES)
+    if given or current_platform.is_cpu():
+        return most
+    return min(most, max(SIDE_SEQUENCES, most // placement.sharers))
+
+
 def _fit_cpu(config: Any, engines: int) -> None:
     """Left alone, vLLM would take nine tenths of the machine's memory."""
     cache = config.cache_config
