@@ -57,6 +57,8 @@ def engine_config(arguments: Any) -> Any:
     config = arguments.create_engine_config(USAGE_CONTEXT)
     # On a CPU that call asks for spawn, which doubles the time to start. This process is fresh, so it may fork.
     os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = method
+    if config.parallel_config.worker_cls == "vllm.v1.worker.cpu_worker.CPUWorker":
+        config.parallel_config.worker_cls = f"{__package__}.cpu_rank.CpuRank"
     return config
 
 
