@@ -14,18 +14,17 @@ PROMPT = "The quick brown fox jumps over the lazy dog, and then"
 
 
 def gpu_gib() -> float:
-    import pynvml
-
     try:
-        pynvml.nvmlInit()
-    except pynvml.NVMLError:
+        import pynvml
+    except ImportError:  # a rehearsal on a CPU
         return float("nan")
+    pynvml.nvmlInit()
     return float(pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByIndex(0)).used / 2**30)
 
 
 def main(model: str, other_weights: str, *pairs: str) -> None:
     options = {name: json.loads(value) for name, _, value in (pair.partition("=") for pair in pairs)}
-    with Pool(model, enable_sleep_mode=True, **options) as pool:
+    with Pool(model, **{"enable_sleep_mode": True} | options) as pool:
 
         def answer() -> tuple[list[int], float | None]:
             [sample] = pool.generate(PROMPT, SamplingParams(temperature=0, max_tokens=16, logprobs=0))[0].outputs
