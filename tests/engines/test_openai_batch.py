@@ -19,6 +19,7 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 if __name__ == "__main__":
     asyncio.run(run_batch.main(run_batch.make_arg_parser(FlexibleArgumentParser()).parse_args()))
 """
+IDS_AND_TIMES = ("id", "request_id", "created", "system_fingerprint")  # the last is a hash of the engine's settings
 GREEDY = {"temperature": 0, "max_tokens": 8}
 ASK = {"messages": [{"role": "user", "content": "Name a colour."}]}
 PAIRS = {"query": "Where is Paris?", "documents": ["Paris is in France.", "Cats purr."]}
@@ -44,7 +45,7 @@ def lines(requests, model):
 
 def without_ids_and_times(value):
     if isinstance(value, dict):
-        return {k: without_ids_and_times(v) for k, v in value.items() if k not in ("id", "request_id", "created")}
+        return {k: without_ids_and_times(v) for k, v in value.items() if k not in IDS_AND_TIMES}
     if isinstance(value, list):
         return [without_ids_and_times(item) for item in value]
     return pytest.approx(value, abs=1e-4) if isinstance(value, float) else value
