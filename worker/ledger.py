@@ -232,7 +232,7 @@ class Ledger:
 def to_output(ticket: int, answer: Answer, worker: str, fail_on_length: bool) -> Output:
     if "error" in answer:
         return error_output(ticket, *answer["error"], worker)
-    tokens, cut = answer.get("output_tokens", 0), False
+    tokens, cut = answer.get("output_tokens", 0), answer.get("cut", False)
     for completion in answer.get("outputs", ()):
         tokens += len(completion["token_ids"])
         cut |= completion["finish_reason"] == "length"

@@ -85,5 +85,6 @@ def test_bad_lines_fail_alone_and_the_other_routes_work(shell):
         *(None, None, None, None, 200, None),
     ]
     assert all(line["error"]["message"].startswith("line ") for line in out if not line["response"])
+    assert " 0 cut off" not in done.stderr
     assert out[0]["response"]["body"]["model"] == MODEL
     assert done.stderr.count("gpt-4o") == 1 and "r0" in done.stderr and "Restarting" not in done.stderr

@@ -35,6 +35,8 @@ def to_answer(status: int, text: str) -> Answer:
     last_event = text.removesuffix("data: [DONE]\n\n").rpartition("\ndata: ")[2]
     with contextlib.suppress(ValueError, KeyError, TypeError):
         response = json.loads(text if text.startswith("{") else last_event)
+        reasons = [choice["finish_reason"] for choice in response.get("choices", ())]
+        answer["cut"] = "length" in reasons or response.get("status") == "incomplete"
         usage = response.get("response", response)["usage"]
         answer["prompt_tokens"] = usage["input_tokens" if "input_tokens" in usage else "prompt_tokens"]
         answer["output_tokens"] = usage.get("completion_tokens") or usage.get("output_tokens") or 0

@@ -67,6 +67,7 @@ class Answer(TypedDict, total=False):
     task: str  # which `data` is the result of
     response: tuple[int, str]  # an HTTP status and body; in a delta, the next part of a streamed one
     output_tokens: int  # of a response
+    cut: bool  # a response was cut off by length
     aborted: bool
     weights: str  # their version, unless it is the default
     earlier_weights: list[tuple[str, dict[int, int]]]  # a version, and each sample's length when it was replaced
