@@ -109,6 +109,13 @@ def test_a_dry_run_shows_prompts_and_faults_without_a_model(shell):
     assert shown.endswith("3 rows, of which 2 would fail\n")
 
 
+def test_an_ascii_locale_is_no_obstacle(shell):
+    write_rows(shell.folder / "in.jsonl", ["Café"])
+    shell.env["PYTHONIOENCODING"] = "ascii"
+    assert r"Caf\xe9" in shell.run("run", "in.jsonl", "--dry-run").stdout
+    assert read_rows(shell.run("run", "in.jsonl", *SIM).stdout)[0]["text"] == "Café"
+
+
 def test_other_workers_may_join_a_run(shell):
     worker = shell.start("worker", "--broker", "file:address", *SIM)
     run = ["run", "--prompt", "a b", "--model", "echo", "--workers", 0, "--bind", "tcp://127.0.0.1:*"]

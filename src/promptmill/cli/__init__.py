@@ -1,6 +1,7 @@
 """The `promptmill` command."""
 
 import importlib
+import io
 import logging
 import os
 import signal
@@ -57,6 +58,8 @@ def main() -> NoReturn:
     log.addHandler(StandardErrorHandler())
     log.setLevel(logging.INFO)
     signal.signal(signal.SIGTERM, _terminate)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # the locale may be ASCII
     try:
         status = promptmill.main(prog_name="promptmill", standalone_mode=False) or 0
     except click.ClickException as error:
