@@ -7,7 +7,7 @@ import secrets
 from argparse import Namespace
 from collections.abc import Callable, Iterable
 from functools import cached_property
-from typing import Any, NoReturn
+from typing import Any, NoReturn, get_args
 
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.usage.usage_lib import UsageContext
@@ -26,16 +26,17 @@ class Options:
 
     def __init__(self, spec: EngineSpec) -> None:
         self._spec = spec
-        names = {field.name for field in dataclasses.fields(AsyncEngineArgs)}
+        types = {field.name: field.type for field in dataclasses.fields(AsyncEngineArgs)}
         parsed, rest = _parse(AsyncEngineArgs.add_cli_args, spec.arguments) if spec.arguments else ({}, [])
         # The server's modules take seconds to import, so they are asked only about what the engine does not know.
-        given = vars(self.server) if rest or spec.options.keys() - names else parsed | spec.options
+        given = vars(self.server) if rest or spec.options.keys() - types.keys() else parsed | spec.options
         self.tool_call_parser: str | None = given.get("tool_call_parser")
         self.chat_template: str | None = given.get("chat_template")
         self.chat_template_kwargs: dict[str, Any] = given.get("default_chat_template_kwargs") or {}
         # With vLLM's fixed seed, every worker would draw the same samples.
         ours = {"model": spec.model, "seed": secrets.randbits(31), "disable_log_stats": False}
-        self.engine = AsyncEngineArgs(**{name: value for name, value in given.items() if name in names} | ours)
+        engine = {name: _as_config(value, types[name]) for name, value in given.items() if name in types}
+        self.engine = AsyncEngineArgs(**engine | ours)
 
     @cached_property
     def server(self) -> Namespace:
@@ -60,6 +61,14 @@ def engine_config(arguments: Any) -> Any:
     if config.parallel_config.worker_cls == "vllm.v1.worker.cpu_worker.CPUWorker":
         config.parallel_config.worker_cls = f"{__package__}.cpu_rank.CpuRank"
     return config
+
+
+def _as_config(value: Any, annotation: Any) -> Any:
+    """`LLM` takes a dict for a part of the configuration, where the engine wants its class."""
+    for kind in get_args(annotation) or [annotation]:
+        if isinstance(value, dict) and isinstance(kind, type) and dataclasses.is_dataclass(kind):
+            return kind(**value)
+    return value
 
 
 def _parse(add_arguments: Callable[[Any], Any], words: list[str]) -> tuple[dict[str, Any], list[str]]:
