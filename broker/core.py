@@ -79,7 +79,7 @@ class Broker:
                 scheduler.dispatch(now)
         self._follow_instructions()
         self.stored.answer_parked(now)
-        self.has_chores = self.stored.sweep()
+        self.has_chores = self.stored.sweep() or self._store.documents.sweep(now)
         self._store.commit()
         frames, self._peers.outbox = self._peers.outbox, []
         return frames
@@ -130,6 +130,7 @@ class Broker:
             case m.Outputs():
                 pass  # its job is over, or its client has yet to dial again
             case m.Heartbeat():
+                self.fleet.totals.add(message, worker.heartbeat)
                 worker.heartbeat = message
             case m.Died():
                 self._scheduler(worker).engine_died(worker, message, now)
@@ -177,6 +178,7 @@ class Broker:
         feeder = self.stored.feeders.get(job.id)
         if isinstance(instruction, Blamed):
             reason = f"this request killed the engine twice while it ran alone: {instruction.cause}"
+            self.fleet.totals.failed += 1
             record = self.stored if feeder else self.live
             record.blame(job, error_output(instruction.ticket, "engine_crash", reason))
         elif feeder and isinstance(instruction, Struck):
@@ -189,6 +191,7 @@ class Broker:
             self.drop(peer, now)
         self._peers.forget_ended(now)
         self.stored.expire(now)
+        self._store.documents.look_for_expired()
         self.live.stop_those_without_their_rank(now)
         unclaimed_since, self._unclaimed_since = self._unclaimed_since, {}
         for scheduler in self.fleet.schedulers.values():
@@ -227,6 +230,8 @@ class Broker:
             "models": [status.describe_model(name, self.controls.state_of(name)) for name in self.fleet.models],
             "workers": [status.describe_worker(worker) for worker in self._workers.values()],
             "jobs": stored + [status.describe_live(live.job, self.fleet) for live in self.live.jobs.values()],
+            "totals": self.fleet.totals.describe()
+            | {"retries": sum(s.retries for s in self.fleet.schedulers.values())},
             "broker": {"load": round(self.load, 3), "relayed_outputs": self.live.relayed},
         }
 

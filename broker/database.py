@@ -37,6 +37,11 @@ create table queue(
 create table strikes(job integer, ticket integer, strikes integer, primary key(job, ticket)) without rowid;
 create table outputs(address integer primary key, request integer unique, outcome integer, body blob);
 create index failures on outputs(request) where outcome = {FAILED};
+create table documents(id text primary key, shelf text, label text, version integer, expires_at real, value blob);
+create index shelves on documents(shelf, id);
+create index labels on documents(shelf, label, id);
+create index expiries on documents(expires_at) where expires_at is not null;
+create table chunks(document text, number integer, data blob, primary key(document, number));
 """
 
 

@@ -7,6 +7,7 @@ from promptmill.errors import JobError
 from .scheduler import Scheduler
 from .state import Job
 from .store import Store
+from .totals import Totals
 
 
 class Fleet:
@@ -15,6 +16,7 @@ class Fleet:
         self.models = store.models()
         self.schedulers: defaultdict[str, Scheduler] = defaultdict(Scheduler)
         self.had_jobs: set[str] = set()
+        self.totals = Totals()
 
     def of(self, job: Job) -> Scheduler:
         return self.schedulers[job.model]

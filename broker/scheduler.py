@@ -62,6 +62,7 @@ class Scheduler:
         self.inquiry = Inquiry()
         self.ready: Counter[bool] = Counter()  # main workers under False, side workers under True
         self.hungry: dict[Worker, None] = {}  # ready, and with credit
+        self.retries = 0  # requests that were taken back from a worker
         self._active = 0  # requests in the engines of ready workers
         self._waiting: dict[Job, None] = {}  # jobs that may have something to dispatch
         self._affinity = Affinity()
@@ -312,6 +313,7 @@ class Scheduler:
             self.leases.end(job_id, held)
             if (job := self.jobs.get(job_id)) and (entries := [job.entries[t] for t in held if t in job.entries]):
                 recalled[job] = entries
+                self.retries += len(entries)
         return recalled
 
     def _requeue(self, job: Job, entries: list[Entry]) -> None:

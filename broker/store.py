@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 from promptmill.protocol import limits
 from promptmill.protocol.rows import CUT, FAILED, INDEX_BITS, INDEX_MASK, Output, Request, Row
 
+from .documents import Documents
+
 _SWEEP_ROWS = 2000
 
 
@@ -76,6 +78,7 @@ class Stored(NamedTuple):
 class Store:
     def __init__(self, connection: sqlite3.Connection) -> None:
         self._db = connection
+        self.documents = Documents(connection)
         self._changed: dict[Record, None] = {}
 
     def commit(self) -> None:

@@ -68,6 +68,8 @@ class StoredJobs:
                 del parked[key]
 
     def _answer(self, call: m.Call, now: float) -> Any:
+        if isinstance(call, m.DocumentCall):
+            return self._store.documents.answer(call, now)
         if isinstance(call, m.OpenJob):
             return self.describe(self._by_name.get(call.name) or self._create(call, now))
         if isinstance(call, m.FindJob):
@@ -101,6 +103,8 @@ class StoredJobs:
             case m.CancelJob():
                 if state_of(record) != "finished":
                     record.halted = "cancelled"
+            case m.ExpireJob():
+                record.expires_at = now + call.ttl_s
             case m.DeleteJob():
                 self._delete(record)
                 return None
@@ -126,6 +130,7 @@ class StoredJobs:
         first, feeder = record.total, self.feeders.get(record.id)
         segments = feeder.segments_for(call.rows, bulk=call.bulk) if feeder else [0] * len(call.rows)
         self._store.add_batch(record, call.key, call.digest, call.rows, segments)
+        self._fleet.totals.failed += sum(row.failed for row in call.rows)
         if feeder:
             feeder.note_arrival(now, more_coming=call.bulk)
         self._update(record)

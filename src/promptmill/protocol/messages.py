@@ -143,10 +143,22 @@ class Told(Message):
 
 
 @dataclass
+class Tally:
+    """What a worker has finished since its last heartbeat. Live outputs pass the broker by, so it cannot count them."""
+
+    completed: Count = 0
+    failed: Count = 0
+    prompt_tokens: Count = 0
+    cached_tokens: Count = 0
+    output_tokens: Count = 0
+
+
+@dataclass
 class Heartbeat(Message):
     running: Count
     cache_usage: float
     unfinished_tokens: dict[JobId, Count]
+    tally: Tally = field(default_factory=Tally)
 
 
 @dataclass
@@ -391,6 +403,64 @@ class DeleteJob(JobCall):
     pass
 
 
+@dataclass
+class ExpireJob(JobCall):
+    """Delete it this long from now."""
+
+    ttl_s: Seconds
+
+
+@dataclass
+class DocumentCall(Call):
+    """A document is answered as its id, shelf, version and value, or as None where there is none."""
+
+    id: Annotated[str, Field(max_length=limits.NAME_CHARS)]
+
+
+@dataclass
+class GetDocument(DocumentCall):
+    pass
+
+
+@dataclass
+class PutDocument(DocumentCall):
+    """It is written only if it still has this version, 0 for a new one. Answered with the document as it then is."""
+
+    version: Count
+    shelf: Name
+    label: Name
+    expires_at: Seconds | None
+    value: Annotated[Blob, Field(max_length=64 * 1024)]
+
+
+@dataclass
+class ListDocuments(DocumentCall):
+    """Those of a shelf in order of id, from the one after `id`, which may be empty."""
+
+    shelf: Name
+    label: Name | None
+    descending: bool
+    limit: Annotated[Count, Field(ge=1, le=1024)]
+
+
+@dataclass
+class DeleteDocument(DocumentCall):
+    pass
+
+
+@dataclass
+class PutChunk(DocumentCall):
+    number: Count
+    data: Annotated[Blob, Field(max_length=limits.BATCH_BYTES)]
+
+
+@dataclass
+class GetChunk(DocumentCall):
+    """Answered with its data, or with None past the last."""
+
+    number: Count
+
+
 ALL: tuple[type[Message], ...] = (
     *(Reset, Refused, Outputs, Abort, Bye),
     *(WorkerHello, Report, Heartbeat, Died, Applied, Told),
@@ -399,5 +469,6 @@ ALL: tuple[type[Message], ...] = (
     *(ClientPulse, Stopped, Reply),
     *(ChangeState, AskWorkers),
     *(GetStatus, OpenJob, FindJob, GetJob, AddRows, CloseJob, ReadRows),
-    *(ListFailed, RetryRows, TrimJob, CancelJob, DeleteJob),
+    *(ListFailed, RetryRows, TrimJob, CancelJob, DeleteJob, ExpireJob),
+    *(GetDocument, PutDocument, ListDocuments, DeleteDocument, PutChunk, GetChunk),
 )
