@@ -66,6 +66,7 @@ class Ledger:
         self.runs: dict[int, _Run] = {}
         self.active_bytes = self.held_bytes = 0
         self.finished_count = 0
+        self._tally = m.Tally()
         self._jobs: dict[str, _Job] = {}
         self._ids = count()
         self._life = uuid.uuid4().hex[:8]  # tells this process's attempts from those of any other
@@ -122,7 +123,8 @@ class Ledger:
         for request_id, so_far in generated.items():
             if run := self.runs.get(request_id):
                 tokens[run.job] = tokens.get(run.job, 0) + so_far
-        self.link.send(m.Heartbeat(running, cache_usage, tokens))
+        self.link.send(m.Heartbeat(running, cache_usage, tokens, self._tally))
+        self._tally = m.Tally()
         for job_id, job in self._jobs.items() if self.link.is_open else ():
             self._resend(job_id, job, now)
 
@@ -180,6 +182,12 @@ class Ledger:
     def _hold(self, job: _Job, output: Output) -> None:
         job.unsent[output.ticket] = output
         self.held_bytes += len(output.body)
+        tally = self._tally
+        tally.completed += output.outcome in (OK, CUT)
+        tally.failed += output.outcome == FAILED
+        tally.prompt_tokens += output.prompt_tokens
+        tally.cached_tokens += output.cached_tokens
+        tally.output_tokens += output.output_tokens
 
     def _release(self, job_id: str, tickets: list[int]) -> None:
         if (job := self._jobs.get(job_id)) is None:
