@@ -225,7 +225,7 @@ def test_a_bad_path_for_new_weights_harms_nothing(engine):
 
 
 def test_a_request_for_what_the_model_cannot_do_fails_alone(engine):
-    assert engine.embed("a")[0].error.code == "unsupported"
+    assert engine.classify("a")[0].error.code == "unsupported"
 
 
 def test_look_ups_and_one_off_calls_are_answered(engine):

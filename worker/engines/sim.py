@@ -2,24 +2,35 @@
 
 import argparse
 import asyncio
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import cycle, islice
 from pathlib import Path
 from typing import Any, NoReturn
-from zlib import crc32
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from promptmill.errors import PoolError, RequestError, UsageError
-from promptmill.protocol.bodies import Answer, Body, Completion
+from promptmill.protocol.bodies import Answer, Body, Completion, aborted_answer
 from promptmill.protocol.codec import explain
 
-from . import EngineDeadError, EngineInfo, EngineSpec, Listener, Load, checks, sim_core
+from . import (
+    EngineDeadError,
+    EngineInfo,
+    EngineSpec,
+    Listener,
+    Load,
+    checks,
+    openai_shapes,
+    sim_core,
+    sim_openai,
+    sim_text,
+)
 from .checks import adapter_version
+from .sim_text import VOCAB_SIZE
 
-VOCAB_SIZE = 2**20
+_TASKS = ("generate", "embed")
 
 
 class SimOptions(BaseModel):
@@ -54,10 +65,12 @@ class _Request:
     answer: Answer
     text: str
     stream: bool
+    parts: Sequence[str] = ()  # of a streamed HTTP response
 
 
 class SimEngine:
     def __init__(self, spec: EngineSpec) -> None:
+        self._model = spec.model
         self._options = options = read_options(spec)
         self._max_model_len = min(options.max_model_len, options.kv_tokens - sim_core.BLOCK_TOKENS)
         self._core = sim_core.SimCore(options.max_num_seqs, options.max_num_batched_tokens, options.kv_tokens)
@@ -92,8 +105,10 @@ class SimEngine:
     def end_step(self, listener: Listener) -> None:
         self._steps += 1
         for sequence in self._core.running:
-            if self._requests[sequence.id].stream and sequence.generated + 1 < sequence.length:
-                listener.progressed(sequence.id, self._part(sequence.id, sequence.generated, sequence.generated + 1))
+            request, step = self._requests[sequence.id], sequence.generated
+            if request.stream and step + 1 < sequence.length:
+                said = Answer(response=(200, "".join(request.parts[step : step + 1]))) if request.parts else None
+                listener.progressed(sequence.id, said or self._part(sequence.id, step, step + 1))
         for sequence in self._core.end_step():
             answer = self._requests.pop(sequence.id).answer
             answer["cached_tokens"] = sequence.cached_tokens
@@ -134,7 +149,7 @@ class SimEngine:
 
     def sample_lengths(self) -> dict[int, dict[int, int]]:
         return {
-            request_id: dict.fromkeys(range(len(self._requests[request_id].answer["outputs"])), tokens)
+            request_id: dict.fromkeys(range(len(self._requests[request_id].answer.get("outputs", ()))), tokens)
             for request_id, tokens in self.generated().items()
         }
 
@@ -169,11 +184,11 @@ class SimEngine:
     async def ask(self, method: str, arguments: dict[str, Any]) -> Any:
         match method:
             case "tokenize":
-                return token_ids(arguments["text"].split())
+                return sim_text.token_ids(arguments["text"].split())
             case "detokenize":
                 return " ".join(map(str, arguments["token_ids"]))
             case "get_supported_tasks":
-                return ["generate"]
+                return list(_TASKS)
             case "reset_prefix_cache":
                 self._core.cache.clear()
                 return not self._core.running
@@ -184,6 +199,8 @@ class SimEngine:
     def _part(self, request_id: int, start: int, end: int) -> Answer:
         """The answer with only these of its words."""
         answer = self._requests[request_id].answer.copy()
+        if "outputs" not in answer:
+            return aborted_answer()
         whole = answer["outputs"][0]
         text = " " * bool(start) + " ".join(whole["text"].split(" ")[start:end])
         part = Completion(text=text, token_ids=whole["token_ids"][start:end], finish_reason=None)
@@ -195,28 +212,46 @@ class SimEngine:
         return answer
 
     def _add(self, request_id: int, body: Body) -> None:
-        if body.task != "generate":
-            raise RequestError(f"the simulated engine only generates, and has no task {body.task!r}", "unsupported")
-        params = _read_params(body.params)
+        if body.task == "http":
+            self._add_http(request_id, body)
+            return
+        if body.task not in _TASKS:
+            raise RequestError(f"the simulated engine has no task {body.task!r}", "unsupported")
         if body.prompt_token_ids is not None:
-            checks.check_token_ids("prompt_token_ids", body.prompt_token_ids, VOCAB_SIZE)
-            text, prompt = None, body.prompt_token_ids
-            said, said_ids = [str(token) for token in prompt], prompt
+            prompt = sim_text.from_ids("prompt_token_ids", body.prompt_token_ids)
         else:
-            turns = [_text_of(message) for message in body.messages] if body.messages else [body.prompt or ""]
-            text, said = "\n".join(turns), turns[-1].split()
-            prompt = token_ids(text.split())
-            said_ids = prompt[len(prompt) - len(said) :]
-        room = checks.room_after(len(prompt), self._max_model_len)
-        completion = _complete(said, said_ids, min(params.get("max_tokens") or room, room), params)
-        answer = Answer(outputs=[completion] * params.get("n", 1), prompt_tokens=len(prompt))
-        if body.lora:
-            answer["lora"] = adapter_version(*body.lora)
+            prompt = sim_text.from_turns(
+                [sim_text.text_of(turn) for turn in body.messages or ()] or [body.prompt or ""]
+            )
+        answer, steps = Answer(prompt_tokens=len(prompt.ids)), 1
+        if body.task == "embed":
+            vector = sim_text.embed(prompt, self._max_model_len)
+            answer["task"], answer["data"] = body.task, ([len(vector)], struct.pack(f"<{len(vector)}f", *vector))
+        else:
+            params = _read_params(body.params)
+            completion = sim_text.complete(prompt, params, self._max_model_len)
+            answer["outputs"], steps = [completion] * params.get("n", 1), len(completion["token_ids"])
         if body.echo:
-            answer["prompt"], answer["prompt_token_ids"] = text, prompt
-        self._requests[request_id] = _Request(answer, text or "", body.stream)
-        salt = (body.cache_salt or "") + answer.get("lora", "")
-        self._core.add(sim_core.Sequence(request_id, prompt, len(completion["token_ids"]), salt))
+            answer["prompt"], answer["prompt_token_ids"] = prompt.text, prompt.ids
+        self._start(request_id, body, _Request(answer, prompt.text or "", body.stream), prompt.ids, steps)
+
+    def _add_http(self, request_id: int, body: Body) -> None:
+        try:
+            script = sim_openai.write_script(body, self._model, self._max_model_len)
+        except RequestError as error:
+            self._ended[request_id] = Answer(response=(400, sim_openai.refusal(error)))
+            return
+        text = "\n".join(prompt.text or "" for prompt in script.prompts)
+        request = _Request(openai_shapes.to_answer(200, script.text), text, bool(script.parts), script.parts)
+        # The longest prompt stands for them all in the cache and in the costs.
+        self._start(request_id, body, request, max((prompt.ids for prompt in script.prompts), key=len), script.steps)
+
+    def _start(self, request_id: int, body: Body, request: _Request, prompt: list[int], steps: int) -> None:
+        if body.lora:
+            request.answer["lora"] = adapter_version(*body.lora)
+        self._requests[request_id] = request
+        salt = (body.cache_salt or "") + request.answer.get("lora", "")
+        self._core.add(sim_core.Sequence(request_id, prompt, min(steps, self._max_model_len - len(prompt)), salt))
 
     async def _misbehave(self) -> None:
         if self._is_running(self._options.crash_on):
@@ -228,41 +263,6 @@ class SimEngine:
         return text is not None and any(text in self._requests[each.id].text for each in self._core.running)
 
 
-def token_ids(words: list[str]) -> list[int]:
-    return [crc32(word.encode()) % VOCAB_SIZE for word in words]
-
-
 @lru_cache(maxsize=256)
 def _read_params(packed: bytes) -> dict[str, Any]:
     return checks.read_params(packed, VOCAB_SIZE)
-
-
-def _text_of(message: dict[str, Any]) -> str:
-    match message.get("content"):
-        case _ if not isinstance(message.get("role"), str):
-            raise RequestError("messages: each message needs a role")
-        case str(text):
-            return text
-        case list(parts):
-            return " ".join(str(part.get("text", "")) for part in parts if isinstance(part, dict))
-        case None:
-            return ""
-    raise RequestError("messages: content should be text or a list of parts")
-
-
-def _complete(words: list[str], ids: list[int], limit: int, params: dict[str, Any]) -> Completion:
-    endless = bool(words) and params.get("ignore_eos", False)
-    reason = "length" if endless or limit < len(words) else "stop"
-    if endless:
-        words, ids = list(islice(cycle(words), limit)), list(islice(cycle(ids), limit))
-    completion = Completion(text=" ".join(words[:limit]), token_ids=ids[:limit], finish_reason=reason)
-    stops = params.get("stop") or []
-    for stop in [stops] if isinstance(stops, str) else stops:
-        before, found, _ = completion["text"].partition(stop)
-        if found:
-            ids = ids[: len((before + found).split())]
-            completion = Completion(text=before, token_ids=ids, finish_reason="stop", stop_reason=stop)
-    if params.get("logprobs") is not None:
-        completion["cumulative_logprob"] = 0.0
-        completion["logprobs"] = [{t: (0.0, 1, w)} for t, w in zip(completion["token_ids"], words, strict=False)]
-    return completion
