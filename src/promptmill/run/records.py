@@ -52,6 +52,8 @@ def to_record(index: int, body: bytes, metadata: bytes, *, from_file: bool) -> R
     if "error" in answer:
         code, message = answer["error"]
         return record | {"error": {"code": code, "message": where + message}}
+    if "response" in answer:  # a row of an HTTP batch
+        return record | {"text": answer["response"][1], "prompt_tokens": answer.get("prompt_tokens")}
     if "data" in answer:
         key = _POOLED.get(answer["task"], "embedding")
         return record | {key: getattr(PoolingOutput(*answer["data"]), key), "prompt_tokens": answer["prompt_tokens"]}
