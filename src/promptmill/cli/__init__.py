@@ -17,6 +17,7 @@ from .terminal import StandardErrorHandler
 _COMMANDS = {
     "run": "run",
     **dict.fromkeys(("serve", "broker", "worker"), "serve"),
+    "gateway": "gateway",
     **dict.fromkeys(("submit", "results", "cancel", "retry", "delete"), "jobs"),
     **dict.fromkeys(("jobs", "status"), "status"),
     "control": "control",

@@ -4,20 +4,21 @@ import contextlib
 import logging
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import click
 
 from promptmill.broker import server
-from promptmill.errors import Terminated, UsageError
+from promptmill.errors import PoolError, Terminated, UsageError
 from promptmill.launch import Launch
 from promptmill.protocol import addresses
 from promptmill.worker.settings import Settings
 
 from .common import PATH, Options, broker_address, listen_options
 from .engine_options import EPILOG, PASS_ON, engine_options, settings_from, split_words
+from .gateway import bind_gateway, gateway_options, start_gateway
 
 log = logging.getLogger("promptmill")
 
@@ -31,21 +32,27 @@ STATE_HELP = "The folder that keeps stored jobs."
 @bind_option
 @click.option("--state", type=PATH, default="promptmill.state", show_default=True, help=STATE_HELP)
 @listen_options
+@click.option("--http", metavar="HOST:PORT", help="Also serve OpenAI's API and the dashboard here.")
+@gateway_options
 def serve(words: tuple[str, ...], **options: Any) -> None:
-    """Keep a pool running on this machine: a broker and its workers.
+    """Keep a pool running on this machine: a broker, its workers and, with --http, the gateway.
 
     \b
     Example:
-      promptmill serve --model Qwen/Qwen3-8B --state jobs.state
+      promptmill serve --model Qwen/Qwen3-8B --state jobs.state --http 127.0.0.1:8000
     """
     settings = _settings(options, words)
     server.check_bind(options["bind"], insecure=options["insecure"])
-    with _launched(options["state"]) as launch:
+    gateway = bind_gateway(options) if options["http"] else None
+    with _launched(options["state"], gateway.close if gateway else None) as launch:
         address = launch.start_broker(options["bind"], options["address_file"])
+        if gateway:
+            start_gateway(gateway, addresses.local_form(address))
         supervisor = launch.start_workers(settings, address)
         launch.wait_until(lambda: supervisor.mains_are_ready)
         log.info("Serving %s at %s", settings.served_model, address)
-        launch.wait_until(lambda: False)
+        launch.wait_until(lambda: bool(gateway and gateway.has_stopped))
+        raise PoolError("the gateway has stopped")
 
 
 @click.command()
@@ -105,7 +112,7 @@ def _settings(options: Options, words: tuple[str, ...]) -> Settings:
 
 
 @contextlib.contextmanager
-def _launched(state: Path | None) -> Iterator[Launch]:
+def _launched(state: Path | None, before_stop: Callable[[], None] | None = None) -> Iterator[Launch]:
     """SIGTERM is the usual way to stop a service, so it drains and is no failure."""
     launch = Launch(state)
     try:
@@ -113,4 +120,8 @@ def _launched(state: Path | None) -> Iterator[Launch]:
     except Terminated:
         launch.drain()
     finally:
-        launch.stop()
+        try:
+            if before_stop:
+                before_stop()
+        finally:
+            launch.stop()

@@ -1,0 +1,71 @@
+"""The `gateway` command, and the options that `serve` shares with it."""
+
+import contextlib
+import logging
+import time
+from dataclasses import fields
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from promptmill.errors import PoolError, Terminated, UsageError
+from promptmill.gateway.settings import Settings
+from promptmill.protocol import addresses, limits
+
+from .common import Options, client_options, together
+
+if TYPE_CHECKING:
+    from promptmill.gateway.server import Server
+
+log = logging.getLogger("promptmill")
+
+
+def _limit(name: str, meaning: str, most: int | None = None) -> Any:
+    default = getattr(Settings, name.replace("-", "_"))
+    return click.option(
+        f"--{name}", type=click.IntRange(1, most), default=default, show_default=True, metavar="N", help=meaning
+    )
+
+
+gateway_options = together(
+    _limit("max-body-bytes", "The largest HTTP request or batch line.", limits.REQUEST_BYTES),
+    _limit("max-upload-bytes", "The largest upload."),
+    _limit("max-live-requests", "Live HTTP requests at once; more get 429."),
+    _limit("max-active-batches", "Batches that have yet to end; more get 429."),
+    click.option("--allow-media-urls", is_flag=True, help="Let HTTP requests have workers fetch media from the web."),
+)
+
+
+@click.command()
+@client_options
+@click.option("--http", default=Settings.http, show_default=True, metavar="HOST:PORT", help="Where to listen.")
+@click.option("--insecure", is_flag=True, help="Allow an address that other machines can reach.")
+@gateway_options
+def gateway(**options: Any) -> None:
+    """Serve OpenAI's API, metrics and the dashboard for a running pool.
+
+    \b
+    Example:
+      promptmill gateway --broker tcp://127.0.0.1:5557 --http 127.0.0.1:8000
+    """
+    broker = addresses.check(options["broker"])
+    with contextlib.closing(bind_gateway(options)) as server, contextlib.suppress(Terminated):
+        start_gateway(server, broker)
+        while not server.has_stopped:
+            time.sleep(0.2)
+        raise PoolError("the gateway has stopped")
+
+
+def bind_gateway(options: Options) -> "Server":
+    try:
+        import python_multipart  # noqa: F401  FastAPI would miss it only once the routes are made
+
+        from promptmill.gateway.server import Server
+    except ImportError as error:
+        raise UsageError(f"the gateway needs {error.name}: pip install 'promptmill[http]'") from None
+    return Server(Settings(**{each.name: options[each.name] for each in fields(Settings) if each.name in options}))
+
+
+def start_gateway(server: "Server", broker: str) -> None:
+    server.start(broker)
+    log.info("The API and the dashboard are at %s", server.url)

@@ -1,0 +1,1 @@
+"""The pool over HTTP. It is a client of the broker, and keeps nothing of its own."""

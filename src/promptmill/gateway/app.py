@@ -1,0 +1,38 @@
+"""The routes, put together."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+from typing import Any
+
+from fastapi import FastAPI
+from fastapi.staticfiles import StaticFiles
+
+from . import dashboard, files, live, metrics, models
+from .backend import Backend
+from .batches import routes as batches
+from .batches.driver import Driver
+from .errors import handle_errors
+from .guard import Guard
+from .monitor import Monitor
+from .settings import Settings
+
+
+def make_app(broker: str, settings: Settings) -> FastAPI:
+    @contextlib.asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[dict[str, Any]]:
+        async with Backend(broker, settings) as backend, asyncio.TaskGroup() as group:
+            driver, monitor = Driver(backend), Monitor(backend)
+            tasks = [group.create_task(driver.run()), group.create_task(monitor.run())]
+            seats = live.Seats(settings.max_live_requests)
+            yield {"backend": backend, "driver": driver, "monitor": monitor, "seats": seats}
+            for task in tasks:
+                task.cancel()
+
+    app = FastAPI(lifespan=lifespan, openapi_url=None)  # FastAPI's own pages load scripts from other hosts
+    for part in (live, files, batches, models, metrics, dashboard):
+        app.include_router(part.router)
+    app.mount("/static", StaticFiles(directory=dashboard.STATIC))
+    app.add_middleware(Guard, settings=settings)
+    handle_errors(app)
+    return app

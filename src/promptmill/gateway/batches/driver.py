@@ -1,0 +1,109 @@
+"""Takes every batch from status to status until it has ended.
+
+Each step is safe to repeat, and moves the record only if nobody else has. So a gateway may be killed at
+any moment, and several may drive the same batch.
+"""
+
+import asyncio
+import contextlib
+import logging
+import time
+
+from promptmill.errors import JobError, PoolError, WaitTimeoutError
+from promptmill.protocol import messages as m
+
+from .. import documents
+from ..backend import Backend
+from ..documents import Document
+from . import records
+from .intake import Intake, UnusableFileError
+from .results import Results
+
+log = logging.getLogger("promptmill")
+
+_LOOK_S = 1.0
+_AT_ONCE = 4  # batches that are being read, and batches that are being written
+_KEEP_JOB_S = 86_400.0  # for the dashboard, after the files have been written
+_GONE = {"code": "job_deleted", "message": "the batch's job was deleted"}
+_STOPPED = {"code": "stopped", "message": "the batch was stopped, since too many of its lines killed the engine"}
+
+
+class Driver:
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self.tasks: dict[str, asyncio.Task[None]] = {}
+        self._reading, self._writing = asyncio.Semaphore(_AT_ONCE), asyncio.Semaphore(_AT_ONCE)
+
+    async def run(self) -> None:
+        try:
+            while True:
+                with contextlib.suppress(PoolError, JobError):
+                    for batch in await records.active(self._backend):
+                        self.take_on(batch.id)
+                        if batch.value["status"] == "cancelling":  # perhaps by a gateway that died at once
+                            await records.halt(self._backend, batch)
+                await asyncio.sleep(_LOOK_S)
+        finally:
+            for task in self.tasks.values():
+                task.cancel()
+
+    def take_on(self, batch_id: str) -> None:
+        if batch_id not in self.tasks:
+            self.tasks[batch_id] = asyncio.create_task(self._drive(batch_id))
+
+    async def _drive(self, batch_id: str) -> None:
+        steps = {"validating": self._load, "in_progress": self._wait}
+        try:
+            batch = await documents.get(self._backend, "batch", batch_id)
+            while (status := batch.value["status"]) not in records.ENDED:
+                batch = await steps.get(status, self._finish)(batch)
+        except PoolError:
+            pass  # it is taken on again once the broker is back
+        except Exception:
+            log.exception("Could not go on with %s; trying again", batch_id)
+            await asyncio.sleep(10 * _LOOK_S)
+        finally:
+            del self.tasks[batch_id]
+
+    async def _load(self, batch: Document) -> Document:
+        try:
+            async with self._reading:
+                await Intake(self._backend, batch).load()
+        except UnusableFileError as unusable:
+            return await records.move(self._backend, batch, "failed", errors=records.errors(*unusable.errors))
+        except JobError as error:
+            if error.code != "closed":  # which only means that the job was cancelled
+                errors = records.errors({"code": error.code, "message": error.message})
+                return await records.move(self._backend, batch, "finalizing", _ending="failed", errors=errors)
+        return await records.move(self._backend, batch, "in_progress")
+
+    async def _wait(self, batch: Document) -> Document:
+        try:
+            job = await self._backend.call(m.FindJob(batch.id))
+            if job["state"] in ("running", "waiting"):
+                left_s = max(0.0, batch.value["expires_at"] - time.time())
+                job = await self._backend.call(m.GetJob(job["id"], wait=True), left_s)
+        except WaitTimeoutError:
+            return await records.move(self._backend, batch, "finalizing", _ending="expired")
+        except JobError:
+            return await records.move(self._backend, batch, "failed", errors=records.errors(_GONE))
+        if job["state"] == "cancelled":
+            return await records.move(self._backend, batch, "cancelling")
+        if job["state"] == "stopped":
+            errors = records.errors(_STOPPED)
+            return await records.move(self._backend, batch, "finalizing", _ending="failed", errors=errors)
+        return await records.move(self._backend, batch, "finalizing", _ending="completed")
+
+    async def _finish(self, batch: Document) -> Document:
+        ending = "cancelled" if batch.value["status"] == "cancelling" else batch.value["_ending"]
+        job = await records.job_of(self._backend, batch)
+        if job is None and ending in ("cancelled", "failed"):
+            return await records.move(self._backend, batch, ending)
+        if job is None:
+            return await records.move(self._backend, batch, "failed", errors=records.errors(_GONE))
+        job = await self._backend.call(m.CancelJob(job["id"]))  # no change to one that has finished
+        async with self._writing:
+            fields = await Results(self._backend, batch, ending).write(job)
+        batch = await records.move(self._backend, batch, ending, **fields)
+        await self._backend.call(m.ExpireJob(job["id"], min(_KEEP_JOB_S, batch.value["_lifetime_s"] or _KEEP_JOB_S)))
+        return batch

@@ -1,0 +1,65 @@
+"""A batch's record: OpenAI's object, with a few fields of ours. Its rows are in the stored job named like it."""
+
+import time
+from typing import Any
+
+from promptmill.errors import JobError
+from promptmill.protocol import messages as m
+
+from .. import documents
+from ..backend import Backend
+from ..bodies import Json
+from ..documents import Document
+
+ENDED = ("completed", "failed", "expired", "cancelled")
+STATUSES = ("in_progress", "finalizing", "cancelling", *ENDED)
+LONGEST_S = 365 * 86_400
+
+
+async def active(backend: Backend) -> list[Document]:
+    return await documents.listed(backend, "batch", "active")
+
+
+async def move(backend: Backend, batch: Document, status: str, **changes: Any) -> Document:
+    """It has no effect on a batch that has moved since it was read. Returns the batch as it is now."""
+    value = batch.value | changes | {"status": status, f"{status}_at": int(time.time())}
+    return await documents.put(backend, batch._replace(value=value), "ended" if status in ENDED else "active")
+
+
+async def job_of(backend: Backend, batch: Document) -> Json | None:
+    try:
+        return dict(await backend.call(m.FindJob(batch.id)))
+    except JobError:
+        return None
+
+
+async def halt(backend: Backend, batch: Document) -> None:
+    """Cancel its job, which wakes whoever waits for that."""
+    if job := await job_of(backend, batch):
+        await backend.call(m.CancelJob(job["id"]))
+
+
+async def public(backend: Backend, batch: Document) -> Json:
+    """With its job's counts, until it has its final ones."""
+    value = {key: item for key, item in batch.value.items() if not key.startswith("_")}
+    if value["status"] not in ENDED and (job := await job_of(backend, batch)):
+        value |= figures(job)
+    return value
+
+
+def figures(job: Json, reasoning_tokens: int = 0) -> Json:
+    return {
+        "model": job["model"],
+        "request_counts": {key: job[key] for key in ("total", "completed", "failed")},
+        "usage": {
+            "input_tokens": job["prompt_tokens"],
+            "input_tokens_details": {"cached_tokens": job["cached_tokens"]},
+            "output_tokens": job["output_tokens"],
+            "output_tokens_details": {"reasoning_tokens": reasoning_tokens},
+            "total_tokens": job["prompt_tokens"] + job["output_tokens"],
+        },
+    }
+
+
+def errors(*data: Json) -> Json:
+    return {"object": "list", "data": [{"line": None, "param": None} | error for error in data]}

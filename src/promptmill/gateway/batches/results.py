@@ -1,0 +1,65 @@
+"""From a job that has come to rest to its batch's output and error files, in the order of the input."""
+
+import asyncio
+import contextlib
+import json
+from typing import Any
+
+from promptmill.protocol import messages as m
+from promptmill.protocol.bodies import Answer, unpack
+
+from ..backend import Backend
+from ..bodies import Json
+from ..documents import Document
+from ..drafts import Draft
+from . import records
+
+_PAGE_ROWS = 1024
+
+
+class Results:
+    def __init__(self, backend: Backend, batch: Document, ending: str) -> None:
+        self._backend, self._batch, self._ending = backend, batch, ending
+        self._key = batch.id.removeprefix("batch_")
+        self._reasoning_tokens = 0
+
+    async def write(self, job: Json) -> Json:
+        """Returns the fields that the batch gains."""
+        drafts = {kind: Draft(self._backend, f"file-{self._key}-{kind}") for kind in ("output", "error")}
+        start = 0
+        while start is not None:
+            rows, start = await self._backend.call(m.ReadRows(job["id"], "input", start, _PAGE_ROWS, wait=True))
+            for kind, data in (await asyncio.to_thread(self._lines, rows)).items():
+                await drafts[kind].write(data)
+        # The lines that never ran are in the error file, so they count as failed.
+        fields = records.figures(job | {"failed": job["total"] - job["completed"]}, self._reasoning_tokens)
+        for kind, draft in drafts.items():
+            if draft.size_bytes:
+                await draft.publish(f"{self._batch.id}_{kind}.jsonl", "batch_output", self._batch.value["_lifetime_s"])
+                fields[f"{kind}_file_id"] = draft.id
+        return fields
+
+    def _lines(self, rows: list[Any]) -> dict[str, bytes]:
+        lines: dict[str, list[str]] = {"output": [], "error": []}
+        for index, _, body, metadata in rows:
+            line = self._line(f"{self._key}_{index}", unpack(body), unpack(metadata))
+            succeeded = line["response"] and line["response"]["status_code"] < 400
+            lines["output" if succeeded else "error"].append(json.dumps(line) + "\n")
+        return {kind: "".join(its).encode() for kind, its in lines.items()}
+
+    def _line(self, key: str, answer: Answer, origin: Json) -> Json:
+        line = {"id": f"batch_req_{key}", "custom_id": origin["custom_id"], "response": None, "error": None}
+        if "error" in answer:
+            code, message = answer["error"]
+            if code == "cancelled":
+                code, message = f"batch_{self._ending}", f"the batch ended as {self._ending} before this line finished"
+            return line | {"error": {"code": code, "message": f"line {origin['line']}: {message}"}}
+        status, text = answer["response"]
+        try:
+            body = json.loads(text)
+        except ValueError:
+            body = {"error": {"message": text}}
+        with contextlib.suppress(KeyError, TypeError, AttributeError):
+            details = body["usage"].get("completion_tokens_details") or body["usage"]["output_tokens_details"]
+            self._reasoning_tokens += details["reasoning_tokens"]
+        return line | {"response": {"status_code": status, "request_id": f"req_{key}", "body": body}}

@@ -1,0 +1,63 @@
+"""What is checked before a route sees a request: where it comes from, and how large it is."""
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from promptmill.protocol import addresses
+
+from .errors import ApiError, as_response
+from .settings import Settings
+
+_SAFE_HEADERS = [
+    (b"x-content-type-options", b"nosniff"),
+    (b"content-security-policy", b"default-src 'self'; frame-ancestors 'none'"),
+]
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+        self._app, self._settings = app, settings
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        headers, read = Headers(scope=scope), 0
+        limit = self._settings.max_upload_bytes if scope["path"] == "/v1/files" else self._settings.max_body_bytes
+
+        async def receive_within_limit() -> Message:
+            nonlocal read
+            message = await receive()
+            read += len(message.get("body", b""))
+            _check_size(read, limit)
+            return message
+
+        async def send_safely(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message.get("headers", ()), *_SAFE_HEADERS]
+            await send(message)
+
+        try:
+            self._check_site(headers.get("host", ""), headers.get("origin"))
+            _check_size(int(headers.get("content-length", 0)), limit)
+        except ApiError as error:
+            return await as_response(error)(scope, receive, send_safely)
+        return await self._app(scope, receive_within_limit, send_safely)
+
+    def _check_site(self, host: str, origin: str | None) -> None:
+        """A page of any site can post to loopback, and can read from it by pointing its own name there."""
+        if not (self._settings.insecure or is_loopback(host)):
+            raise ApiError("the Host header must name this machine's loopback, or else use --insecure", "forbidden")
+        if origin is not None and origin.partition("://")[2] != host:
+            raise ApiError("pages of other sites may not call this gateway", "forbidden")
+
+
+def is_loopback(host_and_port: str) -> bool:
+    try:
+        return addresses.is_private(f"http://{host_and_port}")
+    except ValueError:
+        return False
+
+
+def _check_size(size_bytes: int, limit: int) -> None:
+    if size_bytes > limit:
+        raise ApiError(f"the request is over the limit of {limit:,} bytes", "too_large")

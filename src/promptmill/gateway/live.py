@@ -1,0 +1,123 @@
+"""The live routes. A body goes to a worker as it came, and the worker's reply comes back as it is written."""
+
+import asyncio
+import json
+from contextlib import suppress
+
+from fastapi import APIRouter, Request, Response
+from starlette.types import Receive, Scope, Send
+
+from promptmill.client.encoding import openai_row
+from promptmill.client.live import LiveCall
+from promptmill.errors import PromptmillError
+from promptmill.protocol import limits
+from promptmill.protocol.bodies import Answer
+from promptmill.protocol.deltas import Reading
+from promptmill.protocol.openai import ALIASES, ROUTES
+from promptmill.protocol.rows import Row
+
+from .backend import Backend, TheBackend
+from .bodies import check_body, read_object
+from .errors import ApiError, as_json, as_response
+
+router = APIRouter()
+
+PRIORITY = -1  # ahead of jobs, which have 0 unless they say otherwise
+_HELD_BYTES = 1024 * limits.MIB
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+class Seats:
+    """The live requests that this gateway holds."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self.taken = self._bytes = 0
+
+    def take(self, size_bytes: int) -> None:
+        if self.taken >= self._most or self._bytes + size_bytes > _HELD_BYTES:
+            raise ApiError(
+                f"the gateway is full, with {self.taken:,} live requests; try again, or use a batch", "overloaded"
+            )
+        self.taken, self._bytes = self.taken + 1, self._bytes + size_bytes
+
+    def free(self, size_bytes: int) -> None:
+        self.taken, self._bytes = self.taken - 1, self._bytes - size_bytes
+
+
+class Relay(Response):
+    """Sends nothing before the worker's first word, which decides the status."""
+
+    def __init__(
+        self, backend: Backend, seats: Seats, row: Row, model: str | None, priority: int, stream: bool
+    ) -> None:
+        super().__init__()
+        self._call: LiveCall = backend.live_call(model, priority)
+        self._seats, self._row, self._stream = seats, row, stream
+        self._has_begun = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._seats.take(len(self._row.body))
+        relaying = asyncio.create_task(self._relay(scope, receive, send))
+        leaving = asyncio.ensure_future(receive())  # the body has been read, so this can only be the disconnect
+        leaving.add_done_callback(lambda _: relaying.cancel())
+        try:
+            with suppress(asyncio.CancelledError):
+                await relaying
+        finally:
+            leaving.cancel()
+            self._call.close()
+            self._seats.free(len(self._row.body))
+
+    async def _relay(self, scope: Scope, receive: Receive, send: Send) -> None:
+        reading = Reading()
+        try:
+            async for answer, is_whole in self._call.parts(self._row):
+                status, text = _response_of(reading.news(answer))
+                if self._stream and status == 200:
+                    await self._send_part(send, text, last=is_whole)
+                elif self._has_begun:
+                    raise ApiError("the engine failed after the stream had begun", "worker_lost")
+                else:
+                    await Response(text, status, media_type="application/json")(scope, receive, send)
+        except PromptmillError as error:
+            if self._has_begun:
+                await self._send_part(send, f"data: {json.dumps(as_json(error))}\n\n", last=True)
+            else:
+                await as_response(error)(scope, receive, send)
+
+    async def _send_part(self, send: Send, text: str, *, last: bool) -> None:
+        if not self._has_begun:
+            self._has_begun = True
+            await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        await send({"type": "http.response.body", "body": text.encode(), "more_body": not last})
+
+
+def _response_of(answer: Answer) -> tuple[int, str]:
+    if "error" in answer:
+        raise ApiError(answer["error"][1], answer["error"][0])
+    if "response" not in answer:
+        raise ApiError("the request was aborted, since the pool was paused or put to sleep", "aborted")
+    return answer["response"]
+
+
+async def answer(backend: TheBackend, request: Request) -> Response:
+    body = read_object(await request.body(), "body")
+    check_body(body, allow_media_urls=backend.settings.allow_media_urls)
+    priority, stream = body.pop("priority", None) or 0, body.get("stream") or False
+    if not isinstance(priority, int) or abs(priority) >= 2**62:
+        raise ApiError("priority: give a whole number; lower goes first", param="priority")
+    if not isinstance(stream, bool):
+        raise ApiError("stream: give true or false", param="stream")
+    path = request.scope["path"]
+    stream = stream and path.endswith(("completions", "responses"))
+    row = openai_row(path, body, {"stream": True} if stream else {})
+    return Relay(backend, request.state.seats, row, backend.model_for(body.get("model")), PRIORITY + priority, stream)
+
+
+for _path in (*ROUTES, *ALIASES):
+    router.add_api_route(_path, answer, methods=["POST"])

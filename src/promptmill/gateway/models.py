@@ -1,0 +1,69 @@
+"""What evaluation harnesses ask about a model: its name, its context, and its tokenizer."""
+
+import contextlib
+import time
+from typing import Annotated
+
+from fastapi import APIRouter
+from pydantic import BaseModel, Field
+
+from promptmill.errors import PoolError
+from promptmill.protocol import messages as m
+
+from .backend import Backend, TheBackend
+from .bodies import Json
+from .errors import ApiError
+
+router = APIRouter()
+
+_STARTED_AT = int(time.time())
+
+
+class Tokenize(BaseModel):
+    model: str | None = None
+    prompt: str
+    add_special_tokens: bool = True
+
+
+class Detokenize(BaseModel):
+    model: str | None = None
+    tokens: list[Annotated[int, Field(ge=0, lt=2**31)]] = Field(fail_fast=True)
+
+
+@router.get("/v1/models")
+async def list_models(backend: TheBackend) -> Json:
+    status = await backend.call(m.GetStatus())
+    loaded = {worker["model"] for worker in status["workers"] if worker["state"] not in ("loading", "dead")}
+    cards: list[Json] = []
+    for model in status["models"]:
+        name = model["name"]
+        card = {"object": "model", "created": _STARTED_AT, "owned_by": "promptmill", "max_model_len": None}
+        if name in loaded:
+            with contextlib.suppress(PoolError):
+                card["max_model_len"] = await _max_model_len(backend, name)
+        cards += [{"id": name, "parent": None} | card, *({"id": x, "parent": name} | card for x in model["loras"])]
+    return {"object": "list", "data": cards}
+
+
+@router.get("/v1/models/{name:path}")
+async def retrieve(backend: TheBackend, name: str) -> Json:
+    for card in (await list_models(backend))["data"]:
+        if card["id"] == name:
+            return dict(card)
+    raise ApiError(f"this pool has no model {name!r:.200}", "unknown_model", "model")
+
+
+@router.post("/tokenize")
+async def tokenize(backend: TheBackend, request: Tokenize) -> Json:
+    model = backend.model_for(request.model)
+    tokens = await backend.tokenize(request.prompt, request.add_special_tokens, model=model)
+    return {"count": len(tokens), "max_model_len": await _max_model_len(backend, model), "tokens": tokens}
+
+
+@router.post("/detokenize")
+async def detokenize(backend: TheBackend, request: Detokenize) -> Json:
+    return {"prompt": await backend.detokenize(request.tokens, model=backend.model_for(request.model))}
+
+
+async def _max_model_len(backend: Backend, model: str | None) -> int:
+    return int((await backend.model_info(model=model))["max_model_len"])

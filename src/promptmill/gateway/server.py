@@ -1,0 +1,87 @@
+"""The gateway's socket, and its server on a thread of its own."""
+
+import contextlib
+import resource
+import socket
+import threading
+import time
+
+import uvicorn
+
+from promptmill.errors import PoolError, UsageError
+
+from .app import make_app
+from .guard import is_loopback
+from .settings import Settings
+
+_GRACE_S = 10
+_BACKLOG = 4096
+_KEEP_ALIVE_S = 75  # longer than clients and load balancers keep an idle connection
+
+
+class Server:
+    """It binds at once, so that a wrong address is refused before anything else starts."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        host, port = _split(settings.http)
+        if not (settings.insecure or is_loopback(f"{host}:{port}")):
+            raise UsageError(
+                f"anyone who can reach {settings.http} could run and read jobs. "
+                "On a network that you trust, add --insecure"
+            )
+        try:
+            family, _, _, _, address = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)[0]
+            self._socket = socket.create_server(address, family=family, backlog=_BACKLOG)
+        except OSError as error:
+            raise PoolError(f"cannot listen on {settings.http}: {error.strerror}") from None
+        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.url = f"http://{host}:{self._socket.getsockname()[1]}"
+        self._running: tuple[uvicorn.Server, threading.Thread] | None = None
+
+    def start(self, broker: str) -> None:
+        _allow_many_connections()
+        config = uvicorn.Config(
+            make_app(broker, self._settings),
+            lifespan="on",
+            ws="none",
+            log_level="warning",
+            access_log=False,
+            backlog=_BACKLOG,
+            timeout_keep_alive=_KEEP_ALIVE_S,
+            timeout_graceful_shutdown=_GRACE_S,
+        )
+        server = uvicorn.Server(config)
+        thread = threading.Thread(target=server.run, args=([self._socket],), name="promptmill-gateway", daemon=True)
+        self._running = server, thread
+        thread.start()
+        while not server.started:
+            if self.has_stopped:
+                raise PoolError("the gateway could not start")
+            time.sleep(0.01)
+
+    @property
+    def has_stopped(self) -> bool:
+        return self._running is not None and not self._running[1].is_alive()
+
+    def close(self) -> None:
+        """The requests under way get a grace time."""
+        if self._running:
+            server, thread = self._running
+            server.should_exit = True
+            thread.join(_GRACE_S + 5)
+        self._socket.close()
+
+
+def _split(address: str) -> tuple[str, int]:
+    host, _, port = address.removeprefix("http://").rpartition(":")
+    if not (port.isascii() and port.isdigit() and int(port) < 2**16):
+        raise UsageError(f"--http: {address!r} is not HOST:PORT, such as 127.0.0.1:8000")
+    return host or "127.0.0.1", int(port)
+
+
+def _allow_many_connections() -> None:
+    """The usual limit of 1,024 open files is soon reached by streams."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
