@@ -48,6 +48,7 @@ class Options:
             _refuse(unknown[0], parsed)
         server = Namespace(**parsed | self._spec.options | {"model": self._spec.model})
         server.enable_auto_tool_choice = bool(server.tool_call_parser)
+        server.enable_prompt_tokens_details = True  # the only word of how much came from the cache
         server.api_key = None  # these requests come over no socket
         return server
 
