@@ -16,6 +16,8 @@ _INERT = frozenset({"tools", "functions", "response_format", "text", "structured
 def read_object(data: bytes, name: str) -> Json:
     try:
         value = json.loads(data)
+    except json.JSONDecodeError as error:
+        raise ApiError(f"the {name} is not JSON, at character {error.pos:,}: {error.msg.removesuffix(' at')}") from None
     except (ValueError, RecursionError) as error:
         raise ApiError(f"the {name} is not JSON: {error}") from None
     if not isinstance(value, dict):

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from contextlib import suppress
 
 from fastapi import APIRouter, Request, Response
@@ -16,14 +17,15 @@ from promptmill.protocol.deltas import Reading
 from promptmill.protocol.openai import ALIASES, ROUTES
 from promptmill.protocol.rows import Row
 
-from .backend import Backend, TheBackend
-from .bodies import check_body, read_object
+from .backend import TheBackend
+from .bodies import Json, check_body, read_object
 from .errors import ApiError, as_json, as_response
 
 router = APIRouter()
 
 PRIORITY = -1  # ahead of jobs, which have 0 unless they say otherwise
 _HELD_BYTES = 1024 * limits.MIB
+_USAGE_EVENT = re.compile(r'^data: .*"choices": ?\[\],.*"usage".*\n\n', re.MULTILINE)
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -52,12 +54,10 @@ class Seats:
 class Relay(Response):
     """Sends nothing before the worker's first word, which decides the status."""
 
-    def __init__(
-        self, backend: Backend, seats: Seats, row: Row, model: str | None, priority: int, stream: bool
-    ) -> None:
+    def __init__(self, call: LiveCall, seats: Seats, row: Row, *, stream: bool, hide_usage: bool) -> None:
         super().__init__()
-        self._call: LiveCall = backend.live_call(model, priority)
-        self._seats, self._row, self._stream = seats, row, stream
+        self._call, self._seats, self._row = call, seats, row
+        self._stream, self._hide_usage = stream, hide_usage
         self._has_begun = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -79,6 +79,7 @@ class Relay(Response):
             async for answer, is_whole in self._call.parts(self._row):
                 status, text = _response_of(reading.news(answer))
                 if self._stream and status == 200:
+                    text = _USAGE_EVENT.sub("", text) if self._hide_usage else text
                     await self._send_part(send, text, last=is_whole)
                 elif self._has_begun:
                     raise ApiError("the engine failed after the stream had begun", "worker_lost")
@@ -115,8 +116,19 @@ async def answer(backend: TheBackend, request: Request) -> Response:
         raise ApiError("stream: give true or false", param="stream")
     path = request.scope["path"]
     stream = stream and path.endswith(("completions", "responses"))
+    hide_usage = stream and path.endswith("completions") and _ask_for_usage(body)
     row = openai_row(path, body, {"stream": True} if stream else {})
-    return Relay(backend, request.state.seats, row, backend.model_for(body.get("model")), PRIORITY + priority, stream)
+    call = backend.live_call(backend.model_for(body.get("model")), PRIORITY + priority)
+    return Relay(call, request.state.seats, row, stream=stream, hide_usage=hide_usage)
+
+
+def _ask_for_usage(body: Json) -> bool:
+    """The pool counts a stream's tokens from its usage. Returns whether the caller had not asked for that."""
+    options = body.get("stream_options") or {}
+    if not isinstance(options, dict) or options.get("include_usage"):
+        return False
+    body["stream_options"] = {"include_usage": True}
+    return True
 
 
 for _path in (*ROUTES, *ALIASES):

@@ -1,7 +1,7 @@
 import { compact, whole } from "./format.js";
 
 const LEFT = 44, RIGHT = 8, TOP = 8, BOTTOM = 22;
-const SPANS_S = [60, 180, 300, 600, 900];
+const SPANS_S = [60, 80, 120, 180, 240, 360, 480, 600, 720, 900];
 
 function shape(kind, attributes, text = "") {
   const node = document.createElementNS("http://www.w3.org/2000/svg", kind);
