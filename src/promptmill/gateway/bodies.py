@@ -17,7 +17,7 @@ def read_object(data: bytes, name: str) -> Json:
     try:
         value = json.loads(data)
     except json.JSONDecodeError as error:
-        raise ApiError(f"the {name} is not JSON, at character {error.pos:,}: {error.msg.removesuffix(' at')}") from None
+        raise ApiError(f"the {name} is not JSON: {error.msg.removesuffix(' at')} at character {error.pos:,}") from None
     except (ValueError, RecursionError) as error:
         raise ApiError(f"the {name} is not JSON: {error}") from None
     if not isinstance(value, dict):
