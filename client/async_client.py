@@ -258,7 +258,7 @@ class AsyncClient(Controls):
         job = await self._open(f"job-{uuid.uuid4().hex[:12]}" if name is None else name, origin, ttl, model, priority)
         try:
             await job._add_rows("submit", rows, must_match=True)
-        except Exception:
+        except (Exception, asyncio.CancelledError):
             # Nobody could ever finish a job whose name they were not told.
             if name is None and self._connection.is_open:
                 await job.delete()

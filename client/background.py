@@ -11,6 +11,8 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from promptmill.errors import PoolError
 
+_STOP_S = 1.0
+
 T = TypeVar("T")
 P = ParamSpec("P")
 
@@ -84,7 +86,7 @@ class Background:
         with self._lock:
             self._stopped = True
         self.call_soon(self._loop.stop)
-        self._thread.join()
+        self._thread.join(_STOP_S)  # it also waits for a caller's iterable, which may be blocked for good
 
     def _serve(self) -> None:
         # On leaving, the runner cancels what is still waiting.

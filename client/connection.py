@@ -10,7 +10,7 @@ from typing import Any
 
 import zmq
 
-from promptmill.errors import JobError, PoolError, PromptmillError, WaitTimeoutError
+from promptmill.errors import JobError, PoolError, PromptmillError, UsageError, WaitTimeoutError
 from promptmill.protocol import addresses, limits, sockets
 from promptmill.protocol import messages as m
 from promptmill.protocol.codec import ProtocolError
@@ -97,6 +97,8 @@ class Connection:
             await self._keeper
 
     def _check(self) -> None:
+        if asyncio.get_running_loop() is not self._loop:
+            raise UsageError("an AsyncClient belongs to the event loop that first used it: make one for each loop")
         if self.error:
             raise self.error
 

@@ -165,6 +165,8 @@ class Controls:
         if not isinstance(workers, int) or workers < 1:
             raise UsageError("workers: give a whole number from 1")
         check_seconds("drain_timeout", drain_timeout)
+        if await self.is_sleeping(model=model):
+            raise PoolError("wake the pool before scaling it, since no engine starts during a sleep", "control_failed")
         name = (await self.model_info(model=model))["name"]
         await scaling.scale(self.status, self._ask, name, workers, drain_timeout)
 

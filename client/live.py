@@ -7,7 +7,7 @@ import time
 from collections import deque
 from collections.abc import AsyncIterator, Iterator
 
-from promptmill.errors import PoolError, WaitTimeoutError
+from promptmill.errors import PoolError, UsageError, WaitTimeoutError
 from promptmill.protocol import limits
 from promptmill.protocol.bodies import Answer, unpack
 from promptmill.protocol.rows import Output, Row
@@ -159,6 +159,8 @@ class _Reader:
                     return
         except Exception as error:
             self.error = error
+        except BaseException as error:  # such as SystemExit, which would stop the client's loop
+            self.error = UsageError(f"prompts: reading them raised {error!r}")
         self.ended = True
         self._wake()
 

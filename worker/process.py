@@ -58,7 +58,7 @@ class Worker:
             spec.id, socket.gethostname(), os.getpid(), spec.served_model, spec.gpus, side, spec.rank, spec.capacity
         )
         self._ledger = Ledger(info, self._line.send, self._direct)
-        self._steward = Steward(self._ledger, self._flush_soon, self._end)
+        self._steward = Steward(self._ledger, self._flush_soon, self._end, tell)
         self._asked: set[asyncio.Task[None]] = set()
         self._working: tuple[Engine, Credit] | None = None
         self._flush_is_due = False

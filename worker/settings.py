@@ -84,7 +84,7 @@ class Settings:
     def argument(self, name: str) -> str | None:
         """An engine option's value, from the command line."""
         parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-        parser.add_argument(f"--{name}", nargs="?", dest="value")
+        parser.add_argument(*{f"--{name}", f"--{name.replace('-', '_')}"}, nargs="?", dest="value")
         value: str | None = parser.parse_known_args(self.arguments)[0].value
         return value
 

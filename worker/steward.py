@@ -24,7 +24,14 @@ _FIRST_WORD_S = 1.0  # how long a new worker waits to hear whether the pool slee
 
 
 class Steward:
-    def __init__(self, ledger: Ledger, on_change: Callable[[], None], give_up: Callable[[Exception], None]) -> None:
+    def __init__(
+        self,
+        ledger: Ledger,
+        on_change: Callable[[], None],
+        give_up: Callable[[Exception], None],
+        tell: Callable[..., None],
+    ) -> None:
+        self._tell = tell
         self._ledger, self._on_change, self._give_up = ledger, on_change, give_up
         self._wanted = m.PoolState()
         self._heard, self._awake = threading.Event(), threading.Event()
@@ -68,7 +75,13 @@ class Steward:
             state = self._wanted
             if self._applied is None or self._applied.state_id != state.id:
                 self._show("updating", self._ledger.state_id)
-                self._applied = m.Applied(state.id, await self._try(engine, state))
+                error = await self._try(engine, state)
+                # Whoever starts a worker may not know what the pool was last told.
+                if self._applied is None and error:
+                    self._tell(notice=f"takes no work, since it cannot take on the pool's state: {error}")
+                elif self._applied is None and state.weights.path:
+                    self._tell(notice=f"runs the pool's weights {state.weights.version}, from {state.weights.path}")
+                self._applied = m.Applied(state.id, error)
             resting: m.WorkerState = "asleep" if state.sleep_level is not None else "paused"
             self._show("failed" if self._applied.error else resting if self.is_frozen else "ready", state.id)
             # The report goes first, so that `status` agrees with a control that has returned.
@@ -93,6 +106,8 @@ class Steward:
         new_weights = state.weights != self._weights
         if new_weights and state.weights.path:
             await engine.check_weights(state.weights.path)
+        if state.sleep_level:
+            engine.check_can_sleep()
         rests = state.paused or state.sleep_level is not None
         if rests or new_weights:
             await self._freeze(engine, state)

@@ -168,7 +168,9 @@ class Supervisor:
 
     def _start(self, slot: _Slot) -> None:
         settings = self._settings
-        engine = replace(settings.engine_spec(), placement=slot.placement, log=str(self._log_of(slot)))
+        engine = replace(
+            settings.engine_spec(), placement=slot.placement, number=slot.number, log=str(self._log_of(slot))
+        )
         spec = WorkerSpec(
             slot.id,
             self._broker,
@@ -191,6 +193,8 @@ class Supervisor:
         for report in child.reports():
             if "ready" in report:
                 self._on_ready(slot, EngineInfo(**report["ready"]), now)
+            elif "notice" in report:
+                log.warning("Worker %s %s", slot.id, report["notice"])
             elif "grow" in report:
                 self._grow(report["grow"])
             elif "retire" in report:

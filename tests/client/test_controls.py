@@ -96,12 +96,16 @@ def test_a_control_that_fails_on_some_workers_says_on_which_and_status_shows_it(
         assert states(client) == ["ready", "ready"]
 
 
-def test_a_pool_that_was_closed_asleep_starts_awake(tmp_path):
+def test_a_pool_that_was_closed_asleep_starts_awake_and_says_which_weights_it_has(tmp_path, caplog):
     with Pool("echo", tmp_path, engine="sim") as pool:
+        pool.reload_weights(tmp_path, "v2")
         pool.pause_generation()
         pool.sleep()
+        with pytest.raises(PoolError, match="wake the pool"):
+            pool.scale(2)
     with Pool("echo", tmp_path, engine="sim") as pool:
         assert texts(pool.generate("awake")) == ["awake"]
+        wait_until(lambda: "runs the pool's weights v2" in caplog.text)
 
 
 def test_two_adapters_may_have_the_same_id(own, tmp_path):

@@ -2,6 +2,7 @@ import asyncio
 import itertools
 import os
 import signal
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -123,6 +124,17 @@ def test_a_source_may_wait_for_earlier_outputs(pool):
 def test_an_error_in_the_source_reaches_the_caller(pool):
     with pytest.raises(ZeroDivisionError):
         pool.generate(str(1 / n) for n in (1, 0))
+    with pytest.raises(UsageError, match="SystemExit"):
+        pool.generate(sys.exit(reason) for reason in ["bad input"])
+
+
+def test_an_async_client_refuses_a_second_loop(pool):
+    client = AsyncClient(pool.address)
+    with asyncio.Runner() as first:
+        first.run(client.status())
+        with pytest.raises(UsageError, match="event loop"):
+            asyncio.run(client.status())
+        first.run(client.close())
 
 
 def test_ctrl_c_cancels_a_call_and_the_next_gets_only_its_own(pool):

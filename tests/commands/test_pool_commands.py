@@ -1,5 +1,7 @@
 import json
 import signal
+import subprocess
+import sys
 
 import pytest
 
@@ -48,6 +50,25 @@ def test_a_job_is_cancelled_read_in_part_and_resumed(shell, served):
     assert [row["text"] for row in read_rows(shell.run("results", name, "--partial").stdout)] == ["quick"]
     shell.run("retry", name)
     assert [row["index"] for row in read_rows(shell.run("results", name, "--follow").stdout)] == [1, 0]
+
+
+def test_an_unnamed_submit_that_is_interrupted_leaves_no_job(shell, served):
+    command = [sys.executable, "-m", "promptmill", "submit", "-"]
+    with Client(shell.env["PROMPTMILL_BROKER"]) as client:
+        with subprocess.Popen(command, stdin=subprocess.PIPE, env=shell.env) as submit:
+            submit.stdin.write(b"a line that is long enough to fill the first look at the input\n" * 20_000)
+            submit.stdin.flush()
+            wait_until(client.jobs)
+            submit.send_signal(signal.SIGINT)
+            assert submit.wait() == 130
+        assert client.jobs() == []
+
+
+def test_the_results_of_several_files_name_their_source(shell, served):
+    for name in "ab":
+        write_rows(shell.folder / f"{name}.jsonl", [name])
+    job = shell.run("submit", "a.jsonl", "b.jsonl").stdout.strip()
+    assert [row["source"] for row in read_rows(shell.run("results", job).stdout)] == ["a.jsonl", "b.jsonl"]
 
 
 def test_a_job_from_python_is_read_by_the_command(shell, served):

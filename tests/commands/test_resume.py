@@ -5,6 +5,10 @@ import signal
 import pandas
 import pytest
 
+from promptmill.files import Input, PromptOptions, ReadOptions
+from promptmill.run.plan import Plan
+from promptmill.run.requests import Recipe
+from promptmill.worker.settings import Settings
 from tests.support import SIM, descendants, is_alive, read_rows, sentences, wait_until, write_rows
 
 ROWS = sentences(300)
@@ -94,6 +98,7 @@ def test_failed_rows_run_again_with_new_parameters(shell):
         shell.run(*strict, "--max-tokens", 3, status=3)
     assert read_rows(shell.folder / "out.jsonl")[1]["error"]["code"] == "length"
     assert tokens_made(shell.run(*strict, "--max-tokens", 9, "--retry-failed")) == 4
+    shell.run(*strict, "--max-tokens", 9)
     assert answers(shell) == ["a b", "a b c d"]
 
 
@@ -120,6 +125,63 @@ def test_an_output_that_someone_else_wrote_needs_overwrite(shell):
     assert "has changed" in shell.run(*RUN, "--restart", status=2).stderr
     shell.run(*RUN, "--overwrite")
     assert answers(shell) == ROWS
+
+
+def test_in_finished_order_the_file_is_checked_and_not_just_counted(shell):
+    output, finished = shell.folder / "out.jsonl", [*RUN, "--order", "finished"]
+    interrupt(shell, "--order", "finished")
+    output.write_text("my own notes\n")
+    assert "--overwrite" in shell.run(*finished, status=2).stderr
+    write_rows(output, [{"index": 7, "text": "from another store"}] * 500)
+    shell.run(*finished)
+    assert sorted((row["index"], row["text"]) for row in read_rows(output)) == list(enumerate(ROWS))
+
+
+def test_a_retry_that_is_refused_changes_nothing(shell):
+    rows = ["", *sentences(5000, words=1)]
+    write_rows(shell.folder / "in.jsonl", rows)
+    finished = [*RUN, "--order", "finished", "--step-ms", 0]
+    shell.run(*finished, status=3)
+    before = (shell.folder / "out.jsonl").read_text()
+    write_rows(shell.folder / "in.jsonl", [*rows[:-1], "changed"])
+    assert "a row differs" in shell.run(*finished, "--retry-failed", status=2).stderr
+    write_rows(shell.folder / "in.jsonl", rows)
+    shell.run(*finished, status=3)
+    assert (shell.folder / "out.jsonl").read_text() == before
+
+
+def test_a_retrys_parameters_do_not_reach_new_rows(shell):
+    shell.run(*RUN, "--limit", 2, "--max-tokens", 1)
+    assert "only for failed rows" in shell.run(*RUN, "--max-tokens", 3, "--retry-failed", status=2).stderr
+
+
+def test_a_resume_may_spell_its_paths_another_way(shell):
+    for folder in ("in", "model"):
+        (shell.folder / folder).mkdir()
+    write_rows(shell.folder / "in/a.jsonl", ["one", "far too long"])
+    write_rows(shell.folder / "in/b.jsonl", ["two"])
+    shell.run("run", "in", "-o", "out/", *SIM, "--model", "model", "--max-model-len", 2, status=3)
+    again = ["run", shell.folder / "in", "-o", shell.folder / "out", *SIM, "--model", "./model/"]
+    shell.run(*again, "--retry-failed")
+    assert (answers(shell, "out/a.jsonl"), answers(shell, "out/b.jsonl")) == (["one", "far too long"], ["two"])
+    write_rows(shell.folder / "in/a.jsonl", ["one"])
+    write_rows(shell.folder / "in/b.jsonl", ["far too long", "two"])
+    assert "a row differs" in shell.run(*again, status=2).stderr
+
+
+def test_a_pools_folder_is_never_taken_for_a_runs(shell):
+    broker, _ = shell.start_listening("broker", "--state", "pool")
+    assert "holds a pool's jobs" in shell.run(*RUN, "--state", "pool", "--restart", status=1).stderr
+    assert (shell.folder / "pool/broker.db").exists() and broker.process.poll() is None
+
+
+def test_an_engine_option_that_changes_the_answers_is_part_of_the_run():
+    def asked(*words):
+        source = Input.of_prompts(["a"], ReadOptions(), PromptOptions())
+        return Plan(source, ReadOptions(), PromptOptions(), Recipe(), "m", Settings("m", arguments=list(words))).asked()
+
+    assert asked("--chat_template", "t.jinja") == asked("--chat-template=t.jinja") != asked()
+    assert asked("--enforce-eager", "--gpu-memory-utilization", "0.5") == asked()
 
 
 def test_a_deleted_output_is_made_again(shell):

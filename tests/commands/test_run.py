@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from promptmill.cli.engine_options import split_words
-from promptmill.files import Row
+from promptmill.files import Input, PromptOptions, ReadOptions
 from promptmill.protocol.bodies import read_body
 from promptmill.run.requests import Recipe
 from tests.support import SIM, read_rows, wait_until, write_rows
@@ -109,6 +109,11 @@ def test_a_dry_run_shows_prompts_and_faults_without_a_model(shell):
     assert shown.endswith("3 rows, of which 2 would fail\n")
 
 
+def test_prompts_are_truncated_on_request(shell):
+    done = shell.run("run", "--prompt", "a b c d", *SIM, "--truncate-prompt-tokens", 2)
+    assert read_rows(done.stdout)[0]["text"] == "c d"
+
+
 def test_an_ascii_locale_is_no_obstacle(shell):
     write_rows(shell.folder / "in.jsonl", ["Café"])
     shell.env["PYTHONIOENCODING"] = "ascii"
@@ -125,8 +130,9 @@ def test_other_workers_may_join_a_run(shell):
 
 def test_a_seed_gives_each_row_its_own():
     def seed(job_seed, index, retries=0):
-        row = Row(index, "in.jsonl", 1, {}, {"prompt": "same"}, {})
-        return read_body(Recipe(seed=job_seed).request(row, openai_batch=False, retries=retries).body).seed
+        source = Input.of_prompts(["same"] * 2, ReadOptions(), PromptOptions())
+        row = list(source)[index]
+        return read_body(Recipe(seed=job_seed).request(row, source, retries=retries).body).seed
 
     seeds = [seed(1, 0), seed(1, 1), seed(2, 0), seed(1, 0, retries=1), seed(2**70, 0)]
     assert len(set(seeds)) == 5 and seed(1, 0) == seeds[0]
@@ -144,6 +150,8 @@ def test_a_seed_gives_each_row_its_own():
         ([], "--prompt"),
         (["in.jsonl", "--max-token", "5"], "Did you mean --max-tokens"),
         (["in.jsonl", "--frobnicate"], "--frobnicate"),
+        (["in.jsonl", "-cc.mode=3"], "no option --compilation-config.mode=3"),
+        (["in.jsonl", "-o", "/dev/null", "--order", "finished"], "one local .jsonl file"),
         (["in.jsonl", "--max-tokens", "0"], "max_tokens"),
         (["in.jsonl", "--param", "tpo_k=1"], "tpo_k"),
         (["in.jsonl", "--bind", "tcp://0.0.0.0:5557"], "--insecure"),

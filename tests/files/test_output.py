@@ -152,13 +152,13 @@ def test_a_pipe_gets_json_lines_and_a_terminal_gets_harmless_text(capsys, monkey
     assert "prompt: a\noutput: \\x1b[2J\\x9bgone\\r\n" in shown and f"error: {ERROR['message']}" in shown
 
 
-def test_appending_drops_a_torn_line_and_counts_the_whole_ones():
+def test_appending_keeps_the_lines_that_agree_and_writes_a_torn_one_again():
     with Appender("o.jsonl", Layout()) as first:
         first.write(GOOD)
     with Path("o.jsonl").open("a") as file:
         file.write('{"index": 1, "inp')
     with Appender("o.jsonl", Layout()) as second:
-        assert second.rows == 1
+        second.write(GOOD)
         second.write(FAILED)
         assert [json.loads(line)["index"] for line in Path("o.jsonl").read_text().splitlines()] == [0, 1]
     with pytest.raises(UsageError, match="--order finished"):

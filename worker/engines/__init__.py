@@ -34,6 +34,7 @@ class EngineSpec:
     arguments: list[str] = field(default_factory=list)  # from a command line
     options: dict[str, Any] = field(default_factory=dict)  # from Python
     placement: Placement = field(default_factory=Placement)
+    number: int = 0  # among this machine's workers
     log: str | None = None  # where this process's output goes
 
 
@@ -98,6 +99,8 @@ class Engine(Protocol):
         """Freeze whatever is running."""
 
     async def resume(self) -> None: ...
+
+    def check_can_sleep(self) -> None: ...
 
     async def sleep(self, level: int) -> None: ...
 

@@ -162,6 +162,9 @@ class SimEngine:
         self._is_paused = False
         self._has_work.set()
 
+    def check_can_sleep(self) -> None:
+        """It always can."""
+
     async def sleep(self, level: int) -> None:
         self._core.cache.clear()
 
@@ -223,6 +226,8 @@ class SimEngine:
             prompt = sim_text.from_turns(
                 [sim_text.text_of(turn) for turn in body.messages or ()] or [body.prompt or ""]
             )
+        if isinstance(most := (body.tokenization or {}).get("truncate_prompt_tokens"), int) and most > 0:
+            prompt = prompt._replace(ids=prompt.ids[-most:], said=prompt.said[-most:])
         answer, steps = Answer(prompt_tokens=len(prompt.ids)), 1
         if body.task == "embed":
             vector = sim_text.embed(prompt, self._max_model_len)

@@ -4,6 +4,7 @@ import importlib
 import io
 import logging
 import os
+import re
 import signal
 import sys
 from typing import NoReturn
@@ -23,6 +24,8 @@ _COMMANDS = {
     **dict.fromkeys(("jobs", "status"), "status"),
     "control": "control",
 }
+_CONFIGS = {"cc": "compilation", "sc": "speculative", "ac": "attention"}
+_SHORT_CONFIG = re.compile(rf"^-({'|'.join(_CONFIGS)})(?=[.=])")
 
 
 class _Commands(click.Group):
@@ -62,7 +65,10 @@ def main() -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # the locale may be ASCII
     try:
-        status = promptmill.main(prog_name="promptmill", standalone_mode=False) or 0
+        status = (
+            promptmill.main([_spelt_out(word) for word in sys.argv[1:]], prog_name="promptmill", standalone_mode=False)
+            or 0
+        )
     except click.ClickException as error:
         error.show()
         status = error.exit_code
@@ -79,6 +85,11 @@ def main() -> NoReturn:
         except OSError:
             status = status or 1
     os._exit(status)  # a thread may still be waiting for standard input, which would abort a normal exit
+
+
+def _spelt_out(word: str) -> str:
+    """click would read vLLM's `-cc.mode=3` as a row of one-letter options, with `-o de=3` among them."""
+    return _SHORT_CONFIG.sub(lambda found: f"--{_CONFIGS[found[1]]}-config", word)
 
 
 def _terminate(*_: object) -> None:

@@ -1,14 +1,15 @@
 """The commands for stored jobs: `submit`, `results`, `cancel`, `retry` and `delete`."""
 
+import contextlib
 import logging
-from pathlib import Path
+import uuid
 from typing import Any
 
 import click
 
 from promptmill import files
 from promptmill.client.sync_client import Client
-from promptmill.errors import JobError, UsageError
+from promptmill.errors import JobError, PromptmillError, UsageError
 from promptmill.run.dry_run import dry_run
 from promptmill.run.report import tell_notes
 from promptmill.run.writing import Writer
@@ -42,13 +43,19 @@ def submit(paths: tuple[str, ...], broker: str, connect_timeout: float, **option
     if options["dry_run"]:
         return 3 if dry_run(source, recipe, say) else 0
     tell_notes(source.notes)
-    rows = (recipe.request(row, openai_batch=source.is_openai_batch) for row in source)
+    rows = (recipe.request(row, source) for row in source)
     with Client(broker, options["model"], connect_timeout=connect_timeout) as client:
-        job = client._run(
-            client._async._submit_rows(rows, options["name"], _ORIGIN, options["ttl"], None, options["priority"])
-        )
+        name = options["name"] or f"job-{uuid.uuid4().hex[:12]}"
+        try:
+            client._run(client._async._submit_rows(rows, name, _ORIGIN, options["ttl"], None, options["priority"]))
+        except BaseException:
+            # Nobody could ever finish a job whose name they were not told.
+            if not options["name"] and client._connection.is_open:
+                with contextlib.suppress(PromptmillError):
+                    client.job(name).delete()
+            raise
     tell_notes(source.notes)
-    say(job.name)
+    say(name)
     return 0
 
 
@@ -87,7 +94,6 @@ def results(
         if output is None:
             writer.to_standard_output()
         elif follow:
-            Path(output).unlink(missing_ok=True)
             writer.append_to(output)
         else:
             writer.to_files({"": output})

@@ -1,63 +1,70 @@
 """JSON Lines that grow as rows finish, and that a later run can continue."""
 
 import os
+from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
 from promptmill.errors import PromptmillError, UsageError
 from promptmill.files import storage, strict_json
 from promptmill.files.layout import Layout
-from promptmill.files.output_paths import is_output_folder, output_format
+from promptmill.files.output_paths import is_device, is_output_folder, output_format
 from promptmill.files.staging import sync_folder
+
+_STARTS = (b'{"index": ', b'{"id": "batch_req_')
 
 
 class Appender:
-    """Opening one drops a torn last line. `rows` counts the file's whole lines."""
+    """Give it every row from the first, after the `keep_rows` that are only in the file.
 
-    def __init__(self, path: str, layout: Layout) -> None:
+    What the file already has is left as it is, up to the first line that differs: a torn one, or the row of
+    an earlier try. From there on it is written again. Nothing changes before the first row.
+    """
+
+    def __init__(self, path: str, layout: Layout, keep_rows: int = 0) -> None:
         self.check(path)
-        self.rows = 0
         self.layout = layout
         self._failure = f"cannot write {path}"
+        self._is_at_end = False
         with storage.failing_as(PromptmillError, self._failure):
-            self._file = Path(path).open("a+b", buffering=0)  # noqa: SIM115
-            self._drop_torn_line()
+            self._file = Path(path).open("ab", buffering=0)  # noqa: SIM115
+            self._old = Path(path).open("rb")  # noqa: SIM115
+            self.rows = sum(1 for _ in islice(self._old, keep_rows))
             sync_folder(Path(path).resolve().parent)
 
     @staticmethod
     def check(path: str) -> None:
         """Refuse an output that cannot be appended to."""
         is_plain = output_format(path) == "jsonl" and not path.lower().endswith(".gz")
-        if not is_plain or storage.is_url(path) or is_output_folder(path):
+        if not is_plain or storage.is_url(path) or is_output_folder(path) or is_device(path):
             raise UsageError(f"--order finished needs one local .jsonl file to append to, not {path}")
 
+    @staticmethod
+    def could_have_written(path: str) -> bool:
+        with Path(path).open("rb") as file:
+            head = file.read(32)
+        return any(head[: len(start)] == start[: len(head)] for start in _STARTS)
+
     def write(self, record: dict[str, Any]) -> None:
-        """Readers see the row at once. It survives a power cut after `sync`."""
+        """Readers see the row at once."""
         line = strict_json.dump_line(self.layout.fill(record))
         with storage.failing_as(PromptmillError, self._failure):
-            while line:
+            if not self._is_at_end and (old := self._old.readline(len(line))) != line:
+                self._cut(self._old.tell() - len(old))
+            while line and self._is_at_end:
                 line = line[self._file.write(line) :]
         self.rows += 1
-
-    def sync(self) -> None:
-        with storage.failing_as(PromptmillError, self._failure):
-            os.fsync(self._file.fileno())
-
-    def close(self) -> None:
-        with self._file:
-            self.sync()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def __exit__(self, error_type: object, *_: object) -> None:
+        with self._file, self._old, storage.failing_as(PromptmillError, self._failure):
+            if error_type is None and not self._is_at_end:
+                self._cut(self._old.tell())
+            os.fsync(self._file.fileno())
 
-    def _drop_torn_line(self) -> None:
-        whole_bytes = 0
-        self._file.seek(0)
-        while block := self._file.read(2**20):
-            self.rows += block.count(b"\n")
-            if b"\n" in block:
-                whole_bytes = self._file.tell() - len(block) + block.rindex(b"\n") + 1
-        self._file.truncate(whole_bytes)
+    def _cut(self, size_bytes: int) -> None:
+        if size_bytes < os.fstat(self._file.fileno()).st_size:
+            self._file.truncate(size_bytes)
+        self._is_at_end = True

@@ -23,7 +23,7 @@ def dry_run(source: files.Input, recipe: Recipe, say: Callable[[str], None]) -> 
     noted = len(source.notes)
     for row in source:
         rows += 1
-        if fault := _fault(recipe.request(row, openai_batch=source.is_openai_batch)):
+        if fault := _fault(recipe.request(row, source)):
             failures += 1
             say(f"would fail: {row.where}: {fault}")
         elif rows - failures <= _SHOWN:

@@ -1,18 +1,22 @@
 """Reads a run's input into its job, a chunk at a time, and checks what an earlier try has read."""
 
 import hashlib
+import tempfile
 import time
 from collections.abc import Iterator
 from itertools import islice
+
+import msgpack
 
 from promptmill import files
 from promptmill.client.sync_client import Client
 from promptmill.errors import UsageError
 from promptmill.protocol import limits
 from promptmill.protocol import messages as m
+from promptmill.protocol.bodies import pack
 from promptmill.protocol.rows import Row, row_size
 
-from .plan import Plan
+from .plan import Plan, key_of
 from .requests import input_json
 from .state import Chunk, Manifest, State
 
@@ -27,10 +31,24 @@ class Intake:
         # The job's first row comes after those that are only in the output.
         self._first = sum(manifest.kept_rows.values())
         self._read = 0
+        self._output_files = {name: key_of(plan, path) for name, path in plan.output_files().items() if name}
         self._watches_models = plan.source.is_openai_batch and plan.model is not None
 
     def check_known(self, stored: int) -> None:
         """Go through what was read before. The job has `stored` rows of it."""
+        # No row is retried until the whole input has proved the same.
+        with tempfile.TemporaryFile(dir=self._state.folder) as spool:
+            for retry in self._known_rows(stored):
+                spool.write(pack(retry))
+            spool.seek(0)
+            retries = (
+                (index, Row(*row)) for index, row in msgpack.Unpacker(spool, max_buffer_size=limits.MESSAGE_BYTES)
+            )
+            for batch in limits.batches(retries, lambda retry: row_size(retry[1])):
+                self._call(m.RetryRows(self._job_id, [*batch]))
+
+    def _known_rows(self, stored: int) -> Iterator[tuple[int, Row]]:
+        """Yields those that are to be retried."""
         failed = self._failed_rows() if self._plan.retry_failed else iter(())
         next_failed = next(failed, None)
         for chunk in self._state.chunks():
@@ -38,13 +56,11 @@ class Intake:
             self._refuse_changes(rows, chunk)
             start = self._read - self._first
             self._read += len(rows)
-            retries: list[tuple[int, Row]] = []
             while next_failed is not None and next_failed < start + len(rows):
-                retries.append((next_failed, self._request(rows[next_failed - start], self._manifest.retries)))
+                yield next_failed, self._request(rows[next_failed - start], self._manifest.retries)
                 next_failed = next(failed, None)
-            for batch in limits.batches(retries, lambda retry: row_size(retry[1])):
-                self._call(m.RetryRows(self._job_id, [*batch]))
             if start + len(rows) > stored:
+                self._refuse_new_parameters()
                 have = max(0, stored - start)
                 self._add(start + have, [self._request(row) for row in rows[have:]])
 
@@ -60,7 +76,8 @@ class Intake:
                     break
             if not rows:
                 return
-            self._state.add_chunk(Chunk(len(rows), _digest(rows)))
+            self._refuse_new_parameters()
+            self._state.add_chunk(Chunk(len(rows), self._digest(rows)))
             self._add(self._read - self._first, requests)
             self._read += len(rows)
 
@@ -72,7 +89,7 @@ class Intake:
                 self._plan.source.notes.append(
                     f"{row.where} names the model {named!r}; all lines run on {self._plan.model}"
                 )
-        return self._plan.recipe.request(row, openai_batch=self._plan.source.is_openai_batch, retries=retries)
+        return self._plan.recipe.request(row, self._plan.source, self._output_files.get(row.source, ""), retries)
 
     def _add(self, start: int, requests: list[Row]) -> None:
         for batch in limits.batches(requests, row_size):
@@ -88,7 +105,7 @@ class Intake:
     def _refuse_changes(self, rows: list[files.Row], chunk: Chunk) -> None:
         if len(rows) < chunk.rows:
             difference = f"it now ends after {self._read + len(rows):,} rows, and had more"
-        elif _digest(rows) != chunk.digest:
+        elif self._digest(rows) != chunk.digest:
             difference = f"a row differs between {rows[0].where} and {rows[-1].where}"
         else:
             return
@@ -97,9 +114,13 @@ class Intake:
             "Only appended rows continue a run; --restart starts over"
         )
 
+    def _refuse_new_parameters(self) -> None:
+        if self._plan.asked() != self._manifest.asked:
+            raise UsageError("a retry's parameters are only for failed rows: run the new rows with the first ones")
 
-def _digest(rows: list[files.Row]) -> str:
-    digest = hashlib.sha256()
-    for row in rows:
-        digest.update(f"{input_json(row)}{row.prompt!a}{row.params!a}\n".encode())
-    return digest.hexdigest()[:32]
+    def _digest(self, rows: list[files.Row]) -> str:
+        digest = hashlib.sha256()
+        for row in rows:
+            output_file = self._output_files.get(row.source)
+            digest.update(f"{output_file!a}{input_json(row)}{row.prompt!a}{row.params!a}\n".encode())
+        return digest.hexdigest()[:32]

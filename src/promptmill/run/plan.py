@@ -18,6 +18,10 @@ log = logging.getLogger("promptmill")
 
 # A retry may change these, and the parameters.
 _RETRY_MAY_CHANGE = ("parameter ", "override ", "--seed", "--fail-on", "--truncate-prompt-tokens")
+_ENGINE_OPTIONS_THAT_COUNT = (
+    *("revision", "quantization", "hf-overrides", "tokenizer", "chat-template", "default-chat-template-kwargs"),
+    *("generation-config", "override-generation-config", "reasoning-parser", "tool-call-parser"),
+)
 
 
 @dataclass
@@ -64,7 +68,7 @@ class Plan:
         asked = {
             "--model": model and (os.path.realpath(model) if Path(model).is_dir() else model),
             "--engine": settings.engine if settings and settings.engine != "vllm" else None,
-            "--revision": settings and settings.argument("revision"),
+            **{f"--{name}": settings and settings.argument(name) for name in _ENGINE_OPTIONS_THAT_COUNT},
             "--order": self.order,
             "--shard": self.read.shard,
             **{f"--{name.replace('_', '-')}": value or None for name, value in prompt.items()},
@@ -93,13 +97,14 @@ def take_up(plan: Plan, state: State) -> Manifest:
         reason = "has changed since this run wrote it" if key_of(plan, foreign[0]) in sizes else "exists"
         raise UsageError(f"{foreign[0]} {reason}; --overwrite replaces it")
     if earlier and earlier.started and not plan.restart:
-        _refuse_differences(earlier.asked, plan)
+        if plan.asked() != earlier.retried_as:
+            _refuse_differences(earlier.asked, plan)
         kept = [outputs.get(key) for key in earlier.kept_rows]
         if all(path and files.output_exists(path) and path not in foreign for path in kept):
             earlier.sizes = {key: size for key, size in sizes.items() if outputs.get(key) not in foreign}
             return earlier
         log.warning("The output of the earlier run is gone or has changed, so this one starts over.")
-    manifest = Manifest(asked=plan.asked(), sizes=sizes)
+    manifest = Manifest(asked=plan.asked(), sizes=sizes, served_model=plan.model)
     state.save(manifest)
     state.clear()
     return manifest
@@ -116,8 +121,10 @@ def size_of(path: str) -> int | None:
 
 
 def _is_ours(path: str, sizes: dict[str, int | None], key: str) -> bool:
-    """A size of None stands for a file that we were writing."""
-    return key in sizes and sizes[key] in (None, size_of(path))
+    """A local file has no size on record while we are writing it."""
+    if key not in sizes or sizes[key] == size_of(path):
+        return key in sizes
+    return sizes[key] is None and (not path.endswith(".jsonl") or files.Appender.could_have_written(path))
 
 
 def _refuse_differences(before: dict[str, Any], plan: Plan) -> None:

@@ -14,7 +14,7 @@ from .requests import Origin, Recipe, wants_json
 
 Record = dict[str, Any]
 _POOLED = {"embed": "embedding", "classify": "probs", "score": "score"}
-_OPTIONAL_KEYS = frozenset(each.name for each in fields(Layout)) - {"source"}
+_OPTIONAL_KEYS = frozenset(each.name for each in fields(Layout))
 
 
 def first_layout(recipe: Recipe, *, several_files: bool, openai_batch: bool) -> Layout:
@@ -43,7 +43,9 @@ def to_record(index: int, body: bytes, metadata: bytes, *, from_file: bool) -> R
         origin = Origin(*extra)
         if origin.openai_batch:
             return _batch_line(origin, answer)
-        record = {"index": origin.row, "source": origin.source, "input": json.loads(origin.input)}
+        record = {"index": origin.row, "output_file": origin.output_file, "input": json.loads(origin.input)}
+        if origin.source:
+            record["source"] = origin.source
         where, parse = f"{origin.where}: ", origin.parse
     else:
         given = {"prompt": answer.get("prompt"), "metadata": json.loads(json.dumps(extra, default=repr))}
@@ -70,7 +72,12 @@ def to_record(index: int, body: bytes, metadata: bytes, *, from_file: bool) -> R
 def _batch_line(origin: Origin, answer: Answer) -> Record:
     """A request that the server refused has a response. Any other failure has an error."""
     custom_id = json.loads(origin.input).get("custom_id")
-    line = {"id": f"batch_req_{origin.row}", "custom_id": custom_id, "source": origin.source, "openai_batch": True}
+    line = {
+        "id": f"batch_req_{origin.row}",
+        "custom_id": custom_id,
+        "output_file": origin.output_file,
+        "openai_batch": True,
+    }
     if "error" in answer:
         return line | {"error": {"code": answer["error"][0], "message": f"{origin.where}: {answer['error'][1]}"}}
     status, text = answer["response"]

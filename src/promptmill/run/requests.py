@@ -13,7 +13,8 @@ class Origin(NamedTuple):
     """A request's metadata. The input is JSON, which can hold the lone surrogates that msgpack cannot."""
 
     row: int
-    source: str
+    source: str | None  # where the input is several files
+    output_file: str  # where the output is a folder
     where: str
     input: str
     parse: bool  # the answer is JSON
@@ -35,10 +36,11 @@ class Recipe:
     def params_of(self, row: files.Row) -> dict[str, Any]:
         return self.params | (row.params if self.task == "generate" else {}) | self.overrides
 
-    def request(self, row: files.Row, *, openai_batch: bool, retries: int = 0) -> Row:
-        params = self.params_of(row)
+    def request(self, row: files.Row, source: files.Input, output_file: str = "", retries: int = 0) -> Row:
+        params, openai_batch = self.params_of(row), source.is_openai_batch
+        name = _text(row.source) if len(source.files) > 1 and not output_file else None
         origin = Origin(
-            row.index, _text(row.source), _text(row.where), input_json(row), wants_json(params), openai_batch
+            row.index, name, output_file, _text(row.where), input_json(row), wants_json(params), openai_batch
         )
         if row.prompt is None:
             return failed_row("invalid_request", (row.error or "").removeprefix(f"{row.where}: "), origin)
@@ -60,6 +62,8 @@ class Recipe:
     def _batch_body(self, body: dict[str, Any]) -> dict[str, Any]:
         """A line's own limit wins over ours, under whichever of its names."""
         params = dict(self.params)
+        if self.truncate_prompt_tokens is not None:
+            params["truncate_prompt_tokens"] = self.truncate_prompt_tokens
         if "max_completion_tokens" in body or "max_output_tokens" in body:
             params.pop("max_tokens", None)
         merged = params | body | self.overrides

@@ -51,6 +51,8 @@ class _Run:
     def __init__(self, plan: Plan, state: State, manifest: Manifest) -> None:
         self._plan, self._state, self._manifest = plan, state, manifest
         self._outputs = plan.output_files()
+        if plan.settings:  # a model's folder may be spelt another way than the last time
+            plan.model = plan.settings.served_model_name = manifest.served_model or plan.model
         self._saving = threading.Lock()
         self._launch: Launch | None = None
         self._threads: list[futures.Future[None]] = []
@@ -86,11 +88,13 @@ class _Run:
         if not manifest.started:
             self._start_workers()
         if plan.retry_failed and before["failed"]:
-            self._begin_retry()
+            self._save(retries=manifest.retries + 1)
         self._client._call(m.RetryRows(job_id, []))  # resumes a job that was cancelled or stopped
         self._client._call(m.CloseJob(job_id, closed=False))
         intake = Intake(plan, self._state, manifest, self._client, job_id)
         intake.check_known(stored=before["total"])
+        if plan.retry_failed:
+            self._save(retried_as=plan.asked())
 
         def read_the_rest() -> None:
             intake.add_new()
@@ -130,14 +134,6 @@ class _Run:
         if launch and settings and not launch.supervisor:
             launch.start_workers(settings, self._client.address)
 
-    def _begin_retry(self) -> None:
-        self._save(retries=self._manifest.retries + 1)
-        if self._plan.order == "finished" and (path := self._plan.output) and files.output_exists(path):
-            # Its failed rows have to go, so it is written again from the store.
-            self._claim(path)
-            with files.open_output(path, files.Layout(), keep_rows=sum(self._manifest.kept_rows.values())):
-                pass
-
     def _writer(self, job_id: str) -> Writer:
         plan, kept = self._plan, self._manifest.kept_rows
         several = len(plan.source.files) > 1 and "" in (self._outputs or [""])
@@ -150,28 +146,25 @@ class _Run:
             order="finished" if plan.order == "finished" else "input",
             cancelled_is_error=True,
             kept_rows={path: kept[key] for path in self._outputs.values() if (key := key_of(plan, path)) in kept},
-            before_writing=self._claim,
+            before_writing=lambda path: self._claim(path, None),
+            after_writing=lambda path: self._claim(path, size_of(path)),
         )
 
     def _write(self, writer: Writer) -> None:
         if (path := self._plan.output) is None:
             writer.to_standard_output()
         elif self._plan.order == "finished":
-            if not self._manifest.appending:
-                Path(path).unlink(missing_ok=True)
-                self._save(appending=True)
             writer.append_to(path)
         else:
-            writer.to_files(self._outputs)
+            writer.to_files({name and key_of(self._plan, path): path for name, path in self._outputs.items()})
 
-    def _claim(self, path: str) -> None:
-        self._save(sizes=self._manifest.sizes | {key_of(self._plan, path): None})
+    def _claim(self, path: str, size_bytes: int | None) -> None:
+        self._save(sizes=self._manifest.sizes | {key_of(self._plan, path): size_bytes})
 
     def _finish(self, writer: Writer, status: dict[str, Any]) -> None:
         plan = self._plan
         if plan.output is None or files.is_device(plan.output):
             return
-        self._save(sizes={key_of(plan, path): size_of(path) for path in writer.rows})
         if not status["failed"]:
             # Under a new name, so that a store which a crash leaves behind is not taken for the next rows'.
             kept_rows = {key_of(plan, path): rows for path, rows in writer.rows.items()}

@@ -28,7 +28,8 @@ class Manifest(BaseModel):
     asked: dict[str, Any]  # each option that bears on the outputs, by its name on the command line
     started: bool = False  # until a model has loaded there is nothing to lose, so the command may change
     retries: int = 0
-    appending: bool = False  # the output has this run's rows, in the order that they finished
+    retried_as: dict[str, Any] | None = None  # `asked`, with the parameters of the last retry
+    served_model: str | None = None  # the name that the job knows its model by
     # For each output file: how many of its rows are in no store, and its size in bytes when we left it.
     kept_rows: dict[str, int] = {}
     sizes: dict[str, int | None] = {}
@@ -45,6 +46,7 @@ class State:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
+        self._refuse_a_pools()
         with self._writing():
             self.folder.mkdir(parents=True, exist_ok=True)
             lock = (self.folder / _LOCK).open("w")
@@ -59,11 +61,13 @@ class State:
                 if [path.name for path in self.folder.iterdir()] == [_LOCK]:
                     shutil.rmtree(self.folder, ignore_errors=True)
 
+    def _refuse_a_pools(self) -> None:
+        if (self.folder / database.FILE).exists() and not (self.folder / _MANIFEST).exists():
+            raise StateError(f"{self.folder} holds a pool's jobs, or has lost its {_MANIFEST}: give another --state")
+
     def load(self) -> Manifest | None:
         path = self.folder / _MANIFEST
         if not path.exists():
-            if (self.folder / database.FILE).exists():
-                raise self._damaged(f"it has a store and no {_MANIFEST}")
             return None
         try:
             version = _Versioned.model_validate_json(path.read_bytes()).format

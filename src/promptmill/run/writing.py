@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import chain, groupby, islice
+from itertools import chain, groupby
 from typing import Literal
 
 from promptmill import files
@@ -29,6 +29,7 @@ class Writer:
     cancelled_is_error: bool = False
     kept_rows: dict[str, int] = field(default_factory=dict)  # by path: rows of the old file that stay
     before_writing: Callable[[str], None] = lambda path: None
+    after_writing: Callable[[str], None] = lambda path: None
     rows: dict[str, int] = field(default_factory=dict)  # by path: how many it has in the end
 
     def to_standard_output(self) -> None:
@@ -39,19 +40,19 @@ class Writer:
                     output.write(record)
 
     def append_to(self, path: str) -> None:
-        """The file's rows tell where to go on, since the order that rows finished in is stored."""
+        pages = self._pages()
+        first = next(pages)
         self.before_writing(path)
-        with files.Appender(path, self.layout) as appender:
-            written = appender.rows - self.kept_rows.get(path, 0)
-            for page in self._pages():
+        with files.Appender(path, self.layout, self.kept_rows.get(path, 0)) as appender:
+            for page in chain([first], pages):
                 appender.layout = self.layout = widened(self.layout, page)
-                for record in islice(page, max(0, written), None):
+                for record in page:
                     appender.write(record)
-                written -= len(page)
-            self.rows[path] = appender.rows
+        self.rows[path] = appender.rows
+        self.after_writing(path)
 
     def to_files(self, paths: dict[str, str]) -> None:
-        """`paths` has a file for each source, or one under an empty name."""
+        """`paths` has a file for each `output_file` that rows name, or one under an empty name."""
         while True:
             try:
                 self._write_files(paths)
@@ -61,7 +62,7 @@ class Writer:
 
     def _write_files(self, paths: dict[str, str]) -> None:
         records = chain.from_iterable(map(self._checked, self._pages()))
-        groups = groupby(records, key=lambda record: "" if "" in paths else record["source"])
+        groups = groupby(records, key=lambda record: "" if "" in paths else record["output_file"])
         unwritten = dict(paths)
         for source, its_records in groups:
             self._write_file(unwritten.pop(source), its_records)
@@ -77,6 +78,7 @@ class Writer:
                 output.write(record)
             self.before_writing(path)
         self.rows[path] = output.rows
+        self.after_writing(path)
 
     def _checked(self, page: list[Record]) -> list[Record]:
         layout, self.layout = self.layout, widened(self.layout, page)

@@ -38,11 +38,13 @@ class Controls:
         await self._llm.resume_generation()
         self.is_running.set()
 
+    def check_can_sleep(self) -> None:
+        if self._llm.vllm_config.device_config.device_type != "cpu" and not self._llm.model_config.enable_sleep_mode:
+            raise PoolError("to free its memory, a pool must be started with --enable-sleep-mode")
+
     # Straight to the ranks. vLLM's own `wake_up` would run the requests before the weights were back.
 
     async def sleep(self, level: int) -> None:
-        if self._llm.vllm_config.device_config.device_type != "cpu" and not self._llm.model_config.enable_sleep_mode:
-            raise PoolError("to free its memory, a pool must be started with --enable-sleep-mode")
         await self.pause(clear_cache=True)
         await self._llm.collective_rpc("sleep", kwargs={"level": level})
 

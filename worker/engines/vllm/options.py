@@ -34,7 +34,8 @@ class Options:
         self.chat_template: str | None = given.get("chat_template")
         self.chat_template_kwargs: dict[str, Any] = given.get("default_chat_template_kwargs") or {}
         # With vLLM's fixed seed, every worker would draw the same samples.
-        ours = {"model": spec.model, "seed": secrets.randbits(31), "disable_log_stats": False}
+        seed = given["seed"] + spec.number if given.get("seed") else secrets.randbits(31)
+        ours = {"model": spec.model, "seed": seed, "disable_log_stats": False}
         engine = {name: _as_config(value, types[name]) for name, value in given.items() if name in types}
         self.engine = AsyncEngineArgs(**engine | ours)
 
