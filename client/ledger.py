@@ -89,7 +89,9 @@ class Ledger:
             return
         if secrets.compare_digest(message.token.encode(), record.token.encode()):
             record.receive(message.outputs, message.deltas)
-            self.touch(record)
+            # Closing the job acknowledges its last outputs. If its reader is slow, the next pulse does.
+            if not record.is_complete:
+                self.touch(record)
 
     def flush(self) -> None:
         changed, self._changed = self._changed, {}

@@ -42,8 +42,8 @@ class LiveCall:
         if not self._opened:
             self._connection.open(self.record)
             self._opened = True
-        self.record.closed = last
         indices = self.record.add(rows)
+        self.record.closed = last  # only now, since another thread may be asking whether it is over
         self._connection.touch(self.record)
         return indices
 
@@ -79,7 +79,8 @@ class LiveCall:
                 raise WaitTimeoutError(f"{unfinished:,} requests were unfinished after {self._timeout_s:g} s")
         if not record.unread and not self._is_closed and (error := record.error or self._source_error):
             raise error
-        self._connection.touch(record)
+        if record.paused:
+            self._connection.touch(record)
         return record.read()
 
     def _has_news(self) -> bool:

@@ -59,9 +59,13 @@ class LiveRecord:
         return self._unread_bytes > UNREAD_BYTES or len(self.unread) > UNREAD_ROWS
 
     @property
+    def is_complete(self) -> bool:
+        return self.closed and self.counts.finished == self.counts.queued
+
+    @property
     def is_over(self) -> bool:
         """Whether every output has been read, and no more will come."""
-        return self.closed and self.counts.finished == self.counts.queued and not self.unread
+        return self.is_complete and not self.unread
 
     def add(self, rows: list[Row]) -> range:
         indices = range(self.counts.queued, self.counts.queued + len(rows))

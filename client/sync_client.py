@@ -9,6 +9,7 @@ from typing import Any, Self, Unpack
 from promptmill.errors import PromptmillError, UsageError
 from promptmill.protocol.bodies import unpack
 from promptmill.protocol.messages import Call
+from promptmill.protocol.rows import Output
 
 from .async_client import AsyncClient, progress_for
 from .background import Background, blocking
@@ -160,12 +161,19 @@ class Client:
         self, prompts: Prompts, params: Any, options: Mapping[str, Any], kind: Any = RequestOutput
     ) -> Iterator[Any]:
         call, progress = self._async._new_call(options), progress_for(options)
+
+        # A passage to the loop's thread and back is a large part of a small call, so there are few.
+        async def start() -> list[Output] | None:
+            await self._async._feed(call, prompts, params, options)
+            return await call.next_outputs(progress.look_every_s)
+
         try:
-            self._run(self._async._feed(call, prompts, params, options))
-            while (outputs := self._run(call.next_outputs(progress.look_every_s))) is not None:
+            outputs = self._run(start())
+            while outputs is not None:
                 for output in outputs:
                     yield kind(output.ticket, unpack(output.body))
                 progress.update(call.record.counts)
+                outputs = None if call.record.is_over else self._run(call.next_outputs(progress.look_every_s))
             progress.finish(call.record.counts)
         finally:
             self._background.call_soon(call.close)

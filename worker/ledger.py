@@ -107,16 +107,16 @@ class Ledger:
             self._hold(self._jobs[run.job], to_output(run.ticket, answer, self._info.id, run.fail_on_length))
 
     def flush(self, limit: int, now: float) -> None:
-        """Offer credit for `limit` requests in all, and send the outputs that are due."""
+        """Send the outputs that are due, and offer credit for `limit` requests in all."""
+        for job_id, job in self._jobs.items():
+            if job.deltas or job.unsent:
+                self._push(job_id, job, now)
         if self.state != "ready" or self.held_bytes > limits.WINDOW_BYTES:
             limit = 0
         report = m.Report(self.state, limit, self._left, self._left_bytes, self.state_id)
         if report != self._reported:
             self._reported = report
             self.link.send(report)
-        for job_id, job in self._jobs.items():
-            if job.deltas or job.unsent:
-                self._push(job_id, job, now)
 
     def heartbeat(self, running: int, cache_usage: float, generated: dict[int, int], now: float) -> None:
         tokens: dict[str, int] = {}
