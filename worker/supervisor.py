@@ -66,6 +66,7 @@ class Supervisor:
         self._notice_at = time.monotonic() + _SLOW_START_S
         self._slots: list[_Slot] = []
         self._spare: list[_Slot] = []  # places that `scale` may fill
+        self._to_add = 0
         self._capacity: int | None = None
         self._stop_by: float | None = None
         self.info: EngineInfo | None = None  # from the first engine that is ready
@@ -94,6 +95,10 @@ class Supervisor:
             self._notice_at = math.inf
             if not self.mains_are_ready:
                 log.warning("Loading %s. The workers' logs are in %s", self._settings.model, self._logs)
+        # A worker that the broker has seen leave may still hold its place here.
+        if self._to_add and not any(slot.is_retired for slot in self._slots):
+            self._grow(self._to_add)
+            self._to_add = 0
         for slot in list(self._slots):
             if slot.child:
                 self._watch(slot, slot.child, now)
@@ -196,7 +201,7 @@ class Supervisor:
             elif "notice" in report:
                 log.warning("Worker %s %s", slot.id, report["notice"])
             elif "grow" in report:
-                self._grow(report["grow"])
+                self._to_add += report["grow"]
             elif "retire" in report:
                 self._retire(slot)
             elif "connected" in report:

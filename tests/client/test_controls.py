@@ -131,6 +131,8 @@ def test_a_pool_grows_only_as_far_as_its_gpus():
         with pytest.raises(PoolError, match="hold 2 workers"):
             pool.scale(3)
         pool.scale(2)
+        pool.scale(1)
+        pool.scale(2)  # at once, while the worker that left may still hold its GPU
         assert sorted(worker["gpus"] for worker in ready_workers(pool)) == [["4"], ["5"]]
 
 

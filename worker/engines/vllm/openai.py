@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -14,6 +15,8 @@ from .. import checks, openai_shapes
 from .adapters import Adapters
 from .options import Options
 from .versions import server_builders
+
+_TOKEN_DETAILS = re.compile(r'([{,]"prompt_tokens_details":)\{(?:[^{}]|\{[^{}]*\})*\}')
 
 
 class OpenAIApp:
@@ -38,7 +41,11 @@ class OpenAIApp:
         )
         if status == 404 and "error" not in text:
             raise RequestError(f"this model does not serve {body.url}", "unsupported")
-        return openai_shapes.to_answer(status, text)
+        answer = openai_shapes.to_answer(status, text)
+        # They have been counted. A file's lines have them only on request, as in `vllm run-batch`.
+        if not (body.echo or self._options.details_were_asked_for):
+            answer["response"] = status, _TOKEN_DETAILS.sub(r"\1null", text)
+        return answer
 
     def _check(self, request: dict[str, Any]) -> None:
         """The faults that vLLM's server lets through to the core."""

@@ -50,6 +50,7 @@ class Options:
             _refuse(unknown[0], parsed)
         server = Namespace(**parsed | self._spec.options | {"model": self._spec.model})
         server.enable_auto_tool_choice = bool(server.tool_call_parser)
+        self.details_were_asked_for: bool = server.enable_prompt_tokens_details
         server.enable_prompt_tokens_details = True  # the only word of how much came from the cache
         server.api_key = None  # these requests come over no socket
         return server
