@@ -6,9 +6,10 @@ import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
+from pathlib import Path
 from typing import Any, Literal, Self
 
-from promptmill.errors import UsageError
+from promptmill.errors import PoolError, UsageError
 
 from .engines import EngineSpec
 from .machine import visible_gpus, vllm_is_for_cpu
@@ -74,6 +75,13 @@ class Settings:
 
     def check_can_start(self) -> None:
         self.gpu_groups()
+        if (
+            self.engine == "vllm"
+            and self.workers
+            and self.model.startswith(("/", "."))
+            and not Path(self.model).exists()
+        ):
+            raise PoolError(f"the model's folder {self.model} does not exist")
         if self.engine == "vllm" and self.workers != 0 and importlib.util.find_spec("vllm") is None:
             raise UsageError("vLLM is not installed: install promptmill with its gpu extra, or its cpu extra")
 
