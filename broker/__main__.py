@@ -13,5 +13,5 @@ with as_child() as (spec, tell):
     # A cluster manager sends SIGTERM to every process, and the workers need the broker while they drain.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     signal.signal(signal.SIGINT, lambda *_: stop.set())
-    address_file = Path(spec["address_file"]) if spec["address_file"] else None
-    serve(spec["bind"], Path(spec["state"]), stop, lambda address: tell(ready=address), address_file)
+    address_file, key = (Path(spec[name]) if spec[name] else None for name in ("address_file", "key"))
+    serve(spec["bind"], Path(spec["state"]), stop, lambda address: tell(ready=address), address_file, key)

@@ -6,11 +6,13 @@ Nothing comes out before what it speaks of is committed, so whatever was acknowl
 from collections import Counter
 from typing import Any
 
+from promptmill.errors import AccessError, PoolError, PromptmillError
 from promptmill.protocol import limits
 from promptmill.protocol import messages as m
 from promptmill.protocol.bodies import error_output
 
-from . import status
+from . import likeness, status
+from .access import Access
 from .asking import Asking
 from .control import Controls
 from .fleet import Fleet
@@ -23,11 +25,13 @@ from .stored import StoredJobs
 
 # After a restart, the workers get this long to say what they hold before any of it is handed out again.
 ROLL_CALL_S = 4 * limits.HEARTBEAT_S
+_REVOKED = AccessError("this key has been revoked")
 
 
 class Broker:
-    def __init__(self, store: Store, now: float) -> None:
+    def __init__(self, store: Store, now: float, access: Access | None = None) -> None:
         self._store = store
+        self.access = access or Access()
         self._peers = Peers()
         self.fleet = Fleet(store)
         self.live = LiveJobs(self.fleet, self._peers)
@@ -41,15 +45,38 @@ class Broker:
         self.load = 0.0  # the share of its time that the loop is busy
         self.has_chores = False
 
-    def receive(self, peer: bytes, frame: bytes, now: float) -> None:
-        message = self._peers.receive(peer, frame, now)
+    def receive(self, peer: bytes, frame: bytes, now: float, host: str = "") -> None:
+        """With keys, a peer's name starts with the key that it has proven to have."""
+        if not self.access.admits(peer):
+            return self._expel(peer, _REVOKED, now)
+        if (message := self._peers.receive(peer, frame, now)) is None:
+            return None
+        try:
+            self.access.check(peer, message, host)
+        except AccessError as error:
+            if not isinstance(message, m.Call):
+                return self._expel(peer, error, now)
+            return self._peers.send(peer, m.Reply(message.call, error=(error.code, error.message)))
+        return self._act(peer, message, now)
+
+    def change_access(self, access: Access, now: float) -> None:
+        if access is self.access:
+            return
+        self.access = access
+        for peer in list(self._peers.sessions):
+            if not access.admits(peer):
+                self._expel(peer, _REVOKED, now)
+            elif peer in self._peers.sessions and peer not in self._workers:
+                self._peers.send(peer, m.WorkerKeys(access.worker_keys))
+
+    def _act(self, peer: bytes, message: m.Message, now: float) -> None:
         if isinstance(message, m.WorkerHello | m.ClientHello):
             self._hello(peer, message, now)
         elif isinstance(message, m.Bye):
             self.drop(peer, now, vanished=False)
-        elif message and peer in self._workers:
+        elif peer in self._workers:
             self._from_worker(self._workers[peer], message, now)
-        elif message:
+        else:
             self._from_client(peer, message, now)
         self._follow_instructions()
 
@@ -84,6 +111,10 @@ class Broker:
         frames, self._peers.outbox = self._peers.outbox, []
         return frames
 
+    def _expel(self, peer: bytes, error: PromptmillError, now: float) -> None:
+        self._peers.refuse(peer, error.message, error.code)
+        self.drop(peer, now, vanished=False)
+
     def _hello(self, peer: bytes, hello: m.WorkerHello | m.ClientHello, now: float) -> None:
         if earlier := self._workers.pop(peer, None):
             self._scheduler(earlier).drop_worker(earlier, now, vanished=False)
@@ -93,6 +124,8 @@ class Broker:
         # What was meant for the earlier session must not go out under the new one.
         self._follow_instructions()
         if isinstance(hello, m.ClientHello):
+            if self.access.has_keys:
+                self._peers.send(peer, m.WorkerKeys(self.access.worker_keys))
             self._peers.send(peer, self.live.pulse(peer, self._credit()))
             return
         # The empty name belongs to the jobs that wait for the first model.
@@ -119,6 +152,10 @@ class Broker:
                 if message.state not in ("loading", "draining", "dead") and worker.info.model not in self.fleet.models:
                     self._add_model(worker.info.model)
                 self._scheduler(worker).report(worker, self.controls.gate(worker, message))
+            case m.Loaded() if not worker.info.side:
+                self._compare(worker, message.traits, now)
+            case m.Loaded():
+                pass  # its main worker has answered for it
             case m.Applied():
                 self.controls.applied(worker, message)
             case m.Told():
@@ -137,6 +174,18 @@ class Broker:
             case _:
                 self._peers.refuse(worker.peer, f"a worker may not send {type(message).__name__}")
 
+    def _compare(self, worker: Worker, traits: dict[str, str], now: float) -> None:
+        worker.traits, model = traits, worker.info.model
+        replaced = self.controls.state_of(model).weights.path is not None
+        weights, earlier = traits.get(likeness.WEIGHTS), self._store.weights(model)
+        reason = likeness.difference(worker, self._scheduler(worker).workers.values(), weights_were_replaced=replaced)
+        if not (reason or replaced) and earlier not in (None, weights) and self.stored.is_half_done(model):
+            reason = likeness.OTHER_WEIGHTS
+        if reason:
+            self._expel(worker.peer, PoolError(reason, "mismatch"), now)
+        elif weights and weights != earlier and not replaced:
+            self._store.save_weights(model, weights)
+
     def _from_client(self, peer: bytes, message: m.Message, now: float) -> None:
         match message:
             case m.Feed():
@@ -154,7 +203,9 @@ class Broker:
             case m.AskWorkers():
                 self._asking.ask(peer, message)
             case m.GetStatus():
-                self._peers.send(peer, m.Reply(message.call, self._status()))
+                self._peers.send(peer, m.Reply(message.call, self._status(message.tenant)))
+            case m.CheckToken():
+                self._peers.send(peer, self.access.check_token(message))
             case m.Call():
                 self.stored.call(peer, message, now)
             case m.Ping():
@@ -168,6 +219,8 @@ class Broker:
                 instructions, scheduler.instructions = scheduler.instructions, []
                 for instruction in instructions:
                     if isinstance(instruction, Tell):
+                        if isinstance(assign := instruction.message, m.Assign):
+                            assign.grants = self.access.grants_of(assign.tenant)
                         if self._workers.get(instruction.worker.peer) is instruction.worker:
                             self._peers.send(instruction.worker.peer, instruction.message)
                     elif scheduler.jobs.get(instruction.job.id) is instruction.job:
@@ -224,12 +277,13 @@ class Broker:
         self.stored.name_model(model)
         self.live.refuse_other_models()
 
-    def _status(self) -> dict[str, Any]:
-        stored = [self.stored.describe(record) for record in self.stored.records.values()]
+    def _status(self, tenant: str | None) -> dict[str, Any]:
+        stored = [self.stored.describe(r) for r in self.stored.records.values() if tenant in (None, r.tenant)]
+        live = [live.job for live in self.live.jobs.values() if tenant in (None, live.job.tenant)]
         return {
             "models": [status.describe_model(name, self.controls.state_of(name)) for name in self.fleet.models],
             "workers": [status.describe_worker(worker) for worker in self._workers.values()],
-            "jobs": stored + [status.describe_live(live.job, self.fleet) for live in self.live.jobs.values()],
+            "jobs": stored + [status.describe_live(job, self.fleet) for job in live],
             "totals": self.fleet.totals.describe()
             | {"retries": sum(s.retries for s in self.fleet.schedulers.values())},
             "broker": {"load": round(self.load, 3), "relayed_outputs": self.live.relayed},

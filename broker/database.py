@@ -17,6 +17,7 @@ SCHEMA = f"""
 pragma application_id = {_APPLICATION_ID};
 pragma user_version = {FORMAT};
 create table models(name text primary key, state blob);
+create table weights(model text primary key, digest text);
 create table jobs(
     number integer primary key, id text not null, name text, tenant text not null, model text not null,
     priority integer, origin text, created_at real, expires_at real, halted text, closed integer,
@@ -37,8 +38,11 @@ create table queue(
 create table strikes(job integer, ticket integer, strikes integer, primary key(job, ticket)) without rowid;
 create table outputs(address integer primary key, request integer unique, outcome integer, body blob);
 create index failures on outputs(request) where outcome = {FAILED};
-create table documents(id text primary key, shelf text, label text, version integer, expires_at real, value blob);
+create table documents(
+    id text primary key, tenant text, shelf text, label text, version integer, expires_at real, value blob
+);
 create index shelves on documents(shelf, id);
+create index tenants on documents(tenant, shelf, id);
 create index labels on documents(shelf, label, id);
 create index expiries on documents(expires_at) where expires_at is not null;
 create table chunks(document text, number integer, data blob, primary key(document, number));

@@ -8,10 +8,11 @@ from typing import Any
 
 from promptmill.errors import JobError
 from promptmill.protocol import messages as m
+from promptmill.protocol.keys import ADMIN
 
 _SWEEP_CHUNKS = 8
-_COLUMNS = "id, shelf, version, value"
-_ALIVE = "(expires_at is null or expires_at > :now)"
+_COLUMNS = "id, shelf, version, tenant, value"
+_IN_SIGHT = "(expires_at is null or expires_at > :now) and (:tenant is null or tenant = :tenant)"
 
 
 class Documents:
@@ -20,12 +21,12 @@ class Documents:
         self._may_have_expired = True
 
     def answer(self, call: m.DocumentCall, now: float) -> Any:
-        values = vars(call) | {"now": now}
+        values = vars(call) | {"now": now, "owner": call.tenant or ADMIN}
         match call:
             case m.PutDocument():
                 self._put(call, values)
             case m.DeleteDocument():
-                self._db.execute("update documents set expires_at = 0 where id = :id", values)
+                self._db.execute(f"update documents set expires_at = 0 where id = :id and {_IN_SIGHT}", values)
                 self.look_for_expired()
             case m.ListDocuments():
                 return self._list(call, values)
@@ -53,7 +54,7 @@ class Documents:
         return self._may_have_expired
 
     def _get(self, values: dict[str, Any]) -> Any:
-        return self._db.execute(f"select {_COLUMNS} from documents where id = :id and {_ALIVE}", values).fetchone()
+        return self._db.execute(f"select {_COLUMNS} from documents where id = :id and {_IN_SIGHT}", values).fetchone()
 
     def _require(self, values: dict[str, Any]) -> None:
         if self._get(values) is None:
@@ -61,15 +62,18 @@ class Documents:
 
     def _put(self, call: m.PutDocument, values: dict[str, Any]) -> None:
         if call.version == 0:
-            query = "insert or ignore into documents values(:id, :shelf, :label, 1, :expires_at, :value)"
+            query = "insert or ignore into documents values(:id, :owner, :shelf, :label, 1, :expires_at, :value)"
         else:
             query = f"""update documents set shelf = :shelf, label = :label, version = version + 1,
-                        expires_at = :expires_at, value = :value where id = :id and version = :version and {_ALIVE}"""
+                        expires_at = :expires_at, value = :value
+                        where id = :id and version = :version and {_IN_SIGHT}"""
         self._db.execute(query, values)
 
     def _list(self, call: m.ListDocuments, values: dict[str, Any]) -> list[Any]:
         beyond, order = ("<", "desc") if call.descending else (">", "asc")
-        where = ["shelf = :shelf", _ALIVE]
+        where = ["shelf = :shelf", _IN_SIGHT]
+        if call.tenant:
+            where.append("tenant = :tenant")  # again, in a form that can use the index
         if call.label is not None:
             where.append("label = :label")
         if call.id:

@@ -6,6 +6,7 @@ from promptmill.errors import JobError
 from promptmill.protocol import limits
 from promptmill.protocol import messages as m
 from promptmill.protocol.bodies import aborted_output
+from promptmill.protocol.keys import ADMIN
 from promptmill.protocol.rows import Output
 
 from .fleet import Fleet
@@ -47,7 +48,7 @@ class LiveJobs:
         except JobError as error:
             self._peers.send(client, m.Stopped(message.job, error.code, error.message))
             return
-        job = Job(message.job, model, message.priority, route=message.route, rank=message.rank)
+        job = Job(message.job, model, message.priority, message.tenant or ADMIN, message.route, message.rank)
         self.jobs[job.id] = LiveJob(job, client)
         self._by_client.setdefault(client, {})[job.id] = job
         self._fleet.add_job(job)

@@ -49,8 +49,8 @@ class Peers:
     def forget_ended(self, now: float) -> None:
         self._ended = {peer: s for peer, s in self._ended.items() if now - s.heard_at < _REMEMBER_ENDED_S}
 
-    def refuse(self, peer: bytes, reason: str) -> None:
-        self.outbox.append((peer, encode(Refused(reason))))
+    def refuse(self, peer: bytes, reason: str, code: str = "protocol_error") -> None:
+        self.outbox.append((peer, encode(Refused(reason, code))))
 
     def silent(self, now: float) -> list[bytes]:
         return [peer for peer, session in self.sessions.items() if now - session.heard_at > limits.SILENCE_S]

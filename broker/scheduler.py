@@ -7,7 +7,7 @@ suspects, or a lease. It leaves the window only when the job's record says that 
 """
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -186,9 +186,7 @@ class Scheduler:
         self._waiting = {j: None for j in self._waiting if (j.backlog.size or j.upstream) and not j.paused}
         if len(self._waiting) < 2:
             return list(self._waiting)
-        by_tenant: Counter[str] = Counter()
-        for job in self._waiting:
-            by_tenant[job.tenant] += len(self.leases.of_job(job.id))
+        by_tenant = self._held_by_tenant({job.tenant for job in self._waiting})
         return sorted(self._waiting, key=lambda j: (j.priority, by_tenant[j.tenant], len(self.leases.of_job(j.id))))
 
     def room(self) -> int:
@@ -199,15 +197,47 @@ class Scheduler:
         if not self.hungry:
             return
         for _, peers in groupby(self.in_turn(), key=lambda job: job.priority):
-            jobs = [job for job in peers if job.backlog.size]
-            while jobs and self.hungry:
-                quota = -(-self.room() // len(jobs))
-                jobs = [job for job in jobs if self._serve(job, quota) and job.backlog.size]
+            tenants: dict[str, list[Job]] = {}
+            for job in peers:
+                if job.backlog.size:
+                    tenants.setdefault(job.tenant, []).append(job)
+            self._share_among_tenants(tenants)
 
-    def _serve(self, job: Job, quota: int) -> bool:
-        """Hand out up to `quota` of the job's requests. Returns whether any went."""
-        if not self.hungry:
-            return False
+    def _share_among_tenants(self, tenants: dict[str, list[Job]]) -> None:
+        """Level what they hold, however many jobs each has."""
+        held = self._held_by_tenant(tenants.keys())
+        while tenants and self.hungry:
+            tenant, room = min(tenants, key=lambda each: held[each]), self.room()
+            level = -(-(room + sum(held[each] for each in tenants)) // len(tenants))
+            quota = min(room, level - held[tenant])
+            given = self._share_among_jobs(tenants[tenant], quota)
+            held[tenant] += given
+            if given < quota:
+                del tenants[tenant]
+
+    def _share_among_jobs(self, jobs: list[Job], quota: int) -> int:
+        unused = quota
+        while jobs and unused and self.hungry:
+            each, wanting = -(-unused // len(jobs)), []
+            for job in jobs:
+                given = self._serve(job, min(each, unused))
+                unused -= given
+                if given and job.backlog.size:
+                    wanting.append(job)
+            jobs = wanting
+        return quota - unused
+
+    def _held_by_tenant(self, rivals: Collection[str]) -> Counter[str]:
+        held: Counter[str] = Counter()
+        for job_id, holders in self.leases.holders.items() if len(rivals) > 1 else ():
+            if job := self.jobs.get(job_id):
+                held[job.tenant] += len(holders)
+        return held
+
+    def _serve(self, job: Job, quota: int) -> int:
+        """Hand out up to `quota` of the job's requests. Returns how many went."""
+        if not (quota and self.hungry):
+            return 0
         outstanding = self._active + job.backlog.size + job.upstream
         with_sides = sides.can_help(job, outstanding, self.ready[False])
         # An even share keeps the first worker with room from taking all of a small job, or of a tail.
@@ -231,7 +261,7 @@ class Scheduler:
             entries = job.backlog.take(worker.info.id, count, room_bytes, fresh=fresh, steal=steal)
             self._assign(worker, job, entries)
             unused -= len(entries)
-        return unused < quota
+        return quota - unused
 
     def _assign(self, worker: Worker, job: Job, entries: list[Entry]) -> None:
         requests = [entry.request for entry in entries]
@@ -243,7 +273,7 @@ class Scheduler:
         if len(self.workers) > 1:
             self._affinity.remember(worker.info.id, requests)
         for batch in limits.batches(requests, body_size):
-            self._tell(worker, m.Assign(job.id, job.route, batch))
+            self._tell(worker, m.Assign(job.id, job.route, batch, job.tenant))
 
     # Suspects
 

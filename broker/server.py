@@ -1,5 +1,6 @@
 """The broker's loop: drain the socket, apply what came, commit once, then send."""
 
+import contextlib
 import gc
 import os
 import threading
@@ -10,48 +11,78 @@ from pathlib import Path
 import zmq
 
 from promptmill.errors import StateError, UsageError
-from promptmill.protocol import addresses, sockets
+from promptmill.protocol import addresses, handshake, keys, sockets
 
+from .access import Access
 from .core import Broker
 from .database import open_database
+from .key_watch import KeyWatch
 from .store import Store
 
 _IDLE_MS = 50
+_KEYS_EVERY_S = 0.25
 _DRAIN_S = 0.02  # the longest that it reads before it answers
 _DONTWAIT, _MORE = int(zmq.DONTWAIT), int(zmq.SNDMORE)
 
 
-def check_bind(address: str, *, insecure: bool) -> None:
+def check_bind(address: str, key: Path | None, *, insecure: bool) -> None:
     if addresses.check(address).startswith("file:"):
         raise UsageError(f"cannot listen on {address}: give tcp://HOST:PORT or ipc://PATH")
-    if not insecure and not addresses.is_private(address):
+    if key:
+        keys.read_broker(key)
+    elif not insecure and not addresses.is_private(address):
         raise UsageError(
-            f"anyone who can reach {address} could run and read jobs. On a network that you trust, add --insecure"
+            f"anyone who can reach {address} could run and read jobs. Make keys with `promptmill keys DIR` and give "
+            "--key DIR/broker.key; or, on a network that you trust, add --insecure"
         )
 
 
 def serve(
-    bind: str, state: Path, stop: threading.Event, on_ready: Callable[[str], None], address_file: Path | None = None
+    bind: str,
+    state: Path,
+    stop: threading.Event,
+    on_ready: Callable[[str], None],
+    address_file: Path | None,
+    key: Path | None,
 ) -> None:
     """Run until `stop` is set. `on_ready` gets the address that was bound."""
+    watch = KeyWatch(key) if key else None
     with (
         open_database(state) as database,
         zmq.Context[sockets.Socket]() as context,
-        sockets.bind(context, zmq.ROUTER, bind) as socket,
+        contextlib.closing(handshake.Door(context, lambda public: admits(public))) as door,
+        sockets.bind(context, zmq.ROUTER, bind, watch.secret if watch else None) as socket,
     ):
         # Expiry needs the date, but a clock that is set must not make every peer look silent.
         epoch = time.time() - time.monotonic()
-        broker = Broker(Store(database), epoch + time.monotonic())
+        broker = Broker(Store(database), epoch + time.monotonic(), watch.access if watch else Access())
+
+        def follow_keys() -> None:
+            if watch:
+                broker.change_access(watch.refresh(), epoch + time.monotonic())
+
+        def admits(public: str) -> bool:
+            follow_keys()  # a key works from the moment that it is made
+            return public in broker.access.members
+
         address = sockets.bound_address(socket)
         if address_file:
             _write_address(address_file, addresses.public_form(address))
         on_ready(address)
         gc.freeze()
         gc.set_threshold(50_000)
+        poller, keys_at = zmq.Poller(), 0.0
+        poller.register(socket, zmq.POLLIN)
+        poller.register(door.socket, zmq.POLLIN)
         while not stop.is_set():
             idle_from = time.monotonic()
-            socket.poll(0 if broker.has_chores else _IDLE_MS)
+            ready = dict(poller.poll(0 if broker.has_chores else _IDLE_MS))
             busy_from = time.monotonic()
+            if door.socket in ready:
+                door.answer_all()
+            if busy_from > keys_at:
+                keys_at = busy_from + _KEYS_EVERY_S
+                follow_keys()
             turn(broker, socket, epoch + busy_from)
             period = time.monotonic() - idle_from
             broker.load += (1 - (busy_from - idle_from) / period - broker.load) * min(1.0, period)
@@ -61,15 +92,21 @@ def turn(broker: Broker, socket: sockets.Socket, now: float) -> None:
     deadline = time.monotonic() + _DRAIN_S
     while time.monotonic() < deadline:
         try:
-            peer, frame, *_ = socket.recv_multipart(_DONTWAIT)
+            peer = socket.recv(_DONTWAIT)
         except zmq.Again:
             break
-        broker.receive(peer, frame, now)
+        frame = socket.recv(copy=False)
+        if frame.more:
+            socket.recv_multipart()  # no peer of ours sends several
+        if not broker.access.has_keys:
+            broker.receive(peer, frame.bytes, now)
+        elif peer.startswith(handshake.sender_of(frame).encode()):
+            broker.receive(peer, frame.bytes, now, handshake.host_of(frame))
     gone = []
-    for peer, frame in broker.flush(now):
+    for peer, reply in broker.flush(now):
         try:
             socket.send(peer, _DONTWAIT | _MORE)
-            socket.send(frame, _DONTWAIT)
+            socket.send(reply, _DONTWAIT)
         except zmq.ZMQError:  # it has disconnected, or reads nothing
             gone.append(peer)
     for peer in dict.fromkeys(gone):

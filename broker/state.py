@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from promptmill.protocol.keys import ADMIN
 from promptmill.protocol.messages import Heartbeat, Route, WorkerInfo, WorkerState
 
 from .backlog import Backlog, Entry
@@ -15,6 +16,7 @@ class Worker:
     info: WorkerInfo
     state: WorkerState = "loading"
     error: str | None = None  # why it could not take on the pool's state
+    traits: dict[str, str] = field(default_factory=dict)  # empty until it has loaded
     limit: int = 0
     # Requests that went into its engine, and that have left it, in this session.
     sent: int = 0
@@ -43,7 +45,7 @@ class Job:
     id: str
     model: str  # empty until the pool knows one
     priority: int = 0
-    tenant: str = ""
+    tenant: str = ADMIN
     route: Route | None = None
     rank: int | None = None  # the only worker that may run it
 

@@ -55,6 +55,7 @@ def describe_stored(record: Record, job: Job | None, fleet: Fleet, limited_by: s
     return {
         "id": record.id,
         "name": record.name,
+        "tenant": record.tenant,
         "kind": "stored",
         "origin": record.origin,
         "model": record.model or None,
@@ -76,6 +77,7 @@ def describe_live(job: Job, fleet: Fleet) -> dict[str, Any]:
     return {
         "id": job.id,
         "name": None,
+        "tenant": job.tenant,
         "kind": "live",
         "model": job.model or None,
         "state": "running",

@@ -107,6 +107,13 @@ class Store:
     def save_state(self, model: str, state: bytes) -> None:
         self._db.execute("update models set state = ? where name = ?", (state, model))
 
+    def weights(self, model: str) -> Any:
+        """The digest of those that its workers last had, or None."""
+        return (self._db.execute("select digest from weights where model = ?", (model,)).fetchone() or [None])[0]
+
+    def save_weights(self, model: str, digest: str) -> None:
+        self._db.execute("replace into weights values(?, ?)", (model, digest))
+
     # Requests
 
     def find_batch(self, record: Record, key: str) -> Any:

@@ -5,6 +5,7 @@ from typing import Any
 from promptmill.errors import JobError
 from promptmill.protocol import limits
 from promptmill.protocol import messages as m
+from promptmill.protocol.keys import ADMIN
 from promptmill.protocol.rows import ABORTED, Output
 
 from . import reading
@@ -31,7 +32,7 @@ class StoredJobs:
         self._last_number = max((record.number for record in records), default=0)
         self._deleted = [record for record in records if record.name is None]
         self.records = {record.id: record for record in records if record.name is not None}
-        self._by_name = {record.name: record for record in self.records.values()}
+        self._by_name = {(record.tenant, record.name): record for record in self.records.values()}
         self.feeders: dict[str, Feeder] = {}  # of the jobs that may still run something
         self._limited_by: dict[str, str] = {}
         # Calls that wait for their job to change.
@@ -71,14 +72,12 @@ class StoredJobs:
         if isinstance(call, m.DocumentCall):
             return self._store.documents.answer(call, now)
         if isinstance(call, m.OpenJob):
-            return self.describe(self._by_name.get(call.name) or self._create(call, now))
+            return self.describe(self._by_name.get((call.tenant or ADMIN, call.name)) or self._create(call, now))
         if isinstance(call, m.FindJob):
-            if call.name not in self._by_name:
-                raise JobError(f"there is no job named {call.name!r}", "not_found")
-            return self.describe(self._by_name[call.name])
+            return self.describe(self._find(call.tenant, call.name))
         assert isinstance(call, m.JobCall)
         record = self.records.get(call.job)
-        if record is None:
+        if record is None or call.tenant not in (None, record.tenant):
             if isinstance(call, m.DeleteJob):
                 return None
             raise JobError("the job was deleted, or has expired", "not_found")
@@ -111,14 +110,29 @@ class StoredJobs:
         self._update(record)
         return self.describe(record)
 
+    def _find(self, tenant: str | None, name: str) -> Record:
+        """An admin finds its own jobs first, and then any tenant's, also as TENANT/NAME."""
+        if record := self._by_name.get((tenant or ADMIN, name)):
+            return record
+        found = [r for r in self.records.values() if name in (r.name, f"{r.tenant}/{r.name}")] if tenant is None else []
+        if len(found) > 1:
+            names = ", ".join(f"{record.tenant}/{record.name}" for record in found[:10])
+            raise JobError(f"several tenants have a job named {name!r}, so give one of: {names}", "conflict")
+        if not found:
+            raise JobError(f"there is no job named {name!r}", "not_found")
+        return found[0]
+
     def _create(self, call: m.OpenJob, now: float) -> Record:
         if call.job in self.records or any(call.job in s.jobs for s in self._fleet.schedulers.values()):
             raise JobError("another job has this id", "conflict")
         model = self._fleet.choose_model(call.model, must_be_known=False)
         self._last_number += 1
         expires_at = now + call.ttl_s if call.ttl_s else None
-        record = Record(self._last_number, call.job, call.name, "", model, call.priority, call.origin, now, expires_at)
-        self.records[record.id] = self._by_name[call.name] = record
+        tenant = call.tenant or ADMIN
+        record = Record(
+            self._last_number, call.job, call.name, tenant, model, call.priority, call.origin, now, expires_at
+        )
+        self.records[record.id] = self._by_name[tenant, call.name] = record
         self._update(record)
         return record
 
@@ -147,7 +161,7 @@ class StoredJobs:
         return retried
 
     def _delete(self, record: Record) -> None:
-        del self.records[record.id], self._by_name[record.name]
+        del self.records[record.id], self._by_name[record.tenant, record.name]
         record.name, record.halted = None, "cancelled"
         self._deleted.append(record)
         self._update(record)
@@ -190,6 +204,9 @@ class StoredJobs:
     def throttle(self, job: Job) -> None:
         self.records[job.id].concurrency = job.concurrency
         self._store.save(self.records[job.id])
+
+    def is_half_done(self, model: str) -> bool:
+        return any(self.records[job_id].completed for job_id, f in self.feeders.items() if f.job.model == model)
 
     def name_model(self, model: str) -> None:
         for record in self.records.values():

@@ -8,10 +8,11 @@ from datetime import timedelta
 from typing import Any, Self, Unpack
 
 from promptmill.errors import JobError, PoolError, PromptmillError, UsageError
-from promptmill.protocol import addresses, limits
+from promptmill.protocol import addresses, keys, limits
 from promptmill.protocol import messages as m
 from promptmill.protocol.bodies import Answer
 from promptmill.protocol.deltas import Reading
+from promptmill.protocol.keys import KeyLike
 from promptmill.protocol.params import PoolingParams
 from promptmill.protocol.rows import Row
 
@@ -30,6 +31,7 @@ _ENCODED_IN_PLACE = 16  # more prompts than this are encoded on a thread, to kee
 class AsyncClient(Controls):
     """Joins the pool whose broker is at `address`. Use it as `async with AsyncClient(...) as client`.
 
+    `key` is a file from `promptmill keys`, and defaults to $PROMPTMILL_KEY.
     `listen` is where workers push outputs: "auto", an address, or None to have the broker relay them.
     A call fails once the broker has been silent for `connect_timeout` seconds.
     """
@@ -38,9 +40,10 @@ class AsyncClient(Controls):
         self,
         address: str | None = None,
         model: str | None = None,
-        *,
+        key: KeyLike | None = None,
         listen: str | None = "auto",
         connect_timeout: float = 60.0,
+        *,
         seed: int | None = None,
     ) -> None:
         check_text("address", address)
@@ -50,6 +53,8 @@ class AsyncClient(Controls):
             raise UsageError("seed: give a whole number")
         self.address = addresses.check(address or addresses.default_broker())
         self.model = model
+        key = keys.default_key(self.address) if key is None else key
+        self._key = None if key is None else keys.read(key, "client", "admin")
         self._listen = listen if listen in ("auto", None) else addresses.check(listen or "")
         self._connect_timeout, self._seed = connect_timeout, seed
         self._seeds = seeds_from(seed)  # one series for all calls, so the same prompts draw new samples each time
@@ -75,7 +80,7 @@ class AsyncClient(Controls):
     def _connection(self) -> Connection:
         """Made at first use, since it belongs to the loop that is running then."""
         if self._opened is None:
-            self._opened = Connection(self.address, self._listen, self._connect_timeout)
+            self._opened = Connection(self.address, self._key, self._listen, self._connect_timeout)
         return self._opened
 
     # vLLM's EngineClient

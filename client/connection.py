@@ -3,18 +3,18 @@
 import asyncio
 import contextlib
 import logging
-import shutil
 import time
-from pathlib import Path
 from typing import Any
 
 import zmq
 
-from promptmill.errors import JobError, PoolError, PromptmillError, UsageError, WaitTimeoutError
-from promptmill.protocol import addresses, limits, sockets
+from promptmill.errors import AccessError, JobError, PoolError, PromptmillError, UsageError, WaitTimeoutError
+from promptmill.protocol import limits, sockets
 from promptmill.protocol import messages as m
-from promptmill.protocol.codec import ProtocolError
+from promptmill.protocol.keys import Key
+from promptmill.protocol.line import Line, Party
 
+from .inbox import Inbox
 from .ledger import Ledger
 from .record import LiveRecord
 
@@ -25,18 +25,17 @@ _FIRST_NOTICE_S, _NOTICE_EVERY_S = 5.0, 60.0
 
 
 class Connection:
-    def __init__(self, address: str, listen: str | None, connect_timeout_s: float) -> None:
+    def __init__(self, address: str, key: Key | None, listen: str | None, connect_timeout_s: float) -> None:
         self._address, self._listen, self._connect_timeout_s = address, listen, connect_timeout_s
         self._loop = asyncio.get_running_loop()
         self._context = zmq.Context[sockets.Socket]()
-        self._line = sockets.Line(self._context, address, self._on_frame, self._flush_soon)
+        self._line = Line(self._context, address, key)
         self._ledger = Ledger(self._line.send)
-        self._inbox: sockets.Watched | None = None
-        self._folder: Path | None = None
-        self._flush_is_due = False
+        self._inbox = Inbox(self._context, self._ledger, self._line.flush_soon, has_keys=key is not None)
         self._absent_s = self._unserved_s = 0.0
         self.error: PromptmillError | None = None  # once set, for good
         self.absence: PoolError | None = None  # until the broker is heard again
+        self._line.open(Party(self._ledger.link, self._on_frame, self._ledger.flush, self.fail))
         self._keeper = asyncio.create_task(self._keep_in_touch())
 
     @property
@@ -56,18 +55,21 @@ class Connection:
         if isinstance(reply.value, PromptmillError):
             raise reply.value
         if reply.error:
-            raise JobError(reply.error[1], reply.error[0])
+            code, message = reply.error
+            raise (AccessError if code in ("unauthorized", "forbidden") else JobError)(message, code)
         return reply.value
 
     def open(self, record: LiveRecord) -> None:
         self._check()
-        self._open_inbox()
+        # Not before the first live job, since a client of stored jobs needs no socket of its own.
+        if self._listen and self._line.target:
+            self._inbox.open(self._listen, self._line.target)
         self._ledger.open(record)
-        self._flush_soon()
+        self._line.flush_soon()
 
     def touch(self, record: LiveRecord) -> None:
         self._ledger.touch(record)
-        self._flush_soon()
+        self._line.flush_soon()
 
     def abort(self, record: LiveRecord, tickets: list[int]) -> None:
         record.abort(tickets)
@@ -88,11 +90,8 @@ class Connection:
         self._ledger.link.send(m.Bye())
         self._keeper.cancel()
         self._line.close(linger_ms=500)
-        if self._inbox:
-            self._inbox.close()
+        self._inbox.close()
         self._context.term()
-        if self._folder:
-            shutil.rmtree(self._folder, ignore_errors=True)
         with contextlib.suppress(asyncio.CancelledError):
             await self._keeper
 
@@ -102,49 +101,16 @@ class Connection:
         if self.error:
             raise self.error
 
-    def _open_inbox(self) -> None:
-        """Not before the first live job, since a client of stored jobs needs no socket of its own."""
-        broker = self._line.target
-        if self._inbox or self._listen is None or broker is None:
-            return
-        if self._listen != "auto":
-            address = self._listen
-        elif broker.startswith("ipc://"):
-            self._folder = addresses.private_folder()
-            address = f"ipc://{self._folder}/outputs"
-        else:
-            try:
-                address = addresses.beside(broker)
-            except OSError:
-                return  # the outputs come through the broker
-        socket = sockets.bind(self._context, zmq.PULL, address)
-        self._ledger.address = addresses.public_form(sockets.bound_address(socket))
-        self._inbox = sockets.Watched(socket, self._ledger.receive_direct, self._flush_soon)
-
     def _on_frame(self, frame: bytes) -> None:
-        try:
-            if self._ledger.receive(frame, time.monotonic()):
-                self._absent_s, self.absence = 0.0, None
-        except ProtocolError as error:
-            self.fail(PoolError(error.message, error.code))
-
-    def _flush_soon(self) -> None:
-        if not self._flush_is_due:
-            self._flush_is_due = True
-            self._loop.call_soon(self._flush)
-
-    def _flush(self) -> None:
-        self._flush_is_due = False
-        if not (self._ledger.link.is_open or self.error) and self._line.is_connected():
-            self._ledger.link.dial(time.monotonic())
-        self._ledger.flush()
+        if self._ledger.receive(frame, time.monotonic()):
+            self._absent_s, self.absence = 0.0, None
 
     async def _keep_in_touch(self) -> None:
         link = self._ledger.link
         while not self.error:
-            self._line.look_after(link, time.monotonic())
+            self._line.look_after(time.monotonic())
             link.send(m.Ping())
-            self._flush()
+            self._line.flush_soon()
             # Counted in naps, so that a loop that was blocked does not take its own silence for the broker's.
             nap_s = limits.HEARTBEAT_S if link.is_open else _DIAL_S
             await asyncio.sleep(nap_s)

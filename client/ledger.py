@@ -21,6 +21,8 @@ class Ledger:
     def __init__(self, transmit: Callable[[bytes], bool]) -> None:
         self.link = Dialler(transmit, self._greet)
         self.address: str | None = None  # where workers can push to us
+        self.public: str | None = None  # the key of that socket
+        self.worker_keys: frozenset[str] = frozenset()
         self.records: dict[str, LiveRecord] = {}
         self.unserved: list[str] = []
         self._window = 0
@@ -71,6 +73,8 @@ class Ledger:
                 pending[1](message)
             case m.Stopped() if record := self.records.pop(message.job, None):
                 record.fail(JobError(message.reason, message.code))
+            case m.WorkerKeys():
+                self.worker_keys = frozenset(message.keys)
             case m.ClientPulse():
                 self._window, self.unserved = message.window, message.unserved
                 for record in self.records.values():
@@ -80,7 +84,7 @@ class Ledger:
         return message is not None
 
     def receive_direct(self, frame: bytes) -> None:
-        """Anyone can reach this socket, so whatever lacks a job's token is ignored."""
+        """Without keys anyone can reach this socket, so whatever lacks a job's token is ignored."""
         try:
             message = decode(frame).message
         except ProtocolError:
@@ -127,5 +131,5 @@ class Ledger:
         self._calls[call.call] = call, on_reply
 
     def _announce(self, record: LiveRecord) -> None:
-        route = m.Route(self.address, record.token) if self.address else None
-        self.link.send(m.Open(record.id, record.model, record.priority, route, record.rank))
+        route = m.Route(self.address, record.token, self.public) if self.address else None
+        self.link.send(m.Open(record.id, record.model, record.priority, route, record.rank, tenant=record.tenant))

@@ -35,6 +35,7 @@ class LiveRecord:
         self.model, self.priority = model, priority
         self.on_change = on_change
         self.rank: int | None = None
+        self.tenant: str | None = None  # for whom an admin makes the call
         self.stream: Stream | None = None  # for a job of one streamed request
         self.counts = Counts()
         self.closed = False

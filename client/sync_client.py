@@ -8,6 +8,7 @@ from typing import Any, Self, Unpack
 
 from promptmill.errors import PromptmillError, UsageError
 from promptmill.protocol.bodies import unpack
+from promptmill.protocol.keys import KeyLike
 from promptmill.protocol.messages import Call
 from promptmill.protocol.rows import Output
 
@@ -25,6 +26,7 @@ Conversation = Sequence[Mapping[str, Any]]
 class Client:
     """Joins the pool whose broker is at `address`. It may be used from any thread, and inside an event loop.
 
+    `key` is a file from `promptmill keys`, and defaults to $PROMPTMILL_KEY.
     `listen` is where workers push outputs: "auto", an address, or None to have the broker relay them.
     A call fails once the broker has been silent for `connect_timeout` seconds.
     With a `seed`, each row that has none gets its own, derived from it.
@@ -34,12 +36,13 @@ class Client:
         self,
         address: str | None = None,
         model: str | None = None,
-        *,
+        key: KeyLike | None = None,
         listen: str | None = "auto",
         connect_timeout: float = 60.0,
+        *,
         seed: int | None = None,
     ) -> None:
-        self._async = AsyncClient(address, model, listen=listen, connect_timeout=connect_timeout, seed=seed)
+        self._async = AsyncClient(address, model, key, listen, connect_timeout, seed=seed)
         self.address, self.model = self._async.address, model
         self._background = Background()
         self._run = self._background.run

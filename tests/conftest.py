@@ -10,6 +10,7 @@ from tests.support import Shell, descendants, wait_until
 os.environ |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
 os.environ["OMP_NUM_THREADS"] = "1"  # threads that spin for each other crawl on a busy machine
 os.environ.pop("PROMPTMILL_BROKER", None)
+os.environ.pop("PROMPTMILL_KEY", None)
 
 # A shell starts its background jobs with SIGINT ignored, and our children would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)

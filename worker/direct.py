@@ -8,6 +8,7 @@ import zmq
 from promptmill.errors import PoolError
 from promptmill.protocol import sockets
 from promptmill.protocol.codec import encode
+from promptmill.protocol.keys import Key
 from promptmill.protocol.messages import Outputs, Route
 
 CONNECT_S = 1.0  # outputs wait this long for a first connection
@@ -25,21 +26,28 @@ class _Client:
 
 
 class DirectSockets:
-    def __init__(self, context: zmq.Context[sockets.Socket]) -> None:
-        self._context = context
-        self._clients: dict[str, _Client] = {}
+    def __init__(self, context: zmq.Context[sockets.Socket], key: Key | None) -> None:
+        self._context, self._key = context, key
+        self._clients: dict[tuple[str, str | None], _Client] = {}
 
     def prepare(self, route: Route, now: float) -> None:
-        if route.address not in self._clients and len(self._clients) < MOST_CLIENTS:
-            try:
-                socket = sockets.connect(self._context, zmq.PUSH, route.address)
-            except PoolError:
-                socket = None
-            self._clients[route.address] = _Client(socket, now, now)
+        if _name(route) not in self._clients and len(self._clients) < MOST_CLIENTS:
+            self._clients[_name(route)] = _Client(self._connect(route), now, now)
+
+    def _connect(self, route: Route) -> sockets.Socket | None:
+        if self._key and not route.public:
+            return None  # nothing leaves in the clear
+        socket = sockets.dialler(self._context, zmq.PUSH, route.address, self._key, route.public)
+        try:
+            sockets.connect(socket, route.address)
+        except PoolError:
+            socket.close()
+            return None
+        return socket
 
     def push(self, route: Route, outputs: Outputs, now: float) -> Literal["sent", "later", "relay"]:
         self.prepare(route, now)
-        client = self._clients.get(route.address)
+        client = self._clients.get(_name(route))
         if client is None or client.socket is None:
             return "relay"
         client.used_at = now
@@ -51,12 +59,17 @@ class DirectSockets:
 
     def distrust(self, route: Route, now: float) -> None:
         """What went this way was not acknowledged."""
-        if client := self._clients.get(route.address):
+        if client := self._clients.get(_name(route)):
             client.relay_until = now + DISTRUST_S
 
     def close_idle(self, now: float) -> None:
-        for address, client in list(self._clients.items()):
+        for name, client in list(self._clients.items()):
             if now - client.used_at > IDLE_S:
-                del self._clients[address]
+                del self._clients[name]
                 if client.socket:
                     client.socket.close()
+
+
+def _name(route: Route) -> tuple[str, str | None]:
+    """The next client to listen at an address has another key."""
+    return route.address, route.public

@@ -13,8 +13,11 @@ from promptmill.errors import RequestError
 from promptmill.protocol import limits
 from promptmill.protocol import messages as m
 from promptmill.protocol.bodies import Answer, Body, error_output, pack, read_body
+from promptmill.protocol.keys import ADMIN
 from promptmill.protocol.link import Dialler
 from promptmill.protocol.rows import ABORTED, CUT, FAILED, OK, Delta, Output, body_size
+
+from .confinement import confine
 
 RESEND_S = 3.0
 _LONGEST_RESEND_S = 24.0
@@ -67,6 +70,8 @@ class Ledger:
         self.active_bytes = self.held_bytes = 0
         self.finished_count = 0
         self._tally = m.Tally()
+        self._traits: dict[str, str] = {}
+        self._adapter_paths: set[str] = set()
         self._jobs: dict[str, _Job] = {}
         self._ids = count()
         self._life = uuid.uuid4().hex[:8]  # tells this process's attempts from those of any other
@@ -90,9 +95,14 @@ class Ledger:
                 self.runner.abort([job.running[ticket] for ticket in message.tickets if ticket in job.running])
             case m.SetState():
                 self._info.rank = message.rank
+                self._adapter_paths = {adapter.path for adapter in message.state.adapters.values()}
             case m.WorkerPulse():
                 self.pool_is_done = message.done
         return message
+
+    def loaded(self, traits: dict[str, str]) -> None:
+        self._traits = traits
+        self.link.send(m.Loaded(traits))
 
     def progressed(self, request_id: int, delta: Answer) -> None:
         if run := self.runs.get(request_id):
@@ -140,10 +150,17 @@ class Ledger:
         for request_id in list(self.runs):
             self._leave(request_id)
 
+    def forget_everything(self) -> None:
+        """The broker has shut this worker out, so nobody waits for what it holds."""
+        self.abandon()
+        self._jobs.clear()
+
     def _greet(self) -> None:
         held = {job_id: [*job.running, *job.unsent, *job.sent] for job_id, job in self._jobs.items()}
         self._left, self._left_bytes, self._reported = 0, 0, None
         self.link.send(m.WorkerHello(self._info, held, len(self.runs), self.active_bytes))
+        if self._traits:
+            self.link.send(m.Loaded(self._traits))
         for job in self._jobs.values():
             job.unsent |= {ticket: output for ticket, (output, _) in job.sent.items()}
             job.sent.clear()
@@ -159,6 +176,8 @@ class Ledger:
         for ticket, _, _, packed in assign.requests:
             try:
                 body = read_body(packed)
+                if assign.tenant != ADMIN:
+                    confine(body, assign.tenant, assign.grants, self._adapter_paths)
             except RequestError as error:
                 self._left, self._left_bytes = self._left + 1, self._left_bytes + len(packed)
                 self._hold(job, error_output(ticket, error.code, error.message, self._info.id))

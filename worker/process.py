@@ -18,9 +18,10 @@ from promptmill.errors import PoolError
 from promptmill.protocol import limits
 from promptmill.protocol import messages as m
 from promptmill.protocol.bodies import Answer, Body, pack, unpack
-from promptmill.protocol.codec import ProtocolError
+from promptmill.protocol.keys import Key
+from promptmill.protocol.line import Line, Party
 from promptmill.protocol.rows import body_size
-from promptmill.protocol.sockets import Line, Socket
+from promptmill.protocol.sockets import Socket
 
 from .credit import Credit
 from .direct import DirectSockets
@@ -30,6 +31,7 @@ from .steward import Steward, describe, pack_plainly
 
 _TICK_S = 0.025
 _PROBE = -1
+REFUSED = "refused"  # the code of an error that no restart would mend
 HAND_OVER_S = 5.0  # how long a worker that leaves waits for its last outputs to be acknowledged
 
 
@@ -44,6 +46,7 @@ class WorkerSpec:
     engine: EngineSpec
     stall_timeout_s: float
     drain_timeout_s: float
+    key: Key | None
 
 
 class Worker:
@@ -51,8 +54,9 @@ class Worker:
         self._spec, self._tell = spec, tell
         self._loop = asyncio.get_running_loop()
         self._context = zmq.Context[Socket]()
-        self._direct = DirectSockets(self._context)
-        self._line = Line(self._context, spec.broker, self._on_frame, self._flush_soon)
+        self._direct = DirectSockets(self._context, spec.key)
+        self._line = Line(self._context, spec.broker, spec.key)
+        self._flush_soon = self._line.flush_soon
         side = spec.engine.placement.side_cache_bytes is not None
         info = m.WorkerInfo(
             spec.id, socket.gethostname(), os.getpid(), spec.served_model, spec.gpus, side, spec.rank, spec.capacity
@@ -61,10 +65,10 @@ class Worker:
         self._steward = Steward(self._ledger, self._flush_soon, self._end, tell)
         self._asked: set[asyncio.Task[None]] = set()
         self._working: tuple[Engine, Credit] | None = None
-        self._flush_is_due = False
         self._progress = (-1, 0.0)  # the engine's steps, and when they last changed or it was idle
         self._drain_until: float | None = None
         self._outcome: asyncio.Future[None] = self._loop.create_future()
+        self._line.open(Party(self._ledger.link, self._on_frame, self._flush, self._refused))
 
     async def run(self) -> None:
         self._loop.add_signal_handler(signal.SIGTERM, self._drain, self._spec.drain_timeout_s)
@@ -100,6 +104,7 @@ class Worker:
         if request_id != _PROBE:
             self._ledger.finished(request_id, self._steward.stamped(request_id, answer))
         elif self._working and self._ledger.state == "loading":
+            self._ledger.loaded(self._info.traits)
             self._ledger.runner = self._working[0]
             self._steward.take_charge(self._working[0])
             self._tell(ready=asdict(self._info))
@@ -115,12 +120,7 @@ class Worker:
     # The broker
 
     def _on_frame(self, frame: bytes) -> None:
-        try:
-            message = self._ledger.receive(frame, time.monotonic())
-        except ProtocolError as error:
-            self._end(PoolError(error.message))
-            return
-        match message:
+        match message := self._ledger.receive(frame, time.monotonic()):
             case m.Assign() if self._working and message.requests:
                 self._working[1].note_sizes(len(message.requests), sum(map(body_size, message.requests)))
             case m.SetState():
@@ -151,17 +151,12 @@ class Worker:
         if self._ledger.link.session_id == session:  # or else the broker has given up on it
             self._ledger.link.send(told)
 
-    def _flush_soon(self) -> None:
-        """Once for each turn of the loop, so that a step's outputs travel together."""
-        if not self._flush_is_due:
-            self._flush_is_due = True
-            self._loop.call_soon(self._flush)
+    def _refused(self, error: PoolError) -> None:
+        self._ledger.forget_everything()
+        self._end(PoolError(error.message, REFUSED))
 
     def _flush(self) -> None:
-        self._flush_is_due = False
         ledger, now, limit = self._ledger, time.monotonic(), 0
-        if not ledger.link.is_open and self._line.is_connected():
-            ledger.link.dial(now)
         if self._working:
             engine, credit = self._working
             limit = credit.limit(engine.current_load(), len(ledger.runs), ledger.finished_count, now)
@@ -182,7 +177,7 @@ class Worker:
     def _beat(self, now: float) -> None:
         link = self._ledger.link
         self._tell(pool_is_done=self._ledger.pool_is_done, connected=link.is_open)
-        self._line.look_after(link, now)
+        self._line.look_after(now)
         self._direct.close_idle(now)
         if self._working is None:
             self._ledger.heartbeat(0, 0.0, {}, now)

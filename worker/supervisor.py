@@ -15,11 +15,12 @@ from pathlib import Path
 
 from promptmill.errors import PoolError, PromptmillError
 from promptmill.processes import Child, describe_exit
+from promptmill.protocol.keys import Key
 
 from . import machine
 from .engines import EngineInfo, Placement
 from .engines.vllm.environment import environment
-from .process import HAND_OVER_S, WorkerSpec
+from .process import HAND_OVER_S, REFUSED, WorkerSpec
 from .settings import Settings
 
 log = logging.getLogger("promptmill")
@@ -59,7 +60,8 @@ class _Slot:
 
 
 class Supervisor:
-    def __init__(self, settings: Settings, broker: str, logs: Path, scratch: Path) -> None:
+    def __init__(self, settings: Settings, broker: str, logs: Path, scratch: Path, key: Key | None = None) -> None:
+        self._key = key
         self._settings, self._broker, self._logs, self._scratch = settings, broker, logs, scratch
         self._name = f"{socket.gethostname()[:64]}-{uuid.uuid4().hex[:4]}"
         self._count = 0
@@ -186,6 +188,7 @@ class Supervisor:
             engine,
             settings.stall_timeout,
             settings.drain_timeout,
+            self._key,
         )
         env = (
             environment(settings, slot.gpus, slot.placement.sharers, self._scratch) if settings.engine == "vllm" else {}
@@ -234,6 +237,8 @@ class Supervisor:
             self._new_slot(slot.gpus, Placement(side_cache_bytes=info.side_cache_bytes))
 
     def _on_exit(self, slot: _Slot, error: PromptmillError, status: int | None, now: float) -> None:
+        if error.code == REFUSED:
+            raise error
         if slot.ready_at is None:
             slot.failed_starts += 1
             was_signalled = status is not None and status <= 0

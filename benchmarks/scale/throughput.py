@@ -60,7 +60,9 @@ class _Bench:
 class _Peer:
     def __init__(self, bench: _Bench, hello: m.Message) -> None:
         self._bench = bench
-        self._socket = sockets.connect(bench.context, zmq.DEALER, sockets.bound_address(bench.socket))
+        address = sockets.bound_address(bench.socket)
+        self._socket = sockets.dialler(bench.context, zmq.DEALER, address, None, None)
+        sockets.connect(self._socket, address)
         self._link = Dialler(self._transmit, lambda: self._link.send(hello))
         self._link.dial(_NOW)
         bench.turn()

@@ -6,7 +6,16 @@ The names here are the whole public interface. Modules below this one may change
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from .errors import JobError, PoolError, PromptmillError, RequestError, StateError, UsageError, WaitTimeoutError
+from .errors import (
+    AccessError,
+    JobError,
+    PoolError,
+    PromptmillError,
+    RequestError,
+    StateError,
+    UsageError,
+    WaitTimeoutError,
+)
 
 if TYPE_CHECKING:
     from .client.async_client import AsyncClient
@@ -26,6 +35,7 @@ if TYPE_CHECKING:
     from .protocol.params import PoolingParams, RequestOutputKind, SamplingParams
 
 __all__ = [
+    "AccessError",
     "AsyncClient",
     "AsyncJob",
     "Client",

@@ -36,6 +36,12 @@ class PoolError(PromptmillError):
     code = "pool_error"
 
 
+class AccessError(PoolError):
+    """A key is missing, revoked or for another pool; or, with the code "forbidden", its role may not do this."""
+
+    code = "unauthorized"
+
+
 class StateError(PromptmillError):
     """A state folder is damaged, in use, from a newer release, or on a full disk."""
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from .errors import PoolError, PromptmillError, StateError
 from .processes import Child, describe_exit
 from .protocol import addresses
+from .protocol.keys import Key
 from .worker.settings import Settings
 from .worker.supervisor import Supervisor
 
@@ -22,8 +23,8 @@ _POLL_S = 0.02
 class BrokerProcess:
     """It is restarted if something kills it, but not if it stops with a reason."""
 
-    def __init__(self, bind: str, state: Path, address_file: Path | None, logs: Path) -> None:
-        self._spec = {"bind": bind, "state": state, "address_file": address_file}
+    def __init__(self, bind: str, state: Path, address_file: Path | None, key: Path | None, logs: Path) -> None:
+        self._spec = {"bind": bind, "state": state, "address_file": address_file, "key": key}
         self._log = logs / "broker.log"
         self._child: Child | None = Child("promptmill.broker", self._spec, self._log)
         self.address: str | None = None
@@ -69,19 +70,19 @@ class Launch:
         self._thread = threading.Thread(target=self._look_after, name="promptmill-supervisor", daemon=True)
         self._thread.start()
 
-    def start_broker(self, bind: str | None = None, address_file: Path | None = None) -> str:
+    def start_broker(self, bind: str | None = None, address_file: Path | None = None, key: Path | None = None) -> str:
         """Returns the address that it has bound."""
         self._make_logs()
         with self._lock:
-            broker = BrokerProcess(bind or f"ipc://{self._scratch}/broker", self._state, address_file, self.logs)
-            self._broker = broker
+            bind = bind or f"ipc://{self._scratch}/broker"
+            self._broker = broker = BrokerProcess(bind, self._state, address_file, key, self.logs)
         self.wait_until(lambda: broker.address is not None)
         assert broker.address
         return broker.address
 
-    def start_workers(self, settings: Settings, broker: str) -> Supervisor:
+    def start_workers(self, settings: Settings, broker: str, key: Key | None = None) -> Supervisor:
         self._make_logs()
-        self.supervisor = Supervisor(settings, addresses.local_form(broker), self.logs, self._scratch)
+        self.supervisor = Supervisor(settings, addresses.local_form(broker), self.logs, self._scratch, key)
         return self.supervisor
 
     def wait_until(self, condition: Callable[[], bool]) -> None:

@@ -73,7 +73,7 @@ class Child:
         reports = [json.loads(line) for line in lines]
         for report in reports:
             if "failed" in report:
-                self.failure = _ERRORS.get(report["code"], PoolError)(report["failed"])
+                self.failure = _ERRORS.get(report["code"], PoolError)(report["failed"], report["code"])
         return reports
 
     def exit_status(self) -> int | None:

@@ -169,6 +169,15 @@ def test_a_resume_may_spell_its_paths_another_way(shell):
     assert "a row differs" in shell.run(*again, status=2).stderr
 
 
+def test_rows_that_finished_before_the_run_could_note_its_start_are_kept(shell):
+    write_rows(shell.folder / "in.jsonl", ["one", "far too long"])
+    shell.run(*RUN, "--max-model-len", 2, status=3)
+    manifest = shell.folder / "out.jsonl.state/manifest.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"started": False}))
+    shell.run(*RUN, status=3)
+    assert answers(shell) == ["one", None]
+
+
 def test_a_pools_folder_is_never_taken_for_a_runs(shell):
     broker, _ = shell.start_listening("broker", "--state", "pool")
     assert "holds a pool's jobs" in shell.run(*RUN, "--state", "pool", "--restart", status=1).stderr

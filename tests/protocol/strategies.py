@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 
 from promptmill.protocol import messages as m
+from promptmill.protocol.keys import Z85
 
 
 def seeded(examples):
@@ -29,6 +30,8 @@ def instances(kind, job_ids=any_job_id):
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if kind == m.JobId:
         return job_ids
+    if kind == Z85:
+        return st.binary(min_size=20, max_size=20).map(bytes.hex)
     if kind is Any:
         return values
     if origin is Literal:

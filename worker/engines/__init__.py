@@ -51,6 +51,7 @@ class EngineInfo:
     cache_blocks: int | None = None
     sides: int = 0
     side_cache_bytes: int | None = None
+    traits: dict[str, str] = field(default_factory=dict)  # what workers of one model must agree on
 
 
 class Load(NamedTuple):

@@ -23,6 +23,7 @@ _COMMANDS = {
     **dict.fromkeys(("submit", "results", "cancel", "retry", "delete"), "jobs"),
     **dict.fromkeys(("jobs", "status"), "status"),
     "control": "control",
+    "keys": "keys",
 }
 _CONFIGS = {"cc": "compilation", "sc": "speculative", "ac": "attention"}
 _SHORT_CONFIG = re.compile(rf"^-({'|'.join(_CONFIGS)})(?=[.=])")

@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+import functools
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -38,11 +39,35 @@ broker_address = click.option(
     default=addresses.default_broker,
     help=f"The pool's broker. [default: $PROMPTMILL_BROKER, or {addresses.DEFAULT_BROKER}]",
 )
+
+
+def key_option(which: str) -> Callable[[F], F]:
+    meaning = f"For a pool with keys: {which}. [default: $PROMPTMILL_KEY]"
+    return click.option("--key", type=PATH, envvar="PROMPTMILL_KEY", metavar="FILE", help=meaning)
+
+
+connect_timeout = click.option(
+    "--connect-timeout", type=float, default=10.0, metavar="S", help="How long to wait for the broker."
+)
 client_options = together(
     broker_address,
-    click.option("--connect-timeout", type=float, default=10.0, metavar="S", help="How long to wait for the broker."),
+    key_option("a client's or an admin's"),
+    connect_timeout,
 )
 listen_options = together(
     click.option("--address-file", type=PATH, help="Write the broker's address here, for --broker file:PATH."),
-    click.option("--insecure", is_flag=True, help="Allow an address that other machines can reach."),
+    click.option("--insecure", is_flag=True, help="Allow an address that other machines can reach, without keys."),
 )
+
+
+def with_client(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Takes the options that say how to reach the pool, and gives the command a client in their place."""
+
+    @functools.wraps(command)
+    def run(broker: str, key: Path | None, connect_timeout: float, model: str | None = None, **rest: Any) -> Any:
+        from promptmill.client.sync_client import Client  # a broker has no use for it
+
+        with Client(broker, model, key, connect_timeout=connect_timeout) as client:
+            return command(client, **rest)
+
+    return client_options(run)

@@ -10,7 +10,7 @@ from promptmill.client.lora import LoRARequest
 from promptmill.client.sync_client import Client
 from promptmill.errors import PoolError
 
-from .common import F, client_options, together
+from .common import F, with_client
 from .terminal import say
 
 
@@ -26,14 +26,8 @@ def control() -> None:
 
 def _command(function: F) -> F:
     """A subcommand whose first argument is a client."""
-
-    def run(broker: str, connect_timeout: float, model: str | None, **arguments: Any) -> None:
-        with Client(broker, model, connect_timeout=connect_timeout) as client:
-            function(client, **arguments)
-
-    run.__dict__.update(function.__dict__)
     model = click.option("--model", metavar="NAME", help="Needed only where the pool has several.")
-    control.command(function.__name__.replace("_", "-"), help=function.__doc__)(together(client_options, model)(run))
+    control.command(function.__name__.replace("_", "-"))(model(with_client(function)))
     return function
 
 

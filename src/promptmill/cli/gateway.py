@@ -3,16 +3,16 @@
 import contextlib
 import logging
 import time
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from promptmill.errors import PoolError, Terminated, UsageError
+from promptmill.errors import Terminated, UsageError
 from promptmill.gateway.settings import Settings
-from promptmill.protocol import addresses, limits
+from promptmill.protocol import addresses, keys, limits
 
-from .common import Options, client_options, together
+from .common import Options, broker_address, connect_timeout, key_option, together
 
 if TYPE_CHECKING:
     from promptmill.gateway.server import Server
@@ -37,9 +37,11 @@ gateway_options = together(
 
 
 @click.command()
-@client_options
+@broker_address
+@key_option("admin.key, with which it acts for each token's tenant")
+@connect_timeout
 @click.option("--http", default=Settings.http, show_default=True, metavar="HOST:PORT", help="Where to listen.")
-@click.option("--insecure", is_flag=True, help="Allow an address that other machines can reach.")
+@click.option("--insecure", is_flag=True, help="Allow an address that other machines can reach, without keys.")
 @gateway_options
 def gateway(**options: Any) -> None:
     """Serve OpenAI's API, metrics and the dashboard for a running pool.
@@ -49,21 +51,23 @@ def gateway(**options: Any) -> None:
       promptmill gateway --broker tcp://127.0.0.1:5557 --http 127.0.0.1:8000
     """
     broker = addresses.check(options["broker"])
-    with contextlib.closing(bind_gateway(options)) as server, contextlib.suppress(Terminated):
+    key = keys.read(options["key"], "admin") if options["key"] else None
+    with contextlib.closing(bind_gateway(options, key)) as server, contextlib.suppress(Terminated):
         start_gateway(server, broker)
         while not server.has_stopped:
             time.sleep(0.2)
-        raise PoolError("the gateway has stopped")
+        raise server.error
 
 
-def bind_gateway(options: Options) -> "Server":
+def bind_gateway(options: Options, key: keys.Key | None) -> "Server":
     try:
         import python_multipart  # noqa: F401  FastAPI would miss it only once the routes are made
 
         from promptmill.gateway.server import Server
     except ImportError as error:
         raise UsageError(f"the gateway needs {error.name}: pip install 'promptmill[http]'") from None
-    return Server(Settings(**{each.name: options[each.name] for each in fields(Settings) if each.name in options}))
+    given: Options = {each.name: options[each.name] for each in fields(Settings) if each.name in options}
+    return Server(replace(Settings(**given), key=key))
 
 
 def start_gateway(server: "Server", broker: str) -> None:

@@ -14,7 +14,7 @@ from promptmill.run.dry_run import dry_run
 from promptmill.run.report import tell_notes
 from promptmill.run.writing import Writer
 
-from .common import client_options, duration
+from .common import duration, with_client
 from .request_options import request_options, requests_from
 from .terminal import say
 
@@ -26,13 +26,13 @@ _FROM_FILES = (_ORIGIN, "run")
 
 @click.command()
 @click.argument("paths", nargs=-1, metavar="INPUT...")
-@client_options
 @click.option("--name", help="The same name with the same content is the same job. [default: a new name]")
 @click.option("--model", metavar="NAME", help="Needed only where the pool has several.")
 @click.option("--priority", type=int, default=0, help="Lower goes first.")
 @click.option("--ttl", type=duration, metavar="TIME", help="Delete the job after this long, such as 7d.")
 @request_options
-def submit(paths: tuple[str, ...], broker: str, connect_timeout: float, **options: Any) -> int:
+@with_client
+def submit(client: Client, paths: tuple[str, ...], **options: Any) -> int:
     """Store a job on a running pool, print its name, and return.
 
     \b
@@ -44,16 +44,15 @@ def submit(paths: tuple[str, ...], broker: str, connect_timeout: float, **option
         return 3 if dry_run(source, recipe, say) else 0
     tell_notes(source.notes)
     rows = (recipe.request(row, source) for row in source)
-    with Client(broker, options["model"], connect_timeout=connect_timeout) as client:
-        name = options["name"] or f"job-{uuid.uuid4().hex[:12]}"
-        try:
-            client._run(client._async._submit_rows(rows, name, _ORIGIN, options["ttl"], None, options["priority"]))
-        except BaseException:
-            # Nobody could ever finish a job whose name they were not told.
-            if not options["name"] and client._connection.is_open:
-                with contextlib.suppress(PromptmillError):
-                    client.job(name).delete()
-            raise
+    name = options["name"] or f"job-{uuid.uuid4().hex[:12]}"
+    try:
+        client._run(client._async._submit_rows(rows, name, _ORIGIN, options["ttl"], None, options["priority"]))
+    except BaseException:
+        # Nobody could ever finish a job whose name they were not told.
+        if not options["name"] and client._connection.is_open:
+            with contextlib.suppress(PromptmillError):
+                client.job(name).delete()
+        raise
     tell_notes(source.notes)
     say(name)
     return 0
@@ -61,14 +60,12 @@ def submit(paths: tuple[str, ...], broker: str, connect_timeout: float, **option
 
 @click.command()
 @click.argument("name", metavar="JOB")
-@client_options
 @click.option("-o", "--output", metavar="PATH", help="A .jsonl, .csv or .parquet file. [default: standard output]")
 @click.option("--partial", is_flag=True, help="Write what has finished, and do not wait.")
 @click.option("--follow", is_flag=True, help="Write each output as it finishes.")
 @click.option("--overwrite", is_flag=True, help="Replace the output if it exists.")
-def results(
-    name: str, broker: str, connect_timeout: float, output: str | None, partial: bool, follow: bool, overwrite: bool
-) -> int:
+@with_client
+def results(client: Client, name: str, output: str | None, partial: bool, follow: bool, overwrite: bool) -> int:
     """Wait for a job, and write its outputs in input order.
 
     \b
@@ -84,20 +81,19 @@ def results(
         files.Appender.check(output)
     if output and not overwrite and files.output_exists(output):
         raise UsageError(f"{output} exists; --overwrite replaces it")
-    with Client(broker, connect_timeout=connect_timeout) as client:
-        job = client.job(name)
-        status = job.status()
-        if status["waiting_for"] and not partial:
-            log.info("Job %s is waiting for %s.", name, status["waiting_for"])
-        order: Any = "finished" if follow else "input"
-        writer = Writer(client, status["id"], status["origin"] in _FROM_FILES, files.Layout(), (), order, partial)
-        if output is None:
-            writer.to_standard_output()
-        elif follow:
-            writer.append_to(output)
-        else:
-            writer.to_files({"": output})
-        status = job.status()
+    job = client.job(name)
+    status = job.status()
+    if status["waiting_for"] and not partial:
+        log.info("Job %s is waiting for %s.", name, status["waiting_for"])
+    order: Any = "finished" if follow else "input"
+    writer = Writer(client, status["id"], status["origin"] in _FROM_FILES, files.Layout(), (), order, partial)
+    if output is None:
+        writer.to_standard_output()
+    elif follow:
+        writer.append_to(output)
+    else:
+        writer.to_files({"": output})
+    status = job.status()
     if status["state"] == "cancelled" and not partial:
         raise JobError(f"job {name!r} was cancelled before all its rows had finished")
     return 3 if status["failed"] else 0
@@ -105,41 +101,38 @@ def results(
 
 @click.command()
 @click.argument("name", metavar="JOB")
-@client_options
-def cancel(name: str, broker: str, connect_timeout: float) -> None:
+@with_client
+def cancel(client: Client, name: str) -> None:
     """Stop a job. Its finished rows stay, and `retry` resumes it.
 
     \b
     Example:
       promptmill cancel nightly
     """
-    with Client(broker, connect_timeout=connect_timeout) as client:
-        client.job(name).cancel()
+    client.job(name).cancel()
 
 
 @click.command()
 @click.argument("name", metavar="JOB")
-@client_options
-def retry(name: str, broker: str, connect_timeout: float) -> None:
+@with_client
+def retry(client: Client, name: str) -> None:
     """Run a job's failed rows again, and resume it if it was cancelled or stopped.
 
     \b
     Example:
       promptmill retry nightly
     """
-    with Client(broker, connect_timeout=connect_timeout) as client:
-        log.info("%s failed rows will run again.", f"{client.job(name).retry():,}")
+    log.info("%s failed rows will run again.", f"{client.job(name).retry():,}")
 
 
 @click.command()
 @click.argument("name", metavar="JOB")
-@client_options
-def delete(name: str, broker: str, connect_timeout: float) -> None:
+@with_client
+def delete(client: Client, name: str) -> None:
     """Remove a job with all its rows.
 
     \b
     Example:
       promptmill delete nightly
     """
-    with Client(broker, connect_timeout=connect_timeout) as client:
-        client.job(name).delete()
+    client.job(name).delete()

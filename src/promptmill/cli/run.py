@@ -13,7 +13,7 @@ from promptmill.run.dry_run import dry_run
 from promptmill.run.plan import Plan
 from promptmill.run.runner import run_file
 
-from .common import PATH, listen_options
+from .common import PATH, key_option, listen_options
 from .engine_options import EPILOG, PASS_ON, engine_options, refuse_engine_options, settings_from, split_words
 from .request_options import request_options, requests_from
 from .terminal import say
@@ -43,6 +43,7 @@ _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the limits that vLLM offers
 @click.option("--priority", type=int, default=0, help="On a running pool. Lower goes first.")
 @click.option("--bind", metavar="ADDRESS", help="Let other machines' workers join this run.")
 @listen_options
+@key_option("a client's with --broker, and broker.key with --bind")
 def run(words: tuple[str, ...], **options: Any) -> int:
     """Run a file of prompts on every GPU. The same command again resumes it.
 
@@ -70,7 +71,7 @@ def run(words: tuple[str, ...], **options: Any) -> int:
     else:
         refuse_engine_options(options, engine_words)
     if options["bind"]:
-        check_bind(options["bind"], insecure=options["insecure"])
+        check_bind(options["bind"], options["key"], insecure=options["insecure"])
     requests = requests_from(options, paths, output)
     if options["dry_run"]:
         return SOME_ROWS_FAILED if dry_run(requests.source, requests.recipe, say) else 0
@@ -80,6 +81,7 @@ def run(words: tuple[str, ...], **options: Any) -> int:
         model=settings.served_model if settings else options["model"],
         settings=settings,
         output=output,
+        key=options["key"] if options["broker"] or options["bind"] else None,
         progress_interval_s=options["progress_interval"],
         **{name: options[name] for name in same_name},
     )

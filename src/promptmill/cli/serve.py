@@ -13,16 +13,17 @@ import click
 from promptmill.broker import server
 from promptmill.errors import PoolError, Terminated, UsageError
 from promptmill.launch import Launch
-from promptmill.protocol import addresses
+from promptmill.protocol import addresses, keys
 from promptmill.worker.settings import Settings
 
-from .common import PATH, Options, broker_address, listen_options
+from .common import PATH, Options, broker_address, key_option, listen_options
 from .engine_options import EPILOG, PASS_ON, engine_options, settings_from, split_words
 from .gateway import bind_gateway, gateway_options, start_gateway
 
 log = logging.getLogger("promptmill")
 
 bind_option = click.option("--bind", default=addresses.DEFAULT_BROKER, show_default=True, metavar="ADDRESS")
+broker_key = key_option("broker.key")
 STATE_HELP = "The folder that keeps stored jobs."
 
 
@@ -32,6 +33,7 @@ STATE_HELP = "The folder that keeps stored jobs."
 @bind_option
 @click.option("--state", type=PATH, default="promptmill.state", show_default=True, help=STATE_HELP)
 @listen_options
+@broker_key
 @click.option("--http", metavar="HOST:PORT", help="Also serve OpenAI's API and the dashboard here.")
 @gateway_options
 def serve(words: tuple[str, ...], **options: Any) -> None:
@@ -42,13 +44,13 @@ def serve(words: tuple[str, ...], **options: Any) -> None:
       promptmill serve --model Qwen/Qwen3-8B --state jobs.state --http 127.0.0.1:8000
     """
     settings = _settings(options, words)
-    server.check_bind(options["bind"], insecure=options["insecure"])
-    gateway = bind_gateway(options) if options["http"] else None
+    server.check_bind(options["bind"], options["key"], insecure=options["insecure"])
+    gateway = bind_gateway(options, keys.own(options["key"], "admin")) if options["http"] else None
     with _launched(options["state"], gateway.close if gateway else None) as launch:
-        address = launch.start_broker(options["bind"], options["address_file"])
+        address = launch.start_broker(options["bind"], options["address_file"], options["key"])
         if gateway:
             start_gateway(gateway, addresses.local_form(address))
-        supervisor = launch.start_workers(settings, address)
+        supervisor = launch.start_workers(settings, address, keys.own(options["key"], "worker"))
         launch.wait_until(lambda: supervisor.mains_are_ready)
         log.info("Serving %s at %s", settings.served_model, address)
         launch.wait_until(lambda: bool(gateway and gateway.has_stopped))
@@ -59,22 +61,24 @@ def serve(words: tuple[str, ...], **options: Any) -> None:
 @bind_option
 @click.option("--state", type=PATH, default="promptmill.state", show_default=True, help=STATE_HELP)
 @listen_options
-def broker(bind: str, state: Path, address_file: Path | None, insecure: bool) -> None:
+@broker_key
+def broker(bind: str, state: Path, address_file: Path | None, key: Path | None, insecure: bool) -> None:
     """Run the broker alone. Workers and clients may start before or after it.
 
     \b
     Example:
-      promptmill broker --bind tcp://0.0.0.0:5557 --state jobs.state --insecure
+      promptmill broker --bind tcp://0.0.0.0:5557 --state jobs.state --key keys/broker.key
     """
-    server.check_bind(bind, insecure=insecure)
+    server.check_bind(bind, key, insecure=insecure)
     stop = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: stop.set())
-    server.serve(bind, state, stop, lambda address: log.info("The broker is at %s", address), address_file)
+    server.serve(bind, state, stop, lambda address: log.info("The broker is at %s", address), address_file, key)
 
 
 @click.command(context_settings=PASS_ON, epilog=EPILOG)
 @click.argument("words", nargs=-1, metavar="")
 @broker_address
+@key_option("worker.key")
 @engine_options
 @click.option("--exit-when-done", is_flag=True, help="Stop once the pool has had jobs, and has none left.")
 @click.option("--state", type=PATH, help="A folder for the workers' logs. [default: a temporary one]")
@@ -87,8 +91,9 @@ def worker(words: tuple[str, ...], **options: Any) -> None:
     """
     settings = _settings(options, words)
     address = addresses.check(options["broker"])
+    key = keys.read(options["key"], "worker") if options["key"] else None
     with _launched(options["state"]) as launch:
-        supervisor = launch.start_workers(settings, address)
+        supervisor = launch.start_workers(settings, address, key)
 
         def is_done() -> bool:
             return supervisor.is_retired or (options["exit_when_done"] and supervisor.is_done)

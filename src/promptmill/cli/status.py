@@ -7,47 +7,46 @@ from typing import Any
 import click
 
 from promptmill.client.sync_client import Client
+from promptmill.protocol.keys import ADMIN
 
-from .common import client_options
+from .common import with_client
 from .terminal import harmless, table
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
 @click.command()
-@client_options
 @json_option
 @click.option("--watch", is_flag=True, help="Print it again each second.")
-def status(broker: str, connect_timeout: float, as_json: bool, watch: bool) -> None:
+@with_client
+def status(client: Client, as_json: bool, watch: bool) -> None:
     """Show a pool's workers and jobs, and what limits each job.
 
     \b
     Example:
       promptmill status --watch
     """
-    with Client(broker, connect_timeout=connect_timeout) as client:
-        while True:
-            pool = client.status()
-            if watch and not as_json:
-                click.clear()
-            print(json.dumps(pool) if as_json else _describe(pool), flush=True)
-            if not watch:
-                return
-            time.sleep(1)
+    while True:
+        pool = client.status()
+        if watch and not as_json:
+            click.clear()
+        print(json.dumps(pool) if as_json else _describe(pool), flush=True)
+        if not watch:
+            return
+        time.sleep(1)
 
 
 @click.command()
-@client_options
 @json_option
-def jobs(broker: str, connect_timeout: float, as_json: bool) -> None:
+@with_client
+def jobs(client: Client, as_json: bool) -> None:
     """List a pool's stored jobs.
 
     \b
     Example:
       promptmill jobs --json
     """
-    with Client(broker, connect_timeout=connect_timeout) as client:
-        stored = [job for job in client.status()["jobs"] if job["kind"] == "stored"]
+    stored = [job for job in client.status()["jobs"] if job["kind"] == "stored"]
     print(json.dumps(stored) if as_json else _jobs(stored))
 
 
@@ -82,9 +81,10 @@ def _workers(workers: list[dict[str, Any]]) -> str:
 
 
 def _jobs(jobs: list[dict[str, Any]]) -> str:
+    own_only = len({job["tenant"] for job in jobs}) < 2
     rows = [
         (
-            job["name"] or "(live call)",
+            ("" if job["tenant"] == ADMIN or own_only else f"{job['tenant']}/") + (job["name"] or "(live call)"),
             job["model"],
             f"waiting for {job['waiting_for']}" if job["waiting_for"] else job["state"],
             *(job[key] for key in ("total", "completed", "failed", "running", "limited_by")),

@@ -2,11 +2,13 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 from fastapi import FastAPI
 from fastapi.staticfiles import StaticFiles
+
+from promptmill.errors import PromptmillError
 
 from . import dashboard, files, live, metrics, models
 from .backend import Backend
@@ -18,12 +20,14 @@ from .monitor import Monitor
 from .settings import Settings
 
 
-def make_app(broker: str, settings: Settings) -> FastAPI:
+def make_app(broker: str, settings: Settings, on_refusal: Callable[[PromptmillError], None]) -> FastAPI:
+    """`on_refusal` is called if the broker will never serve this gateway."""
+
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[dict[str, Any]]:
         async with Backend(broker, settings) as backend, asyncio.TaskGroup() as group:
             driver, monitor = Driver(backend), Monitor(backend)
-            tasks = [group.create_task(driver.run()), group.create_task(monitor.run())]
+            tasks = [group.create_task(driver.run()), group.create_task(monitor.run(on_refusal))]
             seats = live.Seats(settings.max_live_requests)
             yield {"backend": backend, "driver": driver, "monitor": monitor, "seats": seats}
             for task in tasks:

@@ -1,14 +1,16 @@
 """The gateway's client of the pool, and how a route gets it."""
 
+import copy
 import secrets
 import time
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from fastapi import Depends, Request
 
 from promptmill.client.async_client import AsyncClient
 from promptmill.client.live import LiveCall
 from promptmill.protocol import messages as m
+from promptmill.protocol.keys import digest_of
 
 from .bodies import Json
 from .settings import Settings
@@ -16,21 +18,36 @@ from .settings import Settings
 
 class Backend(AsyncClient):
     def __init__(self, broker: str, settings: Settings) -> None:
-        super().__init__(broker, connect_timeout=settings.connect_timeout)
+        super().__init__(broker, key=settings.key, connect_timeout=settings.connect_timeout)
         self.settings = settings
         self.adapters: dict[str, str] = {}  # each one's model, by the last status
+        self.tenant: str | None = None  # None is the admin, who sees everything
+
+    def acting_for(self, tenant: str | None) -> Self:
+        """A view on the same connection, which the broker treats as that tenant's client."""
+        view = copy.copy(self)
+        view._opened, view.tenant = self._connection, tenant
+        return view
+
+    async def for_token(self, token: str) -> Self:
+        """The broker is asked each time, so a revoked token stops working at once."""
+        return self.acting_for(await self.call(m.CheckToken(digest_of(token))))
 
     async def call(self, call: m.Call, timeout_s: float | None = None) -> Any:
         self._check_broker()
+        call.tenant = self.tenant
         return await self._connection.call(call, timeout_s)
 
     def live_call(self, model: str | None, priority: int) -> LiveCall:
         self._check_broker()
-        return LiveCall(self._connection, model, priority, None)
+        call = LiveCall(self._connection, model, priority, None)
+        call.record.tenant = self.tenant
+        return call
 
     async def status(self) -> Json:
         status = await super().status()
-        self.adapters = {name: model["name"] for model in status["models"] for name in model["loras"]}
+        self.adapters.clear()  # in place, since the views share it
+        self.adapters.update({name: model["name"] for model in status["models"] for name in model["loras"]})
         return status
 
     def model_for(self, name: str | None) -> str | None:

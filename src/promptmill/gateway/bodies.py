@@ -1,16 +1,14 @@
 """The checks on a caller's JSON that cannot be left to a worker, for live requests and batch lines alike."""
 
 import json
-from collections.abc import Iterator
 from typing import Any
 
 from promptmill.protocol.bodies import check_nesting
+from promptmill.protocol.media import media_urls
 
 from .errors import ApiError
 
 Json = dict[str, Any]
-# These hold schemas and labels, where a key that is named like a URL is only data.
-_INERT = frozenset({"tools", "functions", "response_format", "text", "structured_outputs", "metadata"})
 
 
 def read_object(data: bytes, name: str) -> Json:
@@ -31,17 +29,7 @@ def check_body(body: Json, *, allow_media_urls: bool) -> None:
         raise ApiError("model: give a model's name", param="model")
     check_nesting([body])
     allowed = ("data:", "http://", "https://") if allow_media_urls else ("data:",)
-    for url in _media_urls({key: value for key, value in body.items() if key not in _INERT}):
-        if not url.lower().startswith(allowed):
+    for url in media_urls(body):
+        if not (isinstance(url, str) and url.lower().startswith(allowed)):
             hint = "" if allow_media_urls else ". The gateway's --allow-media-urls lets workers fetch from the web"
             raise ApiError(f"a media URL must start with {' or '.join(allowed)}{hint}")
-
-
-def _media_urls(value: Any) -> Iterator[str]:
-    """What a worker would open: `image_url`, `audio_url` and their like, as text or as an object with a `url`."""
-    for key, item in value.items() if isinstance(value, dict) else (("", item) for item in value):
-        url = item.get("url") if isinstance(item, dict) else item
-        if key.endswith("_url") and isinstance(url, str):
-            yield url
-        if isinstance(item, dict | list):
-            yield from _media_urls(item)

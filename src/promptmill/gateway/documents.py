@@ -20,6 +20,7 @@ class Document(NamedTuple):
     shelf: str
     version: int  # 0 until it is stored
     value: Json
+    tenant: str | None = None  # None until it is stored
 
 
 async def get(backend: Backend, shelf: str, document_id: str) -> Document:
@@ -66,5 +67,5 @@ async def chunks(backend: Backend, document_id: str) -> AsyncIterator[bytes]:
 
 
 def _read(row: list[Any]) -> Document:
-    document_id, shelf, version, value = row
-    return Document(document_id, shelf, version, json.loads(value))
+    document_id, shelf, version, tenant, value = row
+    return Document(document_id, shelf, version, json.loads(value), tenant)

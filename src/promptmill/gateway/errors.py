@@ -12,6 +12,7 @@ from promptmill.errors import PromptmillError
 
 _STATUSES = {
     **dict.fromkeys(("invalid_request", "usage", "unsupported", "context_length_exceeded", "control_failed"), 400),
+    "unauthorized": 401,
     "forbidden": 403,
     **dict.fromkeys(("not_found", "unknown_model", "model_not_found"), 404),
     "method_not_allowed": 405,
@@ -20,7 +21,7 @@ _STATUSES = {
     "overloaded": 429,
     **dict.fromkeys(("no_broker", "no_worker", "worker_lost", "aborted", "closed", "timeout"), 503),
 }
-_TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 
 
 class ApiError(PromptmillError):
@@ -38,6 +39,8 @@ def as_json(error: PromptmillError) -> dict[str, Any]:
 def as_response(error: PromptmillError) -> Response:
     status = _STATUSES.get(error.code, 500)
     headers = {"Retry-After": "1"} if status in (429, 503) else {}
+    if status == 401:
+        headers["WWW-Authenticate"] = "Bearer"
     if error.code == "engine_crash":
         headers["X-Should-Retry"] = "false"  # or OpenAI's clients send it twice more, and each costs restarts
     return Response(json.dumps(as_json(error)), status, headers, "application/json")

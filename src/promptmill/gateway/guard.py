@@ -1,13 +1,18 @@
-"""What is checked before a route sees a request: where it comes from, and how large it is."""
+"""What is checked before a route sees a request: where it comes from, whose it is, and how large it is."""
+
+import re
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from promptmill.errors import PromptmillError
 from promptmill.protocol import addresses
 
 from .errors import ApiError, as_response
 from .settings import Settings
 
+# A probe has no token, and the dashboard's page holds no data until it has asked for one.
+_OPEN_PATHS = re.compile(r"/(health|static/[\w.]+)?")
 _SAFE_HEADERS = [
     (b"x-content-type-options", b"nosniff"),
     (b"content-security-policy", b"default-src 'self'; frame-ancestors 'none'"),
@@ -39,13 +44,15 @@ class Guard:
         try:
             self._check_site(headers.get("host", ""), headers.get("origin"))
             _check_size(int(headers.get("content-length", 0)), limit)
-        except ApiError as error:
+            if self._settings.key and not _OPEN_PATHS.fullmatch(scope["path"]):
+                scope["state"]["backend"] = await scope["state"]["backend"].for_token(_token(headers))
+        except PromptmillError as error:
             return await as_response(error)(scope, receive, send_safely)
         return await self._app(scope, receive_within_limit, send_safely)
 
     def _check_site(self, host: str, origin: str | None) -> None:
         """A page of any site can post to loopback, and can read from it by pointing its own name there."""
-        if not (self._settings.insecure or is_loopback(host)):
+        if not (self._settings.insecure or self._settings.key or is_loopback(host)):
             raise ApiError("the Host header must name this machine's loopback, or else use --insecure", "forbidden")
         if origin is not None and origin.partition("://")[2] != host:
             raise ApiError("pages of other sites may not call this gateway", "forbidden")
@@ -56,6 +63,14 @@ def is_loopback(host_and_port: str) -> bool:
         return addresses.is_private(f"http://{host_and_port}")
     except ValueError:
         return False
+
+
+def _token(headers: Headers) -> str:
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    if scheme.lower() != "bearer" or not token.strip():
+        hint = "send `Authorization: Bearer TOKEN`, which `promptmill keys DIR --token NAME` prints"
+        raise ApiError(f"this pool needs a token: {hint}", "unauthorized")
+    return token.strip()
 
 
 def _check_size(size_bytes: int, limit: int) -> None:

@@ -1,9 +1,9 @@
 """Reads the pool's status every second, and remembers enough of it to tell rates."""
 
 import asyncio
-import contextlib
 import time
 from collections import Counter, deque
+from collections.abc import Callable
 from typing import NamedTuple
 
 from promptmill.errors import PoolError
@@ -35,10 +35,13 @@ class Monitor:
     def rates(self) -> Rates:
         return self.history[-1] if self.history else Rates(time.time())
 
-    async def run(self) -> None:
+    async def run(self, on_refusal: Callable[[PoolError], None]) -> None:
         while True:
-            with contextlib.suppress(PoolError):
+            try:
                 self._note(await self._backend.status(), time.monotonic())
+            except PoolError as error:
+                if error.code != "no_broker":
+                    on_refusal(error)
             await asyncio.sleep(_EVERY_S)
 
     def seconds_left(self, job: Json) -> float | None:

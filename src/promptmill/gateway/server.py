@@ -8,7 +8,7 @@ import time
 
 import uvicorn
 
-from promptmill.errors import PoolError, UsageError
+from promptmill.errors import PoolError, PromptmillError, UsageError
 
 from .app import make_app
 from .guard import is_loopback
@@ -25,10 +25,10 @@ class Server:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         host, port = _split(settings.http)
-        if not (settings.insecure or is_loopback(f"{host}:{port}")):
+        if not (settings.insecure or settings.key or is_loopback(f"{host}:{port}")):
             raise UsageError(
                 f"anyone who can reach {settings.http} could run and read jobs. "
-                "On a network that you trust, add --insecure"
+                "Give the pool keys, and the gateway --key; or, on a network that you trust, add --insecure"
             )
         try:
             family, _, _, _, address = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)[0]
@@ -37,12 +37,13 @@ class Server:
             raise PoolError(f"cannot listen on {settings.http}: {error.strerror}") from None
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.url = f"http://{host}:{self._socket.getsockname()[1]}"
+        self.error: PromptmillError = PoolError("the gateway has stopped")
         self._running: tuple[uvicorn.Server, threading.Thread] | None = None
 
     def start(self, broker: str) -> None:
         _allow_many_connections()
         config = uvicorn.Config(
-            make_app(broker, self._settings),
+            make_app(broker, self._settings, self._refused),
             lifespan="on",
             ws="none",
             log_level="warning",
@@ -57,8 +58,13 @@ class Server:
         thread.start()
         while not server.started:
             if self.has_stopped:
-                raise PoolError("the gateway could not start")
+                raise self.error
             time.sleep(0.01)
+
+    def _refused(self, error: PromptmillError) -> None:
+        self.error = error
+        if self._running:
+            self._running[0].should_exit = True
 
     @property
     def has_stopped(self) -> bool:

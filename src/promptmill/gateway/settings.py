@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass
 
+from promptmill.protocol.keys import Key
 from promptmill.protocol.limits import MIB
 
 
 @dataclass(frozen=True)
 class Settings:
     http: str = "127.0.0.1:8000"
+    key: Key | None = None  # an admin's
     insecure: bool = False
     connect_timeout: float = 10.0
     max_body_bytes: int = 32 * MIB

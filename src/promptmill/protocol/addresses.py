@@ -11,6 +11,7 @@ from promptmill.errors import UsageError
 
 DEFAULT_BROKER = "tcp://127.0.0.1:5557"
 _IPC_PATH_BYTES = 107
+_FOLDER_PREFIX = "promptmill-"
 
 
 def default_broker() -> str:
@@ -75,7 +76,12 @@ def beside(broker: str) -> str:
     return f"tcp://[{host}]:*" if family == socket.AF_INET6 else f"tcp://{host}:*"
 
 
+def is_in_private_folder(address: str) -> bool:
+    path = Path(address.removeprefix("ipc://"))
+    return address.startswith("ipc://") and path.name == "broker" and path.parent.name.startswith(_FOLDER_PREFIX)
+
+
 def private_folder() -> Path:
     """A new folder that only this user can enter, with a path short enough to hold ipc sockets."""
     short_enough = len(os.fsencode(tempfile.gettempdir())) <= 40
-    return Path(tempfile.mkdtemp(prefix="promptmill-", dir=None if short_enough else "/tmp"))
+    return Path(tempfile.mkdtemp(prefix=_FOLDER_PREFIX, dir=None if short_enough else "/tmp"))

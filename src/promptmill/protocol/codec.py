@@ -7,7 +7,7 @@ import msgpack
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import SchemaValidator
 
-from promptmill.errors import PromptmillError
+from promptmill.errors import PoolError
 
 from . import limits, messages
 from .messages import Message
@@ -16,7 +16,7 @@ VERSION = 1
 _KINDS = {kind.__name__: kind for kind in messages.ALL}
 
 
-class ProtocolError(PromptmillError):
+class ProtocolError(PoolError):
     code = "protocol_error"
 
 

@@ -14,6 +14,8 @@ reconnect and a restarted broker alike. Heartbeats are numbered too, which expos
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from promptmill.errors import AccessError
+
 from . import limits
 from .codec import Envelope, ProtocolError, decode, encode
 from .messages import Message, Refused, Reset
@@ -64,11 +66,12 @@ class Dialler:
             self.is_open = self._transmit(self._session.wrap(message))
 
     def receive(self, frame: bytes, now: float) -> Message | None:
-        """The message, if it is the next one. Raises ProtocolError if this broker will never serve us."""
+        """The message, if it is the next one. Raises a PoolError if this broker will never serve us."""
         envelope = decode(frame)
         message = envelope.message
         if isinstance(message, Refused):
-            raise ProtocolError(f"the broker refused us: {message.reason}")
+            kind = AccessError if message.code in ("unauthorized", "forbidden") else ProtocolError
+            raise kind(f"the broker refused us: {message.reason}", message.code)
         if envelope.session != self._session.id or not self.is_open:
             return None
         if not isinstance(message, Reset):

@@ -1,13 +1,31 @@
 """Images and arrays inside a request. They travel as PNG and as .npy, and nothing is ever unpickled."""
 
 import io
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from msgpack import ExtType
 
 _IMAGE, _ARRAY = 1, 2
+# These hold schemas and labels, where a key that is named like a URL is only data.
+_INERT = frozenset({"tools", "functions", "response_format", "text", "structured_outputs", "metadata"})
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA")
+
+
+def media_urls(request: Mapping[str, Any]) -> Iterator[Any]:
+    """What a worker would open: `image_url`, `audio_url` and their like, by themselves or under `url`."""
+    values = [value for key, value in request.items() if key not in _INERT]
+    while values:
+        value = values.pop()
+        if isinstance(value, list):
+            values += value
+        for key, item in value.items() if isinstance(value, dict) else ():
+            url = item.get("url") if isinstance(item, dict) else item
+            is_url = str(key).endswith("_url") or (key == "image_pil" and not isinstance(item, ExtType))
+            if is_url and url is not None:
+                yield url
+            if key != "tool_calls":
+                values.append(item)
 
 
 def is_image(value: object) -> bool:

@@ -35,6 +35,7 @@ class Plan:
     broker: str | None = None
     bind: str | None = None
     address_file: Path | None = None
+    key: Path | None = None  # a client's with `broker`, and the broker's with `bind`
     priority: int = 0
     output: str | None = None
     state: Path | None = None
@@ -96,7 +97,8 @@ def take_up(plan: Plan, state: State) -> Manifest:
     if foreign and not plan.overwrite:
         reason = "has changed since this run wrote it" if key_of(plan, foreign[0]) in sizes else "exists"
         raise UsageError(f"{foreign[0]} {reason}; --overwrite replaces it")
-    if earlier and earlier.started and not plan.restart:
+    # A run may have died between its first finished row and its note of that.
+    if earlier and not plan.restart and (earlier.started or state.has_finished_rows()):
         if plan.asked() != earlier.retried_as:
             _refuse_differences(earlier.asked, plan)
         kept = [outputs.get(key) for key in earlier.kept_rows]

@@ -13,7 +13,7 @@ from promptmill import files
 from promptmill.client.sync_client import Client
 from promptmill.errors import JobError, PromptmillError, Terminated
 from promptmill.launch import Launch
-from promptmill.protocol import addresses
+from promptmill.protocol import addresses, keys
 from promptmill.protocol import messages as m
 
 from .intake import Intake
@@ -66,9 +66,10 @@ class _Run:
             if plan.broker is None:
                 self._launch = Launch(folder)
                 stack.callback(self._launch.stop)
-                address = addresses.local_form(self._launch.start_broker(plan.bind, plan.address_file))
+                address = addresses.local_form(self._launch.start_broker(plan.bind, plan.address_file, plan.key))
             stack.callback(lambda: futures.wait(self._threads[:1], 5))  # the writer removes its draft
-            self._client = stack.enter_context(Client(plan.broker or address, plan.model))
+            key = plan.key if plan.broker else keys.own(plan.key, "admin")
+            self._client = stack.enter_context(Client(plan.broker or address, plan.model, key))
             if self._launch:
                 self._launch.on_error = self._client._fail
             opened = self._client._async._open(self._manifest.job, ORIGIN, None, None, plan.priority)
@@ -132,7 +133,7 @@ class _Run:
     def _start_workers(self) -> None:
         launch, settings = self._launch, self._plan.settings
         if launch and settings and not launch.supervisor:
-            launch.start_workers(settings, self._client.address)
+            launch.start_workers(settings, self._client.address, keys.own(self._plan.key, "worker"))
 
     def _writer(self, job_id: str) -> Writer:
         plan, kept = self._plan, self._manifest.kept_rows

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel, Field, ValidationError
 
 from promptmill.broker import database
+from promptmill.broker.store import Store
 from promptmill.errors import StateError
 
 FORMAT = 1
@@ -105,6 +106,12 @@ class State:
         """Before its rows are stored, so that the store never holds a row that a resume cannot check."""
         with self._writing():
             _write_through(self.folder / _CHUNKS, "a", f"{chunk.rows} {chunk.digest}\n")
+
+    def has_finished_rows(self) -> bool:
+        if not (self.folder / database.FILE).exists():
+            return False
+        with database.open_database(self.folder) as connection:
+            return any(record.completed or record.kills for record in Store(connection).records())
 
     def remove_store(self) -> None:
         for path in self.folder.glob(f"{database.FILE}*"):

@@ -24,6 +24,7 @@ from .controls import Controls
 from .intake import Intake, Prepared, as_request_error
 from .openai import OpenAIApp
 from .pooling import Pooled
+from .traits import traits_of
 
 _INTAKE_ROWS = 64  # prepared together; few enough that the engine soon has the first
 _WATCH_S = 0.1
@@ -76,6 +77,7 @@ class VllmEngine(Controls):
             cache_blocks=config.cache_config.num_gpu_blocks,
             sides=sides,
             side_cache_bytes=side_cache_bytes,
+            traits=traits_of(self._llm, given),
         )
 
     def _start(self, config: Any) -> Any:

@@ -55,8 +55,9 @@ class Driver:
         steps = {"validating": self._load, "in_progress": self._wait}
         try:
             batch = await documents.get(self._backend, "batch", batch_id)
+            owner = self._backend.acting_for(batch.tenant)
             while (status := batch.value["status"]) not in records.ENDED:
-                batch = await steps.get(status, self._finish)(batch)
+                batch = await steps.get(status, self._finish)(owner, batch)
         except PoolError:
             pass  # it is taken on again once the broker is back
         except Exception:
@@ -65,45 +66,45 @@ class Driver:
         finally:
             del self.tasks[batch_id]
 
-    async def _load(self, batch: Document) -> Document:
+    async def _load(self, backend: Backend, batch: Document) -> Document:
         try:
             async with self._reading:
-                await Intake(self._backend, batch).load()
+                await Intake(backend, batch).load()
         except UnusableFileError as unusable:
-            return await records.move(self._backend, batch, "failed", errors=records.errors(*unusable.errors))
+            return await records.move(backend, batch, "failed", errors=records.errors(*unusable.errors))
         except JobError as error:
             if error.code != "closed":  # which only means that the job was cancelled
                 errors = records.errors({"code": error.code, "message": error.message})
-                return await records.move(self._backend, batch, "finalizing", _ending="failed", errors=errors)
-        return await records.move(self._backend, batch, "in_progress")
+                return await records.move(backend, batch, "finalizing", _ending="failed", errors=errors)
+        return await records.move(backend, batch, "in_progress")
 
-    async def _wait(self, batch: Document) -> Document:
+    async def _wait(self, backend: Backend, batch: Document) -> Document:
         try:
-            job = await self._backend.call(m.FindJob(batch.id))
+            job = await backend.call(m.FindJob(batch.id))
             if job["state"] in ("running", "waiting"):
                 left_s = max(0.0, batch.value["expires_at"] - time.time())
-                job = await self._backend.call(m.GetJob(job["id"], wait=True), left_s)
+                job = await backend.call(m.GetJob(job["id"], wait=True), left_s)
         except WaitTimeoutError:
-            return await records.move(self._backend, batch, "finalizing", _ending="expired")
+            return await records.move(backend, batch, "finalizing", _ending="expired")
         except JobError:
-            return await records.move(self._backend, batch, "failed", errors=records.errors(_GONE))
+            return await records.move(backend, batch, "failed", errors=records.errors(_GONE))
         if job["state"] == "cancelled":
-            return await records.move(self._backend, batch, "cancelling")
+            return await records.move(backend, batch, "cancelling")
         if job["state"] == "stopped":
             errors = records.errors(_STOPPED)
-            return await records.move(self._backend, batch, "finalizing", _ending="failed", errors=errors)
-        return await records.move(self._backend, batch, "finalizing", _ending="completed")
+            return await records.move(backend, batch, "finalizing", _ending="failed", errors=errors)
+        return await records.move(backend, batch, "finalizing", _ending="completed")
 
-    async def _finish(self, batch: Document) -> Document:
+    async def _finish(self, backend: Backend, batch: Document) -> Document:
         ending = "cancelled" if batch.value["status"] == "cancelling" else batch.value["_ending"]
-        job = await records.job_of(self._backend, batch)
+        job = await records.job_of(backend, batch)
         if job is None and ending in ("cancelled", "failed"):
-            return await records.move(self._backend, batch, ending)
+            return await records.move(backend, batch, ending)
         if job is None:
-            return await records.move(self._backend, batch, "failed", errors=records.errors(_GONE))
-        job = await self._backend.call(m.CancelJob(job["id"]))  # no change to one that has finished
+            return await records.move(backend, batch, "failed", errors=records.errors(_GONE))
+        job = await backend.call(m.CancelJob(job["id"]))  # no change to one that has finished
         async with self._writing:
-            fields = await Results(self._backend, batch, ending).write(job)
-        batch = await records.move(self._backend, batch, ending, **fields)
-        await self._backend.call(m.ExpireJob(job["id"], min(_KEEP_JOB_S, batch.value["_lifetime_s"] or _KEEP_JOB_S)))
+            fields = await Results(backend, batch, ending).write(job)
+        batch = await records.move(backend, batch, ending, **fields)
+        await backend.call(m.ExpireJob(job["id"], min(_KEEP_JOB_S, batch.value["_lifetime_s"] or _KEEP_JOB_S)))
         return batch

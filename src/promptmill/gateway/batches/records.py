@@ -28,7 +28,7 @@ async def move(backend: Backend, batch: Document, status: str, **changes: Any) -
 
 async def job_of(backend: Backend, batch: Document) -> Json | None:
     try:
-        return dict(await backend.call(m.FindJob(batch.id)))
+        return dict(await backend.acting_for(batch.tenant).call(m.FindJob(batch.id)))
     except JobError:
         return None
 

@@ -42,7 +42,8 @@ async def create(backend: TheBackend, request: Request, new: NewBatch) -> Json:
     endpoint = ALIASES.get(new.endpoint, new.endpoint)
     if endpoint not in ROUTES:
         raise ApiError(f"endpoint: give one of {', '.join(ROUTES)}", param="endpoint")
-    if (await documents.get(backend, "file", new.input_file_id)).value["purpose"] != "batch":
+    file = await documents.get(backend, "file", new.input_file_id)
+    if file.value["purpose"] != "batch":
         raise ApiError("input_file_id: the file's purpose must be 'batch'", param="input_file_id")
     if len(driver.tasks) >= backend.settings.max_active_batches:
         raise ApiError(f"{len(driver.tasks):,} batches have yet to end, which is the limit", "overloaded")
@@ -60,7 +61,7 @@ async def create(backend: TheBackend, request: Request, new: NewBatch) -> Json:
         "request_counts": {"total": 0, "completed": 0, "failed": 0},
         "_lifetime_s": new.output_expires_after and new.output_expires_after.seconds,
     }
-    batch = await documents.put(backend, Document(batch_id, "batch", 0, value), "active")
+    batch = await documents.put(backend.acting_for(file.tenant), Document(batch_id, "batch", 0, value), "active")
     driver.take_on(batch_id)
     return await records.public(backend, batch)
 

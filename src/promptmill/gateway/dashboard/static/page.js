@@ -8,11 +8,12 @@ const part = (node, name) => node.querySelector(`[data-${name}]`);
 let history = [], pointerX = null;
 
 async function fetchJson(path) {
-  const response = await fetch(path, { signal: AbortSignal.timeout(PATIENCE_MS) }).catch(() => {
+  const headers = sessionStorage.token ? { Authorization: `Bearer ${encodeURIComponent(sessionStorage.token)}` } : {};
+  const response = await fetch(path, { headers, signal: AbortSignal.timeout(PATIENCE_MS) }).catch(() => {
     throw new Error("the gateway does not answer");
   });
   const body = await response.json();
-  if (!response.ok) throw new Error(body.error.message);
+  if (!response.ok) throw Object.assign(new Error(body.error.message), { needsToken: [401, 403].includes(response.status) });
   return body;
 }
 
@@ -64,7 +65,7 @@ function outlook(job) {
 
 function showJob(node, job) {
   const ended = job.completed + job.failed;
-  const about = [job.model, `made ${duration(Date.now() / 1000 - job.created_at)} ago`];
+  const about = [job.tenant !== "admin" && job.tenant, job.model, `made ${duration(Date.now() / 1000 - job.created_at)} ago`];
   if (job.priority) about.push(`priority ${job.priority}`);
   if (job.state === "running" && job.limited_by) about.push(`limited by ${job.limited_by}`);
   say(part(node, "name"), (part(node, "name").title = job.name));
@@ -136,12 +137,15 @@ function show(state) {
 }
 
 function showLink(error) {
-  badge(byId("link"), error ? "offline" : "connected");
+  const needsToken = Boolean(error?.needsToken);
+  byId("sign-in").hidden = !needsToken;
+  document.querySelector("main").hidden = needsToken;
+  badge(byId("link"), needsToken ? "locked" : error ? "offline" : "connected");
   document.querySelector("main").classList.toggle("stale", Boolean(error));
-  byId("trouble").hidden = !error;
+  byId("trouble").hidden = !error || (needsToken && !sessionStorage.token);
   if (!error) return;
-  say(byId("trouble"), `These figures are old: ${error.message}`);
-  document.title = "offline · promptmill";
+  say(byId("trouble"), `${needsToken ? "Refused" : "These figures are old"}: ${error.message}`);
+  document.title = `${byId("link").textContent} · promptmill`;
 }
 
 async function poll() {
@@ -161,5 +165,10 @@ function point(x) {
 
 byId("plot").onpointermove = (event) => point(event.clientX - byId("plot").getBoundingClientRect().left);
 byId("plot").onpointerleave = () => point(null);
+byId("sign-in").onsubmit = (event) => {
+  event.preventDefault();
+  sessionStorage.token = byId("token").value.trim();
+  byId("token").value = "";
+};
 byId("series").onchange = window.onresize = showPlot;
 poll();

@@ -1,0 +1,83 @@
+"""Who is let in, and what each role may say. In a pool without keys, everyone may say everything."""
+
+from urllib.parse import urlsplit
+
+from promptmill.errors import AccessError
+from promptmill.protocol import messages as m
+from promptmill.protocol.keys import PUBLIC_CHARS, BrokerKey, Grant, Member
+
+_CLIENTS_MAY_SEND = (
+    *(m.ClientHello, m.Ping, m.Bye, m.Open, m.Feed, m.Abort, m.Close),
+    *(m.GetStatus, m.OpenJob, m.FindJob, m.JobCall),
+)
+_CLIENTS_MAY_ASK = ("model_info", "tokenize", "detokenize", "get_supported_tasks", "is_tracing_enabled", "check_health")
+
+
+class Access:
+    def __init__(self, key: BrokerKey | None = None) -> None:
+        self.has_keys = key is not None
+        members = [*key.members, key.own("worker").as_member(), key.own("admin").as_member()] if key else []
+        self.members = {member.public: member for member in members}
+        self._tokens = {member.token_digest: member for member in members}
+        self._grants = key.grants if key else {}
+
+    @property
+    def worker_keys(self) -> list[str]:
+        return [member.public for member in self.members.values() if member.role == "worker"]
+
+    def grants_of(self, tenant: str) -> list[Grant]:
+        return self._grants.get(tenant, [])
+
+    def member(self, peer: bytes) -> Member | None:
+        return self.members.get(peer[:PUBLIC_CHARS].decode(errors="replace"))
+
+    def admits(self, peer: bytes) -> bool:
+        return not self.has_keys or self.member(peer) is not None
+
+    def check(self, peer: bytes, message: m.Message, host: str) -> None:
+        """Raises an AccessError, or else confines a client's message to its tenant and its own machine."""
+        member = self.member(peer)
+        if member is None:
+            return
+        if isinstance(message, m.WorkerHello | m.ClientHello):
+            if (member.role == "worker") != isinstance(message, m.WorkerHello):
+                raise _forbidden(member, "run a worker" if member.role != "worker" else "act as a client")
+        elif member.role == "client":
+            if not _clients_may_send(message):
+                raise _forbidden(member, "control the pool, which takes an admin's key")
+            if isinstance(message, m.ForTenant):
+                if message.tenant not in (None, member.tenant):
+                    raise _forbidden(member, "act for another tenant")
+                message.tenant = member.tenant
+            if isinstance(message, m.Open):
+                message.route = _at_host(message.route, host)
+
+    def check_token(self, call: m.CheckToken) -> m.Reply:
+        if (member := self._tokens.get(call.digest)) is None:
+            return m.Reply(call.call, error=("unauthorized", "the token is not one of this pool's, or was revoked"))
+        if member.role == "worker":
+            return m.Reply(call.call, error=("forbidden", _forbidden(member, "act as a client").message))
+        return m.Reply(call.call, member.tenant if member.role == "client" else None)
+
+
+def _clients_may_send(message: m.Message) -> bool:
+    if isinstance(message, m.ChangeState):
+        return message.action == "none"
+    if isinstance(message, m.AskWorkers):
+        return message.method in _CLIENTS_MAY_ASK
+    return isinstance(message, _CLIENTS_MAY_SEND)
+
+
+def _at_host(route: m.Route | None, host: str) -> m.Route | None:
+    """Or else a client could have the workers dial any address. Without a route, the broker relays."""
+    try:
+        port = urlsplit(route.address).port if route and route.address.startswith("tcp://") else None
+    except ValueError:
+        return None
+    if not (route and host and port):
+        return None
+    return m.Route(f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}", route.token, route.public)
+
+
+def _forbidden(member: Member, deed: str) -> AccessError:
+    return AccessError(f"the key {member.name!r} has the role {member.role}, and may not {deed}", "forbidden")

@@ -1,0 +1,30 @@
+"""A model's name must stand for one model, or a job's outputs would differ by the worker that ran them."""
+
+from collections.abc import Iterable
+
+from .state import Worker
+
+WEIGHTS = "weights"
+OTHER_WEIGHTS = (
+    "this model's unfinished jobs were begun with other weights than this worker has. Give it those weights "
+    "or another --served-model-name; or else cancel the jobs, which for `run` is --restart"
+)
+
+
+def difference(newcomer: Worker, others: Iterable[Worker], *, weights_were_replaced: bool) -> str | None:
+    """Why it may not join the others. Those that are leaving do not count, so that a pool can be changed over."""
+    staying = (w for w in others if w.traits and w is not newcomer and w.state not in ("draining", "dead"))
+    if (other := next(staying, None)) is None:
+        return None
+    names = sorted((newcomer.traits | other.traits).keys() - ({WEIGHTS} if weights_were_replaced else set()))
+    unlike = [
+        f"{name} {newcomer.traits.get(name, 'unset')} where they have {other.traits.get(name, 'unset')}"
+        for name in names
+        if newcomer.traits.get(name) != other.traits.get(name)
+    ]
+    if not unlike:
+        return None
+    return (
+        f"this worker differs from the others of {newcomer.info.model[:200]}: it has {', and '.join(unlike)[:2000]}. "
+        "Start it as they were started, or give it another --served-model-name"
+    )

@@ -1,0 +1,24 @@
+"""Every message, by who sends it.
+
+Within a session (see `link`) messages arrive once and in order. A session may end at any moment, and
+the next one opens with the dialler's whole state, so each message must be safe to act on twice.
+"""
+
+# ruff: noqa: F403, F405
+
+from .calls import *
+from .common import *
+from .live import *
+from .workers import *
+
+ALL: tuple[type[Message], ...] = (
+    *(Reset, Refused, Outputs, Abort, Bye),
+    *(WorkerHello, Loaded, Report, Heartbeat, Died, Applied, Told),
+    *(Assign, Release, Forget, SetState, Ask, WorkerPulse),
+    *(ClientHello, Ping, Open, Feed, Close),
+    *(ClientPulse, WorkerKeys, Stopped, Reply),
+    *(CheckToken, ChangeState, AskWorkers),
+    *(GetStatus, OpenJob, FindJob, GetJob, AddRows, CloseJob, ReadRows),
+    *(ListFailed, RetryRows, TrimJob, CancelJob, DeleteJob, ExpireJob),
+    *(GetDocument, PutDocument, ListDocuments, DeleteDocument, PutChunk, GetChunk),
+)

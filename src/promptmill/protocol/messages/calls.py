@@ -1,0 +1,202 @@
+"""A client's calls. The broker answers each with one Reply."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from .. import limits
+from ..rows import Blob, Count, Row
+from .common import ForTenant, JobId, Message, Name, PauseMode, Priority, Seconds, Text
+
+
+@dataclass
+class Reply(Message):
+    call: Count
+    value: Any = None
+    error: tuple[str, str] | None = None  # a code and a message
+
+
+@dataclass
+class Call(ForTenant):
+    call: Count = field(default=0, kw_only=True)
+
+
+@dataclass
+class GetStatus(Call):
+    pass
+
+
+@dataclass
+class CheckToken(Call):
+    """Answered with the tenant that a bearer token stands for, which is None for an admin's."""
+
+    digest: Text
+
+
+@dataclass
+class ModelCall(Call):
+    model: Text | None
+
+
+@dataclass
+class ChangeState(ModelCall):
+    """Answered with the model's state, once its workers have taken it on."""
+
+    action: Literal["none", "pause", "resume", "sleep", "wake", "reload", "add_adapter", "remove_adapter"]
+    mode: PauseMode = "wait"
+    clear_cache: bool = False
+    level: Literal[0, 1, 2] = 1
+    tags: list[Literal["weights", "kv_cache", "scheduling"]] | None = None
+    name: Name = "default"  # of an adapter, or of a version of the weights
+    path: Text = ""
+    number: Count = 0
+
+
+@dataclass
+class AskWorkers(ModelCall):
+    """Answered with the packed value of each worker that was asked, in order of rank."""
+
+    method: Name
+    arguments: Annotated[Blob, Field(max_length=limits.REQUEST_BYTES)]
+    worker: Name | Count | None = None  # an id or a rank
+    any_one: bool = False
+
+
+@dataclass
+class OpenJob(Call):
+    """Find the stored job of this name, or make it with this id."""
+
+    job: JobId
+    name: Name
+    model: Text | None
+    priority: Priority
+    ttl_s: Seconds | None
+    origin: Text  # what made it, so that one kind of producer does not add to another's job
+
+
+@dataclass
+class FindJob(Call):
+    name: Name
+
+
+@dataclass
+class JobCall(Call):
+    job: JobId
+
+
+@dataclass
+class GetJob(JobCall):
+    wait: bool = False  # answer only once it is finished, cancelled or stopped
+
+
+@dataclass
+class AddRows(JobCall):
+    """Answered with the first index, the count and the digest of the first batch that had this key."""
+
+    key: Text
+    digest: Annotated[Blob, Field(max_length=64)]
+    rows: list[Row]
+    bulk: bool = False  # a part of a list or a file, with more close behind
+
+
+@dataclass
+class CloseJob(JobCall):
+    closed: bool = True
+
+
+@dataclass
+class ReadRows(JobCall):
+    """Outputs from `start` on: an index, or in "finished" order a cursor."""
+
+    order: Literal["input", "finished"]
+    start: Annotated[Count, Field(le=limits.JOB_ROWS + 1)]
+    limit: Annotated[Count, Field(ge=1, le=limits.BATCH_ROWS)]
+    wait: bool  # false leaves out what is unfinished
+
+
+@dataclass
+class ListFailed(JobCall):
+    start: Annotated[Count, Field(le=limits.JOB_ROWS + 1)]
+
+
+@dataclass
+class RetryRows(JobCall):
+    """Resume the job, and run these failed rows again: as they were, or in a new form."""
+
+    rows: Annotated[list[tuple[Count, Row | None]], Field(max_length=limits.BATCH_ROWS)]
+
+
+@dataclass
+class TrimJob(JobCall):
+    """Frees one batch, and answers whether there is more."""
+
+    cursor: Annotated[Count, Field(le=limits.JOB_ROWS)]
+
+
+@dataclass
+class CancelJob(JobCall):
+    pass
+
+
+@dataclass
+class DeleteJob(JobCall):
+    pass
+
+
+@dataclass
+class ExpireJob(JobCall):
+    """Delete it this long from now."""
+
+    ttl_s: Seconds
+
+
+@dataclass
+class DocumentCall(Call):
+    """A document is answered as its id, shelf, version, tenant and value, or as None where there is none."""
+
+    id: Annotated[str, Field(max_length=limits.NAME_CHARS)]
+
+
+@dataclass
+class GetDocument(DocumentCall):
+    pass
+
+
+@dataclass
+class PutDocument(DocumentCall):
+    """It is written only if it still has this version, 0 for a new one. Answered with the document as it then is."""
+
+    version: Count
+    shelf: Name
+    label: Name
+    expires_at: Seconds | None
+    value: Annotated[Blob, Field(max_length=64 * 1024)]
+
+
+@dataclass
+class ListDocuments(DocumentCall):
+    """Those of a shelf in order of id, from the one after `id`, which may be empty."""
+
+    shelf: Name
+    label: Name | None
+    descending: bool
+    limit: Annotated[Count, Field(ge=1, le=1024)]
+
+
+@dataclass
+class DeleteDocument(DocumentCall):
+    pass
+
+
+@dataclass
+class PutChunk(DocumentCall):
+    number: Count
+    data: Annotated[Blob, Field(max_length=limits.BATCH_BYTES)]
+
+
+@dataclass
+class GetChunk(DocumentCall):
+    """Answered with its data, or with None past the last."""
+
+    number: Count

@@ -1,0 +1,134 @@
+"""Between a worker and the broker."""
+
+from dataclasses import dataclass, field
+from typing import Annotated
+
+from pydantic import Field
+
+from ..keys import ADMIN, Grant
+from ..rows import Blob, Count, Request
+from .common import JobId, Message, Name, PoolState, Route, Text, WorkerState
+
+# From a worker
+
+
+@dataclass
+class WorkerInfo:
+    id: Name  # a restarted worker keeps it
+    host: Text
+    pid: Count
+    model: Text
+    gpus: list[Text] = field(default_factory=list)
+    side: bool = False  # it has a small cache, and only helps out with short answers
+    rank: Count = 0  # the one that it would like, until the broker has given it one
+    capacity: Count | None = None  # how many workers its supervisor could run in all; None is any number
+
+
+@dataclass
+class WorkerHello(Message):
+    info: WorkerInfo
+    held: dict[JobId, list[Count]]  # running, or finished and not yet released
+    active: Count  # how many of those are in the engine
+    active_bytes: Count
+
+
+@dataclass
+class Loaded(Message):
+    """Whatever bears on its engine's answers, which the workers of one model must agree on."""
+
+    traits: Annotated[dict[Name, Text], Field(max_length=64)]
+
+
+@dataclass
+class Report(Message):
+    """The worker's credit. It has room for `limit` requests, less those that have not left its engine."""
+
+    state: WorkerState
+    limit: Count
+    left: Count  # counted from the start of the session
+    left_bytes: Count
+    state_id: Text = ""
+
+
+@dataclass
+class Applied(Message):
+    state_id: Text
+    error: Text | None
+
+
+@dataclass
+class Told(Message):
+    ask: Count
+    value: Blob
+    error: Text | None
+
+
+@dataclass
+class Tally:
+    """What a worker has finished since its last heartbeat. Live outputs pass the broker by, so it cannot count them."""
+
+    completed: Count = 0
+    failed: Count = 0
+    prompt_tokens: Count = 0
+    cached_tokens: Count = 0
+    output_tokens: Count = 0
+
+
+@dataclass
+class Heartbeat(Message):
+    running: Count
+    cache_usage: float
+    unfinished_tokens: dict[JobId, Count]
+    tally: Tally = field(default_factory=Tally)
+
+
+@dataclass
+class Died(Message):
+    """The engine died or stalled while it held these requests."""
+
+    cause: Text
+    out_of_memory: bool
+    running: dict[JobId, list[Count]]
+
+
+# To a worker
+
+
+@dataclass
+class Assign(Message):
+    job: JobId
+    route: Route | None
+    requests: list[Request]
+    tenant: Name = ADMIN
+    grants: list[Grant] = field(default_factory=list)
+
+
+@dataclass
+class Release(Message):
+    """The record has these outputs: stop running them, or stop holding them."""
+
+    job: JobId
+    tickets: list[Count]
+
+
+@dataclass
+class Forget(Message):
+    job: JobId
+
+
+@dataclass
+class SetState(Message):
+    state: PoolState
+    rank: Count
+
+
+@dataclass
+class Ask(Message):
+    ask: Count
+    method: Name
+    arguments: Blob
+
+
+@dataclass
+class WorkerPulse(Message):
+    done: bool  # the pool has had jobs for this model, and none is unfinished
