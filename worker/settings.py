@@ -14,11 +14,14 @@ from promptmill.errors import PoolError, UsageError
 from .engines import EngineSpec
 from .machine import visible_gpus, vllm_is_for_cpu
 
+MOST_WORKERS = 1024
+
 
 @dataclass
 class Settings:
     model: str
     engine: str = "vllm"
+    launcher: str = "local"
     gpus: list[str] | None = None  # None is all that are visible
     tensor_parallel_size: int = 1
     pipeline_parallel_size: int = 1
@@ -50,11 +53,15 @@ class Settings:
             raise UsageError("model: give a name on the Hugging Face Hub, or a folder")
         if self.engine not in ("vllm", "sim"):
             raise UsageError(f"engine: {self.engine!r} is neither 'vllm' nor 'sim'")
+        if self.launcher not in ("local", "ray"):
+            raise UsageError(f"launcher: {self.launcher!r} is neither 'local' nor 'ray'")
+        if self.launcher == "ray" and self.gpus is not None:
+            raise UsageError("gpus: Ray chooses the GPUs, so give only the number of workers")
         for name in ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"):
             if not isinstance(getattr(self, name), int) or getattr(self, name) < 1:
                 raise UsageError(f"{name}: give a whole number from 1")
-        if self.workers != "auto" and not (isinstance(self.workers, int) and 0 <= self.workers <= 1024):
-            raise UsageError("workers: give 'auto', or a whole number from 0 to 1024")
+        if self.workers != "auto" and not (isinstance(self.workers, int) and 0 <= self.workers <= MOST_WORKERS):
+            raise UsageError(f"workers: give 'auto', or a whole number from 0 to {MOST_WORKERS}")
         for name in ("stall_timeout", "drain_timeout"):
             if not isinstance(getattr(self, name), int | float) or not getattr(self, name) >= 0:
                 raise UsageError(f"{name}: give a number of seconds")
@@ -67,13 +74,17 @@ class Settings:
             word.replace("_", "-") in ("--enable-expert-parallel", "-ep") for word in self.arguments
         )
         if self.data_parallel_size > 1 and not expert_parallel:
-            self.workers, self.data_parallel_size = self.data_parallel_size, 1
+            self.workers, self.data_parallel_size = 0 if self.workers == 0 else self.data_parallel_size, 1
         if self.engine == "sim":
             from .engines.sim import read_options
 
             read_options(self.engine_spec())
 
     def check_can_start(self) -> None:
+        if self.launcher == "ray":  # the nodes check, since this machine may have neither GPUs nor vLLM
+            if importlib.util.find_spec("ray") is None:
+                raise UsageError("Ray is not installed: install promptmill with its ray extra")
+            return
         self.gpu_groups()
         if (
             self.engine == "vllm"
@@ -88,6 +99,10 @@ class Settings:
     @property
     def served_model(self) -> str:
         return self.served_model_name or self.model
+
+    @property
+    def gpus_for_each(self) -> int:
+        return self.tensor_parallel_size * self.pipeline_parallel_size * self.data_parallel_size
 
     def argument(self, name: str) -> str | None:
         """An engine option's value, from the command line."""
@@ -113,7 +128,7 @@ class Settings:
             raise UsageError(f"gpus: choose among those in CUDA_VISIBLE_DEVICES ({','.join(visible_gpus())})")
         if len(set(gpus)) < len(gpus):
             raise UsageError(f"gpus: {','.join(gpus)} names a GPU twice")
-        size = self.tensor_parallel_size * self.pipeline_parallel_size * self.data_parallel_size
+        size = self.gpus_for_each
         if 0 < len(gpus) < size:
             raise UsageError(f"each worker needs {size} GPUs, and there are only {len(gpus)}: lower --tp")
         return [gpus[first : first + size] for first in range(0, len(gpus) - size + 1, size)] or [[]]

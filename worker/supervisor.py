@@ -6,6 +6,7 @@ share the GPU follow with sizes that the first one worked out. They also find it
 
 import logging
 import math
+import os
 import signal
 import socket
 import time
@@ -21,7 +22,7 @@ from . import machine
 from .engines import EngineInfo, Placement
 from .engines.vllm.environment import environment
 from .process import HAND_OVER_S, REFUSED, WorkerSpec
-from .settings import Settings
+from .settings import MOST_WORKERS, Settings
 
 log = logging.getLogger("promptmill")
 
@@ -31,6 +32,19 @@ STEADY_S = 10.0  # a worker that has lived this long restarts without the back-o
 FAILED_STARTS = 5  # in a row, before a worker that once ran is given up
 _FROZEN_MARGIN_S = 10.0
 _SLOW_START_S = 3.0
+_PORTS_FOR_EACH = 16
+
+
+@dataclass(frozen=True)
+class Seat:
+    """One worker's place among those of a launcher, which gives it its name and grows the pool itself."""
+
+    launcher: str
+    number: int
+
+    @property
+    def id(self) -> str:
+        return f"{self.launcher}-{self.number}"
 
 
 @dataclass(eq=False)
@@ -60,15 +74,23 @@ class _Slot:
 
 
 class Supervisor:
-    def __init__(self, settings: Settings, broker: str, logs: Path, scratch: Path, key: Key | None = None) -> None:
-        self._key = key
+    def __init__(
+        self,
+        settings: Settings,
+        broker: str,
+        logs: Path,
+        scratch: Path,
+        key: Key | None = None,
+        seat: Seat | None = None,
+    ) -> None:
+        self._key, self._seat = key, seat
         self._settings, self._broker, self._logs, self._scratch = settings, broker, logs, scratch
-        self._name = f"{socket.gethostname()[:64]}-{uuid.uuid4().hex[:4]}"
-        self._count = 0
+        self._name = seat.launcher if seat else f"{socket.gethostname()[:64]}-{uuid.uuid4().hex[:4]}"
+        self._count = seat.number if seat else 0
         self._notice_at = time.monotonic() + _SLOW_START_S
         self._slots: list[_Slot] = []
         self._spare: list[_Slot] = []  # places that `scale` may fill
-        self._to_add = 0
+        self.to_add = 0  # workers that `scale` has asked for
         self._capacity: int | None = None
         self._stop_by: float | None = None
         self.info: EngineInfo | None = None  # from the first engine that is ready
@@ -98,9 +120,9 @@ class Supervisor:
             if not self.mains_are_ready:
                 log.warning("Loading %s. The workers' logs are in %s", self._settings.model, self._logs)
         # A worker that the broker has seen leave may still hold its place here.
-        if self._to_add and not any(slot.is_retired for slot in self._slots):
-            self._grow(self._to_add)
-            self._to_add = 0
+        if self.to_add and not self._seat and not any(slot.is_retired for slot in self._slots):
+            self._grow(self.to_add)
+            self.to_add = 0
         for slot in list(self._slots):
             if slot.child:
                 self._watch(slot, slot.child, now)
@@ -139,13 +161,13 @@ class Supervisor:
                 for slot in others:
                     slot.start_at = None
         # Engines on a GPU have divided its memory, so no more fit there later.
-        if groups[0]:
+        if groups[0] and not self._seat:
             self._spare = [self._new_slot(gpus, Placement()) for gpus in groups[workers:]]
             self._slots = [slot for slot in self._slots if slot not in self._spare]
             self._capacity = self._count
 
     def _grow(self, workers: int) -> None:
-        for _ in range(min(workers, 1024)):
+        for _ in range(min(workers, MOST_WORKERS)):
             if self._spare:
                 self._slots.append(slot := self._spare.pop(0))
                 slot.start_at, slot.is_retired, slot.has_run = 0.0, False, False
@@ -183,7 +205,7 @@ class Supervisor:
             self._broker,
             settings.served_model,
             slot.gpus,
-            slot.number,
+            0 if self._seat else slot.number,  # seats may have gaps, so the broker picks the lowest free rank
             self._capacity,
             engine,
             settings.stall_timeout,
@@ -193,6 +215,9 @@ class Supervisor:
         env = (
             environment(settings, slot.gpus, slot.placement.sharers, self._scratch) if settings.engine == "vllm" else {}
         )
+        # vLLM takes the first free port from this one on, and binds it later. Engines that start together would clash.
+        if (port := os.environ.get("VLLM_PORT", "")).isdecimal():
+            env["VLLM_PORT"] = str(int(port) + _PORTS_FOR_EACH * slot.number)
         slot.child = Child("promptmill.worker", asdict(spec), self._log_of(slot), env)
         slot.start_at = slot.ready_at = None
 
@@ -204,7 +229,7 @@ class Supervisor:
             elif "notice" in report:
                 log.warning("Worker %s %s", slot.id, report["notice"])
             elif "grow" in report:
-                self._to_add += report["grow"]
+                self.to_add += report["grow"]
             elif "retire" in report:
                 self._retire(slot)
             elif "connected" in report:

@@ -1,4 +1,4 @@
-"""A broker and this machine's workers as child processes, looked after by a thread."""
+"""A broker as a child process, and workers on this machine or on Ray, looked after by a thread."""
 
 import logging
 import shutil
@@ -7,13 +7,18 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from .errors import PoolError, PromptmillError, StateError
+from .key_folder import KeyFolder
 from .processes import Child, describe_exit
 from .protocol import addresses
 from .protocol.keys import Key
 from .worker.settings import Settings
 from .worker.supervisor import Supervisor
+
+if TYPE_CHECKING:
+    from .ray_launcher.workers import RayWorkers
 
 log = logging.getLogger("promptmill")
 
@@ -61,7 +66,7 @@ class Launch:
         self._scratch = addresses.private_folder()
         self._state = state.absolute() if state else self._scratch
         self.logs = self._state / "logs"
-        self.supervisor: Supervisor | None = None
+        self.supervisor: Supervisor | RayWorkers | None = None
         self.error: PromptmillError | None = None
         self.on_error: Callable[[PromptmillError], None] = lambda _: None
         self._broker: BrokerProcess | None = None
@@ -69,6 +74,17 @@ class Launch:
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._look_after, name="promptmill-supervisor", daemon=True)
         self._thread.start()
+
+    def open_to_ray(self, bind: str | None, key: Path | None, *, insecure: bool = False) -> tuple[str, Path | None]:
+        """An address for the broker that Ray's nodes can reach, and so a key, which is made if there is none."""
+        from .ray_launcher import cluster
+
+        host = cluster.join()
+        if key is None and not insecure:
+            folder = KeyFolder(self._scratch / "keys")
+            folder.create()
+            key = folder.file("broker")
+        return bind or f"tcp://{host}:*", key
 
     def start_broker(self, bind: str | None = None, address_file: Path | None = None, key: Path | None = None) -> str:
         """Returns the address that it has bound."""
@@ -80,9 +96,14 @@ class Launch:
         assert broker.address
         return broker.address
 
-    def start_workers(self, settings: Settings, broker: str, key: Key | None = None) -> Supervisor:
-        self._make_logs()
-        self.supervisor = Supervisor(settings, addresses.local_form(broker), self.logs, self._scratch, key)
+    def start_workers(self, settings: Settings, broker: str, key: Key | None = None) -> "Supervisor | RayWorkers":
+        if settings.launcher == "ray":
+            from .ray_launcher.workers import RayWorkers
+
+            self.supervisor = RayWorkers(settings, broker, key)
+        else:
+            self._make_logs()
+            self.supervisor = Supervisor(settings, addresses.local_form(broker), self.logs, self._scratch, key)
         return self.supervisor
 
     def wait_until(self, condition: Callable[[], bool]) -> None:
@@ -106,6 +127,7 @@ class Launch:
         names_log = self.error and str(self._scratch) in self.error.message
         if not names_log:
             shutil.rmtree(self._scratch, ignore_errors=True)
+        shutil.rmtree(self._scratch / "keys", ignore_errors=True)
 
     def _make_logs(self) -> None:
         try:

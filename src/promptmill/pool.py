@@ -9,6 +9,7 @@ from typing import Any, Literal
 from .client.sync_client import Client
 from .errors import PoolError
 from .launch import Launch
+from .protocol import keys
 from .worker.settings import Settings
 
 
@@ -16,6 +17,7 @@ class Pool(Client):
     """Runs `model` on every GPU of this machine, and returns once the workers are ready.
 
     With a `state` folder, its stored jobs outlive it. `engine_options` are those of `vllm.LLM`.
+    With `launcher="ray"`, the workers run on a Ray cluster, and other processes need `key_file` to join.
     """
 
     def __init__(
@@ -27,22 +29,32 @@ class Pool(Client):
         tensor_parallel_size: int = 1,
         workers: int | Literal["auto"] = "auto",
         engine: Literal["vllm", "sim"] = "vllm",
+        launcher: Literal["local", "ray"] = "local",
         seed: int | None = None,
         listen: str | None = "auto",
         **engine_options: Any,
     ) -> None:
         settings = Settings.of(
-            model, engine_options, gpus=gpus, tensor_parallel_size=tensor_parallel_size, workers=workers, engine=engine
+            model,
+            engine_options,
+            gpus=gpus,
+            tensor_parallel_size=tensor_parallel_size,
+            workers=workers,
+            engine=engine,
+            launcher=launcher,
         )
+        settings.check_can_start()
         self._launch = launch = Launch(Path(state) if state else None)
         self._pid = os.getpid()
         try:
-            address = launch.start_broker()
+            bind, key = launch.open_to_ray(None, None) if launcher == "ray" else (None, None)
+            self.key_file = key.with_name("admin.key") if key else None
+            address = launch.start_broker(bind, key=key)
             if state:
-                _rouse(address, settings.served_model)
-            supervisor = launch.start_workers(settings, address)
+                _rouse(address, settings.served_model, self.key_file)
+            supervisor = launch.start_workers(settings, address, keys.own(key, "worker"))
             launch.wait_until(lambda: supervisor.mains_are_ready)
-            super().__init__(address, settings.served_model, listen=listen, seed=seed)
+            super().__init__(address, settings.served_model, self.key_file, listen=listen, seed=seed)
             self._async._trust_remote_code = bool(engine_options.get("trust_remote_code"))
             launch.on_error = self._fail
         except BaseException:
@@ -58,9 +70,9 @@ class Pool(Client):
                 self._launch.stop()
 
 
-def _rouse(address: str, model: str) -> None:
+def _rouse(address: str, model: str, key: Path | None) -> None:
     """The pool that last used this folder may have been closed while it was paused or asleep."""
-    with Client(address, model) as client, contextlib.suppress(PoolError):
+    with Client(address, model, key) as client, contextlib.suppress(PoolError):
         if client.is_sleeping():
             client.wake_up()
         if client.is_paused():

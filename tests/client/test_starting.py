@@ -1,5 +1,7 @@
 """A pool starts from wherever people start it, and divides the GPUs as they expect."""
 
+import sys
+
 import psutil
 import pytest
 
@@ -33,10 +35,9 @@ def test_a_long_temporary_folder_is_no_obstacle(shell):
     assert shell.python("-c", USE_A_POOL + "use().close()").stdout == "it works\n"
 
 
-def test_the_package_imports_no_engine(shell):
-    script = (
-        "import sys, promptmill, promptmill.cli.run; promptmill.Pool; print({'torch', 'vllm'} & sys.modules.keys())"
-    )
+def test_the_package_imports_no_engine_and_no_ray(shell):
+    imports = "import sys, promptmill, promptmill.cli.run; promptmill.Pool"
+    script = imports + "; print({'torch', 'vllm', 'ray'} & sys.modules.keys())"
     assert shell.python("-c", script).stdout == "set()\n"
 
 
@@ -63,6 +64,23 @@ def test_more_workers_than_groups_share_them_evenly():
         assert sorted(worker["gpus"] for worker in ready_workers(pool)) == [["0", "1"]] * 2 + [["2", "3"]] * 2
 
 
+def test_no_workers_means_none_whatever_the_data_parallel_size():
+    assert Settings.of("m", {"workers": 0, "data_parallel_size": 4}).workers == 0
+
+
+def test_eight_workers_that_start_at_once_look_for_ports_in_different_places(monkeypatch):
+    monkeypatch.setenv("VLLM_PORT", "29500")
+    with Pool("echo", engine="sim", gpus=range(8)) as pool:
+        ports = sorted(int(psutil.Process(worker["pid"]).environ()["VLLM_PORT"]) for worker in ready_workers(pool))
+    assert ports == list(range(29500, 29500 + 8 * 16, 16))
+
+
+def test_a_missing_ray_is_named_with_its_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    with pytest.raises(UsageError, match="its ray extra"):
+        Pool("echo", engine="sim", launcher="ray")
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
@@ -70,6 +88,8 @@ def test_more_workers_than_groups_share_them_evenly():
         ({"gpus": [0, 0]}, "twice"),
         ({"gpus": 2}, "list of GPUs"),
         ({"workers": "many"}, "workers"),
+        ({"launcher": "slurm"}, "launcher"),
+        ({"launcher": "ray", "gpus": [0]}, "Ray chooses"),
         ({"step_sm": 1}, "step_sm"),
         ({"step_ms": "fast"}, "step_ms"),
     ],

@@ -37,14 +37,15 @@ engine_options = together(
     ),
     click.option("--pipeline-parallel-size", "-pp", "pipeline_parallel_size", type=int, hidden=True),
     click.option("--data-parallel-size", "-dp", "data_parallel_size", type=int, hidden=True),
-    click.option("--workers", type=_workers, metavar="N|auto", help="Workers on this machine. [default: auto]"),
+    click.option("--workers", type=_workers, metavar="N|auto", help="How many workers to start. [default: auto]"),
     click.option("--engine", type=click.Choice(["vllm", "sim"]), help="sim answers with the prompt's own words."),
+    click.option("--launcher", type=click.Choice(["local", "ray"]), help="ray starts the workers on a Ray cluster."),
     click.option("--stall-timeout", type=float, metavar="S", help="Restart an engine this long stuck. [default: 300]"),
     click.option("--drain-timeout", type=float, metavar="S", help="Time to finish rows after SIGTERM. [default: 20]"),
 )
 _OURS = (
     *("served_model_name", "gpus", "tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"),
-    *("workers", "engine", "stall_timeout", "drain_timeout"),
+    *("workers", "engine", "launcher", "stall_timeout", "drain_timeout"),
 )
 
 

@@ -13,7 +13,7 @@ from promptmill.run.dry_run import dry_run
 from promptmill.run.plan import Plan
 from promptmill.run.runner import run_file
 
-from .common import PATH, key_option, listen_options
+from .common import PATH, key_option, listen_options, was_typed
 from .engine_options import EPILOG, PASS_ON, engine_options, refuse_engine_options, settings_from, split_words
 from .request_options import request_options, requests_from
 from .terminal import say
@@ -70,8 +70,9 @@ def run(words: tuple[str, ...], **options: Any) -> int:
             raise UsageError("with --workers 0, give --bind so that other workers can join")
     else:
         refuse_engine_options(options, engine_words)
+    on_ray = options["launcher"] == "ray"  # which makes keys if there are none
     if options["bind"]:
-        check_bind(options["bind"], options["key"], insecure=options["insecure"])
+        check_bind(options["bind"], options["key"], insecure=options["insecure"] or on_ray)
     requests = requests_from(options, paths, output)
     if options["dry_run"]:
         return SOME_ROWS_FAILED if dry_run(requests.source, requests.recipe, say) else 0
@@ -81,7 +82,8 @@ def run(words: tuple[str, ...], **options: Any) -> int:
         model=settings.served_model if settings else options["model"],
         settings=settings,
         output=output,
-        key=options["key"] if options["broker"] or options["bind"] else None,
+        key=options["key"] if options["broker"] or options["bind"] or (on_ray and was_typed("key")) else None,
+        insecure=options["insecure"],
         progress_interval_s=options["progress_interval"],
         **{name: options[name] for name in same_name},
     )

@@ -16,7 +16,7 @@ from promptmill.launch import Launch
 from promptmill.protocol import addresses, keys
 from promptmill.worker.settings import Settings
 
-from .common import PATH, Options, broker_address, key_option, listen_options
+from .common import PATH, Options, broker_address, key_option, listen_options, was_typed
 from .engine_options import EPILOG, PASS_ON, engine_options, settings_from, split_words
 from .gateway import bind_gateway, gateway_options, start_gateway
 
@@ -24,6 +24,7 @@ log = logging.getLogger("promptmill")
 
 bind_option = click.option("--bind", default=addresses.DEFAULT_BROKER, show_default=True, metavar="ADDRESS")
 broker_key = key_option("broker.key")
+_EVERY_INTERFACE = addresses.DEFAULT_BROKER.replace("127.0.0.1", "0.0.0.0")
 STATE_HELP = "The folder that keeps stored jobs."
 
 
@@ -44,13 +45,22 @@ def serve(words: tuple[str, ...], **options: Any) -> None:
       promptmill serve --model Qwen/Qwen3-8B --state jobs.state --http 127.0.0.1:8000
     """
     settings = _settings(options, words)
-    server.check_bind(options["bind"], options["key"], insecure=options["insecure"])
-    gateway = bind_gateway(options, keys.own(options["key"], "admin")) if options["http"] else None
-    with _launched(options["state"], gateway.close if gateway else None) as launch:
-        address = launch.start_broker(options["bind"], options["address_file"], options["key"])
+    bind, key, on_ray = options["bind"], options["key"], settings.launcher == "ray"
+    server.check_bind(bind, key, insecure=options["insecure"] or on_ray)
+    closing = contextlib.ExitStack()
+    with _launched(options["state"], closing.close) as launch:
+        if on_ray:
+            bind = bind if was_typed("bind") else _EVERY_INTERFACE
+            bind, key = launch.open_to_ray(bind, key, insecure=options["insecure"])
+            if key and not options["key"]:
+                log.info("Until this pool stops, its keys are in %s", key.parent)
+        gateway = bind_gateway(options, keys.own(key, "admin")) if options["http"] else None
+        if gateway:
+            closing.callback(gateway.close)
+        address = launch.start_broker(bind, options["address_file"], key)
         if gateway:
             start_gateway(gateway, addresses.local_form(address))
-        supervisor = launch.start_workers(settings, address, keys.own(options["key"], "worker"))
+        supervisor = launch.start_workers(settings, address, keys.own(key, "worker"))
         launch.wait_until(lambda: supervisor.mains_are_ready)
         log.info("Serving %s at %s", settings.served_model, address)
         launch.wait_until(lambda: bool(gateway and gateway.has_stopped))
@@ -81,6 +91,7 @@ def broker(bind: str, state: Path, address_file: Path | None, key: Path | None, 
 @key_option("worker.key")
 @engine_options
 @click.option("--exit-when-done", is_flag=True, help="Stop once the pool has had jobs, and has none left.")
+@click.option("--ready-file", type=PATH, help="For probes: it exists once the workers have loaded and connected.")
 @click.option("--state", type=PATH, help="A folder for the workers' logs. [default: a temporary one]")
 def worker(words: tuple[str, ...], **options: Any) -> None:
     """Run this machine's workers for a broker, and restart any that die.
@@ -92,7 +103,7 @@ def worker(words: tuple[str, ...], **options: Any) -> None:
     settings = _settings(options, words)
     address = addresses.check(options["broker"])
     key = keys.read(options["key"], "worker") if options["key"] else None
-    with _launched(options["state"]) as launch:
+    with _launched(options["state"]) as launch, _ready_file(options["ready_file"]) as mark_ready:
         supervisor = launch.start_workers(settings, address, key)
 
         def is_done() -> bool:
@@ -103,6 +114,7 @@ def worker(words: tuple[str, ...], **options: Any) -> None:
             log.info("Waiting for the broker at %s", address)
         launch.wait_until(lambda: supervisor.connected or is_done())
         log.info("Working for the broker at %s", address)
+        mark_ready()
         launch.wait_until(is_done)
         launch.drain()
 
@@ -114,6 +126,24 @@ def _settings(options: Options, words: tuple[str, ...]) -> Settings:
     if stray:
         raise UsageError(f"unexpected argument {stray[0]!r}")
     return settings_from(options, engine_words)
+
+
+@contextlib.contextmanager
+def _ready_file(path: Path | None) -> Iterator[Callable[[], None]]:
+    if path is None:
+        yield lambda: None
+        return
+    try:
+        path.touch()  # to find out before the model loads
+        if path.stat().st_size or not path.is_file():
+            raise UsageError(f"--ready-file: {path} is not an empty file, and it would be deleted")
+        path.unlink()  # a container that was killed leaves its own
+    except OSError as error:
+        raise UsageError(f"--ready-file: cannot write {path}: {error.strerror}") from None
+    try:
+        yield path.touch
+    finally:
+        path.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager

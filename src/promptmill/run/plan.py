@@ -36,6 +36,7 @@ class Plan:
     bind: str | None = None
     address_file: Path | None = None
     key: Path | None = None  # a client's with `broker`, and the broker's with `bind`
+    insecure: bool = False
     priority: int = 0
     output: str | None = None
     state: Path | None = None

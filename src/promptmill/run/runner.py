@@ -4,6 +4,7 @@ import contextlib
 import logging
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent import futures
 from pathlib import Path
@@ -15,6 +16,7 @@ from promptmill.errors import JobError, PromptmillError, Terminated
 from promptmill.launch import Launch
 from promptmill.protocol import addresses, keys
 from promptmill.protocol import messages as m
+from promptmill.worker.process import HAND_OVER_S
 
 from .intake import Intake
 from .plan import Plan, key_of, size_of, take_up
@@ -27,6 +29,7 @@ log = logging.getLogger("promptmill")
 
 ORIGIN = "run"
 _LOOK_S = 0.1
+_SIGNAL_S = 1.0  # for workers elsewhere to get the same signal, and to say that they drain
 
 
 def run_file(plan: Plan) -> int:
@@ -66,10 +69,14 @@ class _Run:
             if plan.broker is None:
                 self._launch = Launch(folder)
                 stack.callback(self._launch.stop)
-                address = addresses.local_form(self._launch.start_broker(plan.bind, plan.address_file, plan.key))
+                if plan.settings and plan.settings.launcher == "ray":
+                    plan.bind, plan.key = self._launch.open_to_ray(plan.bind, plan.key, insecure=plan.insecure)
+                self._bound = self._launch.start_broker(plan.bind, plan.address_file, plan.key)
             stack.callback(lambda: futures.wait(self._threads[:1], 5))  # the writer removes its draft
             key = plan.key if plan.broker else keys.own(plan.key, "admin")
-            self._client = stack.enter_context(Client(plan.broker or address, plan.model, key))
+            self._client = stack.enter_context(
+                Client(plan.broker or addresses.local_form(self._bound), plan.model, key)
+            )
             if self._launch:
                 self._launch.on_error = self._client._fail
             opened = self._client._async._open(self._manifest.job, ORIGIN, None, None, plan.priority)
@@ -77,8 +84,7 @@ class _Run:
             try:
                 yield
             except Terminated:
-                if self._launch:
-                    self._launch.drain()
+                self._drain()
                 raise
             finally:
                 self._leave_shared_pool(resumable=folder is not None)
@@ -133,7 +139,20 @@ class _Run:
     def _start_workers(self) -> None:
         launch, settings = self._launch, self._plan.settings
         if launch and settings and not launch.supervisor:
-            launch.start_workers(settings, self._client.address, keys.own(self._plan.key, "worker"))
+            launch.start_workers(settings, self._bound, keys.own(self._plan.key, "worker"))
+
+    def _drain(self) -> None:
+        """A cluster manager stops every node at once, and their workers need this broker for their last rows."""
+        plan, started = self._plan, time.monotonic()
+        if self._launch:
+            self._launch.drain()
+        if not (plan.bind and plan.settings):
+            return
+        while (elapsed := time.monotonic() - started) < plan.settings.drain_timeout + HAND_OVER_S:
+            states = {worker["state"] for worker in self._client.status()["workers"]}
+            if not states or (elapsed > _SIGNAL_S and "draining" not in states):
+                return
+            time.sleep(_LOOK_S)
 
     def _writer(self, job_id: str) -> Writer:
         plan, kept = self._plan, self._manifest.kept_rows
