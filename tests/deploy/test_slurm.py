@@ -1,0 +1,125 @@
+"""deploy/slurm.sh under a real Slurm."""
+
+import json
+import re
+
+import pytest
+
+from promptmill import Client
+from tests.deploy.sandbox import SMALL_ENGINE, our_processes
+from tests.deploy.slurm import HOSTS, Slurm
+from tests.support import SIM, read_rows, ready_workers, sentences, wait_until, write_rows
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
+
+FILES = ["in.jsonl", "-o", "out.jsonl", "--progress-interval", "0.2"]
+SLOW_SIM = [*SIM, "--step-ms", "50", "--max-num-seqs", "4"]
+
+
+@pytest.fixture(scope="module")
+def cluster(sandbox):
+    with Slurm(sandbox) as slurm:
+        slurm.start()
+        yield slurm
+
+
+@pytest.fixture
+def slurm(cluster):
+    yield cluster
+    cluster.call("scancel", "--partition=all")
+    wait_until(lambda: not cluster.call("squeue", "--noheader"), 90)
+    wait_until(lambda: not our_processes(), 10)
+
+
+def progress(job):
+    """The rows that were complete at each progress line, for each try."""
+    tries = re.split(r"promptmill: try \d+", job.log)[1:]
+    return [[json.loads(line)["completed"] for line in re.findall(r'{"type".*}', text)] for text in tries]
+
+
+def wait_for_rows(job, rows, timeout_s=60):
+    wait_until(lambda: any(count >= rows for counts in progress(job) for count in counts), timeout_s)
+
+
+def connect(job):
+    wait_until((job.folder / "address").exists)
+    return Client(f"file:{job.folder}/address", key=job.folder / "admin.key")
+
+
+def completed_and_running(client):
+    (job,) = client.status()["jobs"]
+    return job["completed"], job["running"]
+
+
+def test_a_requeued_job_drains_and_resumes_on_other_nodes(slurm, tmp_path):
+    prompts = sentences(48, words=60)
+    write_rows(tmp_path / "in.jsonl", prompts)
+    job = slurm.submit(tmp_path, ["--nodes=2", "--exclude=node3"], [*FILES, "--", *SLOW_SIM])
+    with connect(job) as client:
+        wait_until(lambda: len(ready_workers(client)) == 2)
+        assert {worker["host"] for worker in ready_workers(client)} == {HOSTS["node1"], HOSTS["node2"]}
+        wait_for_rows(job, 8)
+        completed, running = completed_and_running(client)
+    slurm.call("scontrol", "requeue", job.number)
+    job.start_again("ExcNodeList=node1")
+
+    assert job.exit_status() == 0, job.log
+    assert [row["text"] for row in read_rows(tmp_path / "out.jsonl")] == prompts
+    assert re.findall(r"broker at tcp://(.*):", job.log) == [HOSTS["node1"], HOSTS["node2"]]
+    assert running and completed + running <= progress(job)[1][0] < len(prompts), job.log
+    assert not job.folder.exists()
+
+
+def test_a_job_drains_before_its_time_limit_and_requeues_itself_a_bounded_number_of_times(slurm, tmp_path):
+    write_rows(tmp_path / "in.jsonl", sentences(2000, words=60))
+    job = slurm.submit(tmp_path, ["--nodes=2", "--time=60"], [*FILES, "--", *SLOW_SIM], PROMPTMILL_MAX_REQUEUES="1")
+    wait_for_rows(job, 1)
+    job.update("TimeLimit=3")
+    job.start_again()
+
+    assert job.exit_status() == 143, job.log
+    assert job["Restarts"] == "1" and "has had all its requeues" in job.log
+    first, second = progress(job)
+    assert second[0] >= first[-1] > 0
+    assert len(re.findall(r"^\d: Finishing the rows that are running", job.log, re.MULTILINE)) >= 2
+
+
+def test_a_finished_run_that_is_submitted_again_changes_nothing(slurm, tmp_path):
+    write_rows(tmp_path / "in.jsonl", ["fine", "x " * 100])
+    words = [*FILES, "--", *SIM, "--max-model-len", "50"]
+    assert slurm.submit(tmp_path, ["--nodes=3"], words).exit_status() == 3
+    rows = read_rows(tmp_path / "out.jsonl")
+    assert [row["text"] for row in rows] == ["fine", None]
+    assert slurm.submit(tmp_path, ["--nodes=3"], words).exit_status(20) == 3
+    assert read_rows(tmp_path / "out.jsonl") == rows
+
+
+@pytest.mark.parametrize(
+    ("words", "status", "cause"),
+    [
+        ([*FILES, *SIM], 2, "usage: sbatch"),
+        (["absent.jsonl", "-o", "out.jsonl", "--", *SIM], 2, "absent.jsonl"),
+        ([*FILES, "--", "--model", "/absent/model"], 1, "/absent/model does not exist"),
+    ],
+)
+def test_a_job_that_cannot_run_gives_up_its_nodes_and_says_why(slurm, tmp_path, words, status, cause):
+    write_rows(tmp_path / "in.jsonl", sentences(3))
+    job = slurm.submit(tmp_path, ["--nodes=2"], words)
+    assert job.exit_status(30) == status, job.log
+    assert cause in job.log and job["Restarts"] == "0"
+
+
+@pytest.mark.vllm
+def test_real_vllm_resumes_on_another_node(slurm, tmp_path, model_folder):
+    write_rows(tmp_path / "in.jsonl", ["The capital of France is"] * 60)
+    engine = ["--model", model_folder, *SMALL_ENGINE, "--max-num-seqs", "4"]
+    words = [*FILES, "--raw", "--temperature", "0", "--max-tokens", "16", "--", *engine]
+    job = slurm.submit(tmp_path, ["--nodes=1", "--exclude=node2,node3"], words)
+    wait_for_rows(job, 4, timeout_s=300)
+    slurm.call("scontrol", "requeue", job.number)
+    job.start_again("ExcNodeList=node1")
+
+    assert job.exit_status(300) == 0, job.log
+    rows = read_rows(tmp_path / "out.jsonl")
+    assert len(rows) == 60 and len({row["text"] for row in rows}) == 1 and "Paris" in rows[0]["text"]
+    assert 4 <= progress(job)[1][0] < 60 and job["BatchHost"] != "node1"
