@@ -1,4 +1,4 @@
-# Three images: `broker` has no engine and is small, `gpu` has the official vLLM, and `cpu` runs anywhere.
+# Three images: `broker` is small and also runs the gateway, `gpu` has the official vLLM, and `cpu` runs anywhere.
 FROM python:3.12-slim AS broker
 WORKDIR /promptmill
 COPY pyproject.toml README.md LICENSE ./
@@ -6,7 +6,7 @@ COPY src src
 COPY broker broker
 COPY client client
 COPY worker worker
-RUN pip install --no-cache-dir .
+RUN pip install --no-cache-dir ".[http]"
 ENTRYPOINT ["promptmill"]
 
 FROM broker AS gpu
