@@ -33,24 +33,24 @@ def text_of(body):
 
 
 class Rig:
-    def __init__(self):
-        self.now = 0.0
+    def __init__(self, access=None):
+        self.now, self.access = 0.0, access
         self.database = sqlite3.connect(":memory:")
         self.database.executescript(SCHEMA)
-        self.broker = Broker(Store(self.database), self.now)
+        self.broker = Broker(Store(self.database), self.now, access)
         self.peers = {}  # those that the network reaches
         self.inbox = []
         self.identities = (b"%d" % n for n in count())
 
-    def worker(self, name="w", limit=8, **info):
-        return Worker(self, m.WorkerInfo(name, "host", 1, **{"model": "model", **info}), limit).join()
+    def worker(self, name="w", limit=8, key=None, **info):
+        return Worker(self, m.WorkerInfo(name, "host", 1, **{"model": "model", **info}), limit).join(key)
 
-    def client(self):
-        return Client(self).join()
+    def client(self, key=None):
+        return Client(self).join(key)
 
     def restart_broker(self):
         self.database.rollback()
-        self.broker = Broker(Store(self.database), self.now)
+        self.broker = Broker(Store(self.database), self.now, self.access)
 
     def settle(self):
         """Pass frames until there are none, in no time."""
@@ -59,7 +59,7 @@ class Rig:
                 peer.flush()
             frames, self.inbox = self.inbox, []
             for identity, frame in frames:
-                self.broker.receive(identity, frame, self.now)
+                self.broker.receive(identity, frame, self.now, "192.0.2.7")
             replies = self.broker.flush(self.now)
             for identity, frame in replies:
                 if identity in self.peers:
@@ -86,7 +86,9 @@ class Peer:
         self.rig.inbox.append((self.identity, frame))
         return True
 
-    def join(self):
+    def join(self, key=None):
+        if key:
+            self.identity = key.as_member().public.encode() + self.identity
         self.rig.peers[self.identity] = self
         self.ledger.link.dial(self.rig.now)
         self.rig.settle()

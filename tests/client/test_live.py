@@ -67,7 +67,7 @@ def test_outputs_bypass_the_broker_unless_the_client_does_not_listen(pool):
 
 def test_a_client_that_workers_cannot_reach_is_served_through_the_broker(pool):
     with Client(pool.address) as client:
-        client.generate("a first call opens its socket")
+        client._background.call(lambda: client._connection._inbox.open("auto", pool.address))
         os.unlink(client._connection._ledger.address.removeprefix("ipc://"))  # noqa: PTH108
         before = relayed(pool)
         assert texts(client.generate(sentences(10))) == sentences(10)

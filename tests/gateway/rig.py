@@ -16,16 +16,17 @@ ANY_PORT = "127.0.0.1:0"
 
 
 class Api:
-    def __init__(self, shell, running):
+    def __init__(self, shell, running, token="none"):
         self.running = running
         found = wait_until(lambda: re.search(r"are at (\S+)\n", running.stderr) or running.process.poll() is not None)
         assert found is not True, running.stderr
         self.url = found[1]
-        self.http = shell.enter_context(httpx.Client(base_url=self.url, trust_env=False, timeout=100))
+        headers = {"Authorization": f"Bearer {token}"}
+        self.http = shell.enter_context(httpx.Client(base_url=self.url, headers=headers, trust_env=False, timeout=100))
         # Strict, so that every reply is validated with the package's own models.
         self.openai = openai.OpenAI(
             base_url=f"{self.url}/v1",
-            api_key="none",
+            api_key=token,
             max_retries=0,
             http_client=openai.DefaultHttpxClient(trust_env=False),
             _strict_response_validation=True,

@@ -19,6 +19,8 @@ from .guard import Guard
 from .monitor import Monitor
 from .settings import Settings
 
+PARTS = (live, files, batches, models, metrics, dashboard)
+
 
 def make_app(broker: str, settings: Settings, on_refusal: Callable[[PromptmillError], None]) -> FastAPI:
     """`on_refusal` is called if the broker will never serve this gateway."""
@@ -34,7 +36,7 @@ def make_app(broker: str, settings: Settings, on_refusal: Callable[[PromptmillEr
                 task.cancel()
 
     app = FastAPI(lifespan=lifespan, openapi_url=None)  # FastAPI's own pages load scripts from other hosts
-    for part in (live, files, batches, models, metrics, dashboard):
+    for part in PARTS:
         app.include_router(part.router)
     app.mount("/static", StaticFiles(directory=dashboard.STATIC))
     app.add_middleware(Guard, settings=settings)

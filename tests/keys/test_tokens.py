@@ -1,0 +1,106 @@
+"""Bearer tokens on the gateway and the dashboard."""
+
+import re
+import signal
+
+import httpx
+import openai
+import pytest
+
+from promptmill.gateway.app import PARTS
+from promptmill.protocol import keys
+from tests.gateway.browser import chromium
+from tests.gateway.rig import ANY_PORT, Api, ask, line, said
+from tests.support import SIM, wait_until
+
+ROUTES = [(method, route.path) for part in PARTS for route in part.router.routes for method in route.methods]
+OPEN = {"/", "/health"}
+
+
+def token_of(farm, name):
+    return keys.read(farm.key(name), "client", "worker", "admin").token
+
+
+def api_of(farm, name, running=None):
+    return Api(farm.shell, running or farm.api.running, token_of(farm, name))
+
+
+@pytest.mark.parametrize(
+    ("who", "refusal"),
+    [(None, 401), ("stranger", 401), ("gone", 401), ("worker", 403), ("ann", None), ("admin", None)],
+)
+def test_every_route_asks_for_a_clients_or_an_admins_token(farm, who, refusal):
+    if who == "gone":
+        farm.folder.add(who, "client", "lab")
+        wait_until(lambda: api_of(farm, who).http.get("/v1/models").is_success)
+        farm.folder.revoke(who)
+        wait_until(lambda: not api_of(farm, who).http.get("/v1/models").is_success)
+    token = token_of(farm, who) if who not in (None, "stranger") else who
+    with httpx.Client(base_url=farm.api.url, headers={"Authorization": f"Bearer {token}"} if token else {}) as http:
+        statuses = {(m, path): http.request(m, re.sub("{.*?}", "0" * 32, path)).status_code for m, path in ROUTES}
+    refused = {route: status for route, status in statuses.items() if status in (401, 403)}
+    assert len(ROUTES) > 20 and max(statuses.values()) < 500
+    assert refused == ({route: refusal for route in ROUTES if route[1] not in OPEN} if refusal else {})
+
+
+def test_openais_client_understands_a_refusal_and_a_token(farm):
+    with pytest.raises(openai.AuthenticationError, match="not one of this pool's"):
+        farm.api.openai.models.list()
+    assert api_of(farm, "ann").openai.chat.completions.create(**ask("a b")).choices[0].message.content == "a b"
+
+
+def test_a_tenant_finds_nothing_of_anothers(farm):
+    ann, bob, admin = (api_of(farm, name) for name in ("ann", "bob", "admin"))
+    batch = ann.ended(ann.submit([line("kept"), b"no"]))
+    [job] = ann.http.get("/dashboard/state").json()["jobs"]
+    for method, path in [
+        *((method, f"/v1/files/{batch.output_file_id}") for method in ("GET", "DELETE")),
+        ("GET", f"/v1/files/{batch.input_file_id}/content"),
+        ("GET", f"/v1/batches/{batch.id}"),
+        ("POST", f"/v1/batches/{batch.id}/cancel"),
+        ("GET", f"/dashboard/jobs/{job['id']}/failures"),
+    ]:
+        assert bob.http.request(method, path).status_code == 404, path
+    with pytest.raises(openai.NotFoundError):
+        bob.openai.batches.create(input_file_id=batch.input_file_id, endpoint=batch.endpoint, completion_window="1h")
+    assert [len(api.openai.files.list().data) for api in (ann, bob, admin)] == [3, 0, 3]
+    assert [len(api.openai.batches.list().data) for api in (ann, bob, admin)] == [1, 0, 1]
+    assert [api.metric("jobs") for api in (ann, bob, admin)] == [1, 0, 1]
+    assert bob.http.get("/dashboard/state").json()["jobs"] == []
+    assert [said(each) for each in ann.lines(batch.output_file_id)] == ["one two three"]
+
+
+def test_a_request_over_http_is_confined_as_its_tenants(farm):
+    request = ask("a", chat_template="{{ 1 }}")
+    ann, admin = api_of(farm, "ann"), api_of(farm, "admin")
+    assert [api.http.post("/v1/chat/completions", json=request).status_code for api in (ann, admin)] == [403, 200]
+    batch = ann.ended(ann.submit([line("x", chat_template="{{ 1 }}")]))
+    assert ann.lines(batch.error_file_id)[0]["error"]["code"] == "forbidden"
+
+
+def test_another_gateway_finishes_a_tenants_batch_for_that_tenant(farm, shell):
+    _, address = shell.start_listening("broker", "--key", farm.key("broker"))
+    gateway = ["gateway", "--broker", address, "--key", farm.key("admin"), "--http", ANY_PORT]
+    first = api_of(farm, "bob", shell.start(*gateway))
+    batch = first.submit([line("a")])
+    first.running.stop(signal.SIGKILL)
+    shell.start("worker", "--broker", address, *SIM, "--key", farm.key("worker"))
+    second = api_of(farm, "bob", shell.start(*gateway))
+    assert len(second.lines(second.ended(batch).output_file_id)) == 1
+
+
+def test_the_dashboard_asks_for_a_token(farm, shell):
+    browser = shell.enter_context(chromium(shell.folder))
+
+    def node(selector):
+        return browser.find_element("css selector", selector)
+
+    browser.get(farm.api.url)
+    wait_until(node("#token").is_displayed)
+    assert not node("main").is_displayed()
+    node("#token").send_keys("wrong\n")
+    wait_until(lambda: "not one of this pool's" in node("#trouble").text)
+    node("#token").send_keys(token_of(farm, "ann") + "\n")
+    wait_until(lambda: node("#link").text == "connected")
+    assert node(".worker").is_displayed() and not node("#token").is_displayed()
+    assert browser.current_url == f"{farm.api.url}/"
