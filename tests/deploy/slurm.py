@@ -95,9 +95,9 @@ class Job:
         self._slurm.call("scontrol", "update", f"JobId={self.number}", *fields)
 
     def start_again(self, *fields):
-        """Slurm holds a requeued job back for two minutes."""
+        """Slurm holds a requeued job back for two minutes. It refuses one that starts in the second of its end."""
         wait_until(lambda: self["JobState"] == "PENDING", 120)
-        self.update("StartTime=now", *fields)
+        self.update("StartTime=now+3", *fields)
 
     def exit_status(self, timeout_s=120):
         wait_until(lambda: self["JobState"] in ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT"), timeout_s)

@@ -117,8 +117,8 @@ with Pool("echo", engine="sim", launcher="ray", tensor_parallel_size=2) as pool:
         Client(pool.address).status()
     except PromptmillError as error:
         print("key" in error.message, len(Client(pool.address, key=pool.key_file).status()["workers"]))
-with Pool("echo", engine="sim", launcher="ray", workers=4) as pool:
-    print(sorted(worker["gpus"] for worker in pool.status()["workers"]))
+pool = Pool("echo", engine="sim", launcher="ray", workers=4)  # and it is never closed
+print(sorted(worker["gpus"] for worker in pool.status()["workers"]))
 """
     lines = shell.python("-c", script).stdout.splitlines()
     assert lines == ["it works", str([["0", "1"]] * 2), "True 2", str([["0"], ["0"], ["1"], ["1"]])]
@@ -140,6 +140,23 @@ with Pool("echo", engine="sim", launcher="ray", workers=1) as pool:
         print(error.message, ray.is_initialized())
 """
     assert shell.python("-c", script).stdout == "it works\nRay was shut down, and the workers with it False\n"
+
+
+def test_nodes_that_lack_the_package_are_an_error_and_not_a_restart_loop(shell):
+    (shell.folder / "nodes" / "promptmill").mkdir(parents=True)
+    (shell.folder / "nodes" / "promptmill" / "__init__.py").touch()
+    script = f"""
+import ray
+from promptmill import Pool, PoolError
+
+ray.init(runtime_env=dict(env_vars=dict(PYTHONPATH="{shell.folder}/nodes")), log_to_driver=False)
+try:
+    Pool("echo", engine="sim", launcher="ray", workers=2)
+except PoolError as error:
+    open("error", "w").write(error.message)
+"""
+    shell.python("-c", script, timeout=90)
+    assert "No module named 'promptmill." in (shell.folder / "error").read_text()
 
 
 def test_a_file_run_drains_on_sigterm_and_resumes(shell):

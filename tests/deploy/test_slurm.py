@@ -24,8 +24,10 @@ def cluster(sandbox):
 
 
 @pytest.fixture
-def slurm(cluster):
+def slurm(cluster, sandbox):
     yield cluster
+    for log in sandbox.glob("*.out"):  # shown if the test has failed
+        print(log.name, *log.read_text().splitlines()[-15:], sep="\n")
     cluster.call("scancel", "--partition=all")
     wait_until(lambda: not cluster.call("squeue", "--noheader"), 90)
     wait_until(lambda: not our_processes(), 10)
@@ -79,9 +81,8 @@ def test_a_job_drains_before_its_time_limit_and_requeues_itself_a_bounded_number
 
     assert job.exit_status() == 143, job.log
     assert job["Restarts"] == "1" and "has had all its requeues" in job.log
-    first, second = progress(job)
-    assert second[0] >= first[-1] > 0
-    assert len(re.findall(r"^\d: Finishing the rows that are running", job.log, re.MULTILINE)) >= 2
+    when_signalled = re.findall(r'"completed": (\d+)', job.log.partition("Finishing the rows")[0])[-1]
+    assert progress(job)[1][0] >= int(when_signalled) + 4  # a worker runs four at once
 
 
 def test_a_finished_run_that_is_submitted_again_changes_nothing(slurm, tmp_path):
