@@ -6,7 +6,7 @@ import sys
 import time
 from pathlib import Path
 
-from . import balance, caching, fleet, growth, latency, throughput
+from . import balance, caching, fleet, growth, keys, latency, throughput
 from .figures import Figure, Setup, table
 from .workloads import MOONCAKE_FILE
 
@@ -21,6 +21,7 @@ CASES = {
     "live": growth.live_call,
     "million": growth.million_rows,
     "one-token": latency.one_token,
+    "keys": keys.with_keys,
 }
 
 
