@@ -182,7 +182,7 @@ class Broker:
         if not (reason or replaced) and earlier not in (None, weights) and self.stored.is_half_done(model):
             reason = likeness.OTHER_WEIGHTS
         if reason:
-            self._expel(worker.peer, PoolError(reason, "mismatch"), now)
+            self._expel(worker.peer, PoolError(reason, "refused"), now)
         elif weights and weights != earlier and not replaced:
             self._store.save_weights(model, weights)
 

@@ -1,0 +1,28 @@
+"""The error codes that the source can give."""
+
+import ast
+import re
+
+from tests.support import ROOT
+
+# For each function that takes a code, that argument's position.
+_POSITIONS = {"error_body": 0, "failed_row": 0, "error_output": 1, "_stop": 1, "Stopped": 1}
+
+
+def codes_in_the_source():
+    files = [path for folder in ("src", "broker", "client", "worker") for path in (ROOT / folder).rglob("*.py")]
+    places = [place for path in files for node in ast.walk(ast.parse(path.read_text())) for place in _places(node)]
+    branches = [branch for p in places for branch in ([p.body, p.orelse] if isinstance(p, ast.IfExp) else [p])]
+    texts = {branch.value for branch in branches if isinstance(branch, ast.Constant) and isinstance(branch.value, str)}
+    return {text for text in texts if re.fullmatch("[a-z_]+", text)}
+
+
+def _places(node):
+    match node:
+        case ast.Call(func=ast.Name(id=name) | ast.Attribute(attr=name), args=arguments, keywords=keywords):
+            position = 1 if name.endswith("Error") else _POSITIONS.get(name, len(arguments))
+            pairs = [each.value for each in keywords if each.arg == "error" and isinstance(each.value, ast.Tuple)]
+            return [*arguments[position : position + 1], *(pair.elts[0] for pair in pairs)]
+        case ast.Assign(targets=[ast.Name(id="code" | "REFUSED")], value=value):
+            return [value]
+    return []
