@@ -1,16 +1,17 @@
 """Who is let in, and what each role may say. In a pool without keys, everyone may say everything."""
 
+from typing import get_args
 from urllib.parse import urlsplit
 
 from promptmill.errors import AccessError
 from promptmill.protocol import messages as m
-from promptmill.protocol.keys import PUBLIC_CHARS, BrokerKey, Grant, Member
+from promptmill.protocol.addresses import is_private
+from promptmill.protocol.keys import PUBLIC_CHARS, BrokerKey, Member
 
 _CLIENTS_MAY_SEND = (
     *(m.ClientHello, m.Ping, m.Bye, m.Open, m.Feed, m.Abort, m.Close),
-    *(m.GetStatus, m.OpenJob, m.FindJob, m.JobCall),
+    *(m.GetStatus, m.GetState, m.OpenJob, m.FindJob, m.JobCall),
 )
-_CLIENTS_MAY_ASK = ("model_info", "tokenize", "detokenize", "get_supported_tasks", "is_tracing_enabled", "check_health")
 
 
 class Access:
@@ -25,8 +26,11 @@ class Access:
     def worker_keys(self) -> list[str]:
         return [member.public for member in self.members.values() if member.role == "worker"]
 
-    def grants_of(self, tenant: str) -> list[Grant]:
-        return self._grants.get(tenant, [])
+    def prepare(self, assign: m.Assign, worker_host: str) -> None:
+        """Tell a worker what the tenant may do, and never send it to its own loopback for another machine's client."""
+        assign.grants = self._grants.get(assign.tenant, [])
+        if assign.route and worker_host and is_private(assign.route.address) and not is_private(_url(worker_host, 1)):
+            assign.route = None
 
     def member(self, peer: bytes) -> Member | None:
         return self.members.get(peer[:PUBLIC_CHARS].decode(errors="replace"))
@@ -61,10 +65,8 @@ class Access:
 
 
 def _clients_may_send(message: m.Message) -> bool:
-    if isinstance(message, m.ChangeState):
-        return message.action == "none"
     if isinstance(message, m.AskWorkers):
-        return message.method in _CLIENTS_MAY_ASK
+        return message.method in get_args(m.LookUp)
     return isinstance(message, _CLIENTS_MAY_SEND)
 
 
@@ -76,7 +78,11 @@ def _at_host(route: m.Route | None, host: str) -> m.Route | None:
         return None
     if not (route and host and port):
         return None
-    return m.Route(f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}", route.token, route.public)
+    return m.Route(_url(host, port), route.token, route.public)
+
+
+def _url(host: str, port: int) -> str:
+    return f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
 
 
 def _forbidden(member: Member, deed: str) -> AccessError:

@@ -76,7 +76,7 @@ class Asking:
                 w for w in workers if call.worker == w.info.id or (call.worker == w.info.rank and not w.info.side)
             ]
             if not workers:
-                raise JobError(f"there is no worker {call.worker!r}", "not_found")
+                raise JobError(f"there is no worker {call.worker!r}", "no_worker")
         # Even a worker that is still loading can be told to leave.
         workers = [worker for worker in workers if worker.has_engine or call.method == "retire"]
         if not workers:

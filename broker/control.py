@@ -53,7 +53,7 @@ class Controls:
     def state_of(self, model: str) -> m.PoolState:
         return self._model(model).stored
 
-    def change(self, client: bytes, call: m.ChangeState) -> None:
+    def answer(self, client: bytes, call: m.GetState | m.ChangeState) -> None:
         try:
             name = self._fleet.choose_model(call.model, must_be_known=True)
             if name not in self._fleet.models:
@@ -64,7 +64,7 @@ class Controls:
         except JobError as error:
             self._peers.send(client, m.Reply(call.call, error=(error.code, error.message)))
             return
-        if call.action == "none":
+        if isinstance(call, m.GetState):
             self._peers.send(client, m.Reply(call.call, asdict(model.stored)))
         elif not any(c and (c.client, c.call.call) == (client, call.call) for c in (model.tried, *model.waiting)):
             model.waiting.append(_Change(client, call))
@@ -167,7 +167,7 @@ def changed(state: m.PoolState, call: m.ChangeState) -> m.PoolState:
             return _woken(replace(state, weights=m.Weights(call.path, call.name, state.id)), {"weights"}, wholly=False)
         case "add_adapter":
             if len(state.adapters) >= ADAPTERS:
-                raise JobError(f"a model may have {ADAPTERS} adapters", "too_large")
+                raise JobError(f"a model may have {ADAPTERS} adapters", "control_failed")
             if state.sleep_level:
                 raise JobError("wake the pool before adding an adapter", "control_failed")
             return replace(state, adapters=state.adapters | {call.name: m.Adapter(call.number, call.path, state.id)})

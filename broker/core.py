@@ -57,7 +57,7 @@ class Broker:
             if not isinstance(message, m.Call):
                 return self._expel(peer, error, now)
             return self._peers.send(peer, m.Reply(message.call, error=(error.code, error.message)))
-        return self._act(peer, message, now)
+        return self._act(peer, message, now, host)
 
     def change_access(self, access: Access, now: float) -> None:
         if access is self.access:
@@ -69,9 +69,9 @@ class Broker:
             elif peer in self._peers.sessions and peer not in self._workers:
                 self._peers.send(peer, m.WorkerKeys(access.worker_keys))
 
-    def _act(self, peer: bytes, message: m.Message, now: float) -> None:
+    def _act(self, peer: bytes, message: m.Message, now: float, host: str) -> None:
         if isinstance(message, m.WorkerHello | m.ClientHello):
-            self._hello(peer, message, now)
+            self._hello(peer, message, now, host)
         elif isinstance(message, m.Bye):
             self.drop(peer, now, vanished=False)
         elif peer in self._workers:
@@ -115,7 +115,7 @@ class Broker:
         self._peers.refuse(peer, error.message, error.code)
         self.drop(peer, now, vanished=False)
 
-    def _hello(self, peer: bytes, hello: m.WorkerHello | m.ClientHello, now: float) -> None:
+    def _hello(self, peer: bytes, hello: m.WorkerHello | m.ClientHello, now: float, host: str) -> None:
         if earlier := self._workers.pop(peer, None):
             self._scheduler(earlier).drop_worker(earlier, now, vanished=False)
             self._asking.worker_left(earlier)
@@ -133,7 +133,7 @@ class Broker:
             self._peers.refuse(peer, "a worker must name its model")
             self._peers.end(peer)
             return
-        worker = Worker(peer, hello.info, sent=hello.active, sent_bytes=hello.active_bytes)
+        worker = Worker(peer, hello.info, host, sent=hello.active, sent_bytes=hello.active_bytes)
         scheduler = self._scheduler(worker)
         if predecessor := scheduler.workers.get(hello.info.id):
             self.drop(predecessor.peer, now)
@@ -179,8 +179,8 @@ class Broker:
         replaced = self.controls.state_of(model).weights.path is not None
         weights, earlier = traits.get(likeness.WEIGHTS), self._store.weights(model)
         reason = likeness.difference(worker, self._scheduler(worker).workers.values(), weights_were_replaced=replaced)
-        if not (reason or replaced) and earlier not in (None, weights) and self.stored.is_half_done(model):
-            reason = likeness.OTHER_WEIGHTS
+        if not (reason or replaced) and earlier not in (None, weights):
+            reason = likeness.other_weights(self.stored.half_done(model))
         if reason:
             self._expel(worker.peer, PoolError(reason, "refused"), now)
         elif weights and weights != earlier and not replaced:
@@ -198,8 +198,8 @@ class Broker:
                 self.live.close(peer, message.job)
             case m.Abort():
                 self.live.abort(peer, message)
-            case m.ChangeState():
-                self.controls.change(peer, message)
+            case m.GetState() | m.ChangeState():
+                self.controls.answer(peer, message)
             case m.AskWorkers():
                 self._asking.ask(peer, message)
             case m.GetStatus():
@@ -220,7 +220,7 @@ class Broker:
                 for instruction in instructions:
                     if isinstance(instruction, Tell):
                         if isinstance(assign := instruction.message, m.Assign):
-                            assign.grants = self.access.grants_of(assign.tenant)
+                            self.access.prepare(assign, instruction.worker.host)
                         if self._workers.get(instruction.worker.peer) is instruction.worker:
                             self._peers.send(instruction.worker.peer, instruction.message)
                     elif scheduler.jobs.get(instruction.job.id) is instruction.job:

@@ -21,7 +21,7 @@ create table weights(model text primary key, digest text);
 create table jobs(
     number integer primary key, id text not null, name text, tenant text not null, model text not null,
     priority integer, origin text, created_at real, expires_at real, halted text, closed integer,
-    total integer, completed integer, failed integer, cut integer,
+    total integer, completed integer, failed integer, cut_off integer,
     prompt_tokens integer, cached_tokens integer, output_tokens integer,
     last_cursor integer, concurrency integer, kills integer
 );
@@ -100,6 +100,8 @@ def _explain(error: sqlite3.DatabaseError, path: Path) -> str:
     name = getattr(error, "sqlite_errorname", "")
     if name.startswith(("SQLITE_BUSY", "SQLITE_LOCKED")):
         return f"{path.parent} is in use by another broker"
+    if name.startswith("SQLITE_IOERR") and name.endswith("LOCK"):
+        return f"the file system of {path.parent} cannot lock files: use another state folder"
     if name.startswith(("SQLITE_FULL", "SQLITE_IOERR")):
         return (
             f"cannot write to {path} ({error}): the disk is probably full. "

@@ -10,7 +10,7 @@ from promptmill.protocol.rows import INDEX_MASK, Output, Request, Row
 
 from .fleet import Fleet
 from .state import Job
-from .store import Place, Record, Store
+from .store import Place, Store, StoredJob
 
 # Dispatch waits for the first part of a list or a file: unsorted rows sent early waste the cache.
 PAUSE_S = 0.5
@@ -18,7 +18,7 @@ GATHER_S = 3.0
 
 
 class Feeder:
-    def __init__(self, record: Record, store: Store, fleet: Fleet) -> None:
+    def __init__(self, record: StoredJob, store: Store, fleet: Fleet) -> None:
         self._record, self._store, self._fleet = record, store, fleet
         self.job = Job(record.id, record.model, record.priority, record.tenant, concurrency=record.concurrency)
         self._cursor = Place(store.first_segment(record) - 1, b"", -1)

@@ -24,7 +24,8 @@ class KeyWatch:
         if stamp == self._stamp:
             return self.access
         try:
-            key = keys.read_broker(self._path)
+            # A copy that has come with the wrong mode must still revoke.
+            key = keys.read_broker(self._path, must_be_private=False)
         except PromptmillError as error:
             log.warning("Keeping the keys as they were: %s", error.message)
             return self.access

@@ -5,10 +5,16 @@ from collections.abc import Iterable
 from .state import Worker
 
 WEIGHTS = "weights"
-OTHER_WEIGHTS = (
-    "this model's unfinished jobs were begun with other weights than this worker has. Give it those weights "
-    "or another --served-model-name; or else cancel the jobs, which for `run` is --restart"
-)
+
+
+def other_weights(jobs: list[str]) -> str | None:
+    if not jobs:
+        return None
+    return (
+        f"these jobs were begun with other weights than this worker has: {', '.join(jobs[:5])}. Give it those weights "
+        "or another --served-model-name. Or else give up the jobs: with --restart for `run`, and otherwise with "
+        "`promptmill cancel`, for which `promptmill broker` on the same --state is enough"
+    )
 
 
 def difference(newcomer: Worker, others: Iterable[Worker], *, weights_were_replaced: bool) -> str | None:

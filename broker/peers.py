@@ -2,7 +2,7 @@
 
 from promptmill.protocol import limits
 from promptmill.protocol.codec import ProtocolError, decode, encode
-from promptmill.protocol.link import Session
+from promptmill.protocol.link import LinkSession
 from promptmill.protocol.messages import ClientHello, Message, Refused, Reply, Reset, WorkerHello
 
 _REMEMBER_ENDED_S = 120.0
@@ -10,9 +10,9 @@ _REMEMBER_ENDED_S = 120.0
 
 class Peers:
     def __init__(self) -> None:
-        self.sessions: dict[bytes, Session] = {}
+        self.sessions: dict[bytes, LinkSession] = {}
         self.outbox: list[tuple[bytes, bytes]] = []
-        self._ended: dict[bytes, Session] = {}  # so that a late hello cannot open the same session again
+        self._ended: dict[bytes, LinkSession] = {}  # so that a late hello cannot open the same session again
 
     def receive(self, peer: bytes, frame: bytes, now: float) -> Message | None:
         """The message, if it is the next one of its session or opens a new one."""
@@ -27,7 +27,7 @@ class Peers:
         if envelope.number == 0 and isinstance(envelope.message, ClientHello | WorkerHello):
             ended = self._ended.get(peer)
             if ended is None or ended.id < envelope.session:
-                session = self.sessions[peer] = Session(envelope.session, heard_at=now)
+                session = self.sessions[peer] = LinkSession(envelope.session, heard_at=now)
         if session and session.accept(envelope, now):
             return envelope.message
         self.outbox.append((peer, encode(Reset(), envelope.session)))

@@ -7,7 +7,7 @@ from promptmill.protocol.bodies import error_body
 from promptmill.protocol.messages import ReadRows
 
 from .status import state_of
-from .store import Record, Store, Stored
+from .store import Store, Stored, StoredJob
 from .suspects import KILLS_A_JOB
 
 _CANCELLED = error_body("cancelled", "the job was cancelled before this row finished")
@@ -18,7 +18,7 @@ class Page(NamedTuple):
     next: int | None  # where to go on; None at the end
 
 
-def read(store: Store, record: Record, call: ReadRows) -> Page | None:
+def read(store: Store, record: StoredJob, call: ReadRows) -> Page | None:
     """None if the reader has to wait."""
     page = _by_cursor(store, record, call) if call.order == "finished" else _by_index(store, record, call)
     if page:
@@ -32,12 +32,12 @@ def read(store: Store, record: Record, call: ReadRows) -> Page | None:
     return None if state == "running" and call.wait else Page([], None)
 
 
-def _by_cursor(store: Store, record: Record, call: ReadRows) -> Page | None:
+def _by_cursor(store: Store, record: StoredJob, call: ReadRows) -> Page | None:
     rows = store.by_cursor(record, call.start, call.limit)
     return Page(rows, (rows[-1].cursor or 0) + 1) if rows else None
 
 
-def _by_index(store: Store, record: Record, call: ReadRows) -> Page | None:
+def _by_index(store: Store, record: StoredJob, call: ReadRows) -> Page | None:
     if call.start >= record.total:
         return None
     if not call.wait:

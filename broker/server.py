@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import os
 import threading
 import time
 from collections.abc import Callable
@@ -10,6 +9,7 @@ from pathlib import Path
 
 import zmq
 
+from promptmill.durable import replace_file
 from promptmill.errors import StateError, UsageError
 from promptmill.protocol import addresses, handshake, keys, sockets
 
@@ -114,9 +114,7 @@ def turn(broker: Broker, socket: sockets.Socket, now: float) -> None:
 
 
 def _write_address(path: Path, address: str) -> None:
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        draft.write_text(address + "\n")
-        draft.replace(path)
+        replace_file(path, f"{address}\n".encode())
     except OSError as error:
         raise StateError(f"cannot write the address file {path}: {error.strerror}") from None

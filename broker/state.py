@@ -14,6 +14,7 @@ from .backlog import Backlog, Entry
 class Worker:
     peer: bytes
     info: WorkerInfo
+    host: str = ""  # where it called from, in a pool with keys
     state: WorkerState = "loading"
     error: str | None = None  # why it could not take on the pool's state
     traits: dict[str, str] = field(default_factory=dict)  # empty until it has loaded

@@ -7,13 +7,14 @@ from promptmill.protocol.messages import PoolState
 from .fleet import Fleet
 from .scheduler import Scheduler
 from .state import Job, Worker
-from .store import Record
+from .store import StoredJob
 
 _BUSY_BROKER = 0.9
-_COUNTS = ("total", "completed", "failed", "cut", "prompt_tokens", "cached_tokens", "output_tokens")
+_WORKER_KEYS = ("id", "host", "pid", "model", "gpus", "rank", "side", "capacity")
+_COUNTS = ("total", "completed", "failed", "cut_off", "prompt_tokens", "cached_tokens", "output_tokens")
 
 
-def state_of(record: Record) -> str:
+def state_of(record: StoredJob) -> str:
     return record.halted or ("finished" if record.closed and not record.unfinished else "running")
 
 
@@ -41,7 +42,7 @@ def describe_model(name: str, state: PoolState) -> dict[str, Any]:
 
 def describe_worker(worker: Worker) -> dict[str, Any]:
     return {
-        **vars(worker.info),
+        **{key: getattr(worker.info, key) for key in _WORKER_KEYS},
         "state": worker.state,
         "error": worker.error,
         "requests": worker.active,
@@ -50,7 +51,7 @@ def describe_worker(worker: Worker) -> dict[str, Any]:
     }
 
 
-def describe_stored(record: Record, job: Job | None, fleet: Fleet, limited_by: str | None) -> dict[str, Any]:
+def describe_stored(record: StoredJob, job: Job | None, fleet: Fleet, limited_by: str | None) -> dict[str, Any]:
     """`job` is the scheduler's window, while it has one. After that, `limited_by` is for the whole run."""
     return {
         "id": record.id,
@@ -73,10 +74,11 @@ def describe_stored(record: Record, job: Job | None, fleet: Fleet, limited_by: s
 
 
 def describe_live(job: Job, fleet: Fleet) -> dict[str, Any]:
-    """Only its client knows how many of its rows failed."""
+    """It has a stored job's keys, with None for what only its client knows, such as how many rows failed."""
     return {
         "id": job.id,
-        "name": None,
+        **dict.fromkeys(("name", "origin", "created_at", "expires_at", *_COUNTS)),
+        "closed": not job.expects_more,
         "tenant": job.tenant,
         "kind": "live",
         "model": job.model or None,
@@ -84,7 +86,6 @@ def describe_live(job: Job, fleet: Fleet) -> dict[str, Any]:
         "priority": job.priority,
         "total": job.finished + len(job.entries) + job.upstream,
         "completed": job.finished,
-        "failed": None,
         "output_tokens": job.output_tokens,
         "concurrency": job.concurrency or None,
         **_AT_REST,

@@ -19,7 +19,7 @@ _SWEEP_ROWS = 2000
 
 
 @dataclass(eq=False)
-class Record:
+class StoredJob:
     """A row of the `jobs` table."""
 
     number: int
@@ -36,7 +36,7 @@ class Record:
     total: int = 0
     completed: int = 0
     failed: int = 0
-    cut: int = 0
+    cut_off: int = 0
     prompt_tokens: int = 0
     cached_tokens: int = 0
     output_tokens: int = 0
@@ -53,8 +53,8 @@ class Record:
         return self.number << INDEX_BITS
 
 
-_COLUMNS = [field.name for field in fields(Record)]
-_SAVE_RECORD = f"replace into jobs values({','.join('?' * len(_COLUMNS))})"
+_COLUMNS = [field.name for field in fields(StoredJob)]
+_SAVE_RECORD = f"replace into jobs({','.join(_COLUMNS)}) values({','.join('?' * len(_COLUMNS))})"
 _as_row = attrgetter(*_COLUMNS)
 
 
@@ -79,7 +79,7 @@ class Store:
     def __init__(self, connection: sqlite3.Connection) -> None:
         self._db = connection
         self.documents = Documents(connection)
-        self._changed: dict[Record, None] = {}
+        self._changed: dict[StoredJob, None] = {}
 
     def commit(self) -> None:
         if self._changed:
@@ -89,11 +89,11 @@ class Store:
             self._changed.clear()
         self._db.commit()
 
-    def save(self, record: Record) -> None:
+    def save(self, record: StoredJob) -> None:
         self._changed[record] = None
 
-    def records(self) -> list[Record]:
-        return [Record(*row) for row in self._db.execute("select * from jobs order by number")]
+    def records(self) -> list[StoredJob]:
+        return [StoredJob(*row) for row in self._db.execute(f"select {','.join(_COLUMNS)} from jobs order by number")]
 
     def models(self) -> list[str]:
         return [name for (name,) in self._db.execute("select name from models order by rowid")]
@@ -116,17 +116,17 @@ class Store:
 
     # Requests
 
-    def find_batch(self, record: Record, key: str) -> Any:
+    def find_batch(self, record: StoredJob, key: str) -> Any:
         query = "select first, count, digest from batches where job = ? and key = ?"
         return self._db.execute(query, (record.number, key)).fetchone()
 
-    def add_batch(self, record: Record, key: str, digest: bytes, rows: list[Row], segments: list[int]) -> None:
+    def add_batch(self, record: StoredJob, key: str, digest: bytes, rows: list[Row], segments: list[int]) -> None:
         first = record.total
         self._db.execute("insert into batches values(?,?,?,?,?)", (record.number, key, first, len(rows), digest))
         record.total += len(rows)
         self._put(record, [(first + n, segments[n], row) for n, row in enumerate(rows)])
 
-    def _put(self, record: Record, rows: list[tuple[int, int, Row]]) -> None:
+    def _put(self, record: StoredJob, rows: list[tuple[int, int, Row]]) -> None:
         """Each row comes with its ticket and its segment."""
         base = record.base
         self._db.executemany(
@@ -139,11 +139,11 @@ class Store:
         )
         self._add_outputs(record, [Output(t, FAILED, 0, 0, 0, r.body) for t, _, r in rows if r.failed])
 
-    def first_segment(self, record: Record) -> int:
+    def first_segment(self, record: StoredJob) -> int:
         (segment,) = self._db.execute("select min(segment) from queue where job = ?", (record.number,)).fetchone()
         return int(segment or 0)
 
-    def queued_after(self, record: Record, place: Place, count: int) -> list[tuple[int, Request]]:
+    def queued_after(self, record: StoredJob, place: Place, count: int) -> list[tuple[int, Request]]:
         """The next unfinished requests in prefix order, each with its segment."""
         return self._requests(
             """select r.segment, ticket, r.key, max_tokens, body
@@ -152,7 +152,7 @@ class Store:
             (record.base, record.number, *place, count),
         )
 
-    def unfinished(self, record: Record, ticket: int) -> list[tuple[int, Request]]:
+    def unfinished(self, record: StoredJob, ticket: int) -> list[tuple[int, Request]]:
         """The request with this ticket, unless it has an output."""
         return self._requests(
             """select segment, ticket, key, max_tokens, body from requests
@@ -175,24 +175,24 @@ class Store:
         cursor.close()
         return rows
 
-    def strikes(self, record: Record) -> dict[int, int]:
+    def strikes(self, record: StoredJob) -> dict[int, int]:
         return dict(self._db.execute("select ticket, strikes from strikes where job = ?", (record.number,)))
 
-    def set_strikes(self, record: Record, strikes: dict[int, int]) -> None:
+    def set_strikes(self, record: StoredJob, strikes: dict[int, int]) -> None:
         self._db.executemany("replace into strikes values(?,?,?)", [(record.number, *s) for s in strikes.items()])
 
-    def clear_strikes(self, record: Record, tickets: Iterable[int]) -> None:
+    def clear_strikes(self, record: StoredJob, tickets: Iterable[int]) -> None:
         self._db.executemany("delete from strikes where job = ? and ticket = ?", [(record.number, t) for t in tickets])
 
     # Outputs
 
-    def finish(self, record: Record, outputs: list[Output], places: list[tuple[int, bytes, int]]) -> None:
+    def finish(self, record: StoredJob, outputs: list[Output], places: list[tuple[int, bytes, int]]) -> None:
         self._db.executemany(
             f"delete from queue where job = {record.number:d} and segment = ? and key = ? and row = ?", places
         )
         self._add_outputs(record, outputs)
 
-    def _add_outputs(self, record: Record, outputs: list[Output]) -> None:
+    def _add_outputs(self, record: StoredJob, outputs: list[Output]) -> None:
         self.save(record)
         if not outputs:
             return
@@ -205,16 +205,16 @@ class Store:
         record.last_cursor += len(outputs)
         record.failed += outcomes.count(FAILED)
         record.completed += len(outputs) - outcomes.count(FAILED)
-        record.cut += outcomes.count(CUT)
+        record.cut_off += outcomes.count(CUT)
         record.prompt_tokens += sum(prompt_tokens)
         record.cached_tokens += sum(cached_tokens)
         record.output_tokens += sum(output_tokens)
 
-    def has_output(self, record: Record, index: int) -> bool:
+    def has_output(self, record: StoredJob, index: int) -> bool:
         query = "select 1 from outputs where request = ?"
         return self._db.execute(query, (record.base + index,)).fetchone() is not None
 
-    def by_index(self, record: Record, start: int, count: int) -> list[Stored]:
+    def by_index(self, record: StoredJob, start: int, count: int) -> list[Stored]:
         """Rows from this index on, with or without an output. Trimmed ones are absent."""
         return self._stored(
             """select r.address - ?1, o.address - ?1, o.body, metadata
@@ -223,7 +223,7 @@ class Store:
             (record.base, start, INDEX_MASK, count),
         )
 
-    def by_cursor(self, record: Record, start: int, count: int) -> list[Stored]:
+    def by_cursor(self, record: StoredJob, start: int, count: int) -> list[Stored]:
         return self._stored(
             """select r.address - ?1, o.address - ?1, o.body, metadata
                from outputs o cross join requests r on r.address = o.request
@@ -234,12 +234,12 @@ class Store:
     def _stored(self, query: str, values: tuple[int, ...]) -> list[Stored]:
         return [Stored._make(row) for row in self._batch(query, values, blobs=2)]
 
-    def failed_from(self, record: Record, start: int) -> list[int]:
+    def failed_from(self, record: StoredJob, start: int) -> list[int]:
         query = f"""select request - ?1 from outputs indexed by failures where outcome = {FAILED}
                     and request between ?1 + ?2 and ?1 + ?3 order by request limit ?4"""
         return [row for (row,) in self._db.execute(query, (record.base, start, INDEX_MASK, limits.BATCH_ROWS))]
 
-    def retry(self, record: Record, index: int, new: Row | None, segment: int) -> bool:
+    def retry(self, record: StoredJob, index: int, new: Row | None, segment: int) -> bool:
         """Queue a failed row again, under its next generation. False if it has not failed."""
         address = record.base + (index & INDEX_MASK)
         found = self._db.execute(
@@ -256,7 +256,7 @@ class Store:
         self._put(record, [(found[0] + (1 << INDEX_BITS), segment, new or Row(*found[1:5]))])
         return True
 
-    def trim(self, record: Record, cursor: int) -> bool:
+    def trim(self, record: StoredJob, cursor: int) -> bool:
         """Free some rows up to this cursor. Returns whether there may be more."""
         query = "select address, request from outputs where address between ? and ? limit ?"
         rows = self._db.execute(query, (record.base, record.base + cursor, _SWEEP_ROWS)).fetchall()
@@ -264,7 +264,7 @@ class Store:
         self._db.executemany("delete from requests where address = ?", [row[1:] for row in rows])
         return len(rows) == _SWEEP_ROWS
 
-    def sweep(self, record: Record) -> bool:
+    def sweep(self, record: StoredJob) -> bool:
         """Remove some of a deleted job. Returns whether there is more."""
         by_address = f"address between {record.base:d} and {record.base + INDEX_MASK:d}"
         by_job = f"job = {record.number:d}"
@@ -275,8 +275,11 @@ class Store:
             ("batches", "job, key", by_job),
             ("strikes", "job, ticket", by_job),
         ):
-            some = f"select {key} from {table} where {where} limit {_SWEEP_ROWS}"
-            if self._db.execute(f"delete from {table} where ({key}) in ({some})").rowcount == _SWEEP_ROWS:
+            # Not `where ... in (select ...)`, for which older versions of SQLite scan the whole job each time.
+            rows = self._db.execute(f"select {key} from {table} where {where} limit {_SWEEP_ROWS}").fetchall()
+            marks = ",".join("?" for _ in key.split(","))
+            self._db.executemany(f"delete from {table} where ({key}) = ({marks})", rows)
+            if len(rows) == _SWEEP_ROWS:
                 return True
         self._changed.pop(record, None)
         self._db.execute("delete from jobs where number = ?", (record.number,))

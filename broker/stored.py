@@ -16,7 +16,7 @@ from .peers import Peers
 from .scheduler import Scheduler
 from .state import Job, Worker
 from .status import describe_stored, state_of
-from .store import Record, Store
+from .store import Store, StoredJob
 from .suspects import KILLS_A_JOB
 
 PARKED_A_JOB = 65_536
@@ -110,11 +110,14 @@ class StoredJobs:
         self._update(record)
         return self.describe(record)
 
-    def _find(self, tenant: str | None, name: str) -> Record:
+    def _find(self, tenant: str | None, name: str) -> StoredJob:
         """An admin finds its own jobs first, and then any tenant's, also as TENANT/NAME."""
         if record := self._by_name.get((tenant or ADMIN, name)):
             return record
-        found = [r for r in self.records.values() if name in (r.name, f"{r.tenant}/{r.name}")] if tenant is None else []
+        owner, _, its_name = name.partition("/")
+        if tenant is None and (record := self._by_name.get((owner, its_name))):
+            return record
+        found = [record for record in self.records.values() if record.name == name] if tenant is None else []
         if len(found) > 1:
             names = ", ".join(f"{record.tenant}/{record.name}" for record in found[:10])
             raise JobError(f"several tenants have a job named {name!r}, so give one of: {names}", "conflict")
@@ -122,23 +125,23 @@ class StoredJobs:
             raise JobError(f"there is no job named {name!r}", "not_found")
         return found[0]
 
-    def _create(self, call: m.OpenJob, now: float) -> Record:
+    def _create(self, call: m.OpenJob, now: float) -> StoredJob:
         if call.job in self.records or any(call.job in s.jobs for s in self._fleet.schedulers.values()):
             raise JobError("another job has this id", "conflict")
         model = self._fleet.choose_model(call.model, must_be_known=False)
         self._last_number += 1
         expires_at = now + call.ttl_s if call.ttl_s else None
         tenant = call.tenant or ADMIN
-        record = Record(
+        record = StoredJob(
             self._last_number, call.job, call.name, tenant, model, call.priority, call.origin, now, expires_at
         )
         self.records[record.id] = self._by_name[tenant, call.name] = record
         self._update(record)
         return record
 
-    def _add(self, record: Record, call: m.AddRows, now: float) -> tuple[int, int, bytes]:
+    def _add(self, record: StoredJob, call: m.AddRows, now: float) -> tuple[int, int, bytes]:
         if record.closed or record.halted == "cancelled":
-            raise JobError(f"job {record.name!r} is {record.halted or 'closed'}, and takes no more rows", "closed")
+            raise JobError(f"job {record.name!r} is {record.halted or 'closed'}, and takes no more rows", "job_closed")
         if record.total + len(call.rows) > limits.JOB_ROWS:
             raise JobError(f"a job holds at most {limits.JOB_ROWS:,} rows", "too_large")
         first, feeder = record.total, self.feeders.get(record.id)
@@ -150,7 +153,7 @@ class StoredJobs:
         self._update(record)
         return first, len(call.rows), call.digest
 
-    def _retry(self, record: Record, call: m.RetryRows) -> int:
+    def _retry(self, record: StoredJob, call: m.RetryRows) -> int:
         record.halted, record.kills = None, 0
         feeder = self.feeders.get(record.id)
         segment = feeder.next_segment if feeder else 0
@@ -160,14 +163,14 @@ class StoredJobs:
         self._update(record)
         return retried
 
-    def _delete(self, record: Record) -> None:
+    def _delete(self, record: StoredJob) -> None:
         del self.records[record.id], self._by_name[record.tenant, record.name]
         record.name, record.halted = None, "cancelled"
         self._deleted.append(record)
         self._update(record)
         self._limited_by.pop(record.id, None)
 
-    def describe(self, record: Record) -> dict[str, Any]:
+    def describe(self, record: StoredJob) -> dict[str, Any]:
         feeder = self.feeders.get(record.id)
         return describe_stored(record, feeder.job if feeder else None, self._fleet, self._limited_by.get(record.id))
 
@@ -205,8 +208,9 @@ class StoredJobs:
         self.records[job.id].concurrency = job.concurrency
         self._store.save(self.records[job.id])
 
-    def is_half_done(self, model: str) -> bool:
-        return any(self.records[job_id].completed for job_id, f in self.feeders.items() if f.job.model == model)
+    def half_done(self, model: str) -> list[str]:
+        records = [self.records[job_id] for job_id, feeder in self.feeders.items() if feeder.job.model == model]
+        return [f"{record.tenant}/{record.name}" for record in records if record.completed and record.unfinished]
 
     def name_model(self, model: str) -> None:
         for record in self.records.values():
@@ -224,12 +228,12 @@ class StoredJobs:
             self._deleted.pop()
         return bool(self._deleted)
 
-    def _update(self, record: Record) -> None:
+    def _update(self, record: StoredJob) -> None:
         self._store.save(record)
         self._changed[record.id] = None
         self._settle(record)
 
-    def _settle(self, record: Record) -> None:
+    def _settle(self, record: StoredJob) -> None:
         """Give a job to the scheduler or take it away, as its state now asks."""
         runs = state_of(record) == "running"
         if runs and record.id not in self.feeders:

@@ -13,6 +13,7 @@ from promptmill.protocol import messages as m
 from promptmill.protocol.bodies import Answer
 from promptmill.protocol.deltas import Reading
 from promptmill.protocol.keys import KeyLike
+from promptmill.protocol.origins import Origin
 from promptmill.protocol.params import PoolingParams
 from promptmill.protocol.rows import Row
 
@@ -139,6 +140,7 @@ class AsyncClient(Controls):
         pooling_params: PoolingParams | Any,
         request_id: str,
         *,
+        prompt_text: str | None = None,  # a pooling output has no prompt to put it in
         trace_headers: Mapping[str, str] | None = None,
         data_parallel_rank: int | None = None,
         **options: Unpack[StreamOptions],
@@ -255,7 +257,7 @@ class AsyncClient(Controls):
         self,
         rows: Iterator[Row],
         name: str | None,
-        origin: str,
+        origin: Origin,
         ttl: float | timedelta | None,
         model: str | None,
         priority: int,
@@ -272,7 +274,7 @@ class AsyncClient(Controls):
         return job
 
     async def _open(
-        self, name: str, origin: str, ttl: float | timedelta | None, model: str | None, priority: int
+        self, name: str, origin: Origin, ttl: float | timedelta | None, model: str | None, priority: int
     ) -> AsyncJob:
         check_text("name", name or "", limits.NAME_CHARS)
         check_options({"model": model, "priority": priority}, RequestOptions)

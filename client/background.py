@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 import functools
+import inspect
 import os
 import threading
+import time
 from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
 from concurrent.futures import CancelledError
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -53,7 +55,8 @@ class Background:
         except CancelledError:
             raise PoolError("the client is closed", "closed") from None
         finally:
-            future.cancel()  # after Ctrl-C
+            if future.cancel():  # after Ctrl-C
+                _wait_until_over(work)
 
     def call(self, function: Callable[[], T]) -> T:
         async def work() -> T:
@@ -92,3 +95,10 @@ class Background:
         # On leaving, the runner cancels what is still waiting.
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
             runner.get_loop().run_forever()
+
+
+def _wait_until_over(work: Coroutine[Any, Any, Any]) -> None:
+    """It may have to tidy up, and its caller may be about to close the client."""
+    deadline = time.monotonic() + _STOP_S
+    while inspect.getcoroutinestate(work) != inspect.CORO_CLOSED and time.monotonic() < deadline:
+        time.sleep(0.005)

@@ -8,7 +8,7 @@ from typing import Any
 
 import zmq
 
-from promptmill.errors import AccessError, JobError, PoolError, PromptmillError, UsageError, WaitTimeoutError
+from promptmill.errors import PoolError, PromptmillError, UsageError, WaitTimeoutError, from_code
 from promptmill.protocol import limits, sockets
 from promptmill.protocol import messages as m
 from promptmill.protocol.keys import Key
@@ -55,8 +55,7 @@ class Connection:
         if isinstance(reply.value, PromptmillError):
             raise reply.value
         if reply.error:
-            code, message = reply.error
-            raise (AccessError if code in ("unauthorized", "forbidden") else JobError)(message, code)
+            raise from_code(*reply.error)
         return reply.value
 
     def open(self, record: LiveRecord) -> None:

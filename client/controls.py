@@ -7,7 +7,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from promptmill.errors import JobError, PoolError, RequestError, UsageError
+from promptmill.errors import PoolError, RequestError, UsageError
 from promptmill.protocol import limits
 from promptmill.protocol import messages as m
 from promptmill.protocol.bodies import unpack
@@ -170,9 +170,11 @@ class Controls:
         name = (await self.model_info(model=model))["name"]
         await scaling.scale(self.status, self._ask, name, workers, drain_timeout)
 
-    async def scale_elastic_ep(self, new_data_parallel_size: int, drain_timeout: float = 300) -> None:
+    async def scale_elastic_ep(
+        self, new_data_parallel_size: int, drain_timeout: float = 300, *, model: str | None = None
+    ) -> None:
         """`scale`, under vLLM's name."""
-        await self.scale(new_data_parallel_size, drain_timeout)
+        await self.scale(new_data_parallel_size, drain_timeout, model=model)
 
     # Look-ups
 
@@ -199,9 +201,9 @@ class Controls:
         return str(await self._look_up("detokenize", model, {"token_ids": token_ids}))
 
     async def _state(self, model: str | None) -> Any:
-        return await self._control(m.ChangeState(model, "none"))
+        return await self._control(m.GetState(model))
 
-    async def _look_up(self, method: str, model: str | None, arguments: dict[str, Any] | None = None) -> Any:
+    async def _look_up(self, method: m.LookUp, model: str | None, arguments: dict[str, Any] | None = None) -> Any:
         """It waits for a first worker as long as it would for the broker."""
         deadline = time.monotonic() + self._connect_timeout
         while True:
@@ -214,7 +216,7 @@ class Controls:
 
     async def _ask(
         self,
-        method: str,
+        method: m.Method,
         model: str | None,
         arguments: dict[str, Any] | None = None,
         worker: str | int | None = None,
@@ -239,8 +241,6 @@ class Controls:
             while not (await asyncio.wait([reply], timeout=_NOTICE_S))[0]:
                 log.warning("Still waiting for the workers; `promptmill status` shows what each is doing")
             return reply.result()
-        except JobError as error:
-            raise PoolError(error.message, error.code) from None
         finally:
             reply.cancel()
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import json
 import time
 import uuid
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Iterator, Mapping
@@ -10,6 +11,8 @@ from typing import Any, Literal, Unpack
 from promptmill.errors import JobError, UsageError
 from promptmill.protocol import limits
 from promptmill.protocol import messages as m
+from promptmill.protocol.bodies import unpack
+from promptmill.protocol.origins import FROM_FILES, FileRow, Origin
 from promptmill.protocol.rows import Row, row_size
 
 from .connection import Connection
@@ -27,6 +30,7 @@ class AsyncJob:
     def __init__(self, connection: Connection, status: Mapping[str, Any], seed: int | None = None) -> None:
         self._connection, self._seed = connection, seed
         self._id: str = status["id"]
+        self._origin: Origin = status["origin"]
         self.name: str = status["name"]
 
     def __repr__(self) -> str:
@@ -86,7 +90,7 @@ class AsyncJob:
         rows, _ = await self._ask(read, _deadline(timeout))
         if not rows:
             raise JobError(f"job {self.name!r} has no row {index}", "not_found")
-        return read_row(rows[0])
+        return self._read(rows[0])
 
     async def results(
         self, order: Order = "input", timeout: float | None = None, *, after: int | None = None, partial: bool = False
@@ -97,7 +101,7 @@ class AsyncJob:
         """
         async for page in self._pages(order, timeout, after, partial):
             for row in page:
-                yield read_row(row)
+                yield self._read(row)
 
     async def _pages(
         self, order: Order, timeout: float | None, after: int | None, partial: bool
@@ -112,6 +116,19 @@ class AsyncJob:
         while start is not None:
             rows, start = await self._ask(m.ReadRows(self._id, order, start, 1024, wait=not partial), deadline)
             yield rows
+
+    def _read(self, row: list[Any]) -> RequestOutput:
+        """A row of a file has its columns for metadata."""
+        index, cursor, body, metadata = row
+        file_row = FileRow(*unpack(metadata)) if self._origin in FROM_FILES else None
+        if self._origin == "http" or (file_row and file_row.openai_batch):
+            raise JobError(
+                f"job {self.name!r} is an OpenAI batch: `promptmill results` writes its lines", "unsupported"
+            )
+        output: RequestOutput = read_output(index, body, cursor, metadata)
+        if file_row:
+            output.metadata = json.loads(file_row.input)
+        return output
 
     async def _ask(self, call: m.Call, deadline: float | None) -> Any:
         # Even with no time left, what is ready gets a moment to arrive.
@@ -138,7 +155,7 @@ class AsyncJob:
         first, count, stored = await self._connection.call(m.AddRows(self._id, key, digest, rows, bulk))
         return range(first, first + count), stored
 
-    async def _failed(self) -> AsyncIterator[list[int]]:
+    async def _failed(self) -> AsyncGenerator[list[int], None]:
         start = 0
         while failed := await self._connection.call(m.ListFailed(self._id, start)):
             yield failed
@@ -154,12 +171,6 @@ def digest_of(rows: list[Row]) -> bytes:
         digest.update(row.body)
         digest.update(row.metadata)
     return digest.digest()
-
-
-def read_row(row: list[Any]) -> RequestOutput:
-    index, cursor, body, metadata = row
-    output: RequestOutput = read_output(index, body, cursor, metadata)
-    return output
 
 
 def _deadline(timeout: float | None) -> float | None:

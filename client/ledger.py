@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from itertools import count
 
-from promptmill.errors import JobError, PromptmillError
+from promptmill.errors import PromptmillError, from_code
 from promptmill.protocol import messages as m
 from promptmill.protocol.codec import ProtocolError, decode
 from promptmill.protocol.link import Dialler
@@ -72,7 +72,7 @@ class Ledger:
             case m.Reply() if pending := self._calls.pop(message.call, None):
                 pending[1](message)
             case m.Stopped() if record := self.records.pop(message.job, None):
-                record.fail(JobError(message.reason, message.code))
+                record.fail(from_code(message.code, message.reason))
             case m.WorkerKeys():
                 self.worker_keys = frozenset(message.keys)
             case m.ClientPulse():

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from promptmill.errors import PoolError
+from promptmill.protocol.messages import Method
 
 _LOOK_S = 0.05
 _MISSING_S = 30.0  # a new worker says hello well within this, long before its model has loaded
@@ -16,7 +17,7 @@ Worker = dict[str, Any]
 
 async def scale(
     status: Callable[[], Awaitable[dict[str, Any]]],
-    ask: Callable[[str, str, dict[str, Any], str], Awaitable[Any]],
+    ask: Callable[[Method, str, dict[str, Any], str], Awaitable[Any]],
     model: str,
     wanted: int,
     drain_timeout_s: float,
@@ -50,7 +51,7 @@ def _growth(workers: list[Worker], wanted: int) -> dict[str, int]:
     capacities = {its[0]["id"]: its[0]["capacity"] or math.inf for its in by_supervisor.values()}
     if wanted > (most := sum(capacities.values())):
         raise PoolError(
-            f"this pool's GPUs hold {most} workers; for more, start `promptmill worker` elsewhere", "too_large"
+            f"this pool's GPUs hold {most} workers; for more, start `promptmill worker` elsewhere", "control_failed"
         )
     growth: dict[str, int] = {}
     for _ in range(wanted - len(workers)):

@@ -9,13 +9,12 @@ from typing import Any, Self, Unpack
 from promptmill.errors import PromptmillError, UsageError
 from promptmill.protocol.bodies import unpack
 from promptmill.protocol.keys import KeyLike
-from promptmill.protocol.messages import Call
 from promptmill.protocol.rows import Output
 
 from .async_client import AsyncClient, progress_for
 from .background import Background, blocking
 from .encoding import ParamsLike, Prompt, Prompts
-from .jobs import AsyncJob, Order, read_row
+from .jobs import AsyncJob, Order
 from .options import CallOptions, ChatOptions, RequestOptions, ScoreOptions, StreamOptions, check_options
 from .outputs import PoolingRequestOutput, RequestOutput
 from .session import Session
@@ -43,7 +42,6 @@ class Client:
         seed: int | None = None,
     ) -> None:
         self._async = AsyncClient(address, model, key, listen, connect_timeout, seed=seed)
-        self.address, self.model = self._async.address, model
         self._background = Background()
         self._run = self._background.run
         atexit.register(self.close)
@@ -51,6 +49,14 @@ class Client:
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.address!r}, model={self.model!r})"
+
+    @property
+    def address(self) -> str:
+        return self._async.address
+
+    @property
+    def model(self) -> str | None:
+        return self._async.model
 
     def __enter__(self) -> Self:
         return self
@@ -240,9 +246,6 @@ class Client:
     scale = blocking(AsyncClient.scale)
     scale_elastic_ep = blocking(AsyncClient.scale_elastic_ep)
 
-    def _call(self, call: Call) -> Any:
-        return self._run(self._connection.call(call))
-
     def _fail(self, error: PromptmillError) -> None:
         """For whoever started the pool, when it stops."""
         self._background.call_soon(lambda: self._connection.fail(error))
@@ -279,7 +282,7 @@ class Job:
         In "finished" order, `after` continues from an output's `cursor`.
         """
         for page in self._background.iterate(self._async._pages(order, timeout, after, partial)):
-            yield from map(read_row, page)
+            yield from map(self._async._read, page)
 
 
 def _in_order(outputs: Iterable[Any]) -> list[Any]:

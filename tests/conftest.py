@@ -43,3 +43,10 @@ def pool():
     """Two simulated workers, a millisecond a step."""
     with Pool("echo", engine="sim", workers=2, step_ms=1, max_model_len=20_000) as pool:
         yield pool
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Files run side by side. The tests with real engines stay in one line, since each takes gigabytes."""
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("vllm" if item.get_closest_marker("vllm") else item.path.stem))

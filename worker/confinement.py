@@ -8,7 +8,7 @@ from typing import Any
 from promptmill.errors import RequestError
 from promptmill.protocol.bodies import Body, unpack
 from promptmill.protocol.keys import Grant
-from promptmill.protocol.media import media_urls
+from promptmill.protocol.media import media_urls, parts_of
 
 from .engines.openai_shapes import read_request
 
@@ -21,7 +21,7 @@ _EXTENSIONS = (
 
 def confine(body: Body, tenant: str, grants: Collection[Grant], adapter_paths: Collection[str]) -> None:
     """Raises a RequestError, or else gives the request a cache that only its tenant shares."""
-    request = read_request(body) if body.http_body else {"messages": body.messages, **(body.chat or {})}
+    request = read_request(body) if body.http_body else {**(body.chat or {}), "messages": body.messages}
     if body.lora and body.lora[1] not in adapter_paths and "lora-paths" not in grants:
         raise _refusal("lora_request: the pool has no adapter with this path", "load others", "lora-paths", tenant)
     if "media-urls" not in grants and _names_media(request, body.multi_modal_data):
@@ -57,17 +57,12 @@ def _extension(request: Mapping[str, Any], packed_params: bytes) -> str | None:
     return next((name for place in places if isinstance(place, dict) for name in names if place.get(name)), None)
 
 
-def _salt_media_ids(value: Any, tenant: str) -> None:
-    """vLLM caches an image under its `uuid`, whoever sent it."""
-    if (
-        isinstance(value, dict)
-        and "uuid" in value
-        and any(str(k).startswith(("image", "audio", "video")) for k in value)
-    ):
-        value["uuid"] = value["uuid"] and _salted(tenant, value["uuid"])
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            _salt_media_ids(item, tenant)
+def _salt_media_ids(request: Mapping[str, Any], tenant: str) -> None:
+    """vLLM caches an image or a sound under its `uuid`, whoever sent it."""
+    contents = [holder.get(key) for holder in parts_of(request) for key in ("content", "output")]
+    for part in (part for content in contents if isinstance(content, list) for part in content):
+        if isinstance(part, dict) and part.get("uuid") is not None:
+            part["uuid"] = _salted(tenant, part["uuid"])
 
 
 def _salted(tenant: str, salt: object) -> str:

@@ -37,11 +37,13 @@ class DirectSockets:
     def _connect(self, route: Route) -> sockets.Socket | None:
         if self._key and not route.public:
             return None  # nothing leaves in the clear
-        socket = sockets.dialler(self._context, zmq.PUSH, route.address, self._key, route.public)
+        socket = None
         try:
+            socket = sockets.dialler(self._context, zmq.PUSH, route.address, self._key, route.public)
             sockets.connect(socket, route.address)
         except PoolError:
-            socket.close()
+            if socket:
+                socket.close()
             return None
         return socket
 

@@ -1,11 +1,11 @@
 """What a user asks of one machine's workers, and how that divides its GPUs."""
 
-import argparse
 import importlib.util
 import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -14,6 +14,7 @@ from promptmill.errors import PoolError, UsageError
 from .engines import EngineSpec
 from .machine import visible_gpus, vllm_is_for_cpu
 
+_SHORT_OPTIONS = {"-q": "--quantization"}
 MOST_WORKERS = 1024
 
 
@@ -39,6 +40,8 @@ class Settings:
         names = {each.name for each in fields(cls)} - {"model", "arguments", "options"}
         ours |= {name: value for name, value in options.items() if name in names}
         if "tp" in options:
+            if ours.get("tensor_parallel_size", 1) not in (1, options["tp"]):
+                raise UsageError("give only one of tp and tensor_parallel_size")
             ours["tensor_parallel_size"] = options["tp"]
         if isinstance(gpus := ours.get("gpus"), int):
             raise UsageError("gpus: give a list of GPUs, such as [0, 1], and not their number")
@@ -105,11 +108,14 @@ class Settings:
         return self.tensor_parallel_size * self.pipeline_parallel_size * self.data_parallel_size
 
     def argument(self, name: str) -> str | None:
-        """An engine option's value, from the command line."""
-        parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-        parser.add_argument(*{f"--{name}", f"--{name.replace('-', '_')}"}, nargs="?", dest="value")
-        value: str | None = parser.parse_known_args(self.arguments)[0].value
-        return value
+        """An engine option's value on the command line, in any of vLLM's spellings: `-q awq`, `--name.key=1`."""
+        words, values = [*self.arguments, ""], {}
+        for word, following in pairwise(words):
+            flag, equals, value = word.partition("=")
+            option, dot, key = _SHORT_OPTIONS.get(flag, flag).partition(".")
+            if option.replace("_", "-") == f"--{name}":
+                values[key] = f"{key}{dot and '='}{value if equals else following}"
+        return " ".join(values[key] for key in sorted(values)) or None
 
     def engine_spec(self) -> EngineSpec:
         options = dict(self.options)

@@ -109,7 +109,7 @@ def broker_rate(requests: int) -> float:
 def _run_job(bench: _Bench, requests: int) -> None:
     job, answer = uuid.uuid4().hex, os.urandom(BODY_BYTES)
     client = _Peer(bench, m.ClientHello([]))
-    client.call(m.OpenJob(job, "job", "sim", 0, None, "benchmark"))
+    client.call(m.OpenJob(job, "job", "sim", 0, None, "submit"))
     for first in range(0, requests, BATCH):
         bodies = [os.urandom(BODY_BYTES) for _ in range(BATCH)]
         client.call(m.AddRows(job, str(first), b"", [Row(prefix_key(body), 16, body) for body in bodies]))

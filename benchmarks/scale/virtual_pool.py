@@ -11,7 +11,7 @@ from typing import Any
 
 from promptmill.broker.core import Broker
 from promptmill.broker.database import open_database
-from promptmill.broker.store import Record, Store
+from promptmill.broker.store import StoredJob, Store
 from promptmill.client.encoding import Packed, encode_row, pack_params
 from promptmill.client.ledger import Ledger
 from promptmill.client.record import LiveRecord
@@ -46,10 +46,10 @@ class VirtualPool:
         self.clock.every(IDLE_TURN_S, self._turn)
         self.clock.run_for(2 * limits.HEARTBEAT_S)
 
-    def submit(self, prompts: Iterable[Prompt], rows_a_second: float | None = None) -> Record:
+    def submit(self, prompts: Iterable[Prompt], rows_a_second: float | None = None) -> StoredJob:
         """Store a job in batches, as a file run does. The workers go on meanwhile."""
         job = uuid.uuid4().hex
-        self._call(m.OpenJob(job, job, MODEL, 0, None, "benchmark"))
+        self._call(m.OpenJob(job, job, MODEL, 0, None, "submit"))
         for number, batch in enumerate(limits.batches(map(to_row, prompts), row_size)):
             if rows_a_second:
                 self.clock.run_for(len(batch) / rows_a_second)
@@ -57,7 +57,7 @@ class VirtualPool:
         self._call(m.CloseJob(job))
         return self._broker.stored.records[job]
 
-    def finish(self, record: Record) -> Tally:
+    def finish(self, record: StoredJob) -> Tally:
         """Its time runs from the first step of any engine until the last output is stored."""
         self.clock.run_until(lambda: not record.unfinished)
         if record.failed:

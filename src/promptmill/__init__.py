@@ -1,6 +1,6 @@
 """Batch inference on vLLM: any number of prompts on any number of GPUs, and no finished row lost.
 
-The names here are the whole public interface. Modules below this one may change in any release.
+These names and `next_token.setup_model` are the public interface. All else may change in any release.
 """
 
 import importlib

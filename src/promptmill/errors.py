@@ -56,3 +56,15 @@ class WaitTimeoutError(PromptmillError, TimeoutError):
     """A call's `timeout` passed."""
 
     code = "timeout"
+
+
+_KINDS: dict[str, type[PromptmillError]] = {
+    **{kind.code: kind for kind in (UsageError, StateError, AccessError)},
+    "forbidden": AccessError,
+    **dict.fromkeys(("pool_error", "no_worker", "control_failed", "protocol_error", "refused"), PoolError),
+}
+
+
+def from_code(code: str, message: str, otherwise: type[PromptmillError] = JobError) -> PromptmillError:
+    """An error that came from another process. Its class follows from its code, whichever way it came."""
+    return _KINDS.get(code, otherwise)(message, code)

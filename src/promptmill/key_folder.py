@@ -51,6 +51,8 @@ class KeyFolder:
             if name not in names:
                 raise UsageError(f"there is no key named {name} to revoke; there are: {', '.join(names)}")
             del broker.members[names.index(name)]
+            tenants = {member.tenant for member in broker.members}
+            broker.grants = {tenant: grants for tenant, grants in broker.grants.items() if tenant in tenants}
 
     def allow(self, tenant: str, grants: list[Grant]) -> None:
         with self._changing() as broker:
@@ -58,8 +60,15 @@ class KeyFolder:
                 raise UsageError(f"no client's key has the tenant {tenant}")
             broker.grants[tenant] = grants
 
+    def token(self, name: str) -> str:
+        key = keys.read(self.file(name), "client", "admin")
+        if key.as_member() not in keys.read_broker(self.file("broker")).members:
+            raise UsageError(f"the key {name} was revoked, and so was its token")
+        return key.token
+
     @contextlib.contextmanager
     def _changing(self) -> Iterator[BrokerKey]:
+        keys.read_broker(self.file("broker"))  # to say that it is missing, where the lock would blame the folder
         with self._locked():
             broker = keys.read_broker(self.file("broker"))
             yield broker

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from .client.sync_client import Client
-from .errors import PoolError
+from .errors import JobError, PoolError
 from .launch import Launch
 from .protocol import keys
 from .worker.settings import Settings
@@ -72,7 +72,7 @@ class Pool(Client):
 
 def _rouse(address: str, model: str, key: Path | None) -> None:
     """The pool that last used this folder may have been closed while it was paused or asleep."""
-    with Client(address, model, key) as client, contextlib.suppress(PoolError):
+    with Client(address, model, key) as client, contextlib.suppress(PoolError, JobError):
         if client.is_sleeping():
             client.wake_up()
         if client.is_paused():

@@ -19,7 +19,7 @@ from typing import Any
 
 import psutil
 
-from .errors import PoolError, PromptmillError, StateError, UsageError
+from .errors import PoolError, PromptmillError, from_code
 
 _GUARDIAN = """
 import os, signal, sys, time
@@ -29,7 +29,6 @@ while os.getppid() == parent:
     time.sleep(0.2)
 os.killpg(group, signal.SIGKILL)
 """
-_ERRORS: dict[str, type[PromptmillError]] = {kind.code: kind for kind in (UsageError, StateError)}
 
 
 class Child:
@@ -73,7 +72,7 @@ class Child:
         reports = [json.loads(line) for line in lines]
         for report in reports:
             if "failed" in report:
-                self.failure = _ERRORS.get(report["code"], PoolError)(report["failed"], report["code"])
+                self.failure = from_code(report["code"], report["failed"], PoolError)
         return reports
 
     def exit_status(self) -> int | None:

@@ -183,7 +183,7 @@ class Client(Peer):
 
     def open_job(self, name=None, priority=0, ttl_s=None):
         job = uuid.uuid4().hex
-        return self.call(m.OpenJob(job, name or job, None, priority, ttl_s, "test"))["id"]
+        return self.call(m.OpenJob(job, name or job, None, priority, ttl_s, "submit"))["id"]
 
     def add(self, job, texts, max_tokens=0):
         self.call(m.AddRows(job, uuid.uuid4().hex, b"", rows(texts, max_tokens)))

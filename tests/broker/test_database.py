@@ -7,6 +7,7 @@ from promptmill.broker.core import Broker
 from promptmill.broker.database import FILE, FORMAT, open_database
 from promptmill.broker.store import Store
 from promptmill.errors import StateError
+from tests.broker.rig import prompts
 
 
 def start_broker(folder):
@@ -79,3 +80,17 @@ def test_a_second_broker_is_refused_and_leaves_the_first_unharmed(folder):
         first.execute("insert into models values('another', null)")
         first.commit()
     assert start_broker(folder).fleet.models == ["model", "another"]
+
+
+def test_a_step_of_deleting_a_job_does_not_grow_with_the_job(rig, client):
+    def work_of_one_step(rows):
+        job = client.open_job()
+        for _ in range(rows // 4000):
+            client.add(job, prompts("p", 4000))
+        steps = []
+        rig.database.set_progress_handler(lambda: steps.append(1), 100)
+        Store(rig.database).sweep(rig.broker.stored.records[job])
+        rig.database.set_progress_handler(None, 0)
+        return len(steps)
+
+    assert work_of_one_step(32_000) < 1.5 * work_of_one_step(4000)

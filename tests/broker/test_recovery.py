@@ -91,7 +91,7 @@ def test_an_open_that_is_sent_again_does_not_revive_a_deleted_jobs_id(rig, clien
     """A worker may still hold outputs under that id, which would pass for the new rows' answers."""
     replies = []
     client.fall_silent()
-    client.ledger.call(m.OpenJob("a" * 32, "shared", None, 0, None, "test"), replies.append)
+    client.ledger.call(m.OpenJob("a" * 32, "shared", None, 0, None, "submit"), replies.append)
     other = rig.client()
     assert other.open_job("shared") == "a" * 32
     other.call(m.DeleteJob("a" * 32))

@@ -134,7 +134,7 @@ def test_a_worker_that_offers_endless_room_gets_a_bounded_window(rig, client, mo
 
 def test_a_job_whose_model_has_an_empty_name_runs_on_the_pools_only_model(rig, client):
     worker, job = rig.worker(), "a" * 32
-    client.call(m.OpenJob(job, "name", "", 0, None, "test"))
+    client.call(m.OpenJob(job, "name", "", 0, None, "submit"))
     client.add(job, ["row"])
     assert worker.running == ["row"]
 

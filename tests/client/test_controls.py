@@ -74,7 +74,7 @@ def test_the_state_outlives_the_broker_and_no_engine_starts_during_a_sleep(shell
         assert states(client) == ["asleep", "loading"]
         shell.run("control", "wake")
         wait_until(lambda: states(client) == ["ready", "ready"])
-        shell.run("control", "health")
+        shell.run("control", "check-health")
         assert {output.weight_version for output in client.generate(sentences(9))} == {"v2"}
 
 

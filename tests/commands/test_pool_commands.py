@@ -64,6 +64,13 @@ def test_an_unnamed_submit_that_is_interrupted_leaves_no_job(shell, served):
         assert client.jobs() == []
 
 
+def test_a_job_from_a_file_has_its_columns_as_metadata_in_python(shell, served):
+    write_rows(shell.folder / "in.jsonl", [{"prompt": "a", "id": "007"}])
+    name = shell.run("submit", "in.jsonl").stdout.strip()
+    with Client(shell.env["PROMPTMILL_BROKER"]) as client:
+        assert client.job(name).result(0).metadata == {"prompt": "a", "id": "007"}
+
+
 def test_the_results_of_several_files_name_their_source(shell, served):
     for name in "ab":
         write_rows(shell.folder / f"{name}.jsonl", [name])

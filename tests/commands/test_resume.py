@@ -190,6 +190,8 @@ def test_an_engine_option_that_changes_the_answers_is_part_of_the_run():
         return Plan(source, ReadOptions(), PromptOptions(), Recipe(), "m", Settings("m", arguments=list(words))).asked()
 
     assert asked("--chat_template", "t.jinja") == asked("--chat-template=t.jinja") != asked()
+    assert asked("-q", "awq") == asked("--quantization=awq") != asked()
+    assert asked("--hf-overrides.rope_theta", "5") != asked("--hf-overrides.rope_theta", "6")
     assert asked("--enforce-eager", "--gpu-memory-utilization", "0.5") == asked()
 
 

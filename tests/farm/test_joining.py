@@ -34,10 +34,14 @@ def test_a_job_is_finished_with_the_weights_that_began_it_even_after_every_proce
         job.add("a")
         assert texts([job.result(0)]) == ["a"]
         assert first.stop(signal.SIGTERM) == 0
+        job.add("b")
         broker.stop(signal.SIGKILL)
         shell.start_listening("broker", bind=address)
-        assert "begun with other weights" in shell.run(*worker_of(address, "tuned"), status=1).stderr
-        job.close()
+        assert (
+            "other weights than this worker has: admin/stream"
+            in shell.run(*worker_of(address, "tuned"), status=1).stderr
+        )
+        job.cancel()
         shell.start(*worker_of(address, "tuned"))
         assert texts(client.generate("b")) == ["b"]
 

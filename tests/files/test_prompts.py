@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from promptmill.errors import UsageError
 from promptmill.files import PromptOptions, ReadOptions
 from promptmill.files.template import Template
+from promptmill.run.requests import Recipe
 
 CHAT = [{"role": "user", "content": "hi"}]
 PNG = b"\x89PNG\r\n\x1a\npixels"
@@ -98,11 +99,17 @@ def test_the_nulls_that_parquet_adds_to_messages_are_dropped(results):
 
 def test_a_rows_parameters_win_over_the_command_line_and_lose_to_overrides(open_input):
     row = {"prompt": "a", "max_tokens": "5", "sampling_params": {"seed": 2, "top_p": 0.5}}
-    rows = open_input("a.jsonl", lines(row, "b"), params={"max_tokens": 9, "seed": 1}, overrides={"top_p": 1})
-    assert [row.params for row in rows] == [
+    rows = open_input("a.jsonl", lines(row, "b"))
+    recipe = Recipe(params={"max_tokens": 9, "seed": 1}, overrides={"top_p": 1})
+    assert [recipe.params_of(row) for row in rows] == [
         {"max_tokens": 5, "seed": 2, "top_p": 1},
         {"max_tokens": 9, "seed": 1, "top_p": 1},
     ]
+
+
+def test_a_pooling_task_takes_parameters_from_columns_too(open_input):
+    [row] = open_input("a.jsonl", lines({"prompt": "a", "dimensions": 8}), task="embed", param_columns=["dimensions"])
+    assert Recipe("embed").params_of(row) == {"dimensions": 8}
 
 
 def test_a_column_named_like_a_parameter_is_data_until_it_is_asked_for(open_input):

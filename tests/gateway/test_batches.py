@@ -6,6 +6,7 @@ import pytest
 from openai.types import CreateEmbeddingResponse
 from openai.types.chat import ChatCompletion
 
+from promptmill import Client, JobError
 from tests.gateway.rig import CHAT, line, said
 from tests.support import read_rows, wait_until
 
@@ -171,3 +172,16 @@ def test_wrong_calls_raise_the_right_class(api):
         assert api.http.post("/v1/batches", content=json.dumps(good | {key: "\ud800"}), headers=JSON).status_code == 400
     half = json.dumps(good | {"metadata": {"k": "\ud800"}})
     assert api.http.post("/v1/batches", content=half, headers=JSON).status_code == 400
+
+
+def test_the_results_command_writes_a_batchs_own_lines_and_python_points_to_it(api):
+    batch = api.ended(api.submit([line("good"), line("bad", max_tokens=0)]))
+    lines = read_rows(api.shell.run("results", batch.id, "--broker", api.broker, status=3).stdout)
+    assert [(each["custom_id"], each["response"]["status_code"]) for each in lines] == [("good", 200), ("bad", 400)]
+    with Client(api.broker) as client, pytest.raises(JobError, match="promptmill results"):
+        client.job(batch.id).result(0)
+
+
+def test_openais_client_is_told_not_to_repeat_a_conflict(api):
+    refusal = api.http.post(f"/v1/batches/{api.ended(api.submit([line('a')])).id}/cancel")
+    assert (refusal.status_code, refusal.headers["X-Should-Retry"]) == (409, "false")

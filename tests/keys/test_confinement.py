@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from promptmill import Client, LoRARequest, RequestError
-from promptmill.protocol.bodies import Body, pack
+from promptmill.protocol.bodies import Body, pack, read_body
 from promptmill.protocol.media import pack_image
 from promptmill.worker.confinement import confine
 from tests.support import sentences, wait_until
@@ -33,6 +33,7 @@ NEED_A_GRANT = [
     ("media-urls", chat({"type": "image_url", "image_url": {"url": URL.encode()}})),
     ("media-urls", chat({"video_url": "file:///etc/hostname"})),
     ("media-urls", chat({"image_pil": URL})),
+    ("media-urls", chat({"image_url": URL}, messages=[])),
     ("media-urls", {"prompt": "a", "multi_modal_data": {"image": "/etc/hostname"}}),
     ("media-urls", {"prompt": "a", "multi_modal_data": {"image": [IMAGE, [URL]]}}),
     ("media-urls", http(messages=chat({"audio_url": {"url": f" {URL}"}})["messages"])),
@@ -44,6 +45,7 @@ NEED_A_GRANT = [
     ("extensions", http(kv_transfer_params={"remote_host": "x"})),
 ]
 HARMLESS = [
+    chat("a", documents=[{"source_url": URL}], tools=[{"properties": {"uuid": {"type": "string"}, "image": {}}}]),
     {"prompt": f"extra_args {URL}", "lora": ("any name", "/the/pools")},
     {"prompt": "a", "params": pack({"stop": ["extra_args"], "extra_args": None})},
     {"prompt": "a", "multi_modal_data": {"image": [IMAGE], "video": [IMAGE, {"backend": "opencv"}]}},
@@ -67,9 +69,17 @@ def test_a_request_that_carries_all_it_needs_is_left_as_it_is(fields):
     assert body.model_copy(update={"cache_salt": None}) == body_of(fields)
 
 
-def test_no_choice_of_salt_or_media_id_reaches_another_tenants_cache():
+def test_a_request_cannot_show_one_body_to_the_check_and_another_to_the_engine():
+    with pytest.raises(RequestError, match="task http"):
+        read_body(pack({"params": b""} | http() | chat({"image_url": URL}) | {"task": "generate"}))
+
+
+@pytest.mark.parametrize("kind", ["image_url", "input_audio"])
+def test_no_choice_of_salt_or_media_id_reaches_another_tenants_cache(kind):
     def salts(tenant, salt):
-        body = body_of(http(cache_salt=salt, messages=[{"content": [{"image_url": None, "uuid": salt or "cat"}]}]))
+        body = body_of(
+            http(cache_salt=salt, uuid="x", image=1, messages=[{"content": [{kind: None, "uuid": salt or ""}]}])
+        )
         confine(body, tenant, (), ())
         request = json.loads(body.http_body)
         return {request["cache_salt"], request["messages"][0]["content"][0]["uuid"]}

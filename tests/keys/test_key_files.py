@@ -35,6 +35,7 @@ def test_the_command_adds_allows_and_revokes(shell):
     assert ["ann", "client", "lab", "media-urls"] in map(str.split, listed.splitlines())
     assert "media-urls" not in shell.run("keys", "k", "--tenant", "lab", "--allow", "nothing").stdout
     assert "ann" not in shell.run("keys", "k", "--revoke", "ann").stdout
+    assert "was revoked" in shell.run("keys", "k", "--token", "ann", status=2).stderr
     assert "no key named ann" in shell.run("keys", "k", "--revoke", "ann", status=2).stderr
 
 
@@ -54,6 +55,18 @@ def test_a_bad_name_changes_nothing(folder, name, tenant, reason):
     with pytest.raises(UsageError, match=reason):
         folder.add(name, "client", tenant)
     assert before == {path: path.read_bytes() for path in folder.path.parent.rglob("*.key")}
+
+
+def test_what_a_tenant_was_allowed_goes_with_its_last_key(folder):
+    folder.allow("default", ["media-urls"])
+    folder.revoke("client")
+    assert keys.read_broker(folder.file("broker")).grants == {}
+
+
+def test_a_change_keeps_a_groups_right_to_read(folder):
+    folder.file("broker").chmod(0o640)
+    folder.revoke("client")
+    assert folder.file("broker").stat().st_mode & 0o777 == 0o640
 
 
 def test_a_folder_that_has_lost_its_brokers_key_is_not_overwritten(folder):
@@ -79,9 +92,10 @@ def test_a_file_that_is_no_private_key_is_refused_without_showing_its_content(fo
     path = folder.file("client")
     key = keys.read(path, "client")
     assert key.secret not in repr(key) and key.token not in repr(key)
-    path.chmod(0o644)
-    with pytest.raises(UsageError, match="chmod 600"):
-        Client(key=path)
+    for mode in (0o644, 0o660):
+        path.chmod(mode)
+        with pytest.raises(UsageError, match="chmod 600"):
+            Client(key=path)
     path.chmod(0o640)
     path.write_text(path.read_text().replace('"format": 1', '"format": 2'))
     for wrong, reason in [(path, "not a key file"), (folder.path, "directory"), (key.token, "No such"), (5, "path")]:
@@ -127,4 +141,5 @@ def test_a_broker_keeps_its_members_while_its_file_is_broken_or_another_pools(fo
         assert watch.refresh().members.keys() == members
     path.write_bytes(whole)
     folder.revoke("client")
+    path.chmod(0o644)  # as a careless copy leaves it
     assert len(watch.refresh().members) == len(members) - 1

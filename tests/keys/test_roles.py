@@ -1,7 +1,7 @@
 """Every kind of message, from every role."""
 
 import dataclasses
-from typing import get_args, get_type_hints
+from typing import get_args
 
 import pytest
 
@@ -11,7 +11,20 @@ from tests.protocol.samples import SAMPLES
 
 FROM_WORKERS = {"WorkerHello", "Loaded", "Report", "Heartbeat", "Died", "Applied", "Told", "Outputs", "Bye"}
 FROM_CLIENTS = {
-    *("ClientHello", "Ping", "Bye", "Open", "Feed", "Abort", "Close", "GetStatus", "OpenJob", "FindJob", "GetJob"),
+    *(
+        "ClientHello",
+        "Ping",
+        "Bye",
+        "Open",
+        "Feed",
+        "Abort",
+        "Close",
+        "GetStatus",
+        "GetState",
+        "OpenJob",
+        "FindJob",
+        "GetJob",
+    ),
     *("AddRows", "CloseJob", "ReadRows", "ListFailed", "RetryRows", "TrimJob", "CancelJob", "DeleteJob", "ExpireJob"),
     "AskWorkers",  # the sample asks to tokenize
 }
@@ -58,14 +71,21 @@ def test_a_key_that_is_not_listed_may_send_nothing(rig):
         assert (type(answer), answer.code) == (m.Refused, "unauthorized")
 
 
-@pytest.mark.parametrize("action", get_args(get_type_hints(m.ChangeState)["action"]))
-def test_a_client_may_read_the_pools_state_and_not_change_it(rig, action):
-    assert is_refused(rig, "ann", m.ChangeState(None, action)) == (action != "none")
-
-
-@pytest.mark.parametrize("method", ["collective_rpc", "retire", "grow", "reset_prefix_cache", "start_profile", "new"])
-def test_a_client_may_ask_workers_only_to_look_things_up(rig, method):
-    assert is_refused(rig, "ann", m.AskWorkers(None, method, b""))
+def test_a_client_may_ask_workers_only_to_look_things_up(rig):
+    refused = set()
+    for method in get_args(m.Method):
+        rig.restart_broker()
+        if is_refused(rig, "ann", m.AskWorkers(None, method, b"")):
+            refused.add(method)
+    controls = {
+        "collective_rpc",
+        "reset_prefix_cache",
+        "reset_mm_cache",
+        "start_profile",
+        "stop_profile",
+        "do_log_stats",
+    }
+    assert refused == controls | {"grow", "retire"}
 
 
 def test_a_client_cannot_act_for_another_tenant(rig):

@@ -166,6 +166,15 @@ def test_a_clients_socket_takes_outputs_only_from_a_worker_whose_key_is_listed(f
         assert session.get(0.3) == []
 
 
+def test_a_route_with_a_key_that_is_none_costs_only_the_direct_way(farm):
+    with client_of(farm, "ann") as ann:
+        ann.generate("a")
+        [worker] = ready_workers(ann)
+        ann._connection._ledger.public = "#" * 40
+        assert texts(ann.generate("a b", timeout=30)) == ["a b"]
+        assert [each["pid"] for each in ready_workers(ann)] == [worker["pid"]]
+
+
 def test_a_run_takes_workers_with_keys_and_another_run_can_use_a_pool_with_them(farm):
     shell, words = farm.shell, ["--prompt", "a b"]
     early = shell.start("worker", "--broker", "file:run-address", *SIM, "--key", farm.key("worker"))

@@ -22,8 +22,10 @@ def test_tenants_see_their_own_jobs_and_an_admin_sees_all(rig):
     assert admin.call(m.FindJob("shop/nightly"))["id"] == shops
     with pytest.raises(JobError, match="give one of: lab/nightly, shop/nightly"):
         admin.call(m.FindJob("nightly"))
+    bob.submit(["d"], name="lab/nightly")
+    assert admin.call(m.FindJob("lab/nightly"))["id"] == labs
     with pytest.raises(JobError, match="no job named"):
-        bob.call(m.FindJob("lab/nightly"))
+        al.call(m.FindJob("shop/nightly"))
 
 
 def test_knowing_a_jobs_id_gives_another_tenant_no_hold_on_it(rig):
@@ -73,6 +75,14 @@ def test_workers_are_sent_only_to_the_machine_that_a_client_called_from(rig, ask
     rig.broker.receive(worker.identity, encode(m.Report("ready", 1, 0, 0), link.id, link.sent), rig.now)
     [assign] = [message for _, frame in rig.broker.flush(rig.now) if isinstance(message := decode(frame)[2], m.Assign)]
     assert (assign.route and assign.route.address) == dialled
+
+
+def test_a_worker_elsewhere_is_not_sent_to_its_own_loopback(rig):
+    routes = []
+    for worker_host in ("127.0.0.1", "::1", "192.0.2.8"):
+        rig.access.prepare(assign := m.Assign(JOB, m.Route("tcp://127.0.0.1:7000", "token"), []), worker_host)
+        routes.append(assign.route is not None)
+    assert routes == [True, True, False]
 
 
 def test_documents_belong_to_the_tenant_that_an_admin_acts_for(rig):

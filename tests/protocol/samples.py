@@ -56,6 +56,7 @@ SAMPLES = [
     m.Applied("id", None),
     m.Ask(1, "tokenize", b"arguments"),
     m.Told(1, b"value", None),
+    m.GetState("model"),
     m.ChangeState("model", "wake", tags=["weights"]),
     m.AskWorkers("model", "tokenize", b"arguments", 0),
 ]

@@ -25,7 +25,7 @@ OPENINGS = {
     "stranger": [],
     "client": [
         m.ClientHello([]),
-        m.OpenJob(OWN_STORED, "own", None, 0, None, ""),
+        m.OpenJob(OWN_STORED, "own", None, 0, None, "submit"),
         m.Open(OWN_LIVE, None, 0, None),
     ],
     "worker": [m.WorkerHello(m.WorkerInfo("odd", "host", 1, "model"), {}, 0, 0), m.Report("ready", 2, 0, 0)],
@@ -38,7 +38,7 @@ def absurd(kind):
     if kind is not m.Outputs:
         job_ids += [THEIR_LIVE] if issubclass(kind, m.JobCall) else [THEIR_LIVE, THEIR_STORED]
     if kind is m.ChangeState:  # and a pause is meant to stop the others
-        return instances(kind).filter(lambda change: change.model not in (None, "", "model") or change.action == "none")
+        return instances(kind).filter(lambda change: change.model not in (None, "", "model"))
     return instances(kind, st.sampled_from(job_ids))
 
 

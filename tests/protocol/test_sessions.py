@@ -3,9 +3,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from promptmill.broker.peers import Peers
+from promptmill.errors import PoolError
 from promptmill.protocol import limits
 from promptmill.protocol import messages as m
-from promptmill.protocol.codec import ProtocolError, decode, encode
+from promptmill.protocol.codec import decode, encode
 from promptmill.protocol.link import Dialler
 from tests.protocol.strategies import seeded
 
@@ -96,5 +97,5 @@ def test_a_frame_that_cannot_be_sent_ends_the_session():
 
 
 def test_a_refusal_raises_with_its_reason():
-    with pytest.raises(ProtocolError, match="refused us: go away"):
+    with pytest.raises(PoolError, match="refused us: go away"):
         Ends().dialler.receive(encode(m.Refused("go away")), 0)

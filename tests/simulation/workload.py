@@ -111,7 +111,7 @@ class StoredJob:
         assert (yield m.GetJob(self._id)).error[0] == "not_found"
 
     def _open(self):
-        return ask(m.OpenJob(uuid.uuid4().hex, self._name, None, self._random.randrange(2), None, "simulation"))
+        return ask(m.OpenJob(uuid.uuid4().hex, self._name, None, self._random.randrange(2), None, "submit"))
 
     def _add(self, key, batch):
         rows = [to_row(self._world, prompt) for prompt in batch]

@@ -13,6 +13,14 @@ from promptmill.errors import PoolError
 from .common import F, with_client
 from .terminal import say
 
+_EXAMPLES = {
+    "scale": "4",
+    "reload-weights": "checkpoints/step-200 step-200",
+    "add-lora": "legal adapters/legal",
+    "remove-lora": "legal",
+    "collective-rpc": "get_model_inspection",
+}
+
 
 @click.group()
 def control() -> None:
@@ -26,8 +34,10 @@ def control() -> None:
 
 def _command(function: F) -> F:
     """A subcommand whose first argument is a client."""
+    name = function.__name__.replace("_", "-")
+    example = f"\b\nExample:\n  promptmill control {name} {_EXAMPLES.get(name, '--broker tcp://127.0.0.1:5557')}"
     model = click.option("--model", metavar="NAME", help="Needed only where the pool has several.")
-    control.command(function.__name__.replace("_", "-"))(model(with_client(function)))
+    control.command(name, epilog=example)(model(with_client(function)))
     return function
 
 
@@ -37,7 +47,7 @@ def _mode(default: str) -> Callable[[F], F]:
 
 
 @_command
-def health(client: Client) -> None:
+def check_health(client: Client) -> None:
     """Exit with status 0 if every engine answers."""
     client.check_health()
 
@@ -100,15 +110,15 @@ def add_lora(client: Client, name: str, path: str) -> None:
 def remove_lora(client: Client, name: str) -> None:
     """Unload an adapter."""
     if not client.remove_lora(name):
-        raise PoolError(f"the pool has no adapter {name!r}", "not_found")
+        raise PoolError(f"the pool has no adapter {name!r}", "control_failed")
 
 
 @_command
-@click.option("--running", is_flag=True, help="Also for the requests that are running, which compute theirs again.")
+@click.option("--reset-running-requests", "running", is_flag=True, help="They then compute theirs again.")
 def reset_prefix_cache(client: Client, running: bool) -> None:
     """Forget every cached prefix."""
     if not client.reset_prefix_cache(running):
-        raise PoolError("an engine was busy, and kept its cache; --running resets it all the same", "control_failed")
+        raise PoolError("an engine was busy, and kept its cache; give --reset-running-requests", "control_failed")
 
 
 @_command
@@ -121,7 +131,7 @@ def reset_mm_cache(client: Client) -> None:
 @click.argument("method")
 @click.option("--kwargs", type=json.loads, metavar="JSON", help="Its keyword arguments.")
 @click.option("--worker", metavar="ID", help="Only on this worker.")
-def rpc(client: Client, method: str, kwargs: Any, worker: str | None) -> None:
+def collective_rpc(client: Client, method: str, kwargs: Any, worker: str | None) -> None:
     """Call a method of vLLM's worker class on every rank, and print the results."""
     say(json.dumps(client.collective_rpc(method, kwargs=kwargs, worker=worker), default=repr))
 

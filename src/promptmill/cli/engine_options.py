@@ -35,8 +35,8 @@ engine_options = together(
     click.option(
         "--tp", "-tp", "--tensor-parallel-size", "tensor_parallel_size", type=int, help="GPUs for each worker."
     ),
-    click.option("--pipeline-parallel-size", "-pp", "pipeline_parallel_size", type=int, hidden=True),
-    click.option("--data-parallel-size", "-dp", "data_parallel_size", type=int, hidden=True),
+    click.option("--pipeline-parallel-size", "-pp", "pipeline_parallel_size", type=int, help="Times --tp GPUs."),
+    click.option("--data-parallel-size", "-dp", "data_parallel_size", type=int, help="As --workers."),
     click.option("--workers", type=_workers, metavar="N|auto", help="How many workers to start. [default: auto]"),
     click.option("--engine", type=click.Choice(["vllm", "sim"]), help="sim answers with the prompt's own words."),
     click.option("--launcher", type=click.Choice(["local", "ray"]), help="ray starts the workers on a Ray cluster."),

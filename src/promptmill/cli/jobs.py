@@ -1,15 +1,14 @@
 """The commands for stored jobs: `submit`, `results`, `cancel`, `retry` and `delete`."""
 
-import contextlib
 import logging
-import uuid
 from typing import Any
 
 import click
 
 from promptmill import files
+from promptmill.client.file_jobs import FileJob
 from promptmill.client.sync_client import Client
-from promptmill.errors import JobError, PromptmillError, UsageError
+from promptmill.errors import JobError, UsageError
 from promptmill.run.dry_run import dry_run
 from promptmill.run.report import tell_notes
 from promptmill.run.writing import Writer
@@ -19,9 +18,6 @@ from .request_options import request_options, requests_from
 from .terminal import say
 
 log = logging.getLogger("promptmill")
-
-_ORIGIN = "promptmill submit"
-_FROM_FILES = (_ORIGIN, "run")
 
 
 @click.command()
@@ -44,17 +40,9 @@ def submit(client: Client, paths: tuple[str, ...], **options: Any) -> int:
         return 3 if dry_run(source, recipe, say) else 0
     tell_notes(source.notes)
     rows = (recipe.request(row, source) for row in source)
-    name = options["name"] or f"job-{uuid.uuid4().hex[:12]}"
-    try:
-        client._run(client._async._submit_rows(rows, name, _ORIGIN, options["ttl"], None, options["priority"]))
-    except BaseException:
-        # Nobody could ever finish a job whose name they were not told.
-        if not options["name"] and client._connection.is_open:
-            with contextlib.suppress(PromptmillError):
-                client.job(name).delete()
-        raise
+    job = FileJob.submit(client, rows, options["name"], options["ttl"], options["priority"])
     tell_notes(source.notes)
-    say(name)
+    say(job.name)
     return 0
 
 
@@ -81,12 +69,12 @@ def results(client: Client, name: str, output: str | None, partial: bool, follow
         files.Appender.check(output)
     if output and not overwrite and files.output_exists(output):
         raise UsageError(f"{output} exists; --overwrite replaces it")
-    job = client.job(name)
+    job = FileJob.find(client, name)
     status = job.status()
     if status["waiting_for"] and not partial:
         log.info("Job %s is waiting for %s.", name, status["waiting_for"])
     order: Any = "finished" if follow else "input"
-    writer = Writer(client, status["id"], status["origin"] in _FROM_FILES, files.Layout(), (), order, partial)
+    writer = Writer(job, files.Layout(), (), order, partial)
     if output is None:
         writer.to_standard_output()
     elif follow:
@@ -95,7 +83,7 @@ def results(client: Client, name: str, output: str | None, partial: bool, follow
         writer.to_files({"": output})
     status = job.status()
     if status["state"] == "cancelled" and not partial:
-        raise JobError(f"job {name!r} was cancelled before all its rows had finished")
+        raise JobError(f"job {name!r} was cancelled before all its rows had finished", "cancelled")
     return 3 if status["failed"] else 0
 
 

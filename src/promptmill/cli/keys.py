@@ -8,7 +8,7 @@ import click
 
 from promptmill.errors import UsageError
 from promptmill.key_folder import KeyFolder
-from promptmill.protocol.keys import Grant, Role, read, read_broker
+from promptmill.protocol.keys import Grant, Role, read_broker
 
 from .common import PATH
 from .terminal import say, table
@@ -45,7 +45,8 @@ def keys(folder: Path, add: str, tenant: str, role: Any, allow: tuple[Any, ...],
     if allow and role not in (None, "client"):
         raise UsageError("--allow is for a client's tenant; an admin's requests may do everything")
     home = KeyFolder(folder)
-    if revoke is None and token is None and home.create():
+    needs_a_pool = revoke is not None or token is not None or (allow and add is None)
+    if not needs_a_pool and home.create():
         log.info("Wrote broker.key, worker.key, admin.key and client.key in %s", folder)
     if revoke is not None:
         home.revoke(revoke)
@@ -54,7 +55,7 @@ def keys(folder: Path, add: str, tenant: str, role: Any, allow: tuple[Any, ...],
         log.info("Wrote %s", home.file(add))
     if allow:
         home.allow(tenant or add, sorted(set(allow) - {"nothing"}))
-    say(read(home.file(token), "client", "admin").token if token is not None else _listing(home))
+    say(home.token(token) if token is not None else _listing(home))
 
 
 def _listing(home: KeyFolder) -> str:

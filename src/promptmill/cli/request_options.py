@@ -39,7 +39,7 @@ def _assignment(text: str) -> tuple[str, Any]:
 
 option = click.option
 request_options = together(
-    option("-i", "--input-file", "input_files", multiple=True, hidden=True),
+    option("-i", "--input-file", "input_files", multiple=True, metavar="PATH", help="An input, as vLLM names it."),
     option("--prompt", "prompts", multiple=True, metavar="TEXT", help="A prompt, in place of a file. Repeatable."),
     option("--limit", type=int, metavar="N", help="Only the first N rows."),
     option("--shard", type=_shard, metavar="I/N", help="Only the rows whose index modulo N is I."),

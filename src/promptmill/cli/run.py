@@ -40,6 +40,7 @@ _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the limits that vLLM offers
     "--progress-interval", type=click.FloatRange(0), default=30.0, metavar="S", help="Between lines to a pipe."
 )
 @click.option("--broker", metavar="ADDRESS", help="Use this running pool, and start none.")
+@click.option("--connect-timeout", type=float, default=60.0, metavar="S", help="How long to wait for that broker.")
 @click.option("--priority", type=int, default=0, help="On a running pool. Lower goes first.")
 @click.option("--bind", metavar="ADDRESS", help="Let other machines' workers join this run.")
 @listen_options
@@ -82,6 +83,7 @@ def run(words: tuple[str, ...], **options: Any) -> int:
         model=settings.served_model if settings else options["model"],
         settings=settings,
         output=output,
+        connect_timeout=options["connect_timeout"],
         key=options["key"] if options["broker"] or options["bind"] or (on_ray and was_typed("key")) else None,
         insecure=options["insecure"],
         progress_interval_s=options["progress_interval"],

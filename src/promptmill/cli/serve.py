@@ -92,7 +92,7 @@ def broker(bind: str, state: Path, address_file: Path | None, key: Path | None, 
 @engine_options
 @click.option("--exit-when-done", is_flag=True, help="Stop once the pool has had jobs, and has none left.")
 @click.option("--ready-file", type=PATH, help="For probes: it exists once the workers have loaded and connected.")
-@click.option("--state", type=PATH, help="A folder for the workers' logs. [default: a temporary one]")
+@click.option("--log-dir", type=PATH, help="The workers' logs go to logs/ in this folder. [default: a temporary one]")
 def worker(words: tuple[str, ...], **options: Any) -> None:
     """Run this machine's workers for a broker, and restart any that die.
 
@@ -103,7 +103,7 @@ def worker(words: tuple[str, ...], **options: Any) -> None:
     settings = _settings(options, words)
     address = addresses.check(options["broker"])
     key = keys.read(options["key"], "worker") if options["key"] else None
-    with _launched(options["state"]) as launch, _ready_file(options["ready_file"]) as mark_ready:
+    with _launched(options["log_dir"]) as launch, _ready_file(options["ready_file"]) as mark_ready:
         supervisor = launch.start_workers(settings, address, key)
 
         def is_done() -> bool:

@@ -1,10 +1,10 @@
 """Input files become rows with prompts, and result records become output files. No sockets, no engine."""
 
 from promptmill.files.appender import Appender
-from promptmill.files.input import Input, Row
+from promptmill.files.input import Input, InputRow
 from promptmill.files.layout import Layout
 from promptmill.files.options import FORMATS, TASKS, PromptOptions, ReadOptions
-from promptmill.files.output import Output, open_output
+from promptmill.files.output import OutputFile, open_output
 from promptmill.files.output_paths import check_output, is_device, is_output_folder, output_exists, output_names
 from promptmill.files.storage import is_url
 from promptmill.files.text import read_small_file
@@ -14,11 +14,11 @@ __all__ = [
     "TASKS",
     "Appender",
     "Input",
+    "InputRow",
     "Layout",
-    "Output",
+    "OutputFile",
     "PromptOptions",
     "ReadOptions",
-    "Row",
     "check_output",
     "is_device",
     "is_output_folder",

@@ -5,11 +5,11 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
+from promptmill.durable import sync_folder
 from promptmill.errors import PromptmillError, UsageError
 from promptmill.files import storage, strict_json
 from promptmill.files.layout import Layout
 from promptmill.files.output_paths import is_device, is_output_folder, output_format
-from promptmill.files.staging import sync_folder
 
 _STARTS = (b'{"index": ', b'{"id": "batch_req_')
 

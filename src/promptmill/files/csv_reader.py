@@ -9,7 +9,7 @@ from promptmill.errors import UsageError
 from promptmill.files import formulas, text
 from promptmill.files.columns import UNNAMED, fold
 from promptmill.files.csv_header import NO_DELIMITER, Header, find_header, is_sentence
-from promptmill.files.table import Cells, Record, Table
+from promptmill.files.table import Cells, NumberedCells, Table
 
 _HEAD_LINES = 200
 _RESULT_COLUMNS = {"index", "error.code", "error.message"}
@@ -56,7 +56,7 @@ def _column_names(header: Header, wanted: Collection[str]) -> list[str]:
     return names
 
 
-def _records(lines: Iterator[str], header: Header, names: list[str]) -> Iterator[Record]:
+def _records(lines: Iterator[str], header: Header, names: list[str]) -> Iterator[NumberedCells]:
     width, header_cells = len(names), header.cells
     unnamed = [name for name in names if name.startswith(UNNAMED)]
     for number, cells in _split(lines, header):

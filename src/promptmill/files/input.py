@@ -18,14 +18,14 @@ from promptmill.files.repeats import RepeatedIds
 from promptmill.files.row_params import RowParams
 from promptmill.files.source import Source
 from promptmill.files.storage import can_reopen
-from promptmill.files.table import Cells, Record, Table
+from promptmill.files.table import Cells, NumberedCells, Table
 from promptmill.files.template import Template, names_in
 
 _FILES_DESCRIBED = 3
 
 
 @dataclass(slots=True)
-class Row:
+class InputRow:
     index: int
     source: str
     line: int
@@ -70,14 +70,14 @@ class Input:
 
     @classmethod
     def of_prompts(cls, texts: Sequence[str], read: ReadOptions, prompt: PromptOptions) -> Self:
-        records: list[Record] = [(number, {"prompt": text}) for number, text in enumerate(texts, 1)]
+        records: list[NumberedCells] = [(number, {"prompt": text}) for number, text in enumerate(texts, 1)]
         source = Source("--prompt", lambda: nullcontext(Table("", iter(records), unit="prompt")), True)
         self = cls.__new__(cls)
         self._prepare([source], read, prompt, [])
         self.files, self.notes = [], []
         return self
 
-    def __iter__(self) -> Iterator[Row]:
+    def __iter__(self) -> Iterator[InputRow]:
         limit, (shard, shards) = self._read.limit, self._read.shard or (0, 1)
         repeats = RepeatedIds(self.notes) if self.is_openai_batch else None
         index = -1
@@ -91,21 +91,18 @@ class Input:
                     if index % shards != shard:
                         pass
                     elif isinstance(cells, str):
-                        yield Row(index, name, line, {}, None, {}, f"{place} {line}: {cells}", place)
+                        yield InputRow(index, name, line, {}, None, {}, f"{place} {line}: {cells}", place)
                     else:
                         kept = self._trimmed(cells, plan) if is_trimmed else cells
                         if repeats:
                             repeats.see(cells.get("custom_id"), f"{place} {line}")
                         try:
-                            row = Row(index, name, line, kept, make_prompt(cells), make_params(cells), None, place)
+                            row = InputRow(index, name, line, kept, make_prompt(cells), make_params(cells), None, place)
                         except RowError as error:
-                            row = Row(index, name, line, kept, None, {}, f"{place} {line}: {error}", place)
+                            row = InputRow(index, name, line, kept, None, {}, f"{place} {line}: {error}", place)
                         yield row
                     if index + 1 == limit:
                         return
-
-    def _job_params(self, _: Cells) -> dict[str, Any]:
-        return self._options.params | self._options.overrides
 
     def _trimmed(self, cells: Cells, plan: _Plan) -> Cells:
         names = cells if self._keep is None else self._keep
@@ -142,7 +139,7 @@ class Input:
     def _plan(self, look: "_Look") -> _Plan:
         source, table, options = look.source, look.table, self._options
         make_prompt: Callable[[Cells], Prompt] = batch_request
-        make_params: Callable[[Cells], dict[str, Any]] = self._job_params
+        make_params: Callable[[Cells], dict[str, Any]] = _no_params
         if self.is_openai_batch:
             notes = [f"read as {table.kind}; the lines are OpenAI batch requests"]
         else:
@@ -205,3 +202,7 @@ def _is_raw_text(maker: PromptMaker, cells: Cells) -> bool:
     with suppress(RowError):
         return "prompt" in maker.make(cells)
     return False
+
+
+def _no_params(_: Cells) -> dict[str, Any]:
+    return {}

@@ -9,7 +9,7 @@ from typing import Any
 from promptmill.errors import UsageError
 from promptmill.files import text
 from promptmill.files.columns import fold
-from promptmill.files.table import Cells, Record, Table
+from promptmill.files.table import Cells, NumberedCells, Table
 
 MAX_DEPTH = 64
 _TOO_DEEP = f"the JSON is nested more than {MAX_DEPTH} levels deep"
@@ -69,7 +69,7 @@ def _sole_value(line: str) -> Any:
         return None
 
 
-def _line_records(lines: Iterable[str]) -> Iterator[Record]:
+def _line_records(lines: Iterable[str]) -> Iterator[NumberedCells]:
     for number, line in enumerate(lines, 1):
         if not line.isascii() and (fault := text.fault_in(line)):
             yield number, fault

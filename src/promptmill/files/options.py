@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from promptmill.errors import UsageError
@@ -51,8 +51,6 @@ class PromptOptions:
     task: str = "generate"
     param_columns: Sequence[str] = ()
     keep_columns: Sequence[str] | None = None  # None keeps them all
-    params: dict[str, Any] = field(default_factory=dict)
-    overrides: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.task not in TASKS:

@@ -17,7 +17,7 @@ from promptmill.files.staging import staged
 from promptmill.files.writers import CsvWriter, JsonLinesWriter, TerminalWriter, Writer
 
 
-class Output:
+class OutputFile:
     """Takes a job's records. `rows` counts them, with any that were kept from the old file."""
 
     def __init__(self, name: str, layout: Layout, writer: Writer, flush: Callable[[], None] | None) -> None:
@@ -38,7 +38,7 @@ class Output:
 @contextmanager
 def open_output(
     path: str | None, layout: Layout, columns: Sequence[str] = (), *, keep_rows: int = 0
-) -> Iterator[Output]:
+) -> Iterator[OutputFile]:
     """Write `path` whole, or after an exception not at all. `None` is standard output.
 
     `columns` come first among the input's columns in CSV and Parquet; others are added as rows bring them.
@@ -47,13 +47,13 @@ def open_output(
     if path is None:
         is_read = sys.stdout.isatty() and not layout.openai_batch
         shown = TerminalWriter(sys.stdout) if is_read else JsonLinesWriter(sys.stdout.buffer)
-        yield Output("standard output", layout, shown, sys.stdout.flush)
+        yield OutputFile("standard output", layout, shown, sys.stdout.flush)
         return
     stack = ExitStack()
     try:
         with storage.failing_as(PromptmillError, f"cannot write {path}"):
             writer = _file_writer(path, layout, columns, stack)
-            output = Output(path, layout, writer, None)
+            output = OutputFile(path, layout, writer, None)
         if keep_rows:
             is_parquet = isinstance(writer, ParquetWriter)
             with (

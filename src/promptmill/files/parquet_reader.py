@@ -5,7 +5,7 @@ from typing import IO, Any
 
 from promptmill.errors import UsageError
 from promptmill.files.storage import require
-from promptmill.files.table import Record, Table
+from promptmill.files.table import NumberedCells, Table
 
 _BATCH_ROWS = 256
 
@@ -20,7 +20,7 @@ def read_parquet(stream: IO[bytes]) -> Table:
     return Table("Parquet", _records(file), "row", columns=schema.names, binary_columns=binary, pads_with_null=True)
 
 
-def _records(file: Any) -> Iterator[Record]:
+def _records(file: Any) -> Iterator[NumberedCells]:
     number = 0
     for batch in file.iter_batches(_BATCH_ROWS, use_threads=False):
         names = batch.schema.names

@@ -1,4 +1,4 @@
-"""A row's sampling parameters: the command line's, then the row's own, then the overrides."""
+"""The parameters that a row has in its own columns."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -18,8 +18,6 @@ _LIKE_PARAMETERS = (
 
 class RowParams:
     def __init__(self, options: PromptOptions, columns: Sequence[str]) -> None:
-        self._options = options
-        self._defaults = options.params | options.overrides
         own = ("sampling_params", "max_tokens") if options.task == "generate" else ()
         # From column to parameter. A later one wins.
         self._names = {column: name for name in own for column in matching(name, columns) or [name]}
@@ -37,8 +35,8 @@ class RowParams:
 
     def of(self, cells: Cells) -> dict[str, Any]:
         if self._columns.isdisjoint(cells):
-            return self._defaults.copy()
-        params = dict(self._options.params)
+            return {}
+        params: dict[str, Any] = {}
         for column, name in self._names.items():
             value = cells.get(column)
             if is_unset(value) and not (name == "stop" and isinstance(value, str) and value):
@@ -49,7 +47,7 @@ class RowParams:
                 params |= {key: item for key, item in value.items() if item is not None}
             elif value is not None:
                 raise RowError(f"{column} must be a JSON object")
-        return params | self._options.overrides
+        return params
 
 
 def _typed(name: str, value: Any) -> Any:

@@ -6,7 +6,7 @@ from itertools import chain, islice
 
 from promptmill.errors import UsageError
 from promptmill.files.storage import STDIN, failing_as
-from promptmill.files.table import Record, Table
+from promptmill.files.table import NumberedCells, Table
 
 HEAD_ROWS = 100
 
@@ -18,9 +18,9 @@ class Source:
         self._open_table = open_table
         self._can_reopen = can_reopen
         self._held = ExitStack()
-        self._rest: Iterator[Record] = iter(())
+        self._rest: Iterator[NumberedCells] = iter(())
 
-    def look(self) -> tuple[Table, list[Record]]:
+    def look(self) -> tuple[Table, list[NumberedCells]]:
         """The table, with the columns of its first rows, and those rows. A pipe stays open after this."""
         with self.named_errors(), ExitStack() as stack:
             table = stack.enter_context(self._open_table())
@@ -33,7 +33,7 @@ class Source:
             return table, head
 
     @contextmanager
-    def records(self) -> Iterator[Iterator[Record]]:
+    def records(self) -> Iterator[Iterator[NumberedCells]]:
         with self.named_errors(), self._held:
             yield self._held.enter_context(self._open_table()).records if self._can_reopen else self._rest
 

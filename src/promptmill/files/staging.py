@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
+from promptmill.durable import sync_folder
 from promptmill.files import storage
 from promptmill.files.output_paths import is_device
 
@@ -42,12 +43,3 @@ def staged(path: str) -> Iterator[IO[bytes]]:
         sync_folder(target.parent)
     finally:
         partial.unlink(missing_ok=True)
-
-
-def sync_folder(folder: Path) -> None:
-    """Make a new name in `folder` survive a power cut."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 Cells = dict[str, Any]
-Record = tuple[int, Cells | str]
+NumberedCells = tuple[int, Cells | str]
 
 
 @dataclass
@@ -13,7 +13,7 @@ class Table:
     """One open input file."""
 
     kind: str  # the format, as the user reads it
-    records: Iterator[Record]
+    records: Iterator[NumberedCells]
     unit: str = "line"  # what a record's number counts
     columns: list[str] = field(default_factory=list)  # where the file declares them
     binary_columns: frozenset[str] = frozenset()

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from promptmill.errors import UsageError
-from promptmill.files.table import Record, Table
+from promptmill.files.table import NumberedCells, Table
 
 MAX_CHARS = 128 * 2**20  # of a line, a cell, or a JSON document
 BOM = "\ufeff"
@@ -72,7 +72,7 @@ def fault_in(line: str) -> str | None:
 
 
 def read_text(lines: Iterable[str]) -> Table:
-    def records() -> Iterator[Record]:
+    def records() -> Iterator[NumberedCells]:
         for number, line in enumerate(lines, 1):
             if "\0" in line:
                 yield number, "the line has NUL bytes; if it is text, name its encoding with --encoding"

@@ -14,7 +14,7 @@ _STATUSES = {
     **dict.fromkeys(("invalid_request", "usage", "unsupported", "context_length_exceeded", "control_failed"), 400),
     "unauthorized": 401,
     "forbidden": 403,
-    **dict.fromkeys(("not_found", "unknown_model", "model_not_found"), 404),
+    **dict.fromkeys(("not_found", "unknown_model"), 404),
     "method_not_allowed": 405,
     "conflict": 409,
     "too_large": 413,
@@ -41,8 +41,8 @@ def as_response(error: PromptmillError) -> Response:
     headers = {"Retry-After": "1"} if status in (429, 503) else {}
     if status == 401:
         headers["WWW-Authenticate"] = "Bearer"
-    if error.code == "engine_crash":
-        headers["X-Should-Retry"] = "false"  # or OpenAI's clients send it twice more, and each costs restarts
+    if error.code in ("engine_crash", "conflict"):
+        headers["X-Should-Retry"] = "false"  # or OpenAI's clients send it twice more, to no purpose
     return Response(json.dumps(as_json(error)), status, headers, "application/json")
 
 

@@ -59,10 +59,7 @@ class Guard:
 
 
 def is_loopback(host_and_port: str) -> bool:
-    try:
-        return addresses.is_private(f"http://{host_and_port}")
-    except ValueError:
-        return False
+    return addresses.is_private(f"http://{host_and_port}")
 
 
 def _token(headers: Headers) -> str:

@@ -7,7 +7,7 @@ from typing import Annotated
 from fastapi import APIRouter
 from pydantic import BaseModel, Field
 
-from promptmill.errors import PoolError
+from promptmill.errors import JobError, PoolError
 from promptmill.protocol import messages as m
 
 from .backend import Backend, TheBackend
@@ -39,7 +39,7 @@ async def list_models(backend: TheBackend) -> Json:
         name = model["name"]
         card = {"object": "model", "created": _STARTED_AT, "owned_by": "promptmill", "max_model_len": None}
         if name in loaded:
-            with contextlib.suppress(PoolError):
+            with contextlib.suppress(PoolError, JobError):
                 card["max_model_len"] = await _max_model_len(backend, name)
         cards += [{"id": name, "parent": None} | card, *({"id": x, "parent": name} | card for x in model["loras"])]
     return {"object": "list", "data": cards}

@@ -1,15 +1,18 @@
 """Reads the pool's status every second, and remembers enough of it to tell rates."""
 
 import asyncio
+import logging
 import time
 from collections import Counter, deque
 from collections.abc import Callable
 from typing import NamedTuple
 
-from promptmill.errors import PoolError
+from promptmill.errors import JobError, PoolError
 
 from .backend import Backend
 from .bodies import Json
+
+log = logging.getLogger("promptmill")
 
 _EVERY_S = 1.0
 _HISTORY = 900
@@ -39,6 +42,8 @@ class Monitor:
         while True:
             try:
                 self._note(await self._backend.status(), time.monotonic())
+            except JobError as error:
+                log.warning("Cannot read the pool's status: %s", error.message)
             except PoolError as error:
                 if error.code != "no_broker":
                     on_refusal(error)

@@ -1,1 +1,1 @@
-"""What brokers, workers and clients say to each other. Only `sockets` does I/O."""
+"""What brokers, workers and clients say to each other, and the sockets and keys that carry it."""

@@ -46,11 +46,11 @@ def is_private(address: str) -> bool:
     """Whether only this machine can reach it."""
     if address.startswith("ipc://"):
         return True
-    host = urlsplit(address).hostname or ""
     try:
-        return ipaddress.ip_address(host).is_loopback
+        host = urlsplit(address).hostname or ""
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
     except ValueError:
-        return host == "localhost"
+        return False
 
 
 def public_form(bound: str) -> str:

@@ -97,6 +97,8 @@ def read_body(packed: bytes) -> Body:
         raise RequestError(explain(error)) from None
     except (ValueError, TypeError):
         raise RequestError("the request is not readable") from None
+    if (body.task == "http") != (body.http_body is not None):
+        raise RequestError("an OpenAI body goes with the task http, and with no other")
     prompts = (body.http_body, body.query and body.document, body.prompt_token_ids, body.messages, body.prompt)
     given = [value for value in prompts if value is not None]
     if not given:

@@ -6,7 +6,6 @@ import hmac
 import os
 import secrets
 import stat
-import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -15,6 +14,7 @@ import zmq
 from pydantic import Field, TypeAdapter, ValidationError
 from zmq.utils import z85
 
+from promptmill.durable import replace_file
 from promptmill.errors import AccessError, UsageError
 
 from . import addresses
@@ -106,8 +106,8 @@ def read(source: KeyLike, *roles: Role) -> Key:
     return key
 
 
-def read_broker(path: str | os.PathLike[str]) -> BrokerKey:
-    key = _load(path)
+def read_broker(path: str | os.PathLike[str], *, must_be_private: bool = True) -> BrokerKey:
+    key = _load(path, must_be_private=must_be_private)
     if isinstance(key, Key):
         raise _wrong_role(path, key.role, "broker")
     return key
@@ -119,20 +119,16 @@ def own(broker_key: str | os.PathLike[str] | None, role: Literal["worker", "admi
 
 
 def write(path: Path, key: Key | BrokerKey) -> None:
-    """It appears whole, and nobody but its owner can ever have read it."""
-    descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
-    try:
-        with os.fdopen(descriptor, "wb") as file:
-            file.write(_FILE.dump_json(key, indent=2) + b"\n")
-            file.flush()
-            os.fsync(descriptor)
-        Path(draft).replace(path)
-    finally:
-        with contextlib.suppress(FileNotFoundError):
-            Path(draft).unlink()
+    """A broker that reads the file by its group must still be able to, or it would miss a revocation."""
+    before = path.stat() if path.exists() else None
+    replace_file(path, _FILE.dump_json(key, indent=2) + b"\n", 0o600)
+    if before:
+        with contextlib.suppress(PermissionError):
+            os.chown(path, before.st_uid if os.geteuid() == 0 else -1, before.st_gid)
+            path.chmod(before.st_mode & 0o640)
 
 
-def _load(source: str | os.PathLike[str]) -> Key | BrokerKey:
+def _load(source: str | os.PathLike[str], *, must_be_private: bool = True) -> Key | BrokerKey:
     if not isinstance(source, str | os.PathLike):
         raise UsageError("key: give the path of a key file")
     # The path is not repeated until it is known to be one, since someone may have given a secret in its place.
@@ -149,7 +145,7 @@ def _load(source: str | os.PathLike[str]) -> Key | BrokerKey:
     except (ValidationError, zmq.ZMQError):
         raise UsageError(f"{source} is not a key file from `promptmill keys`, or is from a later release") from None
     # A group may read it, since that is how Kubernetes hands a secret to a user other than root.
-    if mode & stat.S_IRWXO:
+    if must_be_private and mode & (stat.S_IRWXO | stat.S_IWGRP):
         raise UsageError(f"other users can open the key file {source}: run `chmod 600` on it")
     return key
 

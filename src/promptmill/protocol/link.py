@@ -14,15 +14,15 @@ reconnect and a restarted broker alike. Heartbeats are numbered too, which expos
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from promptmill.errors import AccessError
+from promptmill.errors import PoolError, from_code
 
 from . import limits
-from .codec import Envelope, ProtocolError, decode, encode
+from .codec import Envelope, decode, encode
 from .messages import Message, Refused, Reset
 
 
 @dataclass
-class Session:
+class LinkSession:
     """One end's count of a session's messages."""
 
     id: int
@@ -53,7 +53,7 @@ class Dialler:
     def __init__(self, transmit: Callable[[bytes], bool], greet: Callable[[], None]) -> None:
         self._transmit = transmit
         self._greet = greet
-        self._session = Session(id=0, heard_at=0.0)
+        self._session = LinkSession(id=0, heard_at=0.0)
         self.is_open = False
 
     @property
@@ -70,8 +70,7 @@ class Dialler:
         envelope = decode(frame)
         message = envelope.message
         if isinstance(message, Refused):
-            kind = AccessError if message.code in ("unauthorized", "forbidden") else ProtocolError
-            raise kind(f"the broker refused us: {message.reason}", message.code)
+            raise from_code(message.code, f"the broker refused us: {message.reason}", PoolError)
         if envelope.session != self._session.id or not self.is_open:
             return None
         if not isinstance(message, Reset):
@@ -86,6 +85,6 @@ class Dialler:
         return now - self._session.heard_at > limits.SILENCE_S
 
     def dial(self, now: float) -> None:
-        self._session = Session(self._session.id + 1, heard_at=now)
+        self._session = LinkSession(self._session.id + 1, heard_at=now)
         self.is_open = True
         self._greet()

@@ -8,24 +8,31 @@ from msgpack import ExtType
 
 _IMAGE, _ARRAY = 1, 2
 # These hold schemas and labels, where a key that is named like a URL is only data.
-_INERT = frozenset({"tools", "functions", "response_format", "text", "structured_outputs", "metadata"})
+_INERT = frozenset(
+    {"tools", "functions", "response_format", "text", "structured_outputs", "metadata", "chat_template_kwargs"}
+)
+_URL_KEYS = frozenset({"image_url", "audio_url", "video_url", "file_url", "image_pil"})
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA")
 
 
-def media_urls(request: Mapping[str, Any]) -> Iterator[Any]:
-    """What a worker would open: `image_url`, `audio_url` and their like, by themselves or under `url`."""
+def parts_of(request: Mapping[str, Any]) -> Iterator[dict[Any, Any]]:
+    """Every object of a request that vLLM could take for a part of a message."""
     values = [value for key, value in request.items() if key not in _INERT]
     while values:
-        value = values.pop()
-        if isinstance(value, list):
+        if isinstance(value := values.pop(), list):
             values += value
-        for key, item in value.items() if isinstance(value, dict) else ():
-            url = item.get("url") if isinstance(item, dict) else item
-            is_url = str(key).endswith("_url") or (key == "image_pil" and not isinstance(item, ExtType))
-            if is_url and url is not None:
+        elif isinstance(value, dict):
+            yield value
+            values += [item for key, item in value.items() if key != "tool_calls"]
+
+
+def media_urls(request: Mapping[str, Any]) -> Iterator[Any]:
+    """What a worker would open. It stands by itself, or under `url`."""
+    for part in parts_of(request):
+        for key in part.keys() & _URL_KEYS:
+            url = part[key].get("url") if isinstance(part[key], dict) else part[key]
+            if url is not None and not isinstance(url, ExtType):
                 yield url
-            if key != "tool_calls":
-                values.append(item)
 
 
 def is_image(value: object) -> bool:

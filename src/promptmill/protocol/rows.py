@@ -9,7 +9,7 @@ from . import limits
 Count = Annotated[int, Field(ge=0, lt=2**63, strict=True)]
 Tokens = Annotated[int, Field(ge=0, lt=2**31, strict=True)]
 Blob = Annotated[bytes, Field(strict=True)]
-Key = Annotated[bytes, Field(max_length=256, strict=True)]
+PrefixKey = Annotated[bytes, Field(max_length=256, strict=True)]
 
 # A ticket is a request's index, with its generation in the bits above. A row that is retried on
 # purpose gets the next generation, so that an output of the earlier try cannot be taken for its answer.
@@ -24,7 +24,7 @@ class Request(NamedTuple):
     """One prompt with its parameters. The broker never looks inside `body`."""
 
     ticket: Count
-    key: Key
+    key: PrefixKey
     max_tokens: Tokens  # 0 when there is no limit
     body: Annotated[Blob, Field(max_length=limits.REQUEST_BYTES)]
 
@@ -51,7 +51,7 @@ class Delta(NamedTuple):
 class Row(NamedTuple):
     """A request on its way into a stored job, which gives it its index."""
 
-    key: Key
+    key: PrefixKey
     max_tokens: Tokens
     body: Annotated[Blob, Field(max_length=limits.REQUEST_BYTES)]
     metadata: Annotated[Blob, Field(max_length=limits.REQUEST_BYTES)] = b""

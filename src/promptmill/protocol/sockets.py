@@ -63,7 +63,11 @@ def dialler(context: zmq.Context[Socket], kind: int, address: str, key: Key | No
     socket.reconnect_ivl, socket.reconnect_ivl_max = 20, 500
     if key and server:
         socket.curve_secretkey, socket.curve_publickey = key.secret.encode(), public_of(key.secret).encode()
-        socket.curve_serverkey = server.encode()
+        try:
+            socket.curve_serverkey = server.encode()
+        except zmq.ZMQError:
+            socket.close()
+            raise PoolError(f"the public key for {address} is not a valid one") from None
     return socket
 
 

@@ -1,6 +1,7 @@
 """Reads a run's input into its job, a chunk at a time, and checks what an earlier try has read."""
 
 import hashlib
+import json
 import tempfile
 import time
 from collections.abc import Iterator
@@ -9,24 +10,22 @@ from itertools import islice
 import msgpack
 
 from promptmill import files
-from promptmill.client.sync_client import Client
+from promptmill.client.file_jobs import FileJob
 from promptmill.errors import UsageError
 from promptmill.protocol import limits
-from promptmill.protocol import messages as m
 from promptmill.protocol.bodies import pack
 from promptmill.protocol.rows import Row, row_size
 
 from .plan import Plan, key_of
-from .requests import input_json
 from .state import Chunk, Manifest, State
 
 _SLOW_INPUT_S = 0.4  # a chunk does not wait longer than this to fill
 
 
 class Intake:
-    def __init__(self, plan: Plan, state: State, manifest: Manifest, client: Client, job_id: str) -> None:
+    def __init__(self, plan: Plan, state: State, manifest: Manifest, job: FileJob) -> None:
         self._plan, self._state, self._manifest = plan, state, manifest
-        self._call, self._job_id = client._call, job_id
+        self._job = job
         self._rows = iter(plan.source)
         # The job's first row comes after those that are only in the output.
         self._first = sum(manifest.kept_rows.values())
@@ -41,15 +40,12 @@ class Intake:
             for retry in self._known_rows(stored):
                 spool.write(pack(retry))
             spool.seek(0)
-            retries = (
-                (index, Row(*row)) for index, row in msgpack.Unpacker(spool, max_buffer_size=limits.MESSAGE_BYTES)
-            )
-            for batch in limits.batches(retries, lambda retry: row_size(retry[1])):
-                self._call(m.RetryRows(self._job_id, [*batch]))
+            retries = msgpack.Unpacker(spool, max_buffer_size=limits.MESSAGE_BYTES)
+            self._job.retry_rows((index, Row(*row)) for index, row in retries)
 
     def _known_rows(self, stored: int) -> Iterator[tuple[int, Row]]:
         """Yields those that are to be retried."""
-        failed = self._failed_rows() if self._plan.retry_failed else iter(())
+        failed = self._job.failed_rows() if self._plan.retry_failed else iter(())
         next_failed = next(failed, None)
         for chunk in self._state.chunks():
             rows = list(islice(self._rows, chunk.rows))
@@ -62,7 +58,7 @@ class Intake:
             if start + len(rows) > stored:
                 self._refuse_new_parameters()
                 have = max(0, stored - start)
-                self._add(start + have, [self._request(row) for row in rows[have:]])
+                self._job.add_rows(start + have, [self._request(row) for row in rows[have:]])
 
     def add_new(self) -> None:
         """Store the rest of the input."""
@@ -78,10 +74,10 @@ class Intake:
                 return
             self._refuse_new_parameters()
             self._state.add_chunk(Chunk(len(rows), self._digest(rows)))
-            self._add(self._read - self._first, requests)
+            self._job.add_rows(self._read - self._first, requests)
             self._read += len(rows)
 
-    def _request(self, row: files.Row, retries: int = 0) -> Row:
+    def _request(self, row: files.InputRow, retries: int = 0) -> Row:
         if self._watches_models and row.prompt:
             named = row.prompt["body"].get("model")
             if named not in (None, self._plan.model):
@@ -91,18 +87,7 @@ class Intake:
                 )
         return self._plan.recipe.request(row, self._plan.source, self._output_files.get(row.source, ""), retries)
 
-    def _add(self, start: int, requests: list[Row]) -> None:
-        for batch in limits.batches(requests, row_size):
-            self._call(m.AddRows(self._job_id, f"row {start}", b"", batch, bulk=True))
-            start += len(batch)
-
-    def _failed_rows(self) -> Iterator[int]:
-        start = 0
-        while failed := self._call(m.ListFailed(self._job_id, start)):
-            yield from failed
-            start = failed[-1] + 1
-
-    def _refuse_changes(self, rows: list[files.Row], chunk: Chunk) -> None:
+    def _refuse_changes(self, rows: list[files.InputRow], chunk: Chunk) -> None:
         if len(rows) < chunk.rows:
             difference = f"it now ends after {self._read + len(rows):,} rows, and had more"
         elif self._digest(rows) != chunk.digest:
@@ -118,9 +103,9 @@ class Intake:
         if self._plan.asked() != self._manifest.asked:
             raise UsageError("a retry's parameters are only for failed rows: run the new rows with the first ones")
 
-    def _digest(self, rows: list[files.Row]) -> str:
+    def _digest(self, rows: list[files.InputRow]) -> str:
         digest = hashlib.sha256()
         for row in rows:
             output_file = self._output_files.get(row.source)
-            digest.update(f"{output_file!a}{input_json(row)}{row.prompt!a}{row.params!a}\n".encode())
+            digest.update(json.dumps([output_file, row.input, row.prompt, row.params], default=repr).encode())
         return digest.hexdigest()[:32]

@@ -3,7 +3,7 @@
 import json
 import logging
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +18,21 @@ log = logging.getLogger("promptmill")
 
 # A retry may change these, and the parameters.
 _RETRY_MAY_CHANGE = ("parameter ", "override ", "--seed", "--fail-on", "--truncate-prompt-tokens")
+# These names are stored, so they are spelt out.
+_PROMPT_OPTIONS = (
+    "column",
+    "template",
+    "image-column",
+    "chat",
+    "system",
+    "tools",
+    "task",
+    "param-columns",
+    "keep-columns",
+)
 _ENGINE_OPTIONS_THAT_COUNT = (
     *("revision", "quantization", "hf-overrides", "tokenizer", "chat-template", "default-chat-template-kwargs"),
-    *("generation-config", "override-generation-config", "reasoning-parser", "tool-call-parser"),
+    *("generation-config", "override-generation-config", "reasoning-parser", "tool-call-parser", "config"),
 )
 
 
@@ -37,6 +49,7 @@ class Plan:
     address_file: Path | None = None
     key: Path | None = None  # a client's with `broker`, and the broker's with `bind`
     insecure: bool = False
+    connect_timeout: float = 60.0
     priority: int = 0
     output: str | None = None
     state: Path | None = None
@@ -66,14 +79,13 @@ class Plan:
         """Whatever bears on the outputs, which the hardware does not."""
         recipe, settings = self.recipe, self.settings
         model = settings.model if settings else self.model
-        prompt = {name: value for name, value in asdict(self.prompt).items() if name not in ("params", "overrides")}
         asked = {
             "--model": model and (os.path.realpath(model) if Path(model).is_dir() else model),
             "--engine": settings.engine if settings and settings.engine != "vllm" else None,
             **{f"--{name}": settings and settings.argument(name) for name in _ENGINE_OPTIONS_THAT_COUNT},
             "--order": self.order,
             "--shard": self.read.shard,
-            **{f"--{name.replace('_', '-')}": value or None for name, value in prompt.items()},
+            **{f"--{name}": getattr(self.prompt, name.replace("-", "_")) or None for name in _PROMPT_OPTIONS},
             **{f"parameter {name}": value for name, value in recipe.params.items()},
             **{f"override {name}": value for name, value in recipe.overrides.items()},
             "--seed": recipe.seed,

@@ -54,7 +54,7 @@ class Report:
         self.close()
         done, new = self._kept_rows + status["completed"], {k: status[k] - self._before[k] for k in _TOKEN_COUNTS}
         rows = "row" if done == 1 else "rows"
-        lines = [f"{done:,} {rows} done, {status['failed']:,} failed, {status['cut']:,} cut off by length."]
+        lines = [f"{done:,} {rows} done, {status['failed']:,} failed, {status['cut_off']:,} cut off by length."]
         if new["prompt_tokens"]:
             seconds = max(time.monotonic() - (self._running_since or 0), 1e-3)
             lines.append(

@@ -2,23 +2,12 @@
 
 import json
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from promptmill import files
 from promptmill.client.encoding import encode_row, failed_row, openai_row, row_seed
+from promptmill.protocol.origins import FileRow
 from promptmill.protocol.rows import Row
-
-
-class Origin(NamedTuple):
-    """A request's metadata. The input is JSON, which can hold the lone surrogates that msgpack cannot."""
-
-    row: int
-    source: str | None  # where the input is several files
-    output_file: str  # where the output is a folder
-    where: str
-    input: str
-    parse: bool  # the answer is JSON
-    openai_batch: bool
 
 
 @dataclass(frozen=True)
@@ -33,14 +22,14 @@ class Recipe:
     truncate_prompt_tokens: int | None = None
     lora: str | None = None
 
-    def params_of(self, row: files.Row) -> dict[str, Any]:
-        return self.params | (row.params if self.task == "generate" else {}) | self.overrides
+    def params_of(self, row: files.InputRow) -> dict[str, Any]:
+        return self.params | row.params | self.overrides
 
-    def request(self, row: files.Row, source: files.Input, output_file: str = "", retries: int = 0) -> Row:
+    def request(self, row: files.InputRow, source: files.Input, output_file: str = "", retries: int = 0) -> Row:
         params, openai_batch = self.params_of(row), source.is_openai_batch
         name = _text(row.source) if len(source.files) > 1 and not output_file else None
-        origin = Origin(
-            row.index, name, output_file, _text(row.where), input_json(row), wants_json(params), openai_batch
+        origin = FileRow(
+            row.index, name, output_file, _text(row.where), json.dumps(row.input), wants_json(params), openai_batch
         )
         if row.prompt is None:
             return failed_row("invalid_request", (row.error or "").removeprefix(f"{row.where}: "), origin)
@@ -72,10 +61,6 @@ class Recipe:
         if "input" in body and "max_tokens" in merged:
             merged["max_output_tokens"] = merged.pop("max_tokens")
         return merged
-
-
-def input_json(row: files.Row) -> str:
-    return json.dumps(row.input)
 
 
 def wants_json(params: dict[str, Any]) -> bool:

@@ -11,23 +11,22 @@ from pathlib import Path
 from typing import Any
 
 from promptmill import files
+from promptmill.client.file_jobs import FileJob
 from promptmill.client.sync_client import Client
 from promptmill.errors import JobError, PromptmillError, Terminated
 from promptmill.launch import Launch
 from promptmill.protocol import addresses, keys
-from promptmill.protocol import messages as m
 from promptmill.worker.process import HAND_OVER_S
 
 from .intake import Intake
+from .output_rows import first_layout
 from .plan import Plan, key_of, size_of, take_up
-from .records import first_layout
 from .report import Report, tell_notes
 from .state import Manifest, State
 from .writing import Writer
 
 log = logging.getLogger("promptmill")
 
-ORIGIN = "run"
 _LOOK_S = 0.1
 _SIGNAL_S = 1.0  # for workers elsewhere to get the same signal, and to say that they drain
 
@@ -75,12 +74,16 @@ class _Run:
             stack.callback(lambda: futures.wait(self._threads[:1], 5))  # the writer removes its draft
             key = plan.key if plan.broker else keys.own(plan.key, "admin")
             self._client = stack.enter_context(
-                Client(plan.broker or addresses.local_form(self._bound), plan.model, key)
+                Client(
+                    plan.broker or addresses.local_form(self._bound),
+                    plan.model,
+                    key,
+                    connect_timeout=plan.connect_timeout,
+                )
             )
             if self._launch:
                 self._launch.on_error = self._client._fail
-            opened = self._client._async._open(self._manifest.job, ORIGIN, None, None, plan.priority)
-            self._job = self._client._job(self._client._run(opened))
+            self._job = FileJob.for_run(self._client, self._manifest.job, plan.priority)
             try:
                 yield
             except Terminated:
@@ -90,15 +93,14 @@ class _Run:
                 self._leave_shared_pool(resumable=folder is not None)
 
     def to_the_end(self) -> int:
-        plan, manifest, job_id = self._plan, self._manifest, self._job._async._id
+        plan, manifest = self._plan, self._manifest
         before = self._job.status()
         if not manifest.started:
             self._start_workers()
         if plan.retry_failed and before["failed"]:
             self._save(retries=manifest.retries + 1)
-        self._client._call(m.RetryRows(job_id, []))  # resumes a job that was cancelled or stopped
-        self._client._call(m.CloseJob(job_id, closed=False))
-        intake = Intake(plan, self._state, manifest, self._client, job_id)
+        self._job.reopen()
+        intake = Intake(plan, self._state, manifest, self._job)
         intake.check_known(stored=before["total"])
         if plan.retry_failed:
             self._save(retried_as=plan.asked())
@@ -107,7 +109,7 @@ class _Run:
             intake.add_new()
             self._job.close()
 
-        report, writer = Report(plan, sum(manifest.kept_rows.values()), self._job.status()), self._writer(job_id)
+        report, writer = Report(plan, sum(manifest.kept_rows.values()), self._job.status()), self._writer()
         self._threads = [_in_thread(lambda: self._write(writer)), _in_thread(read_the_rest)]
         with contextlib.closing(report):
             status = self._watch(report)
@@ -154,14 +156,12 @@ class _Run:
                 return
             time.sleep(_LOOK_S)
 
-    def _writer(self, job_id: str) -> Writer:
+    def _writer(self) -> Writer:
         plan, kept = self._plan, self._manifest.kept_rows
         several = len(plan.source.files) > 1 and "" in (self._outputs or [""])
         return Writer(
-            self._client,
-            job_id,
-            from_file=True,
-            layout=first_layout(plan.recipe, several_files=several, openai_batch=plan.source.is_openai_batch),
+            self._job,
+            layout=first_layout(plan, several_files=several),
             columns=plan.source.columns,
             order="finished" if plan.order == "finished" else "input",
             cancelled_is_error=True,
@@ -192,7 +192,7 @@ class _Run:
             self.is_only_in_output = True
 
     def _leave_shared_pool(self, *, resumable: bool) -> None:
-        if self._plan.broker and self._client._connection.is_open:
+        if self._plan.broker and self._job.is_reachable:
             with contextlib.suppress(PromptmillError):
                 self._job.cancel() if resumable and not self.is_only_in_output else self._job.delete()
 

@@ -17,6 +17,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from promptmill.broker import database
 from promptmill.broker.store import Store
+from promptmill.durable import replace_file
 from promptmill.errors import StateError
 
 FORMAT = 1
@@ -81,13 +82,8 @@ class State:
             raise self._damaged(f"{_MANIFEST} is not readable") from None
 
     def save(self, manifest: Manifest) -> None:
-        draft = self.folder / f"{_MANIFEST}.new"
         with self._writing():
-            _write_through(draft, "w", manifest.model_dump_json(indent=1))
-            draft.replace(self.folder / _MANIFEST)
-            folder = os.open(self.folder, os.O_RDONLY)
-            os.fsync(folder)
-            os.close(folder)
+            replace_file(self.folder / _MANIFEST, manifest.model_dump_json(indent=1).encode())
 
     def chunks(self) -> list[Chunk]:
         path = self.folder / _CHUNKS
@@ -104,8 +100,10 @@ class State:
 
     def add_chunk(self, chunk: Chunk) -> None:
         """Before its rows are stored, so that the store never holds a row that a resume cannot check."""
-        with self._writing():
-            _write_through(self.folder / _CHUNKS, "a", f"{chunk.rows} {chunk.digest}\n")
+        with self._writing(), (self.folder / _CHUNKS).open("a") as file:
+            file.write(f"{chunk.rows} {chunk.digest}\n")
+            file.flush()
+            os.fsync(file.fileno())
 
     def has_finished_rows(self) -> bool:
         if not (self.folder / database.FILE).exists():
@@ -138,10 +136,3 @@ class State:
 
 class _Versioned(BaseModel):
     format: int
-
-
-def _write_through(path: Path, mode: str, text: str) -> None:
-    with path.open(mode, encoding="utf-8") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())

@@ -6,11 +6,10 @@ from itertools import chain, groupby
 from typing import Literal
 
 from promptmill import files
-from promptmill.client.sync_client import Client
+from promptmill.client.file_jobs import FileJob
 from promptmill.errors import JobError
-from promptmill.protocol import messages as m
 
-from .records import Record, to_record, widened
+from .output_rows import OutputRow, to_output_row, widened
 
 
 class _LayoutGrewError(Exception):
@@ -19,9 +18,7 @@ class _LayoutGrewError(Exception):
 
 @dataclass
 class Writer:
-    client: Client
-    job_id: str
-    from_file: bool
+    job: FileJob
     layout: files.Layout
     columns: Sequence[str] = ()
     order: Literal["input", "finished"] = "input"
@@ -72,7 +69,7 @@ class Writer:
             else:
                 self._write_file(path, iter(()))
 
-    def _write_file(self, path: str, records: Iterator[Record]) -> None:
+    def _write_file(self, path: str, records: Iterator[OutputRow]) -> None:
         with files.open_output(path, self.layout, self.columns, keep_rows=self.kept_rows.get(path, 0)) as output:
             for record in records:
                 output.write(record)
@@ -80,16 +77,14 @@ class Writer:
         self.rows[path] = output.rows
         self.after_writing(path)
 
-    def _checked(self, page: list[Record]) -> list[Record]:
+    def _checked(self, page: list[OutputRow]) -> list[OutputRow]:
         layout, self.layout = self.layout, widened(self.layout, page)
         if layout != self.layout:
             raise _LayoutGrewError
         return page
 
-    def _pages(self) -> Iterator[list[Record]]:
-        start: int | None = 0
-        while start is not None:
-            rows, start = self.client._call(m.ReadRows(self.job_id, self.order, start, 1024, wait=not self.partial))
+    def _pages(self) -> Iterator[list[OutputRow]]:
+        for rows in self.job.pages(self.order, partial=self.partial):
             if self.cancelled_is_error and any(cursor is None for _, cursor, _, _ in rows):
                 raise JobError("the job was cancelled; the same command resumes it", "cancelled")
-            yield [to_record(index, body, metadata, from_file=self.from_file) for index, _, body, metadata in rows]
+            yield [to_output_row(index, body, metadata, self.job.origin) for index, _, body, metadata in rows]

@@ -91,4 +91,7 @@ class Pooling:
         else:
             context = offline.OfflineEncodeInputsContext(prompts=[prompt], **common)
         parts, _ = processor.get_request_factory_offline(context)
-        return Pooled(body.task, processor, [processor.render(part) for part in parts()])
+        rendered = [processor.render(part) for part in parts()]
+        for part in rendered if body.cache_salt else ():
+            part["prompts"]["cache_salt"] = body.cache_salt  # a pair, or a chat as tokens, comes without it
+        return Pooled(body.task, processor, rendered)

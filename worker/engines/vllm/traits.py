@@ -1,9 +1,12 @@
 """What bears on an engine's answers, in a form that is the same on every machine."""
 
+import contextlib
 import hashlib
 import json
 from pathlib import Path
 from typing import Any
+
+from huggingface_hub import constants
 
 from .options import Options
 
@@ -19,7 +22,7 @@ def traits_of(llm: Any, options: Options) -> dict[str, str]:
     template = template or getattr(llm.renderer.tokenizer, "chat_template", None)
     traits = {
         "engine": "vllm",
-        "weights": "dummy" if config.load_config.load_format == "dummy" else _weights(model.model, model.revision),
+        "weights": _weights(model.model, model.revision, config.load_config),
         "dtype": str(model.dtype).removeprefix("torch."),
         "quantization": model.quantization,
         "kv-cache-dtype": config.cache_config.cache_dtype,
@@ -36,16 +39,21 @@ def traits_of(llm: Any, options: Options) -> dict[str, str]:
     return {name: _as_text(value) for name, value in traits.items() if value}
 
 
-def _weights(model: str, revision: str | None) -> str:
+def _weights(model: str, revision: str | None, loading: Any) -> str:
     """From samples of the files, so that a copy in another place is the same model, and a fine-tune is not."""
-    folder = Path(model)
-    if not folder.exists():
-        from huggingface_hub import try_to_load_from_cache
-
-        found = try_to_load_from_cache(model, "config.json", revision=revision) if model.count("/") < 2 else None
-        folder = Path(found).parent if isinstance(found, str) else folder
-    files = [folder] if folder.is_file() else next(filter(None, (sorted(folder.glob(p)) for p in _WEIGHT_FILES)), [])
+    if loading.load_format == "dummy":
+        return "dummy"
+    files = _weight_files(Path(model))
+    if not files:
+        with contextlib.suppress(OSError):
+            cache = Path(loading.download_dir or constants.HF_HUB_CACHE, f"models--{model.replace('/', '--')}")
+            name = cache / "refs" / (revision or "main")
+            files = _weight_files(cache / "snapshots" / (name.read_text().strip() if name.exists() else name.name))
     return _digest(b"".join(map(_samples, files))) if files else f"{model}@{revision or 'main'}"
+
+
+def _weight_files(path: Path) -> list[Path]:
+    return [path] if path.is_file() else next(filter(None, (sorted(path.glob(p)) for p in _WEIGHT_FILES)), [])
 
 
 def _samples(path: Path) -> bytes:

@@ -73,7 +73,7 @@ class Driver:
         except UnusableFileError as unusable:
             return await records.move(backend, batch, "failed", errors=records.errors(*unusable.errors))
         except JobError as error:
-            if error.code != "closed":  # which only means that the job was cancelled
+            if error.code != "job_closed":  # which only means that the job was cancelled
                 errors = records.errors({"code": error.code, "message": error.message})
                 return await records.move(backend, batch, "finalizing", _ending="failed", errors=errors)
         return await records.move(backend, batch, "in_progress")

@@ -9,6 +9,7 @@ from promptmill.client.encoding import failed_row, openai_row
 from promptmill.errors import PromptmillError
 from promptmill.protocol import messages as m
 from promptmill.protocol.openai import ALIASES
+from promptmill.protocol.origins import BatchRow
 from promptmill.protocol.rows import Row
 
 from .. import documents
@@ -76,7 +77,7 @@ class Intake:
         return [self._row(self._read(line), model) for line in lines]
 
     def _row(self, request: _Request, model: str | None) -> Row:
-        origin = {"custom_id": request.custom_id, "line": request.line}
+        origin = BatchRow(custom_id=request.custom_id, line=request.line)
         if request.fault:
             return failed_row(request.fault.code, request.fault.message, origin)
         if model and (named := self._backend.model_for(request.body.get("model"))) not in (model, None):

@@ -7,6 +7,8 @@ from typing import Any
 
 from promptmill.protocol import messages as m
 from promptmill.protocol.bodies import Answer, unpack
+from promptmill.protocol.openai import output_line
+from promptmill.protocol.origins import BatchRow
 
 from ..backend import Backend
 from ..bodies import Json
@@ -47,19 +49,12 @@ class Results:
             lines["output" if succeeded else "error"].append(json.dumps(line) + "\n")
         return {kind: "".join(its).encode() for kind, its in lines.items()}
 
-    def _line(self, key: str, answer: Answer, origin: Json) -> Json:
-        line = {"id": f"batch_req_{key}", "custom_id": origin["custom_id"], "response": None, "error": None}
-        if "error" in answer:
-            code, message = answer["error"]
-            if code == "cancelled":
-                code, message = f"batch_{self._ending}", f"the batch ended as {self._ending} before this line finished"
-            return line | {"error": {"code": code, "message": f"line {origin['line']}: {message}"}}
-        status, text = answer["response"]
-        try:
-            body = json.loads(text)
-        except ValueError:
-            body = {"error": {"message": text}}
+    def _line(self, key: str, answer: Answer, row: BatchRow) -> Json:
+        if "error" in answer and answer["error"][0] == "cancelled":
+            answer["error"] = f"batch_{self._ending}", f"the batch ended as {self._ending} before this line finished"
+        line = output_line(key, row["custom_id"], f"line {row['line']}", answer)
         with contextlib.suppress(KeyError, TypeError, AttributeError):
-            details = body["usage"].get("completion_tokens_details") or body["usage"]["output_tokens_details"]
+            usage = line["response"]["body"]["usage"]
+            details = usage.get("completion_tokens_details") or usage["output_tokens_details"]
             self._reasoning_tokens += details["reasoning_tokens"]
-        return line | {"response": {"status_code": status, "request_id": f"req_{key}", "body": body}}
+        return line

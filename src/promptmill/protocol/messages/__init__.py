@@ -17,7 +17,7 @@ ALL: tuple[type[Message], ...] = (
     *(Assign, Release, Forget, SetState, Ask, WorkerPulse),
     *(ClientHello, Ping, Open, Feed, Close),
     *(ClientPulse, WorkerKeys, Stopped, Reply),
-    *(CheckToken, ChangeState, AskWorkers),
+    *(CheckToken, GetState, ChangeState, AskWorkers),
     *(GetStatus, OpenJob, FindJob, GetJob, AddRows, CloseJob, ReadRows),
     *(ListFailed, RetryRows, TrimJob, CancelJob, DeleteJob, ExpireJob),
     *(GetDocument, PutDocument, ListDocuments, DeleteDocument, PutChunk, GetChunk),

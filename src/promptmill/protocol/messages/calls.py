@@ -6,8 +6,9 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from .. import limits
+from ..origins import Origin
 from ..rows import Blob, Count, Row
-from .common import ForTenant, JobId, Message, Name, PauseMode, Priority, Seconds, Text
+from .common import ForTenant, JobId, Message, Method, Name, PauseMode, Priority, Seconds, Text
 
 
 @dataclass
@@ -40,10 +41,15 @@ class ModelCall(Call):
 
 
 @dataclass
+class GetState(ModelCall):
+    pass
+
+
+@dataclass
 class ChangeState(ModelCall):
     """Answered with the model's state, once its workers have taken it on."""
 
-    action: Literal["none", "pause", "resume", "sleep", "wake", "reload", "add_adapter", "remove_adapter"]
+    action: Literal["pause", "resume", "sleep", "wake", "reload", "add_adapter", "remove_adapter"]
     mode: PauseMode = "wait"
     clear_cache: bool = False
     level: Literal[0, 1, 2] = 1
@@ -57,7 +63,7 @@ class ChangeState(ModelCall):
 class AskWorkers(ModelCall):
     """Answered with the packed value of each worker that was asked, in order of rank."""
 
-    method: Name
+    method: Method
     arguments: Annotated[Blob, Field(max_length=limits.REQUEST_BYTES)]
     worker: Name | Count | None = None  # an id or a rank
     any_one: bool = False
@@ -72,7 +78,7 @@ class OpenJob(Call):
     model: Text | None
     priority: Priority
     ttl_s: Seconds | None
-    origin: Text  # what made it, so that one kind of producer does not add to another's job
+    origin: Origin  # so that one kind of producer does not add to another's job
 
 
 @dataclass

@@ -16,6 +16,19 @@ Priority = Annotated[int, Field(gt=-(2**63), lt=2**63)]
 Seconds = Annotated[float, Field(gt=0, lt=1e12)]
 WorkerState = Literal["loading", "ready", "updating", "paused", "asleep", "failed", "draining", "dead"]
 PauseMode = Literal["abort", "wait", "keep"]
+# What workers can be asked. A look-up changes nothing, so any client may ask for one.
+LookUp = Literal["model_info", "tokenize", "detokenize", "get_supported_tasks", "is_tracing_enabled", "check_health"]
+Method = Literal[
+    LookUp,
+    "reset_prefix_cache",
+    "reset_mm_cache",
+    "collective_rpc",
+    "start_profile",
+    "stop_profile",
+    "do_log_stats",
+    "grow",
+    "retire",
+]
 
 
 class Message:

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from ..keys import ADMIN, Grant
 from ..rows import Blob, Count, Request
-from .common import JobId, Message, Name, PoolState, Route, Text, WorkerState
+from .common import JobId, Message, Method, Name, PoolState, Route, Text, WorkerState
 
 # From a worker
 
@@ -125,7 +125,7 @@ class SetState(Message):
 @dataclass
 class Ask(Message):
     ask: Count
-    method: Name
+    method: Method
     arguments: Blob
 
 

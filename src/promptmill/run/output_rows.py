@@ -1,4 +1,4 @@
-"""From stored outputs to the records of an output file."""
+"""From stored outputs to the rows of an output file."""
 
 import contextlib
 import json
@@ -9,20 +9,27 @@ from typing import Any
 from promptmill.client.outputs import PoolingOutput
 from promptmill.files import Layout
 from promptmill.protocol.bodies import Answer, Completion, Logprobs, unpack
+from promptmill.protocol.openai import output_line
+from promptmill.protocol.origins import FROM_FILES, FileRow, Origin
 
-from .requests import Origin, Recipe, wants_json
+from .plan import Plan
+from .requests import wants_json
 
-Record = dict[str, Any]
+OutputRow = dict[str, Any]
 _POOLED = {"embed": "embedding", "classify": "probs", "score": "score"}
 _OPTIONAL_KEYS = frozenset(each.name for each in fields(Layout))
 
 
-def first_layout(recipe: Recipe, *, several_files: bool, openai_batch: bool) -> Layout:
+def first_layout(plan: Plan, *, several_files: bool) -> Layout:
     """The keys that the command line calls for. Rows may call for more."""
+    recipe = plan.recipe
     params = recipe.params | recipe.overrides
+    for_chats = None if plan.source.has_raw_text else plan.settings
     return Layout(
         source=several_files,
-        openai_batch=openai_batch,
+        openai_batch=plan.source.is_openai_batch,
+        reasoning=bool(for_chats and for_chats.argument("reasoning-parser")),
+        tool_calls=bool(for_chats and for_chats.argument("tool-call-parser")),
         **{key: recipe.task == task for task, key in _POOLED.items()},
         parsed=wants_json(params),
         logprobs=params.get("logprobs") is not None,
@@ -31,22 +38,23 @@ def first_layout(recipe: Recipe, *, several_files: bool, openai_batch: bool) -> 
     )
 
 
-def widened(layout: Layout, records: Iterable[Record]) -> Layout:
+def widened(layout: Layout, records: Iterable[OutputRow]) -> Layout:
     keys = {key for record in records for key in record} & _OPTIONAL_KEYS
     return replace(layout, **dict.fromkeys(keys, True))
 
 
-def to_record(index: int, body: bytes, metadata: bytes, *, from_file: bool) -> Record:
+def to_output_row(index: int, body: bytes, metadata: bytes, origin: Origin) -> OutputRow:
     answer: Answer = unpack(body)
     extra: Any = unpack(metadata) if metadata else None
-    if from_file:
-        origin = Origin(*extra)
-        if origin.openai_batch:
-            return _batch_line(origin, answer)
-        record = {"index": origin.row, "output_file": origin.output_file, "input": json.loads(origin.input)}
-        if origin.source:
-            record["source"] = origin.source
-        where, parse = f"{origin.where}: ", origin.parse
+    if origin == "http":
+        return output_line(index, extra["custom_id"], f"line {extra['line']}", answer) | {"openai_batch": True}
+    if origin in FROM_FILES:
+        row = FileRow(*extra)
+        given, record = json.loads(row.input), dict[str, Any](output_file=row.output_file)
+        if row.openai_batch:
+            return record | output_line(row.row, given.get("custom_id"), row.where, answer) | {"openai_batch": True}
+        record |= {"index": row.row, "input": given} | ({"source": row.source} if row.source else {})
+        where, parse = f"{row.where}: ", row.parse
     else:
         given = {"prompt": answer.get("prompt"), "metadata": json.loads(json.dumps(extra, default=repr))}
         record = {"index": index, "input": {name: value for name, value in given.items() if value is not None}}
@@ -54,8 +62,6 @@ def to_record(index: int, body: bytes, metadata: bytes, *, from_file: bool) -> R
     if "error" in answer:
         code, message = answer["error"]
         return record | {"error": {"code": code, "message": where + message}}
-    if "response" in answer:  # a row of an HTTP batch
-        return record | {"text": answer["response"][1], "prompt_tokens": answer.get("prompt_tokens")}
     if "data" in answer:
         key = _POOLED.get(answer["task"], "embedding")
         return record | {key: getattr(PoolingOutput(*answer["data"]), key), "prompt_tokens": answer["prompt_tokens"]}
@@ -69,23 +75,8 @@ def to_record(index: int, body: bytes, metadata: bytes, *, from_file: bool) -> R
     return record
 
 
-def _batch_line(origin: Origin, answer: Answer) -> Record:
-    """A request that the server refused has a response. Any other failure has an error."""
-    custom_id = json.loads(origin.input).get("custom_id")
-    line = {
-        "id": f"batch_req_{origin.row}",
-        "custom_id": custom_id,
-        "output_file": origin.output_file,
-        "openai_batch": True,
-    }
-    if "error" in answer:
-        return line | {"error": {"code": answer["error"][0], "message": f"{origin.where}: {answer['error'][1]}"}}
-    status, text = answer["response"]
-    return line | {"response": {"status_code": status, "request_id": f"req_{origin.row}", "body": json.loads(text)}}
-
-
-def _sample(completion: Completion, parse: bool) -> Record:
-    sample: Record = {
+def _sample(completion: Completion, parse: bool) -> OutputRow:
+    sample: OutputRow = {
         "text": completion["text"],
         "finish_reason": completion["finish_reason"],
         "output_tokens": len(completion["token_ids"]),
@@ -102,9 +93,9 @@ def _sample(completion: Completion, parse: bool) -> Record:
     return sample
 
 
-def _logprobs(positions: Logprobs, chosen: list[int] | None) -> list[Record | None]:
+def _logprobs(positions: Logprobs, chosen: list[int] | None) -> list[OutputRow | None]:
     """For each position, the token that stands there, and under `top` every token that was reported."""
-    entries: list[Record | None] = []
+    entries: list[OutputRow | None] = []
     for position, top in enumerate(positions):
         if not top:
             entries.append(None)

@@ -1,0 +1,24 @@
+"""What made a stored job, and what that keeps in each row's metadata. Both are part of the format on disk."""
+
+from typing import Literal, NamedTuple, TypedDict
+
+# `Client.submit`, `Client.open_job`, `promptmill submit`, `promptmill run`, and a batch over HTTP.
+Origin = Literal["submit", "open_job", "submit_file", "run", "http"]
+FROM_FILES = ("submit_file", "run")
+
+
+class FileRow(NamedTuple):
+    """It is stored by position, so a new field goes last, with a default."""
+
+    row: int
+    source: str | None  # where the input is several files
+    output_file: str  # where the output is a folder
+    where: str
+    input: str  # as JSON, which can hold the lone surrogates that msgpack cannot
+    parse: bool  # the answer is JSON
+    openai_batch: bool
+
+
+class BatchRow(TypedDict):
+    custom_id: str | None
+    line: int

@@ -1,0 +1,53 @@
+"""Makes a sample of all that users store, with unfinished work: `python -m tests.promises.make_state FOLDER`.
+
+Make one for each new format. Never make a released format's again, since it stands for what users have.
+"""
+
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+from promptmill import Client, SamplingParams
+from promptmill.protocol import keys
+from tests.gateway.rig import Api, line, serve
+from tests.support import SIM, Shell, wait_until, write_rows
+
+# An engine that runs one request at a time finishes those before this word, and none after.
+STUCK = ("--hang-on", "second", "--max-num-seqs", 1, "--drain-timeout", 0)
+
+
+def make_run(shell):
+    write_rows(
+        shell.folder / "in.jsonl", [{"id": "007", "text": "first row"}, {"id": "x", "text": ""}, {"text": "second row"}]
+    )
+    run = shell.start("run", "in.jsonl", "-o", "out.jsonl", *SIM, *STUCK, "--seed", 1, "--progress-interval", 0)
+    wait_until(lambda: run.completed() == 2)
+    run.stop(signal.SIGINT)
+
+
+def make_pool(shell):
+    shell.run("keys", "keys", "--add", "ann", "--tenant", "lab", "--allow", "media-urls")
+    key = shell.folder / "keys/ann.key"
+    served = serve(shell, *STUCK, "--state", "pool", "--key", "keys/broker.key").wait_for_a_worker()
+    with Client(served.broker, key=key) as ann, Client(served.broker, key=key.with_name("admin.key")) as admin:
+        admin.reload_weights("/", "step-1")
+        job = ann.submit(["first a", "", "second b"], SamplingParams(logprobs=1), name="half", metadata=[1, 2, 3])
+        wait_until(lambda: job.status()["completed"] == 1)
+        ann.open_job("open").add("third c", key="monday")
+        shell.run("submit", "in.jsonl", "--name", "file", "--broker", served.broker, "--key", key)
+        api = Api(shell, served.running, keys.read(key, "client").token)
+        api.when(api.submit([line("x", "fourth d")], window="99999d"), lambda batch: batch.status == "in_progress")
+    served.running.stop(signal.SIGTERM)
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1]).absolute()
+    folder.mkdir()
+    with Shell(folder) as shell:
+        make_run(shell)
+        make_pool(shell)
+    for logs in list(folder.rglob("logs")):
+        shutil.rmtree(logs)
+    for name in ("address", "keys/.lock", "out.jsonl.state/lock"):
+        (folder / name).unlink()

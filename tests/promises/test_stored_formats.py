@@ -1,0 +1,53 @@
+"""What was stored in each format still opens, whole, and its unfinished work gets done.
+
+The keys in these folders are samples, and guard nothing.
+"""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from promptmill import Client, SamplingParams
+from promptmill.protocol import keys
+from tests.gateway.rig import Api, said, serve
+from tests.support import SIM, read_rows, texts
+
+
+@pytest.fixture(params=["format1"])
+def stored(request, shell):
+    shutil.copytree(Path(__file__).with_name(request.param), shell.folder, dirs_exist_ok=True)
+    for key in (shell.folder / "keys").iterdir():
+        key.chmod(0o600)
+    return shell
+
+
+def test_a_run_does_only_its_unfinished_row(stored):
+    stored.run("run", "in.jsonl", "-o", "out.jsonl", *SIM, "--seed", 1, "--crash-on", "first", status=3)
+    rows = read_rows(stored.folder / "out.jsonl")
+    assert [(row["input"].get("id"), row["text"]) for row in rows] == [
+        ("007", "first row"),
+        ("x", None),
+        (None, "second row"),
+    ]
+
+
+def test_a_pool_has_its_keys_its_state_and_its_jobs_of_every_kind(stored):
+    served, key = serve(stored, "--state", "pool", "--key", "keys/broker.key"), stored.folder / "keys/ann.key"
+    with Client(served.broker, key=key) as ann:
+        half = ann.submit(["first a", "", "second b"], SamplingParams(logprobs=1), name="half", metadata=[1, 2, 3])
+        first, failed, second = half.results(timeout=60)
+        assert (texts([first, second]), failed.error.code) == (["first a", "second b"], "invalid_request")
+        assert [(each.metadata, each.weight_version) for each in (first, second)] == [(1, "step-1"), (3, "step-1")]
+        assert first.worker != second.worker and first.outputs[0].logprobs
+
+        still_open = ann.open_job("open")
+        assert (still_open.add("third c", key="monday"), still_open.add("more")) == ([0], [1])
+        assert texts([still_open.result(0, timeout=60)]) == ["third c"]
+
+    rows = read_rows(stored.run("results", "file", "--broker", served.broker, "--key", key, status=3).stdout)
+    assert [row["text"] for row in rows] == ["first row", None, "second row"]
+    api = Api(stored, served.running, keys.read(key, "client").token)
+    [batch] = api.openai.batches.list().data
+    assert [said(each) for each in api.lines(api.ended(batch).output_file_id)] == ["fourth d"]
+    assert "media-urls" in stored.run("keys", "keys").stdout
