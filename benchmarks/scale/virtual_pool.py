@@ -11,7 +11,7 @@ from typing import Any
 
 from promptmill.broker.core import Broker
 from promptmill.broker.database import open_database
-from promptmill.broker.store import StoredJob, Store
+from promptmill.broker.store import Store, StoredJob
 from promptmill.client.encoding import Packed, encode_row, pack_params
 from promptmill.client.ledger import Ledger
 from promptmill.client.record import LiveRecord

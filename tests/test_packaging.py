@@ -1,0 +1,40 @@
+"""Each way to install gives the whole package. Nothing is downloaded: the dependencies are this environment's."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from promptmill.gateway.dashboard import STATIC
+from tests.support import ROOT, SIM, read_rows
+
+UV = [Path(sys.executable).with_name("uv"), "--quiet", "--no-cache"]
+OFFLINE = ["--no-index", "--no-build-isolation", "--python", sys.executable]
+HEAVY = {"torch", "vllm", "transformers", "ray", "fastapi", "uvicorn", "pyarrow", "fsspec"}
+
+
+def built(kind, source, folder):
+    subprocess.run([*UV, "build", f"--{kind}", source, "--out-dir", folder, *OFFLINE], check=True)
+    return next(folder.glob("promptmill-*"))
+
+
+@pytest.mark.parametrize("way", ["wheel", "sdist", "git"])
+def test_an_installed_copy_runs_a_file_outside_the_checkout(shell, way):
+    if way == "git":
+        package = f"git+{ROOT.as_uri()}"
+    else:
+        source = built("sdist", ROOT, shell.folder / "sdist") if way == "sdist" else ROOT
+        package = built("wheel", source, shell.folder / "wheel")
+    site = shell.folder / "site"
+    subprocess.run([*UV, "pip", "install", "--no-deps", "--target", site, package, *OFFLINE], check=True)
+    shell.env["PYTHONPATH"] = str(site)
+    assert shell.python("-c", "import promptmill; print(promptmill.__file__)").stdout.startswith(str(site))
+    assert read_rows(shell.run("run", "--prompt", "a b", *SIM).stdout)[0]["text"] == "a b"
+    assert all((site / "promptmill/gateway/dashboard/static" / file.name).exists() for file in STATIC.iterdir())
+
+
+def test_the_help_loads_no_engine_server_or_parquet_library(shell):
+    timings = shell.python("-X", "importtime", "-m", "promptmill", "--help").stderr
+    loaded = {line.rpartition("|")[2].strip() for line in timings.splitlines()}
+    assert "click" in loaded and loaded & HEAVY == set()
