@@ -18,7 +18,7 @@ EXAMPLE = """
 A turn is SYSTEM[,OPTION=JSON...]/CASE[,CASE...]. The systems are llm, pool, serve and run-batch.
 The cases are short, label, docs, docs-chat, chat, long and long-900; name one twice to repeat it.
 `docs:sorted` sorts by hand (llm), `docs:file` goes through `promptmill run` (pool), and
-run-batch takes `short:cold`.
+run-batch takes `ten:cold` and `short:cold`, which include its start.
 
 example:
   python -m benchmarks.gpu --data DATA --model Qwen/Qwen3-0.6B llm/short,long pool/short,long pool,workers=3/short

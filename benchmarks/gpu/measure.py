@@ -3,10 +3,7 @@
 import json
 import os
 import sys
-import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,28 +11,6 @@ from . import peers, systems
 from .workloads import Workloads
 
 SYSTEMS = {"llm": systems.llm, "pool": systems.pool, "serve": peers.serve, "run-batch": peers.run_batch}
-
-
-@contextmanager
-def gpu_samples() -> Iterator[list[int]]:
-    """The GPU's utilization, ten times a second. Empty where there is none."""
-    samples: list[int] = []
-    done = threading.Event()
-
-    def sample() -> None:
-        with suppress(Exception):
-            import pynvml
-
-            pynvml.nvmlInit()
-            gpu = pynvml.nvmlDeviceGetHandleByIndex(0)
-            while not done.wait(0.1):
-                samples.append(pynvml.nvmlDeviceGetUtilizationRates(gpu).gpu)
-
-    threading.Thread(target=sample, daemon=True).start()
-    try:
-        yield samples
-    finally:
-        done.set()
 
 
 def compiled_models() -> set[Path]:
@@ -63,12 +38,11 @@ def measure(turn: dict[str, Any]) -> None:
         for case in turn["cases"]:
             name, _, way = case.partition(":")
             items = workloads.get(name)
-            with gpu_samples() as samples:
-                timing = runners[way](items)
+            timing = runners[way](items)
             if timing.output_tokens != sum(item.output_tokens for item in items):
                 raise SystemExit(f"{turn['label']} made {timing.output_tokens} tokens on {case}, which is not all")
-            busy = sum(samples) / len(samples) / 100 if samples else None
-            record(case, seconds=timing.seconds, cached=timing.cached_share, busy=busy, rows=timing.rows_by_engine)
+            seconds, busy = timing.watch.seconds, timing.watch.gpu_busy
+            record(case, seconds=seconds, cached=timing.cached_share, busy=busy, rows=timing.rows_by_engine)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from .stopwatch import Stopwatch
 from .systems import Options, Runner, Timing, flags, sampling
 from .workloads import Item
 
@@ -52,9 +53,9 @@ async def post_all(url: str, model: str, items: list[Item]) -> Timing:
             async with session.post(f"{url}/v1/completions", json=body) as response:
                 return int((await response.json())["usage"]["completion_tokens"])
 
-        started = time.perf_counter()
-        tokens = await asyncio.gather(*map(post, items))
-        return Timing(time.perf_counter() - started, sum(tokens), None)
+        with Stopwatch() as watch:
+            tokens = await asyncio.gather(*map(post, items))
+        return Timing(watch, sum(tokens), None)
 
 
 @contextmanager
@@ -69,12 +70,10 @@ def run_batch(model: str, options: Options) -> Iterator[dict[str, Runner]]:
                     body = {"model": model, "messages": [{"role": "user", "content": item.prompt}], **sampling(item)}
                     line = {"custom_id": str(number), "method": "POST", "url": "/v1/chat/completions", "body": body}
                     print(json.dumps(line), file=file)
-            started = time.perf_counter()
-            subprocess.run(
-                [*VLLM, "run-batch", "-i", source, "-o", output, "--model", model, *flags(options)], check=True
-            )
-            seconds = time.perf_counter() - started
+            command = [*VLLM, "run-batch", "-i", source, "-o", output, "--model", model, *flags(options)]
+            with Stopwatch() as watch:
+                subprocess.run(command, check=True)
             usages = [json.loads(line)["response"]["body"]["usage"] for line in output.open()]
-            return Timing(seconds, sum(usage["completion_tokens"] for usage in usages), None)
+            return Timing(watch, sum(usage["completion_tokens"] for usage in usages), None)
 
     yield {"cold": run}

@@ -12,13 +12,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from .stopwatch import Stopwatch
 from .workloads import Item
 
 Options = dict[str, Any]
 
 
 class Timing(NamedTuple):
-    seconds: float
+    watch: Stopwatch
     output_tokens: int
     cached_share: float | None
     rows_by_engine: list[int] | None = None
@@ -45,13 +46,12 @@ def time_call(engine: Any, params_type: Any, items: list[Item]) -> Timing:
         call, prompts = engine.generate, [{"prompt": item.prompt, "cache_salt": salt} for item in items]
     else:
         call, prompts = engine.chat, [[{"role": "system", "content": salt}, *item.prompt] for item in items]
-    started = time.perf_counter()
-    outputs = call(prompts, params, use_tqdm=False)
-    seconds = time.perf_counter() - started
+    with Stopwatch() as watch:
+        outputs = call(prompts, params, use_tqdm=False)
     cached = sum(output.num_cached_tokens for output in outputs) / sum(len(o.prompt_token_ids) for o in outputs)
     tokens = sum(len(output.outputs[0].token_ids) for output in outputs)
     engines = Counter(getattr(output, "worker", "") for output in outputs)
-    return Timing(seconds, tokens, cached, [rows for _, rows in sorted(engines.items())])
+    return Timing(watch, tokens, cached, [rows for _, rows in sorted(engines.items())])
 
 
 @contextmanager
@@ -105,9 +105,7 @@ def time_run_command(address: str, items: list[Item]) -> Timing:
         source, output = Path(folder, "in.jsonl"), Path(folder, "out.jsonl")
         rows = ({"prompt": f"{salt} {item.prompt}", "sampling_params": sampling(item)} for item in items)
         source.write_text("".join(json.dumps(row) + "\n" for row in rows))
-        started = time.perf_counter()
-        subprocess.run(
-            [sys.executable, "-m", "promptmill", "run", source, "-o", output, "--broker", address], check=True
-        )
-        seconds = time.perf_counter() - started
-        return Timing(seconds, sum(json.loads(line)["output_tokens"] for line in output.open()), None)
+        command = [sys.executable, "-m", "promptmill", "run", source, "-o", output, "--broker", address]
+        with Stopwatch() as watch:
+            subprocess.run(command, check=True)
+        return Timing(watch, sum(json.loads(line)["output_tokens"] for line in output.open()), None)
