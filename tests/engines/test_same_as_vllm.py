@@ -1,6 +1,7 @@
 """Two real workers give what `vllm.LLM` gives."""
 
 import json
+import os
 
 import pytest
 
@@ -15,6 +16,13 @@ TEXTS = ["The capital of France is", "def fibonacci(n):", "Es war einmal ein Bä
 TOKENS = [{"prompt_token_ids": ids} for ids in ([504, 3575, 282], [1, 2, 3, 4], [1000] * 40, [77])]
 CHATS = [[{"role": "system", "content": "Be brief."}, {"role": "user", "content": text}] for text in TEXTS]
 PARAMS = {"greedy": {"temperature": 0}, "seeded": {"temperature": 1.0, "top_p": 0.9, "seed": 7, "n": 2}}
+EXTENSION = """
+import gc
+
+class Extension:
+    def gc_threshold(self):
+        return gc.get_threshold()[0]
+"""
 
 
 def tokens_of(engine, params_type):
@@ -61,9 +69,13 @@ def expected(model):
 
 
 @pytest.fixture(scope="module")
-def real(model, expected):
-    with Pool(model, workers=2, **EXACT) as pool:
-        yield pool
+def real(model, expected, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("extension")
+    (folder / "collector.py").write_text(EXTENSION)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+        with Pool(model, workers=2, worker_extension_cls="collector.Extension", **EXACT) as pool:
+            yield pool
 
 
 @pytest.fixture(scope="module")
@@ -85,6 +97,10 @@ def test_the_first_token_is_added_to_text_and_not_to_a_chat(ours):
 def test_the_batch_limits_are_the_same(real, expected):
     info = real._launch.supervisor.info
     assert (info.max_num_seqs, info.max_num_batched_tokens) == expected["limits"]
+
+
+def test_vllms_processes_collect_garbage_seldom(real):
+    assert real.collective_rpc("gc_threshold") == [50_000, 50_000]
 
 
 def test_workers_draw_independent_samples(real):

@@ -1,11 +1,15 @@
 """The vLLM engine. Only these modules import vllm or torch, and only inside a worker's process."""
 
+import gc
+
 from promptmill.errors import PoolError
 
 from .. import Engine, EngineSpec
 
 
 def make_vllm_engine(spec: EngineSpec) -> Engine:
+    # Before the fork, so that vLLM's core has it too. One step of a large batch passes Python's default of 700.
+    gc.set_threshold(50_000)
     try:
         from .engine import VllmEngine
     except (ImportError, OSError, RuntimeError) as error:
