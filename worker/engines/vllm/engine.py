@@ -16,7 +16,7 @@ from promptmill.protocol.bodies import Answer, Body, aborted_answer
 from promptmill.protocol.deltas import extend
 
 from .. import EngineDeadError, EngineInfo, EngineSpec, Listener, Load
-from . import memory, options
+from . import graphs, memory, options
 from .adapters import Adapters
 from .answers import to_answer
 from .causes import Log, in_brief
@@ -47,7 +47,10 @@ class VllmEngine(Controls):
         try:
             given = options.Options(self._spec)
             seats_are_given = given.engine.max_num_seqs is not None
+            graphs_are_given = graphs.are_given(given.engine)
             config = options.engine_config(given.engine)
+            if not graphs_are_given and memory.is_plain(config):
+                graphs.cover_full_batches(config.compilation_config, config.scheduler_config.max_num_seqs)
             sides, side_cache_bytes = memory.fit(config, self._spec.placement)
             self._llm = self._start(config)
             self._intake = Intake(self._llm, given)

@@ -59,6 +59,13 @@ def seats(config: Any, placement: Placement, *, given: bool) -> int:
     return min(most, max(SIDE_SEQUENCES, most // placement.sharers))
 
 
+def is_plain(config: Any) -> bool:
+    """Whether it is a dense transformer for text, the one kind whose needs we have measured."""
+    model = config.model_config
+    is_special = model.is_multimodal_model or model.is_moe or model.is_hybrid or model.is_attention_free
+    return not (is_special or config.speculative_config)
+
+
 def _fit_cpu(config: Any, engines: int) -> None:
     """Left alone, vLLM would take nine tenths of the machine's memory."""
     cache = config.cache_config
@@ -76,18 +83,9 @@ def _fit_cpu(config: Any, engines: int) -> None:
 
 
 def _may_have_sides(config: Any) -> bool:
-    model, cache = config.model_config, config.cache_config
-    return not (
-        cache.kv_cache_memory_bytes
-        or cache.num_gpu_blocks_override
-        or model.enable_sleep_mode
-        or model.is_multimodal_model
-        # The sizes here hold for plain dense transformers.
-        or model.is_moe
-        or model.is_hybrid
-        or model.is_attention_free
-        or config.speculative_config
-    )
+    cache = config.cache_config
+    is_sized = cache.kv_cache_memory_bytes or cache.num_gpu_blocks_override
+    return is_plain(config) and not (is_sized or config.model_config.enable_sleep_mode)
 
 
 def _context_bytes(config: Any) -> int:
