@@ -15,11 +15,13 @@ GIB = 2**30
 CPU_CACHE_BYTES = 2 * GIB
 CUDA_CONTEXT_BYTES = GIB // 2  # which vLLM leaves out of its budget
 
-SIDE_SEQUENCES = 256
-SIDE_CACHE_BYTES = 4 * GIB
+FEWEST_SEQUENCES = 256  # for each of the engines that share a GPU evenly
+
+SIDE_SEQUENCES = 384
+SIDE_CACHE_BYTES = 6 * GIB
 SIDE_OVERHEAD_BYTES = 2 * GIB  # its context, activations and CUDA graphs
 WEIGHTS_SHARE = 0.08  # of the GPU, all copies together: a larger model fills the GPU by itself
-SIDES_SHARE = 0.25  # of the budget, so that the main worker's cache stays nearly whole
+SIDES_SHARE = 0.3  # of the budget, so that the main worker keeps most of the cache
 
 
 def fit(config: Any, placement: Placement) -> tuple[int, int | None]:
@@ -56,7 +58,7 @@ def seats(config: Any, placement: Placement, *, given: bool) -> int:
         return min(most, SIDE_SEQUENCES)
     if given or current_platform.is_cpu():
         return most
-    return min(most, max(SIDE_SEQUENCES, most // placement.sharers))
+    return min(most, max(FEWEST_SEQUENCES, most // placement.sharers))
 
 
 def is_plain(config: Any) -> bool:
