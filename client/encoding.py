@@ -7,7 +7,7 @@ import os
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from functools import cache, partial
-from itertools import count, repeat
+from itertools import chain, count, islice, repeat
 from typing import Any, NamedTuple, TypeAlias
 
 import msgpack
@@ -38,6 +38,10 @@ _PROMPT_KEYS = frozenset(
 )
 # Fields of vLLM's SamplingParams that are about its own workings.
 _NOT_SENT = frozenset({"output_kind", "skip_clone", "output_text_buffer_length"})
+
+HEAD_START_ROWS = 1024
+_LONG_LIST = 4 * HEAD_START_ROWS
+_SHORT_ROW_BYTES = 512
 
 
 class Packed(NamedTuple):
@@ -90,6 +94,17 @@ def rows_of(
             yield encode_row(prompt, its_params, fields | own | ({"lora": its_lora} if its_lora else {}), its_metadata)
 
     return rows()
+
+
+def head_start(rows: Iterator[Row], total: int) -> tuple[list[Row], Iterator[Row]]:
+    """Rows to keep the engines busy while a long list is encoded, and the rest.
+
+    They miss the sort by prefix, so they go only if they are too short to have much to share.
+    """
+    head = list(islice(rows, HEAD_START_ROWS if total >= _LONG_LIST else 0))
+    if sum(len(row.body) for row in head) <= _SHORT_ROW_BYTES * len(head):
+        return head, rows
+    return [], chain(head, rows)
 
 
 def _check_count(name: str, values: Any, prompts: Any) -> None:
