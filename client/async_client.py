@@ -19,7 +19,7 @@ from promptmill.protocol.rows import Row
 
 from .connection import Connection
 from .controls import Controls
-from .encoding import ParamsLike, Prompt, Prompts, is_one_prompt, rows_of, seeds_from
+from .encoding import ParamsLike, Prompt, Prompts, head_start, is_one_prompt, rows_of, seeds_from
 from .jobs import AsyncJob
 from .live import LiveCall
 from .options import CallOptions, RequestOptions, StreamOptions, check_options, check_seconds, check_text
@@ -216,7 +216,10 @@ class AsyncClient(Controls):
         if is_one_prompt(prompts) or (isinstance(prompts, Sequence) and len(prompts) <= _ENCODED_IN_PLACE):
             call.add(list(rows), last=True)
         elif isinstance(prompts, Sized):
-            call.add(await asyncio.to_thread(lambda: list(rows)), last=True)
+            head, rest = await asyncio.to_thread(head_start, rows, len(prompts))
+            if head:
+                call.add(head)
+            call.add(await asyncio.to_thread(lambda: list(rest)), last=True)
         else:
             call.draw_from(rows)
 
