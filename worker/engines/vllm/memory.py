@@ -15,11 +15,13 @@ GIB = 2**30
 CPU_CACHE_BYTES = 2 * GIB
 CUDA_CONTEXT_BYTES = GIB // 2  # which vLLM leaves out of its budget
 
-SIDE_SEQUENCES = 256
-SIDE_CACHE_BYTES = 4 * GIB
+FEWEST_SEQUENCES = 256  # for each of the engines that share a GPU evenly
+
+SIDE_SEQUENCES = 384
+SIDE_CACHE_BYTES = 6 * GIB
 SIDE_OVERHEAD_BYTES = 2 * GIB  # its context, activations and CUDA graphs
 WEIGHTS_SHARE = 0.08  # of the GPU, all copies together: a larger model fills the GPU by itself
-SIDES_SHARE = 0.25  # of the budget, so that the main worker's cache stays nearly whole
+SIDES_SHARE = 0.3  # of the budget, so that the main worker keeps most of the cache
 
 
 def fit(config: Any, placement: Placement) -> tuple[int, int | None]:
@@ -56,7 +58,14 @@ def seats(config: Any, placement: Placement, *, given: bool) -> int:
         return min(most, SIDE_SEQUENCES)
     if given or current_platform.is_cpu():
         return most
-    return min(most, max(SIDE_SEQUENCES, most // placement.sharers))
+    return min(most, max(FEWEST_SEQUENCES, most // placement.sharers))
+
+
+def is_plain(config: Any) -> bool:
+    """Whether it is a dense transformer for text, the one kind whose needs we have measured."""
+    model = config.model_config
+    is_special = model.is_multimodal_model or model.is_moe or model.is_hybrid or model.is_attention_free
+    return not (is_special or config.speculative_config)
 
 
 def _fit_cpu(config: Any, engines: int) -> None:
@@ -76,18 +85,9 @@ def _fit_cpu(config: Any, engines: int) -> None:
 
 
 def _may_have_sides(config: Any) -> bool:
-    model, cache = config.model_config, config.cache_config
-    return not (
-        cache.kv_cache_memory_bytes
-        or cache.num_gpu_blocks_override
-        or model.enable_sleep_mode
-        or model.is_multimodal_model
-        # The sizes here hold for plain dense transformers.
-        or model.is_moe
-        or model.is_hybrid
-        or model.is_attention_free
-        or config.speculative_config
-    )
+    cache = config.cache_config
+    is_sized = cache.kv_cache_memory_bytes or cache.num_gpu_blocks_override
+    return is_plain(config) and not (is_sized or config.model_config.enable_sleep_mode)
 
 
 def _context_bytes(config: Any) -> int:
