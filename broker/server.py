@@ -10,8 +10,8 @@ from pathlib import Path
 import zmq
 
 from promptmill.durable import replace_file
-from promptmill.errors import StateError, UsageError
-from promptmill.protocol import addresses, handshake, keys, sockets
+from promptmill.errors import StateError
+from promptmill.protocol import addresses, handshake, sockets
 
 from .access import Access
 from .core import Broker
@@ -23,18 +23,6 @@ _IDLE_MS = 50
 _KEYS_EVERY_S = 0.25
 _DRAIN_S = 0.02  # the longest that it reads before it answers
 _DONTWAIT, _MORE = int(zmq.DONTWAIT), int(zmq.SNDMORE)
-
-
-def check_bind(address: str, key: Path | None, *, insecure: bool) -> None:
-    if addresses.check(address).startswith("file:"):
-        raise UsageError(f"cannot listen on {address}: give tcp://HOST:PORT or ipc://PATH")
-    if key:
-        keys.read_broker(key)
-    elif not insecure and not addresses.is_private(address):
-        raise UsageError(
-            f"anyone who can reach {address} could run and read jobs. Make keys with `promptmill keys DIR` and give "
-            "--key DIR/broker.key; or, on a network that you trust, add --insecure"
-        )
 
 
 def serve(

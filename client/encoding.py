@@ -15,7 +15,7 @@ import msgpack
 from promptmill.errors import RequestError, UsageError
 from promptmill.protocol import limits, media, openai
 from promptmill.protocol.bodies import error_body
-from promptmill.protocol.params import Params, PoolingParams, SamplingParams
+from promptmill.protocol.params import Params, PoolingParams, SamplingParams, checked, given
 from promptmill.protocol.prefix import prefix_key
 from promptmill.protocol.rows import Row
 
@@ -122,7 +122,7 @@ def _pair_up(prompts: Prompts, params: Any, kind: type[Params]) -> Iterator[tupl
     if isinstance(params, Params | Mapping | str) or not isinstance(params, Iterable):
         try:
             if isinstance(params, Mapping):
-                kind.check({str(key): value for key, value in params.items()})
+                checked(kind, {str(key): value for key, value in params.items()})
             return zip(many, repeat(pack_params(params)))
         except (UsageError, RequestError) as error:
             raise UsageError(f"{name}: {error.message}") from None
@@ -142,7 +142,7 @@ def pack_params(params: ParamsLike) -> Packed:
     if isinstance(params, Packed):
         return params
     if isinstance(params, Params):
-        values = params.given()
+        values = given(params)
     elif params is None or isinstance(params, Mapping):
         values = dict(params or {})
     elif hasattr(params, "__struct_fields__"):
@@ -152,7 +152,8 @@ def pack_params(params: ParamsLike) -> Packed:
         raise RequestError(f"give SamplingParams or a dict, not {type(params).__name__}")
     values.pop("output_kind", None)
     limit = _limit_of(values.get("max_tokens"))
-    return Packed(pack_fields(values), params is None or isinstance(params, Mapping), limit)
+    in_order = dict(sorted(values.items(), key=lambda item: str(item[0])))  # or equal jobs would have other digests
+    return Packed(pack_fields(in_order), params is None or isinstance(params, Mapping), limit)
 
 
 def encode_row(prompt: Any, params: ParamsLike, options: Mapping[str, Any], metadata: Any = None) -> Row:

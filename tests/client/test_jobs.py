@@ -38,6 +38,18 @@ def test_the_same_name_with_other_content_is_refused(pool, other):
     assert pool.job("taken").status()["total"] == 5000
 
 
+def test_the_order_of_parameters_does_not_make_another_job(pool):
+    first = pool.submit("a", {"temperature": 0, "max_tokens": 5}, name="ordered")
+    assert pool.submit("a", {"max_tokens": 5, "temperature": 0}, name="ordered").status()["id"] == first.status()["id"]
+
+
+def test_an_unknown_model_is_the_same_error_from_every_call(pool):
+    for call in (pool.generate, pool.tokenize):
+        with pytest.raises(JobError) as refusal:
+            call("a", model="other")
+        assert refusal.value.code == "unknown_model"
+
+
 def test_a_submit_that_was_cut_short_is_completed_by_the_next(pool):
     def failing():
         yield from sentences(9000)

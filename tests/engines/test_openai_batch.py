@@ -88,3 +88,14 @@ def test_bad_lines_fail_alone_and_the_other_routes_work(shell):
     assert " 0 cut off" not in done.stderr
     assert out[0]["response"]["body"]["model"] == MODEL
     assert done.stderr.count("gpt-4o") == 1 and "r0" in done.stderr and "Restarting" not in done.stderr
+
+
+def test_a_reasoning_parser_alone_many_stops_and_vllms_own_api_key(shell):
+    shell.env["VLLM_API_KEY"] = "for another server"
+    chat = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 30, "stop": list("12345")}
+    chat["structured_outputs"] = {"choice": ["<think>Hm.</think>Hello"]}
+    write_rows(shell.folder / "in.jsonl", lines([("/v1/chat/completions", chat)], MODEL))
+    parser = ("--reasoning-parser", "olmo3", "--structured-outputs-config.enable_in_reasoning=true")
+    [line] = read_rows(shell.run("run", "in.jsonl", "--model", MODEL, *EXACT_FLAGS, *parser).stdout)
+    message = line["response"]["body"]["choices"][0]["message"]
+    assert (message["reasoning"], message["content"]) == ("Hm.", "Hello")

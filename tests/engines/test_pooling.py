@@ -5,7 +5,7 @@ import pytest
 
 from promptmill import Pool, PoolingParams, SamplingParams
 from tests.engines.reference import with_llm
-from tests.support import read_rows, write_rows
+from tests.support import MODEL, read_rows, write_rows
 
 pytestmark = [pytest.mark.vllm, pytest.mark.slow, pytest.mark.timeout(900)]
 
@@ -97,3 +97,14 @@ def test_an_image_is_described_in_the_same_words(shell):
         run = ["run", "in.jsonl", "--broker", pool.address, "--image-column", "picture"]
         [row] = read_rows(shell.run(*run, "--temperature", 0, "--max-tokens", 10).stdout)
         assert row["text"] == expected[1][1]
+
+
+def test_a_pair_and_a_chat_are_cached_only_under_their_own_salt():
+    text = "word " * 300
+    with Pool(MODEL, **OPTIONS, max_model_len=1024, runner="pooling", enable_prefix_caching=True) as pool:
+        for call in (
+            lambda salt: pool.embed({"messages": [{"role": "user", "content": text}], "cache_salt": salt}),
+            lambda salt: pool.encode({"query": text, "document": text, "cache_salt": salt}, pooling_task="score"),
+        ):
+            first, again, other = (call(salt)[0].num_cached_tokens for salt in "aab")
+            assert again > first == other

@@ -8,7 +8,7 @@ from typing import Any
 
 from promptmill.errors import RequestError, UsageError
 from promptmill.protocol.bodies import check_nesting, unpack
-from promptmill.protocol.params import Params, SamplingParams
+from promptmill.protocol.params import Params, SamplingParams, checked
 
 _TOKEN_ID_FIELDS = ("logit_bias", "stop_token_ids", "allowed_token_ids", "logprob_token_ids", "returned_token_ids")
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
@@ -30,7 +30,7 @@ def check_params(
     values: dict[str, Any], vocab_size: int, also_known: Container[str], kind: type[Params]
 ) -> dict[str, Any]:
     try:
-        params = kind.check(values, also_known)
+        params = checked(kind, values, also_known)
     except UsageError as error:
         raise RequestError(error.message) from None
     for name in _TOKEN_ID_FIELDS:

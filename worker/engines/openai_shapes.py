@@ -36,9 +36,11 @@ def to_answer(status: int, text: str) -> Answer:
     with contextlib.suppress(ValueError, KeyError, TypeError):
         response = json.loads(text if text.startswith("{") else last_event)
         reasons = [choice["finish_reason"] for choice in response.get("choices", ())]
-        answer["cut"] = "length" in reasons or response.get("status") == "incomplete"
-        usage = response.get("response", response)["usage"]
+        whole = response.get("response", response)  # in a stream of the Responses API, it is inside the last event
+        answer["cut"] = "length" in reasons or whole.get("status") == "incomplete"
+        usage = whole["usage"]
         answer["prompt_tokens"] = usage["input_tokens" if "input_tokens" in usage else "prompt_tokens"]
         answer["output_tokens"] = usage.get("completion_tokens") or usage.get("output_tokens") or 0
-        answer["cached_tokens"] = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+        details = usage.get("prompt_tokens_details") or usage.get("input_tokens_details") or {}
+        answer["cached_tokens"] = details.get("cached_tokens") or 0
     return answer

@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 
 import click
 
-from promptmill.protocol import addresses
+from promptmill.errors import UsageError
+from promptmill.protocol import addresses, keys
 
 F = TypeVar("F", bound=Callable[..., Any])
 Options = dict[str, Any]
@@ -28,6 +29,18 @@ def together(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
 
 def was_typed(option: str) -> bool:
     return click.get_current_context().get_parameter_source(option) is click.core.ParameterSource.COMMANDLINE
+
+
+def check_bind(address: str, key: Path | None, *, insecure: bool) -> None:
+    if addresses.check(address).startswith("file:"):
+        raise UsageError(f"cannot listen on {address}: give tcp://HOST:PORT or ipc://PATH")
+    if key:
+        keys.read_broker(key)
+    elif not insecure and not addresses.is_private(address):
+        raise UsageError(
+            f"anyone who can reach {address} could run and read jobs. Make keys with `promptmill keys DIR` and give "
+            "--key DIR/broker.key; or, on a network that you trust, add --insecure"
+        )
 
 
 def duration(text: str) -> float:

@@ -10,7 +10,7 @@ import click
 from promptmill import files
 from promptmill.client.lora import as_seen_by_workers
 from promptmill.errors import UsageError
-from promptmill.protocol.params import PoolingParams, SamplingParams
+from promptmill.protocol.params import PoolingParams, SamplingParams, checked
 from promptmill.run.requests import Recipe
 
 from .common import PATH, Options, together
@@ -111,7 +111,7 @@ def _recipe(options: Options) -> Recipe:
         params["structured_outputs"] = {"json": _read_json("--json-schema", options["json_schema"], dict)}
     params |= dict(options["params"])
     overrides = dict(options["overrides"])
-    (SamplingParams if options["task"] == "generate" else PoolingParams).check(params | overrides)
+    checked(SamplingParams if options["task"] == "generate" else PoolingParams, params | overrides)
     return Recipe(
         task=options["task"],
         lora=options["lora"] and as_seen_by_workers("--lora", options["lora"]),

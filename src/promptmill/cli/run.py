@@ -7,13 +7,12 @@ from typing import Any
 
 import click
 
-from promptmill.broker.server import check_bind
 from promptmill.errors import UsageError
 from promptmill.run.dry_run import dry_run
 from promptmill.run.plan import Plan
 from promptmill.run.runner import run_file
 
-from .common import PATH, key_option, listen_options, was_typed
+from .common import PATH, check_bind, key_option, listen_options, was_typed
 from .engine_options import EPILOG, PASS_ON, engine_options, refuse_engine_options, settings_from, split_words
 from .request_options import request_options, requests_from
 from .terminal import say

@@ -16,7 +16,7 @@ from promptmill.launch import Launch
 from promptmill.protocol import addresses, keys
 from promptmill.worker.settings import Settings
 
-from .common import PATH, Options, broker_address, key_option, listen_options, was_typed
+from .common import PATH, Options, broker_address, check_bind, key_option, listen_options, was_typed
 from .engine_options import EPILOG, PASS_ON, engine_options, settings_from, split_words
 from .gateway import bind_gateway, gateway_options, start_gateway
 
@@ -46,7 +46,7 @@ def serve(words: tuple[str, ...], **options: Any) -> None:
     """
     settings = _settings(options, words)
     bind, key, on_ray = options["bind"], options["key"], settings.launcher == "ray"
-    server.check_bind(bind, key, insecure=options["insecure"] or on_ray)
+    check_bind(bind, key, insecure=options["insecure"] or on_ray)
     closing = contextlib.ExitStack()
     with _launched(options["state"], closing.close) as launch:
         if on_ray:
@@ -79,7 +79,7 @@ def broker(bind: str, state: Path, address_file: Path | None, key: Path | None, 
     Example:
       promptmill broker --bind tcp://0.0.0.0:5557 --state jobs.state --key keys/broker.key
     """
-    server.check_bind(bind, key, insecure=insecure)
+    check_bind(bind, key, insecure=insecure)
     stop = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: stop.set())
     server.serve(bind, state, stop, lambda address: log.info("The broker is at %s", address), address_file, key)

@@ -36,6 +36,7 @@ class Body(BaseModel):
     model_defaults: bool = False  # unset parameters come from the generation config
     seed: Annotated[int, Field(ge=0, lt=2**63)] | None = None  # for parameters that have none
     echo: bool = True  # return the prompt and its token ids
+    token_details: bool = True  # keep `prompt_tokens_details` in an OpenAI response
     fail_on_length: bool = False
     stream: bool = False
 

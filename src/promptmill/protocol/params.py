@@ -33,20 +33,21 @@ class Params(BaseModel):
                 raise UsageError(reason) from None
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in self.given().items())})"
-
-    def given(self) -> dict[str, Any]:
-        """The fields that were set."""
-        return {name: getattr(self, name) for name in sorted(self.model_fields_set)}
+        return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in given(self).items())})"
 
     def clone(self) -> Self:
         return self.model_copy(deep=True)
 
-    @classmethod
-    def check(cls, values: Mapping[str, Any], also_known: Container[str] = ()) -> dict[str, Any]:
-        """`values` in their proper types. An engine that has newer fields than ours names them."""
-        ours = {k: v for k, v in values.items() if k in cls.model_fields or k not in also_known}
-        return {**values, **cls(**ours).given()}
+
+def given(params: Params) -> dict[str, Any]:
+    """The fields that were set."""
+    return {name: getattr(params, name) for name in sorted(params.model_fields_set)}
+
+
+def checked(kind: type[Params], values: Mapping[str, Any], also_known: Container[str] = ()) -> dict[str, Any]:
+    """`values` in their proper types. An engine that has newer fields than ours names them."""
+    ours = {k: v for k, v in values.items() if k in kind.model_fields or k not in also_known}
+    return {**values, **given(kind(**ours))}
 
 
 class RequestOutputKind(Enum):

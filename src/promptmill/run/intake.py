@@ -1,7 +1,6 @@
 """Reads a run's input into its job, a chunk at a time, and checks what an earlier try has read."""
 
 import hashlib
-import json
 import tempfile
 import time
 from collections.abc import Iterator
@@ -106,6 +105,6 @@ class Intake:
     def _digest(self, rows: list[files.InputRow]) -> str:
         digest = hashlib.sha256()
         for row in rows:
-            output_file = self._output_files.get(row.source)
-            digest.update(json.dumps([output_file, row.input, row.prompt, row.params], default=repr).encode())
+            facts = self._output_files.get(row.source), row.input, row.prompt, row.params
+            digest.update(msgpack.packb(facts, default=str, unicode_errors="surrogatepass"))
         return digest.hexdigest()[:32]

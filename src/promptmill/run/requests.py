@@ -43,6 +43,7 @@ class Recipe:
         if self.lora:
             fields["lora"] = self.lora.rstrip("/").rpartition("/")[2], self.lora
         if openai_batch:
+            fields["token_details"] = False
             return openai_row(row.prompt["url"], self._batch_body(row.prompt["body"]), fields, origin)
         if self.task != "generate":
             fields["task"] = self.task

@@ -35,3 +35,9 @@ def in_brief(error: BaseException) -> str:
         first = errors()[0]
         return ": ".join([*map(str, first["loc"]), first["msg"].removeprefix("Value error, ")])
     return str(error).strip() or type(error).__name__
+
+
+def is_refusal(error: BaseException) -> bool:
+    """Whether the request was at fault. vLLM's own classes for that are ValueErrors only in some versions."""
+    names = {kind.__name__ for each in (error, error.__cause__) for kind in type(each).__mro__}
+    return bool(names & {"RequestError", "ValueError", "TypeError", "VLLMValidationError", "VLLMClientError"})

@@ -19,7 +19,7 @@ from .. import EngineDeadError, EngineInfo, EngineSpec, Listener, Load
 from . import graphs, memory, options
 from .adapters import Adapters
 from .answers import to_answer
-from .causes import Log, in_brief
+from .causes import Log, in_brief, is_refusal
 from .controls import Controls
 from .intake import Intake, Prepared, as_request_error
 from .openai import OpenAIApp
@@ -194,6 +194,9 @@ class VllmEngine(Controls):
                 answer["lora"] = lora.lora_name
         except Exception as error:
             refusal = as_request_error(error)
+            if not (is_refusal(error) or self._llm.errored):
+                traceback.print_exc()
+                refusal.code = "engine_error"
             answer = Answer(error=(refusal.code, refusal.message))
         # If the engine has died, this request is not at fault yet, and `run` is about to report it.
         if not self._llm.errored and request_id in self._tasks:

@@ -43,7 +43,7 @@ class OpenAIApp:
             raise RequestError(f"this model does not serve {body.url}", "unsupported")
         answer = openai_shapes.to_answer(status, text)
         # They have been counted. A file's lines have them only on request, as in `vllm run-batch`.
-        if not (body.echo or self._options.details_were_asked_for):
+        if not (body.token_details or self._options.details_were_asked_for):
             answer["response"] = status, _TOKEN_DETAILS.sub(r"\1null", text)
         return answer
 
@@ -97,6 +97,8 @@ class OpenAIApp:
             if self._app is None:
                 build_app, init_app_state = await asyncio.to_thread(server_builders)
                 arguments = await asyncio.to_thread(lambda: self._options.server)
+                # vLLM fills this in as it makes the engine's configuration, with the reasoning parser for one.
+                arguments.structured_outputs_config = self._llm.vllm_config.structured_outputs_config
                 tasks = await self._llm.get_supported_tasks()
                 app = await asyncio.to_thread(build_app, arguments, tasks, self._llm.model_config)
                 await init_app_state(self._llm, app.state, arguments, tasks)

@@ -19,6 +19,11 @@ from .. import EngineSpec
 
 # `LLM`'s batch limits. With the default context they would be 128 sequences and 2,048 tokens a step.
 USAGE_CONTEXT = UsageContext.LLM_CLASS
+_ONLY_FOR_VLLMS_SERVER = {
+    "lora_modules": "add adapters with `promptmill control add-lora`",
+    "tool_parser_plugin": "install the parser as a vLLM plug-in",
+    "api_key": "give the pool keys, with `promptmill keys`",
+}
 
 
 class Options:
@@ -49,10 +54,12 @@ class Options:
         if unknown := sorted(self._spec.options.keys() - parsed.keys()):
             _refuse(unknown[0], parsed)
         server = Namespace(**parsed | self._spec.options | {"model": self._spec.model})
+        for name, instead in _ONLY_FOR_VLLMS_SERVER.items():
+            if getattr(server, name, None):
+                raise UsageError(f"--{name.replace('_', '-')} would have no effect here: {instead}")
         server.enable_auto_tool_choice = bool(server.tool_call_parser)
         self.details_were_asked_for: bool = server.enable_prompt_tokens_details
         server.enable_prompt_tokens_details = True  # the only word of how much came from the cache
-        server.api_key = None  # these requests come over no socket
         return server
 
 
