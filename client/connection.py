@@ -49,7 +49,7 @@ class Connection:
         try:
             reply = await asyncio.wait_for(future, timeout_s)
         except TimeoutError:
-            raise WaitTimeoutError("the timeout passed before the pool answered") from None
+            raise WaitTimeoutError("the timeout passed first; `status` shows what the pool is doing") from None
         finally:
             self._ledger.hang_up(call_id)
         if isinstance(reply.value, PromptmillError):

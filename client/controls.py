@@ -87,6 +87,7 @@ class Controls:
         change = m.ChangeState(
             model, "reload", _checked_mode(mode), name=version, path=as_seen_by_workers("path", path)
         )
+        await self.model_info(model=model)  # waits for a worker that is restarting
         await self._control(change)
 
     async def get_weight_version(self, *, model: str | None = None) -> str:

@@ -220,6 +220,8 @@ def _limit_of(max_tokens: Any) -> int:
 def _body(prompt: Any, options: Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(prompt, str):
         return {"prompt": prompt, **options}
+    if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
+        raise RequestError('outside `chat`, give a conversation as {"messages": [...]}')
     if hasattr(prompt, "tolist") or isinstance(prompt, list | tuple):
         return {"prompt_token_ids": prompt, **options}
     if not isinstance(prompt, Mapping):

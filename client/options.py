@@ -61,7 +61,7 @@ def check_seconds(name: str, value: object) -> None:
 
 def check_text(name: str, value: object, most_chars: int = 1024) -> None:
     if value is not None and not (isinstance(value, str) and 0 < len(value) <= most_chars and value.isprintable()):
-        raise UsageError(f"{name}: give 1 to {most_chars} printable characters")
+        raise UsageError(f"{name}: give a string of 1 to {most_chars} printable characters")
 
 
 def body_fields(options: Mapping[str, Any]) -> dict[str, Any]:

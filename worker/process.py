@@ -134,6 +134,8 @@ class Worker:
         session, value = self._ledger.link.session_id, None
         try:
             arguments = unpack(ask.arguments)
+            if ask.method == "check_health":
+                self._steward.check_health()
             if ask.method == "grow":
                 self._tell(grow=int(arguments["workers"]))
             elif ask.method == "retire":

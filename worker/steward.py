@@ -43,6 +43,7 @@ class Steward:
         self._asleep: set[str] = set()
         self._weights = m.Weights()
         self._weights_are_whole = True
+        self._a_load_has_failed = False  # and none has succeeded since
         self._adapters: dict[str, m.Adapter] = {}
         self._earlier: dict[int, list[tuple[str, dict[int, int]]]] = {}  # for requests that outlive their weights
 
@@ -61,6 +62,10 @@ class Steward:
         self._ledger.state = "updating"
         self._changed.set()
         self._task = asyncio.create_task(self._keep(engine))
+
+    def check_health(self) -> None:
+        if self._applied and self._applied.error:
+            raise PoolError(f"it takes no work until a control succeeds, such as reload_weights: {self._applied.error}")
 
     def stamped(self, request_id: int, answer: Answer) -> Answer:
         if self._weights.path is not None:
@@ -94,17 +99,20 @@ class Steward:
             self._on_change()
 
     async def _try(self, engine: Engine, state: m.PoolState) -> str | None:
+        is_second_try = self._a_load_has_failed
         try:
             await self._apply(engine, state)
         except Exception as error:
-            if not self._weights_are_whole and state.weights == self._weights:
+            # A load that fails halfway can leave vLLM unable to load anything, and only a restart mends that.
+            if is_second_try and self._a_load_has_failed:
                 self._give_up(PoolError(f"the weights could not be restored: {describe(error)}"))
             return describe(error)
         return None
 
     async def _apply(self, engine: Engine, state: m.PoolState) -> None:
         new_weights = state.weights != self._weights
-        if new_weights and state.weights.path:
+        asleep = set(_PARTS) - set(state.awake) if state.sleep_level else set()
+        if state.weights.path and (new_weights or not (self._weights_are_whole or "weights" in asleep)):
             await engine.check_weights(state.weights.path)
         if state.sleep_level:
             engine.check_can_sleep()
@@ -112,7 +120,6 @@ class Steward:
         if rests or new_weights:
             await self._freeze(engine, state)
 
-        asleep = set(_PARTS) - set(state.awake) if state.sleep_level else set()
         # An engine sleeps all at once, so it first wakes if only some of it is asleep.
         to_sleep = bool(asleep - self._asleep)
         for part in _PARTS:
@@ -146,7 +153,9 @@ class Steward:
 
     async def _load_weights(self, engine: Engine, weights: m.Weights) -> None:
         self._weights_are_whole, self._adapters = False, {}
+        self._a_load_has_failed = True
         await engine.load_weights(weights.path)
+        self._a_load_has_failed = False
         if weights != self._weights:
             self._earlier = {
                 request_id: [*self._earlier.get(request_id, []), (self._weights.version, lengths)]

@@ -108,6 +108,27 @@ def test_a_pool_that_was_closed_asleep_starts_awake_and_says_which_weights_it_ha
         wait_until(lambda: "runs the pool's weights v2" in caplog.text)
 
 
+def test_a_checkpoint_that_is_gone_fails_the_wake_and_the_health_check_until_another_is_loaded(tmp_path):
+    (checkpoint := tmp_path / "step-1").mkdir()
+    with Pool("echo", engine="sim") as pool:
+        pool.reload_weights(checkpoint, "v1")
+        checkpoint.rmdir()
+        pool.sleep(2)
+        with pytest.raises(PoolError, match=r"wake failed.* no weights at"):
+            pool.wake_up()
+        checkpoint.mkdir()
+        pool.wake_up()
+        checkpoint.rmdir()
+        os.kill(ready_workers(pool)[0]["pid"], signal.SIGKILL)
+        wait_until(lambda: states(pool) == ["failed"])
+        with pytest.raises(PoolError, match="takes no work"):
+            pool.check_health()
+        os.kill(pool.status()["workers"][0]["pid"], signal.SIGKILL)
+        wait_until(lambda: states(pool) == [])
+        pool.reload_weights(tmp_path, "v2")
+        assert pool.generate("a")[0].weight_version == "v2"
+
+
 def test_two_adapters_may_have_the_same_id(own, tmp_path):
     assert own.add_lora(LoRARequest("ours", 1, tmp_path)) and own.add_lora(LoRARequest("theirs", 1, tmp_path))
     with pytest.raises(UsageError, match="give a name"):

@@ -6,6 +6,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy
 import pytest
 import zmq
 
@@ -211,3 +212,11 @@ def test_closing_a_pool_ends_the_calls_that_wait_on_it():
             call.result()
     with pytest.raises(PoolError, match="closed"):
         pool.generate("a")
+
+
+def test_numpys_numbers_are_taken_and_common_slips_are_explained(pool):
+    assert texts(pool.generate("a b c", SamplingParams(max_tokens=numpy.int64(2)))) == ["a b"]
+    with pytest.raises(UsageError, match="Did you mean max_tokens"):
+        SamplingParams(max_token=2)
+    [output] = pool.generate([[{"role": "user", "content": "a"}]])
+    assert '{"messages"' in output.error.message

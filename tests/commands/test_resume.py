@@ -155,6 +155,16 @@ def test_a_retrys_parameters_do_not_reach_new_rows(shell):
     assert "only for failed rows" in shell.run(*RUN, "--max-tokens", 3, "--retry-failed", status=2).stderr
 
 
+def test_a_retry_that_is_refused_for_its_new_rows_changes_nothing(shell):
+    write_rows(shell.folder / "in.jsonl", ["a", "a b c d e", "x"])
+    strict = [*RUN, "--fail-on", "length"]
+    assert "1 failed, counting any cut off" in shell.run(*strict, "--limit", 2, "--max-tokens", 3, status=3).stderr
+    assert "--retry-failed applies this" in shell.run(*strict, "--max-tokens", 30, status=2).stderr
+    assert "was 3 and is now 30" in shell.run(*strict, "--max-tokens", 30, "--retry-failed", status=2).stderr
+    shell.run(*strict, "--max-tokens", 3, status=3)
+    assert answers(shell) == ["a", None, "x"]
+
+
 def test_a_resume_may_spell_its_paths_another_way(shell):
     for folder in ("in", "model"):
         (shell.folder / folder).mkdir()

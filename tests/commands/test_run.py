@@ -180,3 +180,14 @@ def test_wrong_usage_is_refused_before_anything_starts(shell, words, cause):
 )
 def test_inputs_are_told_from_the_engines_options(line, inputs):
     assert split_words(line.split()) == (inputs, [word for word in line.split() if word not in inputs])
+
+
+def test_slips_on_the_command_line_are_pointed_out_before_a_model_loads(shell):
+    (shell.folder / "in.csv").write_text("product,review\nkettle,good\n")
+    (shell.folder / "example.json").write_text('{"sentiment": "string"}')
+    dry = ["run", "in.csv", "--dry-run", "--template", r"{{product}} {comment} \boxed{answer} \boxed{{review}}"]
+    notes = [line for line in shell.run(*dry).stdout.splitlines() if line.startswith("the template's")]
+    assert [note.split()[2] for note in notes] == ["{{product}}", "{comment}"]
+    assert "Did you mean --json-schema?" in shell.run(*dry, "--schema", "example.json", status=2).stderr
+    assert "is no JSON Schema" in shell.run(*dry, "--json-schema", "example.json", status=2).stderr
+    assert "so give --model" in shell.run(*dry, "--dtype", "float32", status=2).stderr

@@ -10,7 +10,7 @@ import pytest
 
 from promptmill import AsyncClient, LoRARequest, Pool, PoolError, SamplingParams
 from promptmill.next_token import setup_model
-from tests.engines.models import perturbed_model, random_adapter
+from tests.engines.models import copy_of_model, perturbed_model, random_adapter
 from tests.engines.reference import with_llm
 from tests.support import EXACT, MODEL, read_rows, ready_workers, wait_until, write_rows
 
@@ -156,6 +156,17 @@ def test_a_call_reaches_each_rank_and_the_profiler_writes_a_trace(real):
 def test_weights_of_another_model_are_refused_and_the_old_ones_restored(real, expected):
     with pytest.raises(PoolError, match="nothing was changed"):
         real.reload_weights("distilbert/distilgpt2", "wrong")
+    assert tokens(real) == expected["base"]
+
+
+def test_after_a_load_that_fails_halfway_the_old_weights_come_back(real, expected, tmp_path):
+    from safetensors.torch import load_file, save_file
+
+    weights = load_file(file := copy_of_model(tmp_path) / "model.safetensors")
+    file.unlink()
+    save_file(weights | {"model.norm.weight": weights["model.norm.weight"][:5].clone()}, file)
+    with pytest.raises(PoolError, match="nothing was changed"):
+        real.reload_weights(tmp_path, "wrong")
     assert tokens(real) == expected["base"]
 
 

@@ -99,3 +99,4 @@ def test_a_reasoning_parser_alone_many_stops_and_vllms_own_api_key(shell):
     [line] = read_rows(shell.run("run", "in.jsonl", "--model", MODEL, *EXACT_FLAGS, *parser).stdout)
     message = line["response"]["body"]["choices"][0]["message"]
     assert (message["reasoning"], message["content"]) == ("Hm.", "Hello")
+    assert list(shell.temporary.glob("vllm*")) == []

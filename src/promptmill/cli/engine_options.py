@@ -83,7 +83,8 @@ def refuse_engine_options(options: Options, words: list[str]) -> None:
     """For a run on a pool that is already there."""
     _refuse_misspellings(words)
     if given := words + [f"--{name.replace('_', '-')}" for name in _OURS if options[name] is not None]:
-        raise UsageError(f"{given[0]} is not an option for --broker, whose pool has its own engines")
+        reason = "is not an option for --broker, whose pool has its own engines"
+        raise UsageError(f"{given[0]} {reason if options['broker'] else 'would go to the engine, so give --model'}")
 
 
 def _could_be_input(word: str) -> bool:
@@ -95,5 +96,6 @@ def _refuse_misspellings(words: list[str]) -> None:
     ours = [name for param in click.get_current_context().command.params for name in param.opts]
     for word in words:
         name = word.partition("=")[0].replace("_", "-")
-        if name.startswith("--") and (near := difflib.get_close_matches(name, ours, 1, 0.9)):
+        near = difflib.get_close_matches(name, ours, 1, 0.9) or [each for each in ours if each.endswith(name[1:])]
+        if name.startswith("--") and near:
             raise UsageError(f"there is no option {name}. Did you mean {near[0]}?")

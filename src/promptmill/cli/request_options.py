@@ -15,6 +15,8 @@ from promptmill.run.requests import Recipe
 
 from .common import PATH, Options, together
 
+_SCHEMA_KEYWORDS = {"type", "properties", "items", "enum", "const", "pattern", "anyOf", "oneOf", "allOf", "$ref"}
+
 
 def _shard(text: str) -> tuple[int, int]:
     part, slash, parts = text.partition("/")
@@ -108,7 +110,10 @@ def _recipe(options: Options) -> Recipe:
     if options["stop"]:
         params["stop"] = list(options["stop"])
     if options["json_schema"]:
-        params["structured_outputs"] = {"json": _read_json("--json-schema", options["json_schema"], dict)}
+        schema = _read_json("--json-schema", options["json_schema"], dict)
+        if not _SCHEMA_KEYWORDS & schema.keys():
+            raise UsageError(f'--json-schema: {options["json_schema"]} is no JSON Schema: it has no "type" or the like')
+        params["structured_outputs"] = {"json": schema}
     params |= dict(options["params"])
     overrides = dict(options["overrides"])
     checked(SamplingParams if options["task"] == "generate" else PoolingParams, params | overrides)

@@ -119,6 +119,7 @@ class Input:
         self.is_openai_batch = _is_batch(looks, options)
         # Over the columns of all the files, so that a file which lacks one is refused and not sent "{name}".
         self._template = Template(options.template, seen) if options.template is not None and seen else None
+        notes += self._template.notes if self._template else []
         self._keep: list[str] | None = None
         if self.is_openai_batch:
             self._keep = ["custom_id"]

@@ -12,6 +12,9 @@ from promptmill.files.columns import fold, listed
 from promptmill.files.table import Cells
 
 _BRACES = re.compile(r"\{([^{}\n]+)\}")
+_DOUBLED = re.compile(r"(?<![\w}])\{\{\w[\w ]*\}\}")
+_LIKE_A_NAME = re.compile(r"[^\W\d][\w ]+")
+_LATEX_COMMAND = re.compile(r"\\\w+$")
 _STEP = re.compile(r"""\[(-?\d{1,9})\]|\.([^.\[\]]+)|\[["']?([^\[\]"']+)["']?\]""")
 
 
@@ -50,6 +53,7 @@ class Template:
     def __init__(self, source: str, columns: Sequence[str]) -> None:
         self._parts: list[str | _Field] = []
         self._left_as_typed: set[str] = set()
+        self.notes = [f"the template's {found} keeps its outer braces" for found in _DOUBLED.findall(source)]
         for position, piece in enumerate(_BRACES.split(source)):
             if position % 2 == 0:
                 self._parts.append(piece)
@@ -57,6 +61,8 @@ class Template:
                 self._parts.append(field)
             else:
                 _refuse_near_miss(piece, columns)
+                if _LIKE_A_NAME.fullmatch(piece) and not _LATEX_COMMAND.search(str(self._parts[-1])):
+                    self.notes.append(f"the template's {{{piece}}} is no column, and is sent as it is typed")
                 self._parts.append(f"{{{piece}}}")
                 self._left_as_typed.add(_root(piece))
         self.columns = list(dict.fromkeys(part.column for part in self._parts if isinstance(part, _Field)))

@@ -1,5 +1,6 @@
 """Sampling parameters: vLLM's fields, checked without vLLM."""
 
+import difflib
 from collections.abc import Container, Mapping
 from enum import Enum
 from typing import TYPE_CHECKING, Annotated, Any, Self
@@ -26,11 +27,14 @@ class Params(BaseModel):
 
         def __init__(self, **values):
             try:
-                super().__init__(**values)
+                # NumPy's numbers are no Python numbers.
+                super().__init__(**{k: v.item() if getattr(v, "ndim", 1) == 0 else v for k, v in values.items()})
             except ValidationError as error:
                 unknown = sorted(values.keys() - type(self).model_fields.keys())
-                reason = f"{unknown[0][:200]}: no such parameter" if unknown else explain(error)
-                raise UsageError(reason) from None
+                if not unknown:
+                    raise UsageError(explain(error)) from None
+                near = difflib.get_close_matches(name := unknown[0][:200], type(self).model_fields, 1, 0.8)
+                raise UsageError(f"{name}: no such parameter{''.join(f'. Did you mean {n}?' for n in near)}") from None
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in given(self).items())})"

@@ -15,7 +15,7 @@ from promptmill.protocol import limits
 from promptmill.protocol.bodies import pack
 from promptmill.protocol.rows import Row, row_size
 
-from .plan import Plan, key_of
+from .plan import Plan, differences, key_of
 from .state import Chunk, Manifest, State
 
 _SLOW_INPUT_S = 0.4  # a chunk does not wait longer than this to fill
@@ -34,10 +34,12 @@ class Intake:
 
     def check_known(self, stored: int) -> None:
         """Go through what was read before. The job has `stored` rows of it."""
-        # No row is retried until the whole input has proved the same.
+        # No row is retried until the whole input has proved the same, so a refusal changes nothing.
         with tempfile.TemporaryFile(dir=self._state.folder) as spool:
             for retry in self._known_rows(stored):
                 spool.write(pack(retry))
+            if self._plan.asked() != self._manifest.asked and next(self._rows, None):
+                self._refuse_new_parameters()
             spool.seek(0)
             retries = msgpack.Unpacker(spool, max_buffer_size=limits.MESSAGE_BYTES)
             self._job.retry_rows((index, Row(*row)) for index, row in retries)
@@ -99,8 +101,11 @@ class Intake:
         )
 
     def _refuse_new_parameters(self) -> None:
-        if self._plan.asked() != self._manifest.asked:
-            raise UsageError("a retry's parameters are only for failed rows: run the new rows with the first ones")
+        if changes := differences(self._manifest.asked, self._plan.asked()):
+            raise UsageError(
+                f"the input has new rows, and a retry's parameters are only for failed rows: "
+                f"{'; '.join(changes.values())}. Run it with the earlier values first, and then with --retry-failed"
+            )
 
     def _digest(self, rows: list[files.InputRow]) -> str:
         digest = hashlib.sha256()

@@ -142,15 +142,20 @@ def _is_ours(path: str, sizes: dict[str, int | None], key: str) -> bool:
     return sizes[key] is None and (not path.endswith(".jsonl") or files.Appender.could_have_written(path))
 
 
-def _refuse_differences(before: dict[str, Any], plan: Plan) -> None:
-    now = plan.asked()
-    differences = [
-        f"{name} was {before.get(name, 'not given')[:200]} and is now {now.get(name, 'not given')[:200]}"
+def differences(before: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:
+    return {
+        name: f"{name} was {before.get(name, 'not given')[:200]} and is now {now.get(name, 'not given')[:200]}"
         for name in sorted(before.keys() | now.keys())
-        if before.get(name) != now.get(name) and not (plan.retry_failed and name.startswith(_RETRY_MAY_CHANGE))
-    ]
-    if differences:
+        if before.get(name) != now.get(name)
+    }
+
+
+def _refuse_differences(before: dict[str, Any], plan: Plan) -> None:
+    changes = differences(before, plan.asked())
+    beyond_a_retry = [change for name, change in changes.items() if not name.startswith(_RETRY_MAY_CHANGE)]
+    if refused := beyond_a_retry if plan.retry_failed else list(changes.values()):
+        retry = "" if beyond_a_retry else "--retry-failed applies this to the failed rows, "
         raise UsageError(
-            f"this is not the run that {plan.state_folder()} holds: {'; '.join(differences)}. "
-            "--restart starts over, and another -o keeps both"
+            f"this is not the run that {plan.state_folder()} holds: {'; '.join(refused)}. "
+            f"{retry}--restart starts over, and another -o keeps both"
         )

@@ -11,6 +11,7 @@ from promptmill.client.record import Counts
 from promptmill.worker.engines import EngineInfo
 
 from .plan import Plan
+from .requests import wants_json
 
 log = logging.getLogger("promptmill")
 
@@ -28,7 +29,7 @@ class Report:
         self._progress = Progress(bar=True, on_progress=on_progress, interval_s=plan.progress_interval_s)
         self._running_since: float | None = None
         if done := kept_rows + status["completed"] + status["failed"]:
-            log.info("Resuming: %s rows are already finished.", f"{done:,}")
+            log.info("Resuming: %s already finished.", "1 row is" if done == 1 else f"{done:,} rows are")
 
     def engine_is_ready(self, info: EngineInfo) -> None:
         plan = self._plan
@@ -54,7 +55,10 @@ class Report:
         self.close()
         done, new = self._kept_rows + status["completed"], {k: status[k] - self._before[k] for k in _TOKEN_COUNTS}
         rows = "row" if done == 1 else "rows"
-        lines = [f"{done:,} {rows} done, {status['failed']:,} failed, {status['cut_off']:,} cut off by length."]
+        recipe = self._plan.recipe
+        cut_rows_fail = recipe.fail_on_length or wants_json(recipe.params | recipe.overrides)
+        cut_off = "counting any" if cut_rows_fail else f"{status['cut_off']:,}"
+        lines = [f"{done:,} {rows} done, {status['failed']:,} failed, {cut_off} cut off by length."]
         if new["prompt_tokens"]:
             seconds = max(time.monotonic() - (self._running_since or 0), 1e-3)
             lines.append(
@@ -65,7 +69,9 @@ class Report:
         if status["concurrency"]:
             lines.append(f"After an engine died, each worker ran at most {status['concurrency']} rows at once.")
         if status["failed"] and self._plan.state_folder():
-            lines.append("Each failed row has its cause under `error`, and --retry-failed runs them again.")
+            lines.append(
+                "Each failed row has its cause under `error`. --retry-failed runs them again, with any parameters."
+            )
         log.info(" ".join(filter(None, lines)))
 
     def _counts(self, status: dict[str, Any]) -> Counts:

@@ -42,8 +42,13 @@ def run_file(plan: Plan) -> int:
         state = State(folder or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="promptmill-"))))
         stack.enter_context(state.locked())
         run = _Run(plan, state, take_up(plan, state))
-        with run.connected(folder):
-            failed = run.to_the_end()
+        try:
+            with run.connected(folder):
+                failed = run.to_the_end()
+        except (KeyboardInterrupt, Terminated):
+            if folder:
+                log.info("The finished rows are kept in %s, and the same command resumes the run.", folder)
+            raise
         if run.is_only_in_output:
             state.remove_store()
         return failed

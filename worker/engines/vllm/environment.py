@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import os
+import tempfile
 from pathlib import Path
 
 from ... import machine
@@ -13,11 +14,16 @@ def environment(settings: Settings, gpus: list[str], sharers: int, scratch: Path
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_HOST_IP": "127.0.0.1",  # an engine never spans machines
         "VLLM_RPC_BASE_PATH": str(scratch),  # its ipc paths must be short, and are then removed with ours
+        "TORCHINDUCTOR_CACHE_DIR": f"{tempfile.gettempdir()}/torchinductor_{os.getuid()}",  # it must outlast TMPDIR
         "VLLM_LOGGING_COLOR": "0",
         "VLLM_MAX_STOP_STRINGS": "1024",  # its default of 4 is OpenAI's, and would fail every row of a job
         "RAYON_NUM_THREADS": str(min(4, machine.usable_cores())),  # the tokenizer's
     }
-    forced = {"PYTHONUNBUFFERED": "1", "VLLM_API_KEY": ""}  # with one, vLLM would refuse our own OpenAI bodies
+    forced = {
+        "PYTHONUNBUFFERED": "1",
+        "TMPDIR": str(scratch),  # vLLM leaves a file there at each start
+        "VLLM_API_KEY": "",  # with one, vLLM would refuse our own OpenAI bodies
+    }
     if gpus:
         forced["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
     else:
