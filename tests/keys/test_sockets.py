@@ -185,6 +185,13 @@ def test_a_run_takes_workers_with_keys_and_another_run_can_use_a_pool_with_them(
     assert read_rows(shared.stdout)[0]["text"] == "a b"
 
 
+def test_an_admins_list_of_jobs_says_whose_each_is(farm):
+    at = ("--broker", farm.address, "--key")
+    farm.shell.run("submit", "--prompt", "a", "--name", "listed", *at, farm.key("bob"))
+    rows = [line.split() for line in farm.shell.run("jobs", *at, farm.key("admin")).stdout.splitlines()]
+    assert {("JOB", "TENANT"), ("listed", "shop")} <= {(row[0], row[-1]) for row in rows}
+
+
 def test_no_secret_is_in_a_command_line_an_environment_or_a_log(farm):
     files = [json.loads(path.read_text()) for path in farm.folder.path.glob("*.key")]
     broker = keys.read_broker(farm.key("broker"))

@@ -81,15 +81,15 @@ def _workers(workers: list[dict[str, Any]]) -> str:
 
 
 def _jobs(jobs: list[dict[str, Any]]) -> str:
-    own_only = len({job["tenant"] for job in jobs}) < 2
+    tenant = ["tenant"] if any(job["tenant"] != ADMIN for job in jobs) else []
     rows = [
         (
-            ("" if job["tenant"] == ADMIN or own_only else f"{job['tenant']}/") + (job["name"] or "(live call)"),
+            job["name"] or "(live call)",
             job["model"],
             f"waiting for {job['waiting_for']}" if job["waiting_for"] else job["state"],
-            *(job[key] for key in ("total", "completed", "failed", "running", "limited_by")),
+            *(job[key] for key in ("total", "completed", "failed", "running", "limited_by", *tenant)),
         )
         for job in jobs
     ]
-    header = ("JOB", "MODEL", "STATE", "TOTAL", "COMPLETED", "FAILED", "RUNNING", "LIMITED BY")
+    header = ("JOB", "MODEL", "STATE", "TOTAL", "COMPLETED", "FAILED", "RUNNING", "LIMITED BY", *map(str.upper, tenant))
     return table(header, rows) if rows else "No jobs."
