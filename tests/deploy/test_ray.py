@@ -38,7 +38,7 @@ class Cluster(contextlib.ExitStack):
     def __init__(self, folder):
         super().__init__()
         self._folder = folder
-        self.env = {"HOME": str(folder), "RAY_TMPDIR": str(folder), "RAY_USAGE_STATS_ENABLED": "0"}
+        self.env = dict.fromkeys(("HOME", "TMPDIR", "RAY_TMPDIR"), str(folder)) | {"RAY_USAGE_STATS_ENABLED": "0"}
         self.nodes = {}
 
     def start(self, host, *options):

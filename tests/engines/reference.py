@@ -27,6 +27,7 @@ def with_llm(model, options, work):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "work")
         path.write_bytes(cloudpickle.dumps((model, options, work)))
-        done = subprocess.run([sys.executable, "-c", _MAIN, path], env=os.environ | ENV, capture_output=True, text=True)
+        env = os.environ | ENV | {"TMPDIR": folder}  # vLLM leaves files there
+        done = subprocess.run([sys.executable, "-c", _MAIN, path], env=env, capture_output=True, text=True)
         assert done.returncode == 0, (done.stdout + done.stderr)[-5000:]
         return cloudpickle.loads(path.read_bytes())

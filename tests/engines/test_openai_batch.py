@@ -1,6 +1,5 @@
 """OpenAI batch files on real vLLM, beside `vllm run-batch`."""
 
-import os
 import subprocess
 import sys
 
@@ -56,7 +55,7 @@ def test_a_clean_file_gives_the_lines_of_run_batch(shell, model):
     write_rows(shell.folder / "in.jsonl", lines(CLEAN[model], model))
     flags = ["-i", "in.jsonl", "--model", model, *(EXACT_FLAGS if model == MODEL else EXACT_FLAGS[:3])]
     command = [sys.executable, "-c", RUN_BATCH, *flags, "-o", "theirs.jsonl", f"--kv-cache-memory-bytes={2**29}"]
-    done = subprocess.run(command, cwd=shell.folder, env=os.environ | ENV, capture_output=True, text=True)
+    done = subprocess.run(command, cwd=shell.folder, env=shell.env | ENV, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
     shell.run("run", *flags, "-o", "ours.jsonl")
     ours, theirs = (read_rows(shell.folder / name) for name in ("ours.jsonl", "theirs.jsonl"))
