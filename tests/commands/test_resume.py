@@ -188,6 +188,12 @@ def test_rows_that_finished_before_the_run_could_note_its_start_are_kept(shell):
     assert answers(shell) == ["one", None]
 
 
+def test_the_manifest_which_quotes_the_prompts_template_follows_the_umask(shell):
+    write_rows(shell.folder / "in.jsonl", ["one"])
+    shell.run(*RUN, umask=0o077)
+    assert (shell.folder / "out.jsonl.state/manifest.json").stat().st_mode & 0o777 == 0o600
+
+
 def test_a_pools_folder_is_never_taken_for_a_runs(shell):
     broker, _ = shell.start_listening("broker", "--state", "pool")
     assert "holds a pool's jobs" in shell.run(*RUN, "--state", "pool", "--restart", status=1).stderr
