@@ -66,7 +66,7 @@ class Broker:
         for peer in list(self._peers.sessions):
             if not access.admits(peer):
                 self._expel(peer, _REVOKED, now)
-            elif peer in self._peers.sessions and peer not in self._workers:
+            elif peer not in self._workers:
                 self._peers.send(peer, m.WorkerKeys(access.worker_keys))
 
     def _act(self, peer: bytes, message: m.Message, now: float, host: str) -> None:

@@ -15,7 +15,7 @@ from .engines.openai_shapes import read_request
 # Each reaches a template engine, a processor's loader or a plug-in.
 _EXTENSIONS = (
     *("chat_template", "mm_processor_kwargs", "media_io_kwargs"),
-    *("extra_args", "vllm_xargs", "kv_transfer_params", "ec_transfer_params", "logits_processors"),
+    *("extra_args", "extra_kwargs", "vllm_xargs", "kv_transfer_params", "ec_transfer_params", "logits_processors"),
 )
 
 
@@ -53,8 +53,7 @@ def _extension(request: Mapping[str, Any], packed_params: bytes) -> str | None:
             places.append(unpack(packed_params))
         except (ValueError, TypeError):
             raise RequestError("the parameters are not readable") from None
-    names = (*_EXTENSIONS, "extra_kwargs")
-    return next((name for place in places if isinstance(place, dict) for name in names if place.get(name)), None)
+    return next((name for place in places if isinstance(place, dict) for name in _EXTENSIONS if place.get(name)), None)
 
 
 def _salt_media_ids(request: Mapping[str, Any], tenant: str) -> None:

@@ -71,9 +71,12 @@ client_options = together(
     key_option("a client's or an admin's"),
     connect_timeout,
 )
+insecure_option = click.option(
+    "--insecure", is_flag=True, help="Allow an address that other machines can reach, without keys."
+)
 listen_options = together(
     click.option("--address-file", type=PATH, help="Write the broker's address here, for --broker file:PATH."),
-    click.option("--insecure", is_flag=True, help="Allow an address that other machines can reach, without keys."),
+    insecure_option,
 )
 
 

@@ -12,7 +12,7 @@ from promptmill.errors import Terminated, UsageError
 from promptmill.gateway.settings import Settings
 from promptmill.protocol import addresses, keys, limits
 
-from .common import Options, broker_address, connect_timeout, key_option, together
+from .common import Options, broker_address, connect_timeout, insecure_option, key_option, together
 
 if TYPE_CHECKING:
     from promptmill.gateway.server import Server
@@ -41,7 +41,7 @@ gateway_options = together(
 @key_option("admin.key, with which it acts for each token's tenant")
 @connect_timeout
 @click.option("--http", default=Settings.http, show_default=True, metavar="HOST:PORT", help="Where to listen.")
-@click.option("--insecure", is_flag=True, help="Allow an address that other machines can reach, without keys.")
+@insecure_option
 @gateway_options
 def gateway(**options: Any) -> None:
     """Serve OpenAI's API, metrics and the dashboard for a running pool.

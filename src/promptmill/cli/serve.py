@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 from promptmill.broker import server
-from promptmill.errors import PoolError, Terminated, UsageError
+from promptmill.errors import Terminated, UsageError
 from promptmill.launch import Launch
 from promptmill.protocol import addresses, keys
 from promptmill.worker.settings import Settings
@@ -64,7 +64,8 @@ def serve(words: tuple[str, ...], **options: Any) -> None:
         launch.wait_until(lambda: supervisor.mains_are_ready)
         log.info("Serving %s at %s", settings.served_model, address)
         launch.wait_until(lambda: bool(gateway and gateway.has_stopped))
-        raise PoolError("the gateway has stopped")
+        assert gateway
+        raise gateway.error
 
 
 @click.command()

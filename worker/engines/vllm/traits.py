@@ -9,6 +9,7 @@ from typing import Any
 from huggingface_hub import constants
 
 from .options import Options
+from .versions import load_chat_template
 
 _WEIGHT_FILES = ("model*.safetensors", "*.safetensors", "pytorch_model*.bin", "*.gguf", "*.pt")
 _SAMPLES, _SAMPLE_BYTES = 128, 4096
@@ -16,10 +17,7 @@ _SAMPLES, _SAMPLE_BYTES = 128, 4096
 
 def traits_of(llm: Any, options: Options) -> dict[str, str]:
     config, model = llm.vllm_config, llm.model_config
-    template = options.chat_template
-    if template and len(template) < 256 and Path(template).is_file():
-        template = Path(template).read_text()
-    template = template or getattr(llm.renderer.tokenizer, "chat_template", None)
+    template = load_chat_template(options.chat_template) or getattr(llm.renderer.tokenizer, "chat_template", None)
     traits = {
         "engine": "vllm",
         "weights": _weights(model.model, model.revision, config.load_config),
