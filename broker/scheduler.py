@@ -252,7 +252,8 @@ class Scheduler:
         for worker, most, fresh in turns + [(w, share, True) for w in workers]:
             if not unused or not job.backlog.size:
                 break
-            most = min(most, self._pace.share(worker, outstanding, even=share))
+            # A prefix's next request may come before the worker has reported its last, so there is room for both.
+            most = min(most, max(self._pace.share(worker, outstanding, even=share), 0 if fresh else 2))
             count = min(unused, min(most, worker.limit) - worker.active)
             if job.concurrency:
                 count = min(count, job.concurrency - len(self.leases.of_worker(worker).get(job.id, ())))

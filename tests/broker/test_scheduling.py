@@ -149,3 +149,16 @@ def test_a_slow_worker_gets_less_of_a_small_job(rig, client):
     client.submit(prompts("first", 2))
     client.submit(prompts("tail", 60))
     assert 0 < len(slow.running) < len(fast.running) * 2 / 3
+
+
+def test_a_next_turn_finds_its_prefix_though_the_last_one_still_seems_to_run(rig, client):
+    """A live output goes straight to its client, and can be answered before its worker has reported."""
+    workers = [rig.worker("a"), rig.worker("b")]
+    client.generate(prompts("to learn their pace", 300))
+    while any(worker.running for worker in workers):
+        for worker in workers:
+            worker.finish()
+    talk = "word " * 100
+    client.generate([talk])
+    client.generate([f"{talk}more"])
+    assert sorted(len(worker.running) for worker in workers) == [0, 2]
