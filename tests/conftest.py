@@ -50,3 +50,8 @@ def pytest_collection_modifyitems(items):
     """Files run side by side. The tests with real engines stay in one line, since each takes gigabytes."""
     for item in items:
         item.add_marker(pytest.mark.xdist_group("vllm" if item.get_closest_marker("vllm") else item.path.stem))
+
+
+def pytest_make_parametrize_id(val, argname):
+    """Each of xdist's processes must arrive at the same ids, and bytes may hold a time, as gzip's do."""
+    return argname if isinstance(val, bytes) else None
