@@ -121,7 +121,7 @@ class AsyncJob:
         """A row of a file has its columns for metadata."""
         index, cursor, body, metadata = row
         file_row = FileRow(*unpack(metadata)) if self._origin in FROM_FILES else None
-        if self._origin == "http" or (file_row and file_row.openai_batch):
+        if self._origin == "http" or (file_row and "openai_batch" in file_row.keys):
             raise JobError(
                 f"job {self.name!r} is an OpenAI batch: `promptmill results` writes its lines", "unsupported"
             )

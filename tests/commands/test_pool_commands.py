@@ -40,6 +40,20 @@ def test_a_job_is_submitted_listed_read_and_deleted(shell, served):
     assert served.stop(signal.SIGTERM) == 0
 
 
+@pytest.mark.parametrize(
+    ("options", "key"),
+    [(["--task", "embed"], "embedding"), (["-n", 2], "completions"), (["--param", "logprobs=1"], "logprobs")],
+)
+def test_a_failed_row_that_is_read_before_any_other_has_the_keys_of_its_job(shell, options, key):
+    _, shell.env["PROMPTMILL_BROKER"] = shell.start_listening("broker")
+    write_rows(shell.folder / "in.jsonl", [{"prompt": ""}, {"prompt": "a b"}])
+    name = shell.run("submit", "in.jsonl", *options).stdout.strip()
+    [early] = read_rows(shell.run("results", name, "--partial", status=3).stdout)
+    shell.start("worker", *SIM)
+    failed, good = read_rows(shell.run("results", name, status=3).stdout)
+    assert good[key] and list(early) == list(failed) == list(good)
+
+
 def test_a_job_is_cancelled_read_in_part_and_resumed(shell, served):
     slow = {"prompt": "slow", "sampling_params": {"ignore_eos": True, "max_tokens": 1500}}
     write_rows(shell.folder / "in.jsonl", [slow, {"prompt": "quick"}])

@@ -15,8 +15,7 @@ class FileRow(NamedTuple):
     output_file: str  # where the output is a folder
     where: str
     input: str  # as JSON, which can hold the lone surrogates that msgpack cannot
-    parse: bool  # the answer is JSON
-    openai_batch: bool
+    keys: list[str]  # the optional keys that its output row has, even if it fails
 
 
 class BatchRow(TypedDict):

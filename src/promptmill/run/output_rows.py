@@ -13,28 +13,21 @@ from promptmill.protocol.openai import output_line
 from promptmill.protocol.origins import FROM_FILES, FileRow, Origin
 
 from .plan import Plan
-from .requests import wants_json
+from .requests import POOLED_KEYS
 
 OutputRow = dict[str, Any]
-_POOLED = {"embed": "embedding", "classify": "probs", "score": "score"}
 _OPTIONAL_KEYS = frozenset(each.name for each in fields(Layout))
 
 
 def first_layout(plan: Plan, *, several_files: bool) -> Layout:
     """The keys that the command line calls for. Rows may call for more."""
     recipe = plan.recipe
-    params = recipe.params | recipe.overrides
     for_chats = None if plan.source.has_raw_text else plan.settings
     return Layout(
         source=several_files,
-        openai_batch=plan.source.is_openai_batch,
         reasoning=bool(for_chats and for_chats.argument("reasoning-parser")),
         tool_calls=bool(for_chats and for_chats.argument("tool-call-parser")),
-        **{key: recipe.task == task for task, key in _POOLED.items()},
-        parsed=wants_json(params),
-        logprobs=params.get("logprobs") is not None,
-        prompt_logprobs=params.get("prompt_logprobs") is not None,
-        completions=params.get("n", 1) != 1,
+        **dict.fromkeys(recipe.output_keys(recipe.params | recipe.overrides, plan.source), True),
     )
 
 
@@ -50,11 +43,11 @@ def to_output_row(index: int, body: bytes, metadata: bytes, origin: Origin) -> O
         return output_line(index, extra["custom_id"], f"line {extra['line']}", answer) | {"openai_batch": True}
     if origin in FROM_FILES:
         row = FileRow(*extra)
-        given, record = json.loads(row.input), dict[str, Any](output_file=row.output_file)
-        if row.openai_batch:
-            return record | output_line(row.row, given.get("custom_id"), row.where, answer) | {"openai_batch": True}
+        given, record = json.loads(row.input), dict.fromkeys(row.keys) | {"output_file": row.output_file}
+        if "openai_batch" in row.keys:
+            return record | output_line(row.row, given.get("custom_id"), row.where, answer)
         record |= {"index": row.row, "input": given} | ({"source": row.source} if row.source else {})
-        where, parse = f"{row.where}: ", row.parse
+        where, parse = f"{row.where}: ", "parsed" in row.keys
     else:
         given = {"prompt": answer.get("prompt"), "metadata": json.loads(json.dumps(extra, default=repr))}
         record = {"index": index, "input": {name: value for name, value in given.items() if value is not None}}
@@ -63,7 +56,7 @@ def to_output_row(index: int, body: bytes, metadata: bytes, origin: Origin) -> O
         code, message = answer["error"]
         return record | {"error": {"code": code, "message": where + message}}
     if "data" in answer:
-        key = _POOLED.get(answer["task"], "embedding")
+        key = POOLED_KEYS.get(answer["task"], "embedding")
         return record | {key: getattr(PoolingOutput(*answer["data"]), key), "prompt_tokens": answer["prompt_tokens"]}
     samples = [_sample(completion, parse) for completion in answer["outputs"]]
     record |= samples[0]

@@ -9,6 +9,8 @@ from promptmill.client.encoding import encode_row, failed_row, openai_row, row_s
 from promptmill.protocol.origins import FileRow
 from promptmill.protocol.rows import Row
 
+POOLED_KEYS = {"embed": "embedding", "classify": "probs", "score": "score"}
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -25,24 +27,37 @@ class Recipe:
     def params_of(self, row: files.InputRow) -> dict[str, Any]:
         return self.params | row.params | self.overrides
 
+    def output_keys(self, params: dict[str, Any], source: files.Input) -> list[str]:
+        """The flags of a `Layout` that a row with these parameters calls for."""
+        if source.is_openai_batch:
+            return ["openai_batch"]
+        if self.task in POOLED_KEYS:
+            return [POOLED_KEYS[self.task]]
+        wanted = {
+            "parsed": wants_json(params),
+            "logprobs": params.get("logprobs") is not None,
+            "prompt_logprobs": params.get("prompt_logprobs") is not None,
+            "completions": params.get("n", 1) != 1,
+        }
+        return [key for key, is_wanted in wanted.items() if is_wanted]
+
     def request(self, row: files.InputRow, source: files.Input, output_file: str = "", retries: int = 0) -> Row:
-        params, openai_batch = self.params_of(row), source.is_openai_batch
+        params = self.params_of(row)
         name = _text(row.source) if len(source.files) > 1 and not output_file else None
-        origin = FileRow(
-            row.index, name, output_file, _text(row.where), json.dumps(row.input), wants_json(params), openai_batch
-        )
+        keys = self.output_keys(params, source)
+        origin = FileRow(row.index, name, output_file, _text(row.where), json.dumps(row.input), keys)
         if row.prompt is None:
             return failed_row("invalid_request", (row.error or "").removeprefix(f"{row.where}: "), origin)
         fields: dict[str, Any] = {"echo": False}
         if self.seed is not None:
             fields["seed"] = row_seed(self.seed, row.index, retries) if retries else row_seed(self.seed, row.index)
-        if self.fail_on_length or origin.parse:
+        if self.fail_on_length or wants_json(params):
             fields["fail_on_length"] = True
         if self.truncate_prompt_tokens is not None:
             fields["tokenization"] = {"truncate_prompt_tokens": self.truncate_prompt_tokens}
         if self.lora:
             fields["lora"] = self.lora.rstrip("/").rpartition("/")[2], self.lora
-        if openai_batch:
+        if source.is_openai_batch:
             fields["token_details"] = False
             return openai_row(row.prompt["url"], self._batch_body(row.prompt["body"]), fields, origin)
         if self.task != "generate":
