@@ -1,18 +1,15 @@
 """The controls of the `Engine` protocol, on vLLM."""
 
 import asyncio
-from pathlib import Path
 from typing import Any
-
-import huggingface_hub
 
 from promptmill.errors import PoolError
 
 from .. import EngineSpec
+from . import weights
 from .adapters import Adapters
 
 _HEALTH_S = 60.0
-_WEIGHT_FILES = ("*.safetensors", "*.bin", "*.pt")
 _PASSED_ON = frozenset(
     {
         *("get_supported_tasks", "reset_prefix_cache", "reset_mm_cache", "collective_rpc"),
@@ -52,14 +49,12 @@ class Controls:
         await self._llm.collective_rpc("wake_up", kwargs={"tags": tags})
 
     async def check_weights(self, path: str) -> None:
-        folder = await asyncio.to_thread(_folder_of, path, None, download=True)
-        if not any(file for pattern in _WEIGHT_FILES for file in folder.glob(pattern)):
-            raise PoolError(f"there are no weights in {path}")
+        await asyncio.to_thread(weights.check, path)
 
     async def load_weights(self, path: str | None) -> None:
         # By its folder, since vLLM forgets the revision once it has loaded other weights.
         revision = None if path else self._llm.model_config.revision
-        folder = await asyncio.to_thread(_folder_of, path or self._spec.model, revision, download=False)
+        folder = await asyncio.to_thread(weights.folder_of, path or self._spec.model, revision, download=False)
         self._adapters.forget_all()
         await self._llm.collective_rpc("reload_weights", kwargs={"weights_path": str(folder)})
         await self.pause(clear_cache=True)
@@ -86,14 +81,3 @@ class Controls:
             case _ if method in _PASSED_ON:
                 return await getattr(self._llm, method)(**arguments)
         return None
-
-
-def _folder_of(model: str, revision: str | None, *, download: bool) -> Path:
-    if Path(model).is_dir():
-        return Path(model)
-    if model.startswith(("/", ".")):
-        raise PoolError(f"there is no folder {model}")
-    wanted = ["*.json", "*.safetensors"]
-    if download:
-        return Path(huggingface_hub.snapshot_download(model, revision=revision, allow_patterns=wanted))
-    return Path(huggingface_hub.hf_hub_download(model, "config.json", revision=revision, local_files_only=True)).parent

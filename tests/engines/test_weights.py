@@ -1,0 +1,42 @@
+"""Finding and comparing weight files, which needs no engine."""
+
+import shutil
+from types import SimpleNamespace
+
+import pytest
+
+from promptmill import PoolError
+from promptmill.worker.engines.vllm import weights
+
+SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
+
+
+def checkpoint(folder, content=b"weights"):
+    folder.mkdir(parents=True)
+    for name in SHARDS:
+        (folder / name).write_bytes(content)
+    return folder
+
+
+def digest(model, revision=None, download_dir=None):
+    return weights.digest(str(model), revision, SimpleNamespace(load_format="auto", download_dir=download_dir))
+
+
+@pytest.mark.parametrize("absent", SHARDS)
+def test_a_checkpoint_that_is_still_being_saved_is_refused(tmp_path, absent):
+    folder = checkpoint(tmp_path / "step-1")
+    weights.check(str(folder))
+    (folder / absent).unlink()
+    with pytest.raises(PoolError, match="not whole: it has 1 of 2 files"):
+        weights.check(str(folder))
+
+
+def test_a_copy_has_the_same_digest_also_in_a_download_folder_and_a_fine_tune_has_another(tmp_path):
+    original = checkpoint(tmp_path / "original")
+    repository = tmp_path / "downloads/models--lab--model"
+    shutil.copytree(original, repository / "snapshots/abc")
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text("abc")
+    for revision in (None, "abc"):
+        assert digest("lab/model", revision, str(repository.parent)) == digest(original)
+    assert digest(checkpoint(tmp_path / "tuned", b"Weights")) != digest(original)

@@ -1,0 +1,64 @@
+"""A model's weight files: where they are, whether they are all there, and a digest that tells models apart."""
+
+import contextlib
+import hashlib
+import re
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+
+from promptmill.errors import PoolError
+
+_PATTERNS = ("model*.safetensors", "*.safetensors", "pytorch_model*.bin", "*.gguf", "*.pt", "*.bin")
+_SHARD = re.compile(r".+-\d+-of-(?P<count>\d+)\.\w+")
+_SAMPLES, _SAMPLE_BYTES = 128, 4096
+
+
+def folder_of(model: str, revision: str | None, *, download: bool) -> Path:
+    if Path(model).is_dir():
+        return Path(model)
+    if model.startswith(("/", ".")):
+        raise PoolError(f"there is no folder {model}")
+    wanted = ["*.json", "*.safetensors"]
+    if download:
+        return Path(huggingface_hub.snapshot_download(model, revision=revision, allow_patterns=wanted))
+    return Path(huggingface_hub.hf_hub_download(model, "config.json", revision=revision, local_files_only=True)).parent
+
+
+def check(model: str) -> None:
+    """vLLM would load what there is of a checkpoint that is still being saved, and keep the rest of the old one."""
+    if not (files := _files(folder_of(model, None, download=True))):
+        raise PoolError(f"there are no weights in {model}")
+    if (shard := _SHARD.fullmatch(files[0].name)) and len(files) < int(shard["count"]):
+        raise PoolError(f"the checkpoint in {model} is not whole: it has {len(files)} of {int(shard['count'])} files")
+
+
+def digest(model: str, revision: str | None, loading: Any) -> str:
+    """From samples of the files, so that a copy in another place is the same model, and a fine-tune is not."""
+    if loading.load_format == "dummy":
+        return "dummy"
+    files = _files(Path(model))
+    if not files:
+        with contextlib.suppress(OSError):
+            cache = loading.download_dir or huggingface_hub.constants.HF_HUB_CACHE
+            repository = Path(cache, f"models--{model.replace('/', '--')}")
+            name = repository / "refs" / (revision or "main")
+            files = _files(repository / "snapshots" / (name.read_text().strip() if name.exists() else name.name))
+    if not files:
+        return f"{model}@{revision or 'main'}"
+    return hashlib.sha256(b"".join(map(_samples, files))).hexdigest()[:12]
+
+
+def _files(path: Path) -> list[Path]:
+    return [path] if path.is_file() else next(filter(None, (sorted(path.glob(p)) for p in _PATTERNS)), [])
+
+
+def _samples(path: Path) -> bytes:
+    size = path.stat().st_size
+    parts = [b"%d" % size]
+    with path.open("rb", buffering=0) as file:
+        for number in range(_SAMPLES):
+            file.seek(size * number // _SAMPLES)
+            parts.append(file.read(_SAMPLE_BYTES))
+    return hashlib.sha256(b"".join(parts)).digest()
