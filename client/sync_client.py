@@ -85,17 +85,18 @@ class Client:
 
     def chat(
         self,
-        messages: Conversation | Iterable[Conversation],
+        conversations: Conversation | Iterable[Conversation] | None = None,
         sampling_params: ParamsLike | Iterable[ParamsLike] = None,
+        *,
+        messages: Conversation | Iterable[Conversation] | None = None,
         **options: Unpack[ChatOptions],
     ) -> list[RequestOutput]:
-        """As `generate`, for one conversation or many."""
+        """As `generate`, for one conversation or many. `messages` is `LLM.chat`'s name for them."""
         check_options(options, ChatOptions)
-        if isinstance(messages, str | Mapping) or not isinstance(messages, Iterable):
-            raise UsageError("messages: give a list of messages, or a list of such lists")
-        given: list[Any] = list(messages)
-        conversations = [given] if given and isinstance(given[0], Mapping) else given
-        return _in_order(self._outputs([{"messages": turns} for turns in conversations], sampling_params, options))
+        if conversations is not None and messages is not None:
+            raise UsageError("messages: it is another name for conversations, so give only one")
+        prompts = _chat_prompts(messages if conversations is None else conversations)
+        return _in_order(self._outputs(prompts, sampling_params, options))
 
     def as_completed(
         self,
@@ -283,6 +284,13 @@ class Job:
         """
         for page in self._background.iterate(self._async._pages(order, timeout, after, partial)):
             yield from map(self._async._read, page)
+
+
+def _chat_prompts(conversations: object) -> list[dict[str, Any]]:
+    if isinstance(conversations, str | Mapping) or not isinstance(conversations, Iterable):
+        raise UsageError("conversations: give a list of messages, or a list of such lists")
+    given = list(conversations)
+    return [{"messages": turns} for turns in ([given] if given and isinstance(given[0], Mapping) else given)]
 
 
 def _in_order(outputs: Iterable[Any]) -> list[Any]:

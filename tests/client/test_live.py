@@ -54,6 +54,9 @@ def test_no_prompts_and_one_prompt_return(pool):
 def test_chat_takes_one_conversation_or_many(pool):
     talk = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "hello there"}]
     assert texts(pool.chat(talk)) == ["hello there"]
+    assert texts(pool.chat(conversations=talk)) == texts(pool.chat(messages=talk)) == ["hello there"]
+    with pytest.raises(UsageError, match="only one"):
+        pool.chat(talk, messages=talk)
     assert texts(pool.chat([talk, talk[:1]])) == ["hello there", "Be brief."]
 
 
