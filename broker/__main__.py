@@ -1,5 +1,6 @@
 """A broker as the child of a pool or a run."""
 
+import logging
 import signal
 import threading
 from pathlib import Path
@@ -8,7 +9,16 @@ from promptmill.processes import as_child
 
 from .server import serve
 
+
+class _ToParent(logging.Handler):
+    """Nobody reads the broker's log, and a key that was not revoked must be seen."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        tell(notice=record.getMessage())
+
+
 with as_child() as (spec, tell):
+    logging.getLogger("promptmill").addHandler(_ToParent(logging.WARNING))
     stop = threading.Event()
     # A cluster manager sends SIGTERM to every process, and the workers need the broker while they drain.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)

@@ -40,6 +40,8 @@ class BrokerProcess:
         status = child.exit_status()
         for report in child.reports():
             self.address = report.get("ready", self.address)
+            if "notice" in report:
+                log.warning("%s", report["notice"])
         if status is None:
             return
         self._child = None

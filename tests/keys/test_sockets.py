@@ -124,6 +124,17 @@ def test_a_key_works_once_added_and_stops_once_revoked_with_no_restart(farm):
         cy.status()
 
 
+def test_a_damaged_key_file_changes_nothing_and_serve_says_so(farm):
+    whole = farm.key("broker").read_bytes()
+    farm.key("broker").write_bytes(whole[:40])
+    try:
+        wait_until(lambda: "Keeping the keys as they were" in farm.api.running.stderr)
+        with client_of(farm, "ann") as ann:
+            assert texts(ann.generate("a b")) == ["a b"]
+    finally:
+        farm.key("broker").write_bytes(whole)
+
+
 def test_a_revoked_worker_stops_and_its_rows_run_elsewhere(farm):
     farm.folder.add("node", "worker", None)
     node = farm.shell.start("worker", "--broker", farm.address, *SIM, "--key", farm.key("node"), "--hang-on", "w0")
