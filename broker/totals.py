@@ -1,18 +1,9 @@
 """What the whole pool has done since this broker started."""
 
-from dataclasses import dataclass
-
-from promptmill.protocol.messages import Heartbeat
+from promptmill.protocol.messages import Heartbeat, Tally
 
 
-@dataclass
-class Totals:
-    completed: int = 0
-    failed: int = 0
-    prompt_tokens: int = 0
-    cached_tokens: int = 0
-    output_tokens: int = 0
-
+class Totals(Tally):
     def add(self, heartbeat: Heartbeat, before: Heartbeat) -> None:
         tally = heartbeat.tally
         self.completed += tally.completed
