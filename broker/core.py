@@ -246,6 +246,7 @@ class Broker:
         self.stored.expire(now)
         self._store.documents.look_for_expired()
         self.live.stop_those_without_their_rank(now)
+        self.live.stop_those_whose_workers_have_failed(now)
         unclaimed_since, self._unclaimed_since = self._unclaimed_since, {}
         for scheduler in self.fleet.schedulers.values():
             self._take_readings(scheduler)

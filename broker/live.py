@@ -9,6 +9,7 @@ from promptmill.protocol.bodies import aborted_output
 from promptmill.protocol.keys import ADMIN
 from promptmill.protocol.rows import Output
 
+from .control import on_workers
 from .fleet import Fleet
 from .peers import Peers
 from .state import Job
@@ -16,7 +17,7 @@ from .suspects import KILLS_A_JOB
 
 JOBS_A_CLIENT = 65_536
 MIN_WINDOW = 4096
-RANK_WAIT_S = 5.0  # for a restarted worker to say hello again
+RESTART_WAIT_S = 5.0  # for a restarted worker to say hello again
 
 
 @dataclass
@@ -32,6 +33,7 @@ class LiveJobs:
         self._fleet, self._peers = fleet, peers
         self.jobs: dict[str, LiveJob] = {}
         self._by_client: dict[bytes, dict[str, Job]] = {}
+        self._failed_since: dict[str, float] = {}  # by model
         self.relayed = 0
 
     def keep_only(self, client: bytes, job_ids: list[str]) -> None:
@@ -76,8 +78,19 @@ class LiveJobs:
             ranks = sorted(w.info.rank for w in self._fleet.of(live.job).workers.values() if not w.info.side)
             if live.rank_seen_at is None or live.job.rank in ranks:
                 live.rank_seen_at = now
-            elif now - live.rank_seen_at > RANK_WAIT_S:
+            elif now - live.rank_seen_at > RESTART_WAIT_S:
                 self._stop(live.job, "unknown_rank", f"no worker has rank {live.job.rank}; there are {ranks[:64]}")
+
+    def stop_those_whose_workers_have_failed(self, now: float) -> None:
+        """Only a control mends such workers, and whoever would send it may be waiting for this call."""
+        errors = {model: errors for model, its in self._fleet.schedulers.items() if (errors := its.failures())}
+        self._failed_since = {model: self._failed_since.get(model, now) for model in errors}
+        for model in [model for model, since in self._failed_since.items() if now - since > RESTART_WAIT_S]:
+            reason = (
+                f"no worker takes work until a control succeeds, such as reload_weights: {on_workers(errors[model])}"
+            )
+            for live in [live for live in self.jobs.values() if live.job.model == model]:
+                self._stop(live.job, "no_worker", reason)
 
     def close(self, client: bytes, job_id: str) -> None:
         if job := self._by_client.get(client, {}).pop(job_id, None):
@@ -116,5 +129,5 @@ class LiveJobs:
 
     def _stop(self, job: Job, code: str, reason: str) -> None:
         client = self.jobs[job.id].client
-        self._peers.send(client, m.Stopped(job.id, code, reason))
+        self._peers.send(client, m.Stopped(job.id, code, reason[:4096]))
         self.close(client, job.id)

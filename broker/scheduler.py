@@ -189,6 +189,11 @@ class Scheduler:
         by_tenant = self._held_by_tenant({job.tenant for job in self._waiting})
         return sorted(self._waiting, key=lambda j: (j.priority, by_tenant[j.tenant], len(self.leases.of_job(j.id))))
 
+    def failures(self) -> dict[str, str]:
+        """Each main worker's error, if all of them have failed to take on the pool's state."""
+        main = [worker for worker in self.workers.values() if not worker.info.side]
+        return {w.info.id: w.error or "" for w in main} if all(w.state == "failed" for w in main) else {}
+
     def room(self) -> int:
         return sum(worker.limit - worker.active for worker in self.hungry)
 

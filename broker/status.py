@@ -107,5 +107,6 @@ def _in_motion(job: Job, fleet: Fleet) -> dict[str, Any]:
     if not scheduler.ready[False]:
         resting = any(worker.state in ("paused", "asleep") for worker in scheduler.workers.values())
         reason = "the pool to resume" if resting else f"a worker with {job.model or 'any model'}"
+        reason = "a control that mends the failed workers" if scheduler.failures() else reason
         motion |= {"state": "waiting", "waiting_for": reason}
     return motion

@@ -1,6 +1,7 @@
 import pytest
 
 from promptmill.broker.core import ROLL_CALL_S
+from promptmill.broker.live import RESTART_WAIT_S
 from promptmill.client.ledger import ABANDONED_CALLS
 from promptmill.errors import JobError
 from promptmill.protocol import limits
@@ -144,3 +145,19 @@ def test_deleting_a_large_job_takes_many_short_turns_and_goes_on_after_a_restart
     for table in ("jobs", "batches", "requests", "queue"):
         assert rig.database.execute(f"select count(*) from {table}").fetchone() == (1,)
     assert rig.client().status(kept)["total"] == 1
+
+
+def test_a_live_call_ends_with_the_causes_only_once_every_worker_has_failed(rig):
+    def fail(worker):
+        worker.ledger.state = "failed"
+        worker.ledger.link.send(m.Applied(m.PoolState().id, worker.info.id * 3000))
+
+    first, second = rig.worker("a", limit=0), rig.worker("b", limit=0)
+    call = rig.client().generate(["text"])
+    fail(first)
+    rig.wait(2 * RESTART_WAIT_S)
+    fail(second)
+    rig.wait(RESTART_WAIT_S / 2)
+    assert call.error is None
+    rig.wait(RESTART_WAIT_S)
+    assert call.error.code == "no_worker" and "on a: aaa" in call.error.message

@@ -123,10 +123,17 @@ def test_a_checkpoint_that_is_gone_fails_the_wake_and_the_health_check_until_ano
         wait_until(lambda: states(pool) == ["failed"])
         with pytest.raises(PoolError, match="takes no work"):
             pool.check_health()
+        job = pool.submit("stored")
+        with pytest.raises(PoolError, match=r"no worker takes work.* no weights at") as failure:
+            pool.generate("live")
+        assert (failure.value.code, job.status()["waiting_for"]) == (
+            "no_worker",
+            "a control that mends the failed workers",
+        )
         os.kill(pool.status()["workers"][0]["pid"], signal.SIGKILL)
         wait_until(lambda: states(pool) == [])
         pool.reload_weights(tmp_path, "v2")
-        assert pool.generate("a")[0].weight_version == "v2"
+        assert pool.generate("a")[0].weight_version == job.result(0).weight_version == "v2"
 
 
 def test_two_adapters_may_have_the_same_id(own, tmp_path):
