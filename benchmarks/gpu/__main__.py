@@ -19,6 +19,8 @@ A turn is SYSTEM[,OPTION=JSON...]/CASE[,CASE...]. The systems are llm, pool, ser
 The cases are short, label, docs, docs-chat, chat, long and long-900; name one twice to repeat it.
 `docs:sorted` sorts by hand (llm), `docs:file` goes through `promptmill run` (pool), and
 run-batch takes `ten:cold` and `short:cold`, which include its start.
+`docs:profiled` (llm, pool) leaves a trace and a table of kernels in FOLDER, given
+  -e 'profiler_config={"profiler":"torch","torch_profiler_dir":"FOLDER","torch_profiler_with_stack":false}'
 
 example:
   python -m benchmarks.gpu --data DATA --model Qwen/Qwen3-0.6B llm/short,long pool/short,long pool,workers=3/short

@@ -54,6 +54,14 @@ def time_call(engine: Any, params_type: Any, items: list[Item]) -> Timing:
     return Timing(watch, tokens, cached, [rows for _, rows in sorted(engines.items())])
 
 
+def time_profiled(engine: Any, params_type: Any, items: list[Item]) -> Timing:
+    """vLLM writes a trace and a table of kernels to the folder in its `profiler_config`."""
+    engine.start_profile()
+    timing = time_call(engine, params_type, items)
+    engine.stop_profile()
+    return timing
+
+
 @contextmanager
 def llm(model: str, options: Options) -> Iterator[dict[str, Runner]]:
     from vllm import LLM, SamplingParams
@@ -62,6 +70,7 @@ def llm(model: str, options: Options) -> Iterator[dict[str, Runner]]:
     yield {
         "": lambda items: time_call(engine, SamplingParams, items),
         "sorted": lambda items: time_call(engine, SamplingParams, sorted(items, key=lambda item: item.text)),
+        "profiled": lambda items: time_profiled(engine, SamplingParams, items),
     }
 
 
@@ -95,6 +104,7 @@ def pool(model: str, options: Options) -> Iterator[dict[str, Runner]]:
         yield {
             "": settled(lambda items: time_call(engine, SamplingParams, items)),
             "file": settled(lambda items: time_run_command(engine.address, items)),
+            "profiled": settled(lambda items: time_profiled(engine, SamplingParams, items)),
         }
 
 
