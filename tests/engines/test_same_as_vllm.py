@@ -94,6 +94,23 @@ def test_the_first_token_is_added_to_text_and_not_to_a_chat(ours):
     assert ours["chat", "greedy"][0][1][:2].count(1) == 1
 
 
+def test_a_chat_that_cannot_be_rendered_or_tokenized_fails_alone(real, ours):
+    templates = ["{{ raise_exception('no') }}", r"{{ '\ud800' }}", "{{ 'word ' * 5000 }}", None]
+    prompts = [{"messages": CHATS[0], "chat_template": template} for template in templates]
+    *bad, good = real.generate(prompts, {"max_tokens": 1})
+    assert [output.error.code for output in bad] == ["invalid_request", "invalid_request", "context_length_exceeded"]
+    assert good.prompt_token_ids == ours["chat", "greedy"][0][1]
+
+
+def test_a_chats_cache_salt_keeps_its_prefix_to_itself(real):
+    def cached(salt):
+        prompt = {"messages": [{"role": "user", "content": "word " * 300}], "cache_salt": salt}
+        return real.generate(prompt, {"max_tokens": 1})[0].num_cached_tokens
+
+    assert cached("a") == cached("b") == cached("c") == 0  # one of the two workers has had two of them
+    assert any(cached("a") for _ in range(2))
+
+
 def test_the_batch_limits_are_the_same(real, expected):
     info = real._launch.supervisor.info
     assert (info.max_num_seqs, info.max_num_batched_tokens) == expected["limits"]

@@ -72,7 +72,7 @@ class VllmEngine(Controls):
             max_model_len=config.model_config.max_model_len,
             max_num_seqs=seats,
             max_num_batched_tokens=config.scheduler_config.max_num_batched_tokens,
-            has_chat_template=self._intake.has_chat_template(),
+            has_chat_template=self._intake.prompts.has_chat_template(),
             default_sampling_params=self._intake.default_params,
             is_pooling=config.model_config.runner_type == "pooling",
             tokenizer=config.model_config.tokenizer,

@@ -1,0 +1,123 @@
+"""Prompts rendered as `vllm.LLM` renders them, but tokenized many at a time, which spreads the work over cores."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from vllm.renderers import ChatParams, merge_kwargs
+from vllm.renderers.inputs.preprocess import parse_model_prompt
+from vllm.utils.mistral import is_mistral_tokenizer
+
+from promptmill.errors import RequestError
+from promptmill.protocol.bodies import Body
+from promptmill.protocol.media import with_media
+
+from .options import Options
+from .versions import load_chat_template
+
+
+class Prompts:
+    def __init__(self, llm: Any, options: Options) -> None:
+        self.chat_template = load_chat_template(options.chat_template)
+        self._template_kwargs = options.chat_template_kwargs
+        self._renderer, self._model = llm.renderer, llm.model_config
+        tokenizer, plain = self._renderer.tokenizer, self._renderer.default_cmpl_tok_params
+        can_batch = (
+            getattr(tokenizer, "is_fast", False)
+            and not (plain.do_lower_case or self._model.is_multimodal_model or self._model.is_encoder_decoder)
+            and not is_mistral_tokenizer(tokenizer)
+        )
+        # A longer text cannot fit. It is left to vLLM, which refuses it without tokenizing it.
+        self._most_chars = self._model.max_model_len * tokenizer.max_chars_per_token if can_batch else 0
+
+    def has_chat_template(self) -> bool:
+        tokenizer = self._renderer.tokenizer
+        return bool(self.chat_template or getattr(tokenizer, "chat_template", None)) or is_mistral_tokenizer(tokenizer)
+
+    def tokenize(self, bodies: Sequence[Body]) -> dict[int, dict[str, Any]]:
+        """The text and tokens of those that are only text, by position. `render` does the others singly."""
+        plain = {
+            position: body
+            for position, body in enumerate(bodies)
+            if self._most_chars and body.task == "generate" and not (body.prompt_token_ids or body.tokenization)
+        }
+        texts = {position: body.prompt for position, body in plain.items() if not body.messages}
+        chats = {position: self._chat_as_text(body) for position, body in plain.items() if body.messages}
+        # A template has already written the first token, for a tokenizer that would add one.
+        special = self._renderer.default_cmpl_tok_params.add_special_tokens
+        return self._together(texts, special=special) | self._together(chats, special=False)
+
+    def render(self, body: Body, tokenized: dict[str, Any]) -> Any:
+        if body.messages and not tokenized:
+            return self._render_chat(body)
+        tokenize = self._renderer.default_cmpl_tok_params
+        if body.tokenization:
+            tokenize = tokenize.with_kwargs(**body.tokenization)
+        prompt = parse_model_prompt(self._model, _prompt_of(body) | tokenized)
+        return self._renderer.render_cmpl([prompt], tokenize)[0]
+
+    def for_pooling(self, body: Body) -> dict[str, Any]:
+        if not body.messages:
+            return _prompt_of(body)
+        rendered = self._render_chat(body)
+        if rendered["type"] != "token":
+            raise RequestError("for a pooling task, give images in multi_modal_data and not in messages", "unsupported")
+        return {"prompt_token_ids": rendered["prompt_token_ids"]}
+
+    def _together(self, texts: dict[int, str | None], *, special: bool) -> dict[int, dict[str, Any]]:
+        fitting = {position: text for position, text in texts.items() if text and len(text) <= self._most_chars}
+        if not fitting:
+            return {}
+        encoded = self._renderer.tokenizer(
+            list(fitting.values()), add_special_tokens=special, return_attention_mask=False, verbose=False
+        )
+        return {
+            position: {"prompt": text, "prompt_token_ids": token_ids}
+            for (position, text), token_ids in zip(fitting.items(), encoded["input_ids"], strict=True)
+        }
+
+    def _chat_as_text(self, body: Body) -> str | None:
+        try:
+            _, prompt = self._renderer.render_messages(with_media(body.messages), self._chat_params(body))
+            text: str = prompt["prompt"]
+            text.encode()  # a lone surrogate from the template would fail the whole batch
+        except Exception:  # `render` meets it again, and fails only this row
+            return None
+        return text if prompt.keys() == {"prompt"} and not body.multi_modal_data else None
+
+    def _render_chat(self, body: Body) -> Any:
+        options = {"add_special_tokens": False, **(body.tokenization or {})}
+        tokenize = self._renderer.default_chat_tok_params.with_kwargs(**options)
+        _, [prompt] = self._renderer.render_chat(
+            [with_media(body.messages)], self._chat_params(body), tokenize, prompt_extras=_extras_of(body) or None
+        )
+        return prompt
+
+    def _chat_params(self, body: Body) -> Any:
+        chat = body.chat or {}
+        template_options = {
+            "add_generation_prompt": chat.get("add_generation_prompt", True),
+            "continue_final_message": chat.get("continue_final_message", False),
+            "tools": chat.get("tools"),
+            "tokenize": is_mistral_tokenizer(self._renderer.tokenizer),
+        }
+        return ChatParams(
+            chat_template=chat.get("chat_template", self.chat_template),
+            chat_template_content_format=chat.get("chat_template_content_format", "auto"),
+            chat_template_kwargs=merge_kwargs(
+                self._template_kwargs | (chat.get("chat_template_kwargs") or {}), template_options
+            ),
+            mm_processor_kwargs=chat.get("mm_processor_kwargs"),
+        )
+
+
+def _prompt_of(body: Body) -> dict[str, Any]:
+    media = with_media(body.multi_modal_data)
+    return _given(prompt=body.prompt, prompt_token_ids=body.prompt_token_ids, multi_modal_data=media) | _extras_of(body)
+
+
+def _extras_of(body: Body) -> dict[str, Any]:
+    return _given(cache_salt=body.cache_salt, mm_processor_kwargs=(body.chat or {}).get("mm_processor_kwargs"))
+
+
+def _given(**values: Any) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
