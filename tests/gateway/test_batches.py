@@ -77,6 +77,15 @@ def test_a_batch_that_is_cut_short_keeps_its_finished_lines(api, ending):
     wait_until(lambda: api.metric("worker_requests") == 0)
 
 
+@pytest.mark.parametrize("position", [0, 1])
+def test_a_mistyped_model_fails_alone_among_lines_that_name_none(api, position):
+    lines = [line("good", model=None)]
+    lines.insert(position, line("bad", model="typo"))
+    batch = api.ended(api.submit(lines))
+    assert [each["custom_id"] for each in api.lines(batch.output_file_id)] == ["good"]
+    assert [each["error"]["code"] for each in api.lines(batch.error_file_id)] == ["mismatched_model"]
+
+
 def test_a_batch_can_be_cancelled_while_it_is_read(api):
     batch = api.submit([line(str(n), ignore_eos=True) for n in range(20_000)])
     api.openai.batches.cancel(batch.id)

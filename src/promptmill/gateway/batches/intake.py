@@ -66,6 +66,8 @@ class Intake:
                     errors.append({"code": fault.code, "message": fault.message, "line": request.line})
                 elif (model := self._backend.model_for(request.body.get("model"))) in known or not known:
                     return model
+                elif model is None and len(known) == 1:
+                    return None
                 elif not (named and named[0]):
                     named = [model]
             del errors[_LISTED_ERRORS:]
