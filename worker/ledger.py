@@ -3,6 +3,7 @@
 One rule: push each output to its job's record, and hold it until the broker says that it has arrived.
 """
 
+import json
 import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -12,7 +13,7 @@ from typing import Literal, NamedTuple, Protocol
 from promptmill.errors import RequestError
 from promptmill.protocol import limits
 from promptmill.protocol import messages as m
-from promptmill.protocol.bodies import Answer, Body, error_output, pack, read_body
+from promptmill.protocol.bodies import Answer, Body, Completion, error_output, pack, read_body
 from promptmill.protocol.keys import ADMIN
 from promptmill.protocol.link import Dialler
 from promptmill.protocol.rows import ABORTED, CUT, FAILED, OK, Delta, Output, body_size
@@ -46,6 +47,7 @@ class _Run(NamedTuple):
     ticket: int
     size_bytes: int
     fail_on_length: bool
+    is_json: bool
 
 
 @dataclass
@@ -114,6 +116,8 @@ class Ledger:
         if request_id in self._deltas_sent:
             answer["attempt"] = f"{self._life}-{request_id}"
         if run := self._leave(request_id):
+            if run.is_json and any(map(_is_stopped_json, answer.get("outputs", ()))):
+                answer = Answer(error=("length", "the JSON was cut off by a stop string or token"))
             self._hold(self._jobs[run.job], to_output(run.ticket, answer, self._info.id, run.fail_on_length))
 
     def flush(self, limit: int, now: float) -> None:
@@ -183,7 +187,7 @@ class Ledger:
                 self._hold(job, error_output(ticket, error.code, error.message, self._info.id))
                 continue
             request_id = job.running[ticket] = next(self._ids)
-            self.runs[request_id] = _Run(assign.job, ticket, len(packed), body.fail_on_length)
+            self.runs[request_id] = _Run(assign.job, ticket, len(packed), body.fail_on_length, body.is_json)
             self.active_bytes += len(packed)
             accepted.append((request_id, body))
         self.runner.add(accepted)
@@ -254,6 +258,17 @@ class Ledger:
         job.resend_s = min(2 * job.resend_s, _LONGEST_RESEND_S)
         for output in overdue:
             job.unsent[output.ticket] = job.sent.pop(output.ticket)[0]
+
+
+def _is_stopped_json(completion: Completion) -> bool:
+    """A stop that comes after the last brace does no harm."""
+    if completion.get("stop_reason") is None or completion.get("tool_calls"):
+        return False
+    try:
+        json.loads(completion.get("content", completion["text"]) or "")
+    except (ValueError, RecursionError):
+        return True
+    return False
 
 
 def to_output(ticket: int, answer: Answer, worker: str, fail_on_length: bool) -> Output:

@@ -191,3 +191,11 @@ def test_slips_on_the_command_line_are_pointed_out_before_a_model_loads(shell):
     assert "Did you mean --json-schema?" in shell.run(*dry, "--schema", "example.json", status=2).stderr
     assert "is no JSON Schema" in shell.run(*dry, "--json-schema", "example.json", status=2).stderr
     assert "so give --model" in shell.run(*dry, "--dtype", "float32", status=2).stderr
+
+
+def test_json_that_a_stop_string_cuts_off_is_a_failed_row(shell):
+    (shell.folder / "schema.json").write_text('{"type": "object"}')
+    prompts = ["--prompt", '{"a": "x END y"}', "--prompt", '{"a": 1} END']
+    done = shell.run("run", *prompts, *SIM, "--json-schema", "schema.json", "--stop", "END", status=3)
+    cut, whole = read_rows(done.stdout)
+    assert (cut["error"]["code"], whole["error"], whole["parsed"]) == ("length", None, {"a": 1})

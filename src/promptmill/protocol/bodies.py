@@ -38,6 +38,7 @@ class Body(BaseModel):
     echo: bool = True  # return the prompt and its token ids
     token_details: bool = True  # keep `prompt_tokens_details` in an OpenAI response
     fail_on_length: bool = False
+    is_json: bool = False  # an answer that a stop leaves unparsable fails too
     stream: bool = False
 
 

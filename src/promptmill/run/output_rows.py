@@ -79,7 +79,7 @@ def _sample(completion: Completion, parse: bool) -> OutputRow:
         sample |= {key: value for key, value in completion.items() if key in ("reasoning", "tool_calls")}
     if parse:
         sample["parsed"] = None
-        with contextlib.suppress(ValueError, RecursionError):  # a stop string may have cut it
+        with contextlib.suppress(ValueError, RecursionError):  # it may have called a tool instead
             sample["parsed"] = json.loads(sample["text"] or "")
     if "logprobs" in completion:
         sample["logprobs"] = _logprobs(completion["logprobs"], completion["token_ids"])

@@ -53,6 +53,8 @@ class Recipe:
             fields["seed"] = row_seed(self.seed, row.index, retries) if retries else row_seed(self.seed, row.index)
         if self.fail_on_length or wants_json(params):
             fields["fail_on_length"] = True
+        if wants_json(params):
+            fields["is_json"] = True
         if self.truncate_prompt_tokens is not None:
             fields["tokenization"] = {"truncate_prompt_tokens": self.truncate_prompt_tokens}
         if self.lora:
