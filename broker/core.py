@@ -255,13 +255,13 @@ class Broker:
                 self._unclaimed_since[job_id] = unclaimed_since.get(job_id, now)
                 if now - self._unclaimed_since[job_id] > limits.SILENCE_S:
                     scheduler.drop_job(job_id)
-        credit = self._credit()
+        credit, awaited_models = self._credit(), self.stored.awaited_models()
         for peer in self._peers.sessions:
             if worker := self._workers.get(peer):
                 done = worker.info.model in self.fleet.had_jobs and not self._scheduler(worker).jobs
                 self._peers.send(peer, m.WorkerPulse(done and now >= self._dispatch_from))
             else:
-                self._peers.send(peer, self.live.pulse(peer, credit))
+                self._peers.send(peer, self.live.pulse(peer, credit, awaited_models[peer]))
 
     def _take_readings(self, scheduler: Scheduler) -> None:
         tokens: Counter[str] = Counter()

@@ -1,5 +1,6 @@
 """Live jobs. Their record is the client, so the broker only holds a window and passes messages on."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from promptmill.errors import JobError
@@ -119,12 +120,12 @@ class LiveJobs:
             except JobError as error:
                 self._stop(live.job, error.code, error.message)
 
-    def pulse(self, client: bytes, credit: int) -> m.ClientPulse:
+    def pulse(self, client: bytes, credit: int, awaited_models: Iterable[str] = ()) -> m.ClientPulse:
         jobs = self._by_client.get(client, {}).values()
         return m.ClientPulse(
             window=min(limits.WINDOW_ROWS, MIN_WINDOW + 2 * credit),
             unfinished_tokens={job.id: job.unfinished_tokens for job in jobs if job.unfinished_tokens},
-            unserved=sorted({job.model for job in jobs if not self._fleet.of(job).ready[False]}),
+            unserved=sorted({*awaited_models, *(job.model for job in jobs if not self._fleet.of(job).ready[False])}),
         )
 
     def _stop(self, job: Job, code: str, reason: str) -> None:

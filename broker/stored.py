@@ -1,5 +1,6 @@
 """Stored jobs: the calls that producers and readers make, and each job's life from made to swept away."""
 
+from collections import defaultdict
 from typing import Any
 
 from promptmill.errors import JobError
@@ -62,6 +63,15 @@ class StoredJobs:
         for job_id in changed:
             for (client, _), call in self._parked.pop(job_id, {}).items():
                 self.call(client, call, now)
+
+    def awaited_models(self) -> defaultdict[bytes, set[str]]:
+        """For each client, the models without a ready worker whose jobs it waits for."""
+        models: defaultdict[bytes, set[str]] = defaultdict(set)
+        for job_id, parked in self._parked.items():
+            if (feeder := self.feeders.get(job_id)) and not self._fleet.of(feeder.job).ready[False]:
+                for client, _ in parked:
+                    models[client].add(feeder.job.model)
+        return models
 
     def forget_calls(self, client: bytes) -> None:
         for parked in self._parked.values():

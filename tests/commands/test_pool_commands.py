@@ -2,6 +2,7 @@ import json
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -145,3 +146,14 @@ def test_an_absent_broker_is_a_clear_error(shell):
 @pytest.mark.parametrize("command", _COMMANDS)
 def test_each_commands_help_has_an_example(shell, command):
     assert f"Example:\n    promptmill {command}" in shell.run(command, "--help").stdout
+
+
+def test_whoever_waits_for_a_stored_job_is_told_that_it_has_no_worker(shell, served, caplog):
+    address = shell.env["PROMPTMILL_BROKER"]
+    run = shell.start("run", "--prompt", "a", "--broker", address, "--model", "typo")
+    with Client(address) as client, ThreadPoolExecutor() as threads:
+        job = client.submit("a", model="other")
+        threads.submit(job.wait, 60)
+        wait_until(lambda: "Waiting for a worker with other" in caplog.text)
+        job.cancel()
+    wait_until(lambda: "Waiting for a worker with typo" in run.stderr)
