@@ -10,7 +10,7 @@ from typing import Any
 from promptmill.errors import PoolError, RequestError, UsageError
 from promptmill.protocol import limits
 from promptmill.protocol import messages as m
-from promptmill.protocol.bodies import unpack
+from promptmill.protocol.bodies import unpack_value
 from promptmill.protocol.params import SamplingParams
 
 from . import scaling
@@ -232,7 +232,7 @@ class Controls:
         if len(packed) > limits.REQUEST_BYTES:
             raise UsageError(f"the arguments of {method} have over {limits.REQUEST_BYTES:,} bytes")
         values = await self._control(m.AskWorkers(model, method, packed, worker, any_one), timeout_s)
-        return [unpack(value) for value in values]
+        return [unpack_value(value) for value in values]
 
     async def _control(self, call: m.ModelCall, timeout_s: float | None = None) -> Any:
         check_text("model", call.model)

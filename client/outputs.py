@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from promptmill.errors import RequestError
-from promptmill.protocol.bodies import Answer, Completion, Logprobs, unpack
+from promptmill.protocol.bodies import Answer, Completion, Logprobs, unpack, unpack_value
 
 if TYPE_CHECKING:
     from numpy import ndarray
@@ -67,6 +67,12 @@ class PoolingOutput:
     probs = embedding
 
     @property
+    def hidden_size(self) -> int:
+        return self._shape[-1]
+
+    num_classes = hidden_size
+
+    @property
     def score(self) -> float:
         return float(self.data.item())
 
@@ -127,7 +133,7 @@ def read_output(index: int, body: bytes, cursor: int | None = None, metadata: by
     """Of the class that its content calls for."""
     answer: Answer = unpack(body)
     kind = PoolingRequestOutput if "data" in answer else RequestOutput
-    return kind(index, answer, cursor, unpack(metadata) if metadata else None)
+    return kind(index, answer, cursor, unpack_value(metadata) if metadata else None)
 
 
 def _completion(index: int, sample: Completion, answer: Answer) -> CompletionOutput:

@@ -157,3 +157,11 @@ def test_whoever_waits_for_a_stored_job_is_told_that_it_has_no_worker(shell, ser
         wait_until(lambda: "Waiting for a worker with other" in caplog.text)
         job.cancel()
     wait_until(lambda: "Waiting for a worker with typo" in run.stderr)
+
+
+def test_metadata_with_keys_that_are_not_text_can_be_read(shell, served):
+    metadata = {(1, (2, 3)): "tuple", b"k": "bytes", 4: "number"}
+    with Client(shell.env["PROMPTMILL_BROKER"]) as client:
+        assert client.submit("a", name="odd", metadata=metadata).result(0).metadata == metadata
+    [row] = read_rows(shell.run("results", "odd").stdout)
+    assert row["input"]["metadata"] == {"[1, [2, 3]]": "tuple", "b'k'": "bytes", "4": "number"}

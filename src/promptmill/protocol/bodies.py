@@ -1,5 +1,6 @@
 """What is inside a request and an output. Clients and workers read these; the broker only passes them on."""
 
+from collections.abc import Callable, Hashable
 from typing import Annotated, Any, NotRequired, TypedDict
 
 import msgpack
@@ -90,6 +91,19 @@ def pack(value: object) -> bytes:
 
 def unpack(packed: bytes) -> Any:
     return msgpack.unpackb(packed, strict_map_key=False)
+
+
+def unpack_value(packed: bytes, as_key: Callable[[Any], Hashable] | None = None) -> Any:
+    """For a user's own data, where a key may have been a tuple."""
+    key_of = as_key or _hashable
+    return msgpack.unpackb(
+        packed, strict_map_key=False, object_pairs_hook=lambda pairs: {key_of(key): value for key, value in pairs}
+    )
+
+
+def _hashable(key: Any) -> Hashable:
+    parts = key.items() if isinstance(key, dict) else key
+    return tuple(map(_hashable, parts)) if isinstance(key, list | tuple | dict) else parts
 
 
 def read_body(packed: bytes) -> Body:

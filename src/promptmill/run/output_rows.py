@@ -8,7 +8,7 @@ from typing import Any
 
 from promptmill.client.outputs import PoolingOutput
 from promptmill.files import Layout
-from promptmill.protocol.bodies import Answer, Completion, Logprobs, unpack
+from promptmill.protocol.bodies import Answer, Completion, Logprobs, unpack, unpack_value
 from promptmill.protocol.openai import output_line
 from promptmill.protocol.origins import FROM_FILES, FileRow, Origin
 
@@ -38,7 +38,7 @@ def widened(layout: Layout, records: Iterable[OutputRow]) -> Layout:
 
 def to_output_row(index: int, body: bytes, metadata: bytes, origin: Origin) -> OutputRow:
     answer: Answer = unpack(body)
-    extra: Any = unpack(metadata) if metadata else None
+    extra: Any = unpack_value(metadata, str) if metadata else None
     if origin == "http":
         return output_line(index, extra["custom_id"], f"line {extra['line']}", answer) | {"openai_batch": True}
     if origin in FROM_FILES:
