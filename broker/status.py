@@ -1,6 +1,6 @@
 """What `status` says about workers and jobs, and what holds a job back."""
 
-from typing import Any
+from typing import Any, Literal
 
 from promptmill.protocol.messages import PoolState
 
@@ -9,12 +9,14 @@ from .scheduler import Scheduler
 from .state import Job, Worker
 from .store import StoredJob
 
+JobState = Literal["waiting", "running", "finished", "cancelled", "stopped"]
+
 _BUSY_BROKER = 0.9
 _WORKER_KEYS = ("id", "host", "pid", "model", "gpus", "rank", "side", "capacity")
 _COUNTS = ("total", "completed", "failed", "cut_off", "prompt_tokens", "cached_tokens", "output_tokens")
 
 
-def state_of(record: StoredJob) -> str:
+def state_of(record: StoredJob) -> JobState:
     return record.halted or ("finished" if record.closed and not record.unfinished else "running")
 
 

@@ -8,7 +8,7 @@ import sqlite3
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from promptmill.protocol import limits
 from promptmill.protocol.rows import CUT, FAILED, INDEX_BITS, INDEX_MASK, Output, Request, Row
@@ -31,7 +31,7 @@ class StoredJob:
     origin: str
     created_at: float
     expires_at: float | None
-    halted: str | None = None  # "cancelled" or "stopped"
+    halted: Literal["cancelled", "stopped"] | None = None
     closed: bool = False
     total: int = 0
     completed: int = 0

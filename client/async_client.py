@@ -139,12 +139,25 @@ class AsyncClient(Controls):
         prompt: Prompt,
         pooling_params: PoolingParams | Any,
         request_id: str,
+        lora_request: Any = None,
+        trace_headers: Mapping[str, str] | None = None,
+        priority: int | None = 0,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
         *,
         prompt_text: str | None = None,  # a pooling output has no prompt to put it in
-        trace_headers: Mapping[str, str] | None = None,
         data_parallel_rank: int | None = None,
-        **options: Unpack[StreamOptions],
+        truncate_prompt_tokens: int | None = None,
+        model: str | None = None,
+        timeout: float | None = None,
     ) -> AsyncGenerator[PoolingRequestOutput, None]:
+        options = StreamOptions(
+            lora_request=lora_request,
+            priority=priority,
+            tokenization_kwargs=tokenization_kwargs,
+            truncate_prompt_tokens=truncate_prompt_tokens,
+            model=model,
+            timeout=timeout,
+        )
         check_options(options, StreamOptions)
         own = {**options, "task": "encode", "trace_headers": trace_headers}
         async with aclosing(self._one(prompt, pooling_params, request_id, data_parallel_rank, own)) as answers:
@@ -209,7 +222,7 @@ class AsyncClient(Controls):
 
     def _new_call(self, options: Mapping[str, Any]) -> LiveCall:
         model = options.get("model") or self.model
-        return LiveCall(self._connection, model, options.get("priority", 0), options.get("timeout"))
+        return LiveCall(self._connection, model, options.get("priority") or 0, options.get("timeout"))
 
     async def _feed(self, call: LiveCall, prompts: Prompts, params: Any, options: Mapping[str, Any]) -> None:
         rows = self._live_rows(prompts, params, options)
@@ -240,7 +253,7 @@ class AsyncClient(Controls):
         """Store a job and return it. The same name with the same content is the same job."""
         check_options(options, RequestOptions)
         rows = rows_of(prompts, sampling_params, options, seeds_from(self._seed), metadata)
-        return await self._submit_rows(rows, name, "submit", ttl, options.get("model"), options.get("priority", 0))
+        return await self._submit_rows(rows, name, "submit", ttl, options.get("model"), options.get("priority") or 0)
 
     async def open_job(
         self, name: str, *, ttl: float | timedelta | None = None, model: str | None = None, priority: int = 0
@@ -320,5 +333,5 @@ def progress_for(options: Mapping[str, Any]) -> Progress:
     return Progress(
         bar=bool(options.get("use_tqdm", True)),
         on_progress=options.get("on_progress"),
-        interval_s=options.get("progress_interval", 30.0),
+        interval_s=30.0 if (interval_s := options.get("progress_interval")) is None else interval_s,
     )

@@ -60,7 +60,9 @@ class Controls:
         await self._control(m.ChangeState(model, "resume"))
 
     async def is_paused(self, *, model: str | None = None) -> bool:
-        return bool((await self._state(model))["paused"])
+        """As in vLLM, a pool that sleeps is paused too."""
+        state = await self._state(model)
+        return state["paused"] or state["sleep_level"] is not None
 
     async def sleep(self, level: int = 1, mode: m.PauseMode = "abort", *, model: str | None = None) -> None:
         """Level 1 moves the weights to main memory and frees the cache. Level 2 discards both."""
@@ -69,12 +71,12 @@ class Controls:
         checked: Any = int(level)
         await self._control(m.ChangeState(model, "sleep", _checked_mode(mode), level=checked))
 
-    async def wake_up(self, tags: Sequence[str] | None = None, *, model: str | None = None) -> None:
-        """`tags` wakes only "weights" or "kv_cache". Weights that level 2 discarded are loaded again."""
+    async def wake_up(self, tags: Sequence[str] | None = None, *, model: str | None = None) -> bool:
+        """`tags` wakes only "weights" or "kv_cache". Returns whether the pool is wholly awake."""
         if tags is not None and not set(tags) <= {"weights", "kv_cache", "scheduling"}:
             raise UsageError("tags: give a list of 'weights' and 'kv_cache'")
         checked: Any = tags and list(tags)
-        await self._control(m.ChangeState(model, "wake", "keep", tags=checked))
+        return (await self._control(m.ChangeState(model, "wake", "keep", tags=checked)))["sleep_level"] is None
 
     async def is_sleeping(self, *, model: str | None = None) -> bool:
         return (await self._state(model))["sleep_level"] is not None
@@ -151,8 +153,9 @@ class Controls:
         answers = await self._ask("collective_rpc", model, arguments, worker, timeout_s=timeout)
         return [result for ranks in answers for result in ranks]
 
-    async def start_profile(self, *, model: str | None = None) -> None:
-        await self._ask("start_profile", model)
+    async def start_profile(self, profile_prefix: str | None = None, *, model: str | None = None) -> None:
+        check_text("profile_prefix", profile_prefix, limits.NAME_CHARS)
+        await self._ask("start_profile", model, {"profile_prefix": profile_prefix})
 
     async def stop_profile(self, *, model: str | None = None) -> None:
         await self._ask("stop_profile", model)

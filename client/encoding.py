@@ -20,23 +20,17 @@ from promptmill.protocol.prefix import prefix_key
 from promptmill.protocol.rows import Row
 
 from .lora import check_lora
-from .options import body_fields
+from .options import CHAT_OPTIONS, body_fields
 
 Prompt: TypeAlias = str | Sequence[int] | Mapping[str, Any]
 Prompts: TypeAlias = Prompt | Iterable[Prompt]
 # Or vLLM's own SamplingParams, which cannot be named here without importing vLLM.
 ParamsLike: TypeAlias = SamplingParams | Mapping[str, Any] | Any | None
 
-CHAT_OPTIONS = frozenset(
-    {
-        *("tools", "chat_template", "chat_template_kwargs", "chat_template_content_format"),
-        *("add_generation_prompt", "continue_final_message", "mm_processor_kwargs"),
-    }
-)
 _PROMPT_KEYS = frozenset(
     {"prompt", "prompt_token_ids", "messages", "cache_salt", "multi_modal_data", "query", "document"}
 )
-# Fields of vLLM's SamplingParams that are about its own workings.
+# Fields of vLLM's parameters that are about its own workings.
 _NOT_SENT = frozenset({"output_kind", "skip_clone", "output_text_buffer_length"})
 
 HEAD_START_ROWS = 1024
@@ -48,6 +42,7 @@ class Packed(NamedTuple):
     params: bytes
     model_defaults: bool
     max_tokens: int
+    is_pooling: bool
 
 
 def row_seed(*parts: object) -> int:
@@ -150,10 +145,11 @@ def pack_params(params: ParamsLike) -> Packed:
         values = {k: v for k, default in _defaults(kind) if _differs(v := getattr(params, k), default)}
     else:
         raise RequestError(f"give SamplingParams or a dict, not {type(params).__name__}")
-    values.pop("output_kind", None)
+    values = {name: value for name, value in values.items() if name not in _NOT_SENT}
     limit = _limit_of(values.get("max_tokens"))
     in_order = dict(sorted(values.items(), key=lambda item: str(item[0])))  # or equal jobs would have other digests
-    return Packed(pack_fields(in_order), params is None or isinstance(params, Mapping), limit)
+    is_pooling = type(params).__name__ == "PoolingParams"  # ours or vLLM's
+    return Packed(pack_fields(in_order), params is None or isinstance(params, Mapping), limit, is_pooling)
 
 
 def encode_row(prompt: Any, params: ParamsLike, options: Mapping[str, Any], metadata: Any = None) -> Row:
@@ -167,6 +163,8 @@ def encode_row(prompt: Any, params: ParamsLike, options: Mapping[str, Any], meta
         body["params"] = packed.params
         if packed.model_defaults:
             body["model_defaults"] = True
+        if packed.is_pooling:
+            body.setdefault("task", "encode")
         encoded = _within_limit(pack_fields(body), len(packed_metadata))
         return Row(_key(body), packed.max_tokens, encoded, packed_metadata)
     except RequestError as error:

@@ -6,6 +6,7 @@ import json
 import time
 import uuid
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Iterator, Mapping
+from numbers import Integral
 from typing import Any, Literal, Unpack
 
 from promptmill.errors import JobError, UsageError
@@ -17,7 +18,7 @@ from promptmill.protocol.rows import Row, row_size
 
 from .connection import Connection
 from .encoding import ParamsLike, Prompts, rows_of, seeds_from
-from .options import RequestOptions, check_options, check_seconds, check_text
+from .options import RowOptions, check_options, check_seconds, check_text
 from .outputs import RequestOutput, read_output
 
 Order = Literal["input", "finished"]
@@ -42,13 +43,13 @@ class AsyncJob:
         params: ParamsLike | Iterable[ParamsLike] = None,
         key: str | None = None,
         metadata: Any = None,
-        **options: Unpack[RequestOptions],
+        **options: Unpack[RowOptions],
     ) -> list[int]:
         """Store more rows, and return their indices. A repeated `key` adds nothing, and returns the first ones."""
         check_text("key", key)
-        check_options(options, RequestOptions)
         for name in options.keys() & {"model", "priority"}:
             raise UsageError(f"{name}: it is the job's, so give it to open_job")
+        check_options(options, RowOptions)
         name = f"key {key}" if key else f"once {uuid.uuid4().hex}"
         rows = rows_of(prompts, params, options, seeds_from(self._seed, name), metadata)
         return [index for indices in await self._add_rows(name, rows, must_match=False) for index in indices]
@@ -178,6 +179,6 @@ def _deadline(timeout: float | None) -> float | None:
 
 
 def _check_position(name: str, value: object) -> int:
-    if not isinstance(value, int) or not 0 <= value < limits.JOB_ROWS:
+    if not isinstance(value, Integral) or not 0 <= int(value) < limits.JOB_ROWS:
         raise UsageError(f"{name}: give a whole number from 0")
-    return value
+    return int(value)

@@ -18,6 +18,20 @@ class LoRARequest:
     lora_name: str
     lora_int_id: int
     lora_path: str | os.PathLike[str]
+    base_model_name: str | None = None
+    load_inplace: bool = False  # changed files are always loaded again
+
+    @property
+    def adapter_id(self) -> int:
+        return self.lora_int_id
+
+    @property
+    def name(self) -> str:
+        return self.lora_name
+
+    @property
+    def path(self) -> str:
+        return os.fspath(self.lora_path)
 
 
 def check_lora(request: Any) -> tuple[str, str]:

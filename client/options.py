@@ -11,12 +11,16 @@ from .progress import QueueProgress
 _OWN_FIELDS = ("task", "stream", "trace_headers")
 
 
-class RequestOptions(TypedDict, total=False):
-    model: str | None
-    priority: int
+class RowOptions(TypedDict, total=False):
     lora_request: Any  # ours or vLLM's: one for the call, or one for each prompt
     tokenization_kwargs: Mapping[str, Any] | None
     truncate_prompt_tokens: int | None
+    mm_processor_kwargs: Mapping[str, Any] | None
+
+
+class RequestOptions(RowOptions, total=False):
+    model: str | None
+    priority: int | None
 
 
 class StreamOptions(RequestOptions, total=False):
@@ -26,7 +30,7 @@ class StreamOptions(RequestOptions, total=False):
 class CallOptions(StreamOptions, total=False):
     use_tqdm: Any
     on_progress: Callable[[QueueProgress], None] | None
-    progress_interval: float
+    progress_interval: float | None
 
 
 class ScoreOptions(CallOptions, total=False):
@@ -40,14 +44,17 @@ class ChatOptions(CallOptions, total=False):
     chat_template_content_format: str
     add_generation_prompt: bool
     continue_final_message: bool
-    mm_processor_kwargs: Mapping[str, Any] | None
+
+
+# A prompt may have these too.
+CHAT_OPTIONS = ChatOptions.__optional_keys__ - CallOptions.__optional_keys__ | {"mm_processor_kwargs"}
 
 
 def check_options(options: Mapping[str, Any], allowed: Any) -> None:
     if unknown := options.keys() - allowed.__optional_keys__:
         raise UsageError(f"{min(unknown)}: this call has no such option")
-    priority = options.get("priority", 0)
-    if not isinstance(priority, int) or abs(priority) >= 2**63:
+    priority = options.get("priority")
+    if priority is not None and not (isinstance(priority, int) and abs(priority) < 2**63):
         raise UsageError("priority: give one whole number for the call; lower goes first")
     check_text("model", options.get("model"))
     for name in ("timeout", "progress_interval"):
@@ -69,7 +76,6 @@ def body_fields(options: Mapping[str, Any]) -> dict[str, Any]:
     tokenization = dict(options.get("tokenization_kwargs") or {})
     if options.get("truncate_prompt_tokens") is not None:
         tokenization["truncate_prompt_tokens"] = options["truncate_prompt_tokens"]
-    chat_names = ChatOptions.__optional_keys__ - CallOptions.__optional_keys__
-    chat = {name: value for name, value in options.items() if name in chat_names and value is not None}
+    chat = {name: value for name, value in options.items() if name in CHAT_OPTIONS and value is not None}
     fields = {"tokenization": tokenization, "chat": chat, **{name: options.get(name) for name in _OWN_FIELDS}}
     return {name: value for name, value in fields.items() if value}

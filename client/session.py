@@ -1,6 +1,7 @@
 """A live job that is fed while it runs."""
 
 from collections.abc import Iterable, Mapping
+from numbers import Integral
 from typing import Any, Self
 
 from promptmill.errors import UsageError
@@ -44,10 +45,10 @@ class Session:
 
     def abort(self, indices: int | Iterable[int]) -> None:
         """These finish with the tokens that they have, and the reason "abort"."""
-        tickets = [indices] if isinstance(indices, int) else list(indices)
-        if not all(isinstance(ticket, int) and 0 <= ticket < self._call.record.counts.queued for ticket in tickets):
+        given = list(indices) if isinstance(indices, Iterable) else [indices]
+        if not all(isinstance(index, Integral) and 0 <= index < self._call.record.counts.queued for index in given):
             raise UsageError("indices: give those that `add` returned")
-        self._background.call(lambda: self._call.abort(tickets))
+        self._background.call(lambda: self._call.abort([int(index) for index in given]))
 
     def close(self) -> None:
         self._background.call_soon(self._call.close)

@@ -1,7 +1,7 @@
 """The client for blocking programs: a thin layer over `AsyncClient`."""
 
 import atexit
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from itertools import cycle
 from typing import Any, Self, Unpack
@@ -16,7 +16,7 @@ from .background import Background, blocking
 from .encoding import ParamsLike, Prompt, Prompts
 from .jobs import AsyncJob, Order
 from .options import CallOptions, ChatOptions, RequestOptions, ScoreOptions, StreamOptions, check_options
-from .outputs import PoolingRequestOutput, RequestOutput
+from .outputs import PoolingRequestOutput, RequestOutput, read_output
 from .session import Session
 
 Conversation = Sequence[Mapping[str, Any]]
@@ -165,10 +165,10 @@ class Client:
         return self._pooled(prompts, pooling_params, {**options, "task": pooling_task or "encode"})
 
     def _pooled(self, prompts: Prompts, params: Any, options: Mapping[str, Any]) -> list[PoolingRequestOutput]:
-        return _in_order(self._outputs(prompts, params, options, PoolingRequestOutput))
+        return _in_order(self._outputs(prompts, params, options, _pooling_output))
 
     def _outputs(
-        self, prompts: Prompts, params: Any, options: Mapping[str, Any], kind: Any = RequestOutput
+        self, prompts: Prompts, params: Any, options: Mapping[str, Any], read: Callable[[int, bytes], Any] = read_output
     ) -> Iterator[Any]:
         call, progress = self._async._new_call(options), progress_for(options)
 
@@ -181,7 +181,7 @@ class Client:
             outputs = self._run(start())
             while outputs is not None:
                 for output in outputs:
-                    yield kind(output.ticket, unpack(output.body))
+                    yield read(output.ticket, output.body)
                 progress.update(call.record.counts)
                 outputs = None if call.record.is_over else self._run(call.next_outputs(progress.look_every_s))
             progress.finish(call.record.counts)
@@ -291,6 +291,11 @@ def _chat_prompts(conversations: object) -> list[dict[str, Any]]:
         raise UsageError("conversations: give a list of messages, or a list of such lists")
     given = list(conversations)
     return [{"messages": turns} for turns in ([given] if given and isinstance(given[0], Mapping) else given)]
+
+
+def _pooling_output(index: int, body: bytes) -> PoolingRequestOutput:
+    """Also for a row that failed, whose content does not tell its kind."""
+    return PoolingRequestOutput(index, unpack(body))
 
 
 def _in_order(outputs: Iterable[Any]) -> list[Any]:

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from .client.session import Session
     from .client.sync_client import Client, Job
     from .pool import Pool
-    from .protocol.params import PoolingParams, RequestOutputKind, SamplingParams
+    from .protocol.params import PoolingParams, RequestOutputKind, SamplingParams, StructuredOutputsParams
 
 __all__ = [
     "AccessError",
@@ -56,6 +56,7 @@ __all__ = [
     "SamplingParams",
     "Session",
     "StateError",
+    "StructuredOutputsParams",
     "UsageError",
     "WaitTimeoutError",
     "WeightVersionSpan",

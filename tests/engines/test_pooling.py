@@ -61,6 +61,9 @@ def test_scores_and_classes_are_the_same(shell):
         write_rows(shell.folder / "in.jsonl", [{"query": QUERY, "document": text} for text in TEXTS])
         rows = read_rows(shell.run("run", "in.jsonl", "--broker", pool.address, "--task", "score").stdout)
         assert [row["score"] for row in rows] == pytest.approx(expected["score"], abs=1e-4)
+        job = pool.submit(TEXTS[:1], PoolingParams())
+        [row] = read_rows(shell.run("results", job.name, "--broker", pool.address).stdout)
+        assert row["probs"] == pytest.approx(pool.classify(TEXTS[0])[0].outputs.probs, abs=1e-4)
 
 
 def picture():

@@ -5,10 +5,10 @@ import os
 
 import pytest
 
-from promptmill import Pool, SamplingParams
+from promptmill import Pool, SamplingParams, StructuredOutputsParams
 from tests.engines.models import copy_of_model
 from tests.engines.reference import with_llm
-from tests.support import EXACT
+from tests.support import EXACT, read_rows
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(600)]
 
@@ -124,6 +124,17 @@ def test_workers_draw_independent_samples(real):
     outputs = real.generate(["Once upon a time"] * 8, SamplingParams(max_tokens=16, ignore_eos=True))
     assert len({output.worker for output in outputs}) == 2
     assert len({output.outputs[0].text for output in outputs}) == 8
+
+
+def test_our_own_structured_outputs_params_constrain_an_answer(real):
+    params = SamplingParams(structured_outputs=StructuredOutputsParams(choice=["xylophone"]))
+    assert real.generate("a", params)[0].outputs[0].text == "xylophone"
+
+
+def test_json_that_a_stop_string_cuts_off_is_a_failed_row(real, shell):
+    (shell.folder / "schema.json").write_text('{"enum": ["a END b"]}')
+    run = ["run", "--prompt", "a", "--broker", real.address, "--json-schema", "schema.json", "--stop", "END"]
+    assert read_rows(shell.run(*run, status=3).stdout)[0]["error"]["code"] == "length"
 
 
 @pytest.mark.parametrize("constraint", [{"regex": "("}, {"json": "{"}, {"json": {"type": "nothing"}}, {"colour": 1}])

@@ -18,13 +18,16 @@ from pydantic import BaseModel
 
 import promptmill
 from promptmill import cli, files, next_token
+from promptmill.broker.status import JobState
 from promptmill.gateway.app import PARTS
 from promptmill.protocol.messages import WorkerState
+from promptmill.worker.engines.sim import SimOptions
 from tests.gateway.rig import line, serve
-from tests.promises.codes import codes_in_the_source
+from tests.promises.codes import codes_in_the_source, source_files
 from tests.support import SIM, Shell, read_rows, wait_until, write_rows
 
 RECORD = Path(__file__).with_name("surface.txt")
+MADE_BY_USERS = ("Pool", "Client", "AsyncClient", "LoRARequest", "StructuredOutputsParams")
 
 
 def surface(shell):
@@ -32,12 +35,18 @@ def surface(shell):
     facts += [f"route {method} {r.path}" for part in PARTS for r in part.router.routes for method in r.methods]
     facts += [f"error code {code}" for code in codes_in_the_source()]
     facts += [f"worker state {state}" for state in typing.get_args(WorkerState)]
+    facts += [f"job state {state}" for state in typing.get_args(JobState)]
+    facts += [f"simulated engine option {name}" for name in SimOptions.model_fields]
+    facts += [
+        f"variable {name}" for path in source_files() for name in re.findall("PROMPTMILL_[A-Z]+", path.read_text())
+    ]
     # The dashboard's own routes change with its page.
     return {fact for fact in facts if "/dashboard/" not in fact}
 
 
 def python():
     yield from parameters("next_token.setup_model", next_token.setup_model)
+    yield from parameters("next_token.infer_next_token", next_token.InferNextToken.__call__)
     for name in promptmill.__all__:
         kind = getattr(promptmill, name)
         bases = [
@@ -48,8 +57,12 @@ def python():
             yield from (f"field {name}.{each} = {field.default!r}" for each, field in kind.model_fields.items())
         elif issubclass(kind, enum.Enum):
             yield from (f"member {name}.{each.name} = {each.value}" for each in kind)
-        elif dataclasses.is_dataclass(kind) or name in ("Pool", "Client", "AsyncClient"):
+        elif issubclass(kind, promptmill.PromptmillError) and kind is not promptmill.PromptmillError:
+            yield f"attribute {name}.code = {kind.code}"
+        elif name in MADE_BY_USERS:
             yield from parameters(name, kind.__init__)
+        if dataclasses.is_dataclass(kind):
+            yield from (f"attribute {name}.{field.name}" for field in dataclasses.fields(kind))
         for attribute, value in inspect.getmembers_static(kind):
             is_ours = str(getattr(getattr(value, "fget", value), "__module__", "")).startswith("promptmill.")
             if is_ours and not attribute.startswith("_") and inspect.isfunction(value):
@@ -76,7 +89,7 @@ def commands(command, name):
     yield f"command {name}"
     for option in command.params:
         if isinstance(option, click.Option):
-            for flag in option.opts:
+            for flag in option.opts + option.secondary_opts:
                 yield f"command {name} {flag}{'' if option.is_flag else ' VALUE'}"
                 yield from (f"command {name} {flag} {choice}" for choice in getattr(option.type, "choices", ()))
     for each in command.list_commands(context) if isinstance(command, click.Group) else ():
@@ -93,13 +106,19 @@ def of_a_pool(shell):
         yield from (f"metric {sample.name} {sorted(sample.labels)}" for sample in family.samples)
     with promptmill.Client(api.broker) as client, client.session() as session:
         job = client.submit("a")
-        for thing in (client, session, job, job.result(0), client.embed("a")[0], promptmill.UsageError("")):
-            yield from (f"attribute {type(thing).__name__}.{name}" for name in vars(thing) if name[0] != "_")
+        for thing in (client, session, job, job._async, job.result(0), client.embed("a")[0], promptmill.UsageError("")):
+            yield from attributes(thing)
         session.add("a")
         status = wait_until(lambda: (now := client.status())["jobs"][-1]["kind"] == "live" and now)
         yield from keys("status", status | {"jobs": status["jobs"][-1:]})
         yield from keys("Job.status", job.status())
         yield from keys("model_info", client.model_info())
+    with promptmill.Pool("echo", engine="sim") as pool:
+        yield from attributes(pool)
+
+
+def attributes(thing):
+    return (f"attribute {type(thing).__name__}.{name}" for name in vars(thing) if name[0] != "_")
 
 
 def of_a_run(shell):

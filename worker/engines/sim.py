@@ -14,6 +14,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from promptmill.errors import PoolError, RequestError, UsageError
 from promptmill.protocol.bodies import Answer, Body, Completion, aborted_answer
 from promptmill.protocol.codec import explain
+from promptmill.protocol.params import PoolingParams
 
 from . import (
     EngineDeadError,
@@ -220,20 +221,25 @@ class SimEngine:
         if body.task == "http":
             self._add_http(request_id, body)
             return
-        if body.task not in _TASKS:
-            raise RequestError(f"the simulated engine has no task {body.task!r}", "unsupported")
+        task = body.task
+        if task == "encode":
+            task = checks.read_params(body.params, VOCAB_SIZE, kind=PoolingParams).get("task") or "embed"
+        if task not in (*_TASKS, "score"):
+            raise RequestError(f"the simulated engine has no task {task!r}", "unsupported")
         if body.prompt_token_ids is not None:
             prompt = sim_text.from_ids("prompt_token_ids", body.prompt_token_ids)
         else:
             prompt = sim_text.from_turns(
-                [sim_text.text_of(turn) for turn in body.messages or ()] or [body.prompt or ""]
+                [sim_text.text_of(turn) for turn in body.messages or ()] or [body.prompt or body.document or ""]
             )
         if isinstance(most := (body.tokenization or {}).get("truncate_prompt_tokens"), int) and most > 0:
             prompt = prompt._replace(ids=prompt.ids[-most:], said=prompt.said[-most:])
         answer, steps = Answer(prompt_tokens=len(prompt.ids)), 1
-        if body.task == "embed":
+        if task != "generate":
             vector = sim_text.embed(prompt, self._max_model_len)
-            answer["task"], answer["data"] = body.task, ([len(vector)], struct.pack(f"<{len(vector)}f", *vector))
+            if task == "score":
+                vector = [sim_text.similarity(sim_text.from_turns([body.query or ""]), prompt, self._max_model_len)]
+            answer["task"], answer["data"] = task, ([len(vector)], struct.pack(f"<{len(vector)}f", *vector))
         else:
             params = _read_params(body.params)
             completion = sim_text.complete(prompt, params, self._max_model_len)

@@ -6,6 +6,7 @@ import struct
 import time
 import uuid
 from dataclasses import dataclass, field
+from itertools import cycle
 from typing import Any
 
 from promptmill.errors import RequestError
@@ -164,11 +165,7 @@ class _Reply:
     def _scores(self, queries: list[Prompt], documents: list[Prompt]) -> list[float]:
         if len(queries) not in (1, len(documents)):
             raise RequestError("give one query, or one for each document")
-        vectors = [sim_text.embed(prompt, self._max_model_len) for prompt in queries + documents]
-        return [
-            sum(a * b for a, b in zip(vectors[index % len(queries)], document, strict=True))
-            for index, document in enumerate(vectors[len(queries) :])
-        ]
+        return [sim_text.similarity(*pair, self._max_model_len) for pair in zip(cycle(queries), documents)]
 
     def _pooled(self, prompts: list[Prompt], content: Json) -> Script:
         return Script(prompts, 1, json.dumps(self._head | content | {"usage": _usage(prompts, [])}))

@@ -68,6 +68,10 @@ def complete(prompt: Prompt, params: dict[str, Any], max_model_len: int) -> Comp
     return completion
 
 
+def similarity(query: Prompt, document: Prompt, max_model_len: int) -> float:
+    return sum(a * b for a, b in zip(embed(query, max_model_len), embed(document, max_model_len), strict=True))
+
+
 def embed(prompt: Prompt, max_model_len: int, dimensions: int = DIMENSIONS) -> list[float]:
     """A unit vector of word counts, so that texts which share words are close."""
     checks.room_after(len(prompt.ids), max_model_len)

@@ -134,5 +134,7 @@ def _read_json(option_name: str, path: Path, kind: type) -> Any:
     except (json.JSONDecodeError, RecursionError) as error:
         raise UsageError(f"{option_name}: {path} is not JSON ({error})") from None
     if not value or not isinstance(value, kind):
-        raise UsageError(f"{option_name}: {path} should hold a JSON {'list' if kind is list else 'object'}, not empty")
+        raise UsageError(
+            f"{option_name}: {path} should hold a JSON {'list' if kind is list else 'object'} that is not empty"
+        )
     return value

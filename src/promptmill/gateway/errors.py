@@ -10,7 +10,7 @@ from starlette.requests import ClientDisconnect
 
 from promptmill.errors import PromptmillError
 
-_STATUSES = {
+STATUSES = {
     **dict.fromkeys(("invalid_request", "usage", "unsupported", "context_length_exceeded", "control_failed"), 400),
     "unauthorized": 401,
     "forbidden": 403,
@@ -31,13 +31,13 @@ class ApiError(PromptmillError):
 
 
 def as_json(error: PromptmillError) -> dict[str, Any]:
-    kind = _TYPES.get(_STATUSES.get(error.code, 500), "invalid_request_error")
+    kind = _TYPES.get(STATUSES.get(error.code, 500), "invalid_request_error")
     param = error.param if isinstance(error, ApiError) else None
     return {"error": {"message": error.message, "type": kind, "param": param, "code": error.code}}
 
 
 def as_response(error: PromptmillError) -> Response:
-    status = _STATUSES.get(error.code, 500)
+    status = STATUSES.get(error.code, 500)
     headers = {"Retry-After": "1"} if status in (429, 503) else {}
     if status == 401:
         headers["WWW-Authenticate"] = "Bearer"

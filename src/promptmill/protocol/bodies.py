@@ -102,8 +102,9 @@ def unpack_value(packed: bytes, as_key: Callable[[Any], Hashable] | None = None)
 
 
 def _hashable(key: Any) -> Hashable:
-    parts = key.items() if isinstance(key, dict) else key
-    return tuple(map(_hashable, parts)) if isinstance(key, list | tuple | dict) else parts
+    if isinstance(key, dict):
+        return _hashable(list(key.items()))
+    return tuple(map(_hashable, key)) if isinstance(key, list | tuple) else key
 
 
 def read_body(packed: bytes) -> Body:

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Container, Mapping
+from dataclasses import dataclass
 from enum import Enum
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
@@ -72,6 +73,22 @@ class PoolingParams(Params):
     returned_token_ids: _TokenIds | None = None
     skip_reading_prefix_cache: bool | None = None
     extra_kwargs: dict[str, Any] | None = None
+    output_kind: Any = RequestOutputKind.FINAL_ONLY
+
+
+@dataclass
+class StructuredOutputsParams:
+    """As vLLM's, for `SamplingParams.structured_outputs`. A dict with these keys does as well."""
+
+    json: str | dict[str, Any] | None = None
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None
+    json_object: bool | None = None
+    disable_any_whitespace: bool = False
+    disable_additional_properties: bool = False
+    whitespace_pattern: str | None = None
+    structural_tag: str | None = None
 
 
 class SamplingParams(Params):
@@ -100,6 +117,7 @@ class SamplingParams(Params):
     spaces_between_special_tokens: bool = True
     include_stop_str_in_output: bool = False
     output_kind: Any = RequestOutputKind.CUMULATIVE
+    skip_clone: bool = False
     structured_outputs: Any = None
     # JSON has only text for keys.
     logit_bias: dict[Annotated[_TokenId, Strict(False)], float] | None = None

@@ -94,4 +94,4 @@ class Pooling:
         rendered = [processor.render(part) for part in parts()]
         for part in rendered if body.cache_salt else ():
             part["prompts"]["cache_salt"] = body.cache_salt  # a pair, or a chat as tokens, comes without it
-        return Pooled(body.task, processor, rendered)
+        return Pooled(task, processor, rendered)
