@@ -281,7 +281,10 @@ def to_output(ticket: int, answer: Answer, worker: str, fail_on_length: bool) ->
     if cut and fail_on_length:
         return error_output(ticket, "length", f"the answer was cut off by length, after {tokens:,} tokens", worker)
     answer["worker"] = worker
-    body = pack(answer)
+    try:
+        body = pack(answer)
+    except (ValueError, TypeError, OverflowError) as error:
+        return error_output(ticket, "engine_error", f"the engine's answer cannot be sent: {error}", worker)
     if len(body) > limits.OUTPUT_BYTES:
         reason = f"the output has {len(body):,} bytes, over the limit of {limits.OUTPUT_BYTES:,}"
         return error_output(ticket, "too_large", reason, worker)

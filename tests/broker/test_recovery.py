@@ -161,3 +161,11 @@ def test_a_live_call_ends_with_the_causes_only_once_every_worker_has_failed(rig)
     assert call.error is None
     rig.wait(RESTART_WAIT_S)
     assert call.error.code == "no_worker" and "on a: aaa" in call.error.message
+
+
+def test_an_answer_that_cannot_be_packed_is_a_failed_row(rig, client):
+    worker, job = rig.worker(), client.submit(["a"])
+    [request_id] = worker.ledger.runs
+    worker.ledger.finished(request_id, {"outputs": [{"text": "\ud83d", "token_ids": [1], "finish_reason": "stop"}]})
+    rig.settle()
+    assert client.results(job) == ["engine_error"]

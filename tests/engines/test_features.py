@@ -111,16 +111,18 @@ def test_an_adapter_that_cannot_load_fails_its_own_row(real, expected, tmp_path,
     assert real.list_loras() == set()
 
 
-def test_reasoning_and_tool_calls_are_parsed(real, shell):
+@pytest.mark.parametrize("city", ["Oslo", "\ud83d"], ids=["a word", "half an emoji"])
+def test_reasoning_and_tool_calls_are_parsed(real, shell, city):
     # The model is too small to call a tool by itself, so a constraint puts the words in its mouth.
-    said = '<think>It is weather.</think><tool_call>{"name": "forecast", "arguments": {"city": "Oslo"}}</tool_call>'
+    written = json.dumps({"name": "forecast", "arguments": {"city": city}})
+    said = f"<think>It is weather.</think><tool_call>{written}</tool_call>"
     tools = [{"type": "function", "function": {"name": "forecast", "parameters": {"type": "object"}}}]
     row = {"messages": [{"role": "user", "content": "Rain in Oslo?"}], "tools": tools}
     write_rows(shell.folder / "in.jsonl", [row | {"sampling_params": {"structured_outputs": {"choice": [said]}}}])
     [out] = read_rows(shell.run("run", "in.jsonl", "--broker", real.address, "--max-tokens", 120).stdout)
     assert out["reasoning"] == "It is weather."
     [call] = out["tool_calls"]
-    assert (call["function"]["name"], json.loads(call["function"]["arguments"])) == ("forecast", {"city": "Oslo"})
+    assert (call["function"]["name"], json.loads(call["function"]["arguments"])) == ("forecast", {"city": city})
 
 
 def test_the_async_client_and_the_next_token_loop_give_the_same_tokens(real, expected, monkeypatch):

@@ -55,7 +55,12 @@ class Parsers:
             if self._reasons:
                 completion["reasoning"] = reasoning
             if tools:
-                functions = [{"name": call.name, "arguments": call.arguments} for call in calls or ()]
+                functions = [{"name": _whole(call.name), "arguments": _whole(call.arguments)} for call in calls or ()]
                 completion["tool_calls"] = [{"type": "function", "function": function} for function in functions]
 
         return parse
+
+
+def _whole(text: str) -> str:
+    """A parser turns the escape for half a character into that half, which no message can carry."""
+    return text.encode(errors="backslashreplace").decode()
