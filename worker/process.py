@@ -14,7 +14,7 @@ from dataclasses import asdict, dataclass
 
 import zmq
 
-from promptmill.errors import PoolError
+from promptmill.errors import PoolError, PromptmillError
 from promptmill.protocol import limits
 from promptmill.protocol import messages as m
 from promptmill.protocol.bodies import Answer, Body, pack, unpack
@@ -84,6 +84,11 @@ class Worker:
             if self._drain_until is None:
                 self._ledger.died(death.message, out_of_memory=death.out_of_memory)
                 raise
+        except Exception as error:
+            # A fault of ours may come from one request, which would otherwise end every worker that it reaches.
+            if not isinstance(error, PromptmillError):
+                self._ledger.died(describe(error), out_of_memory=isinstance(error, MemoryError))
+            raise
         finally:
             await self._leave()
 

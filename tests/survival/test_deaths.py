@@ -133,3 +133,27 @@ def test_a_bad_message_is_refused_and_harms_no_one(frame, reason):
         peer.send(frame)
         assert reason in codec.decode(peer.recv()).message.reason
         assert texts(job.results()) == sentences(100)
+
+
+FAULTY_ENGINE = """
+import sys
+
+if "promptmill.worker" in sys.orig_argv:
+    from promptmill.worker.engines.sim import SimEngine
+
+    def add(self, requests, add=SimEngine.add):
+        if any(body.prompt == "poison" for _, body in requests):
+            raise ZeroDivisionError
+        add(self, requests)
+
+    SimEngine.add = add
+"""
+
+
+def test_a_row_that_raises_in_the_workers_own_code_fails_alone(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(FAULTY_ENGINE)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    with Pool("echo", engine="sim", step_ms=1) as pool:
+        good, bad = pool.generate(["a", "poison"], timeout=60)
+    assert (texts([good]), bad.error.code) == (["a"], "engine_crash")
+    assert "ZeroDivisionError" in bad.error.message

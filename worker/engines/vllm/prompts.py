@@ -67,9 +67,12 @@ class Prompts:
         fitting = {position: text for position, text in texts.items() if text and len(text) <= self._most_chars}
         if not fitting:
             return {}
-        encoded = self._renderer.tokenizer(
-            list(fitting.values()), add_special_tokens=special, return_attention_mask=False, verbose=False
-        )
+        try:
+            encoded = self._renderer.tokenizer(
+                list(fitting.values()), add_special_tokens=special, return_attention_mask=False, verbose=False
+            )
+        except Exception:  # `render` meets it again, and fails only the row that it comes from
+            return {}
         return {
             position: {"prompt": text, "prompt_token_ids": token_ids}
             for (position, text), token_ids in zip(fitting.items(), encoded["input_ids"], strict=True)
@@ -78,11 +81,9 @@ class Prompts:
     def _chat_as_text(self, body: Body) -> str | None:
         try:
             _, prompt = self._renderer.render_messages(with_media(body.messages), self._chat_params(body))
-            text: str = prompt["prompt"]
-            text.encode()  # a lone surrogate from the template would fail the whole batch
-        except Exception:  # `render` meets it again, and fails only this row
+        except Exception:  # likewise
             return None
-        return text if prompt.keys() == {"prompt"} and not body.multi_modal_data else None
+        return str(prompt["prompt"]) if prompt.keys() == {"prompt"} and not body.multi_modal_data else None
 
     def _render_chat(self, body: Body) -> Any:
         options = {"add_special_tokens": False, **(body.tokenization or {})}
