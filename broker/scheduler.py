@@ -23,7 +23,6 @@ from .suspects import GUILTY, IN_A_GROUP, Inquiry, strikes_after
 
 # A vanished worker was probably pre-empted. But a request may also crash or freeze the worker's own process.
 LOSSES_A_STRIKE = 3
-SCENE_WAIT_S = 30.0
 
 
 @dataclass
@@ -103,6 +102,8 @@ class Scheduler:
             if entry := job.entries.pop(ticket, None):
                 job.size_bytes -= len(entry.request.body)
                 job.finished += 1
+                if entry.strikes and ticket in self.leases.of_job(job.id):
+                    self.inquiry.has_cleared = True
                 self._withdraw(job, entry)
         holders = self.leases.end(job.id, tickets)
         if sender and tickets:
@@ -287,35 +288,20 @@ class Scheduler:
         inquiry = self.inquiry
         if not (inquiry.waiting or inquiry.examiner or inquiry.crowds):
             return
-        examiner = self.workers.get(inquiry.examiner or "")
-        # One that has dialled again, or that drains, is not ready and still runs its suspects.
-        if examiner is None or not (examiner.state == "ready" or examiner.active):
-            examiner = self._pick_examiner(now) if inquiry.waiting else None
-            inquiry.examiner = examiner.info.id if examiner else None
-            if examiner:
-                self._close_lanes(examiner)
+        earlier, examiner = inquiry.examiner, inquiry.appoint(self.workers, now)
+        if examiner and examiner.info.id != earlier:
+            self._close_lanes(examiner)
         if examiner and examiner.active:
             return
         if not inquiry.waiting:
-            # If no one request did it, then it took many together.
-            for job, crowd in () if inquiry.explained else inquiry.crowds.items():
+            for job, crowd in inquiry.guilty_crowds().items():
                 self._throttle(job, crowd)
             self.inquiry = Inquiry()
         elif examiner:
             self._assign(examiner, *inquiry.next_group())
 
-    def _pick_examiner(self, now: float) -> Worker | None:
-        scene = self.workers.get(self.inquiry.scene or "")
-        if scene and scene.state == "ready":
-            return scene
-        if (scene and scene.state == "loading") or now < self.inquiry.scene_until:
-            return None
-        ready = [worker for worker in self.workers.values() if worker.state == "ready"]
-        return min(ready, key=lambda worker: worker.active, default=None)
-
     def _strike(self, job: Job, entries: list[Entry], held: int, cause: str, scene: Worker, now: float) -> None:
-        if not self.inquiry.examiner or self.inquiry.examiner == scene.info.id:
-            self.inquiry.scene, self.inquiry.scene_until = scene.info.id, now + SCENE_WAIT_S
+        self.inquiry.note_death(scene.info, now)
         for entry in entries:
             entry.strikes, entry.losses = strikes_after(entry.strikes, held), 0
         self.instructions.append(Struck(job, {entry.request.ticket: entry.strikes for entry in entries}))

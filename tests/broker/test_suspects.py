@@ -1,10 +1,11 @@
 import pytest
 
 from promptmill.broker.core import ROLL_CALL_S
-from promptmill.broker.scheduler import LOSSES_A_STRIKE, SCENE_WAIT_S
+from promptmill.broker.scheduler import LOSSES_A_STRIKE
+from promptmill.broker.suspects import LOAD_WAIT_S, SCENE_WAIT_S
 from promptmill.errors import JobError
 from promptmill.protocol import messages as m
-from tests.broker.rig import prompts, text_of
+from tests.broker.rig import Worker, prompts, text_of
 
 
 def run_until_idle(worker, end="die"):
@@ -143,3 +144,71 @@ def test_ten_killers_stop_a_live_call(rig, client):
     record = client.generate(prompts("killer", 12))
     run_until_idle(rig.worker(limit=1))
     assert (record.error.code, record.counts.finished) == ("stopped", 10)
+
+
+def test_a_faulty_gpu_fails_no_row_and_slows_no_job(rig, client):
+    faulty, side = rig.worker("faulty", 50, gpus=["0"]), rig.worker("side", 0, gpus=["0"], side=True)
+    sound = [rig.worker(f"sound {n}", 50, gpus=[str(n)]) for n in (1, 2)]
+    job, deaths = client.submit(prompts("row", 400)), 0
+    while client.status(job)["state"] == "running":
+        if faulty.running:
+            faulty, deaths = faulty.die(), deaths + 1
+        for worker in sound:
+            worker.finish()
+    assert client.results(job) == prompts("row", 400)
+    assert (client.status(job)["concurrency"], side.started) == (None, [])
+    assert deaths < 10
+
+
+def test_a_worker_that_has_cleared_a_suspect_convicts_by_itself(rig, client):
+    scene = rig.worker("scene")
+    job = client.submit(["killer", "a"])
+    other = rig.worker("other")
+    _, deaths = run_until_idle(scene)
+    assert (deaths, client.results(job), other.started) == ([2, 1, 1], ["engine_crash", "a"], [])
+
+
+def test_a_lone_suspect_has_its_last_try_elsewhere_and_harms_no_row_there(rig, client):
+    scene = rig.worker("scene", limit=1)
+    job = client.submit(["killer"])
+    other = rig.worker("other")
+    client.submit(prompts("row", 8))
+    scene = scene.die()
+    assert "killer" not in scene.running + other.running
+    _, deaths = run_until_idle(other)
+    assert (deaths, client.results(job)) == ([1], ["engine_crash"])
+
+
+def test_suspects_move_to_another_worker_if_theirs_never_finishes_loading(rig, client):
+    scene = rig.worker("scene")
+    client.submit(prompts("row", 4))
+    other = rig.worker("other")
+    scene.ledger.died("it died", out_of_memory=False)
+    rig.settle()
+    scene.fall_silent()
+    restarted = Worker(rig, scene.info, 0)
+    restarted.ledger.state = "loading"
+    restarted.join()
+    rig.wait(LOAD_WAIT_S)
+    assert not other.running
+    rig.wait(SCENE_WAIT_S + 1)
+    assert other.running == ["row 0"]
+
+
+def test_a_killer_that_is_cancelled_does_not_slow_the_job_beside_it(rig, client):
+    worker, job = rig.worker(), client.open_job()
+    client.add(job, ["a", "b"])
+    call = client.generate(["killer"])
+    worker = worker.die()
+    client.ledger.close(call)
+    rig.settle()
+    worker.finish_everything()
+    assert (client.results(job), client.status(job)["concurrency"]) == (["a", "b"], None)
+
+
+def test_a_crowd_that_kills_the_second_examiner_too_halves_concurrency(rig, client):
+    job = client.submit(prompts("row", 100))
+    workers = [rig.worker("scene", 100), rig.worker("other", 100)]
+    while client.status(job)["state"] == "running":
+        workers = [worker.die() if len(worker.running) > 20 else worker.finish() or worker for worker in workers]
+    assert (client.results(job), client.status(job)["concurrency"]) == (prompts("row", 100), 50)
