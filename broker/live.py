@@ -16,7 +16,6 @@ from .peers import Peers
 from .state import Job
 from .suspects import KILLS_A_JOB
 
-JOBS_A_CLIENT = 65_536
 MIN_WINDOW = 4096
 RESTART_WAIT_S = 5.0  # for a restarted worker to say hello again
 
@@ -45,8 +44,8 @@ class LiveJobs:
         if message.job in self.jobs:
             return
         try:
-            if len(self._by_client.get(client, ())) >= JOBS_A_CLIENT:
-                raise JobError(f"a client may have {JOBS_A_CLIENT:,} calls in flight", "overloaded")
+            if len(self._by_client.get(client, ())) >= limits.CALLS:
+                raise JobError(f"a client may have {limits.CALLS:,} calls in flight", "overloaded")
             model = self._fleet.choose_model(message.model, must_be_known=True)
         except JobError as error:
             self._peers.send(client, m.Stopped(message.job, error.code, error.message))

@@ -230,6 +230,8 @@ class Scheduler:
                 unused -= given
                 if given and job.backlog.size:
                     wanting.append(job)
+                if not unused:
+                    break
             jobs = wanting
         return quota - unused
 

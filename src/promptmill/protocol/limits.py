@@ -12,6 +12,7 @@ NESTING = 100
 SAMPLES = 4096
 NAME_CHARS = 256
 JOB_ROWS = 2**32 - 1
+CALLS = 65_536  # in flight from one client
 
 # A batch closes once it reaches either of these, so it is at most one item larger.
 BATCH_BYTES = 4 * MIB

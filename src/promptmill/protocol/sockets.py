@@ -25,8 +25,9 @@ def _new(context: zmq.Context[Socket], kind: int, address: str) -> Socket:
     socket.linger = 0
     socket.ipv6 = "[" in address
     socket.maxmsgsize = limits.MESSAGE_BYTES + _ENVELOPE_BYTES
-    # Credit and windows bound what we send in bytes. This count only has to hold a burst of small frames.
-    socket.sndhwm = 100_000
+    # Credit and windows bound what we send in bytes. This count only has to hold a burst of small frames,
+    # such as a few for each call when a client dials again.
+    socket.sndhwm = 16 * limits.CALLS
     return socket
 
 

@@ -1,0 +1,19 @@
+import zmq
+
+from promptmill.client.ledger import Ledger
+from promptmill.client.record import LiveRecord
+from promptmill.protocol import limits, sockets
+from tests.broker.rig import rows
+
+
+def test_a_socket_holds_the_greeting_of_a_client_with_the_most_calls_that_it_may_have():
+    frames = []
+    ledger = Ledger(lambda frame: frames.append(frame) or True)
+    for _ in range(limits.CALLS):
+        record = LiveRecord(None, 0)
+        record.add(rows(["a"]))
+        ledger.open(record)
+    ledger.link.dial(0.0)
+    assert len(frames) > 2 * limits.CALLS
+    with zmq.Context() as context, sockets.dialler(context, zmq.DEALER, "ipc://nobody", None, None) as socket:
+        assert socket.sndhwm > 2 * len(frames)
