@@ -7,7 +7,7 @@ from promptmill.errors import JobError
 from promptmill.protocol import limits
 from promptmill.protocol import messages as m
 from promptmill.protocol.keys import ADMIN
-from promptmill.protocol.rows import ABORTED, Output
+from promptmill.protocol.rows import ABORTED, INDEX_MASK, Output
 
 from . import reading
 from .backlog import LOOKAHEAD, Backlog
@@ -38,7 +38,7 @@ class StoredJobs:
         self._limited_by: dict[str, str] = {}
         # Calls that wait for their job to change.
         self._parked: dict[str, dict[tuple[bytes, int], m.Call]] = {}
-        self._changed: dict[str, None] = {}
+        self._changed: dict[str, set[int] | None] = {}  # with the rows that finished, if that is all
         for record in self.records.values():
             fleet.had_jobs.add(record.model)
             self._settle(record)
@@ -60,9 +60,12 @@ class StoredJobs:
 
     def answer_parked(self, now: float) -> None:
         changed, self._changed = self._changed, {}
-        for job_id in changed:
-            for (client, _), call in self._parked.pop(job_id, {}).items():
-                self.call(client, call, now)
+        for job_id, finished in changed.items():
+            parked = self._parked.get(job_id, {})
+            for key in [key for key, call in parked.items() if finished is None or _may_be_ready(call, finished)]:
+                self.call(key[0], parked.pop(key), now)
+            if not parked:
+                self._parked.pop(job_id, None)
 
     def awaited_models(self) -> defaultdict[bytes, set[str]]:
         """For each client, the models without a ready worker whose jobs it waits for."""
@@ -204,7 +207,7 @@ class StoredJobs:
             outputs = [output for output in outputs if output.outcome != ABORTED]
         self.feeders[job.id].keep(outputs)
         self._fleet.of(job).finish(job, [output.ticket for output in outputs], sender)
-        self._update(self.records[job.id])
+        self._update(self.records[job.id], [output.ticket & INDEX_MASK for output in outputs])
 
     def blame(self, job: Job, output: Output) -> None:
         record = self.records[job.id]
@@ -238,9 +241,13 @@ class StoredJobs:
             self._deleted.pop()
         return bool(self._deleted)
 
-    def _update(self, record: StoredJob) -> None:
+    def _update(self, record: StoredJob, finished: list[int] | None = None) -> None:
         self._store.save(record)
-        self._changed[record.id] = None
+        so_far = self._changed.setdefault(record.id, set())
+        if so_far is None or finished is None or state_of(record) != "running":
+            self._changed[record.id] = None
+        else:
+            so_far.update(finished)
         self._settle(record)
 
     def _settle(self, record: StoredJob) -> None:
@@ -254,3 +261,8 @@ class StoredJobs:
             self._fleet.of(feeder.job).drop_job(record.id)
             for cause, _ in feeder.job.limits.most_common(1):
                 self._limited_by[record.id] = cause
+
+
+def _may_be_ready(call: m.Call, finished: set[int]) -> bool:
+    """Thousands may each wait for a row of their own, and asking the store about all of them takes long."""
+    return isinstance(call, m.ReadRows) and (call.order == "finished" or call.start in finished)

@@ -169,3 +169,15 @@ def test_an_answer_that_cannot_be_packed_is_a_failed_row(rig, client):
     worker.ledger.finished(request_id, {"outputs": [{"text": "\ud83d", "token_ids": [1], "finish_reason": "stop"}]})
     rig.settle()
     assert client.results(job) == ["engine_error"]
+
+
+def test_an_output_wakes_only_the_readers_who_wait_for_it(rig, client):
+    worker, job, replies, queries = rig.worker(limit=500), client.submit(prompts("row", 500)), [], []
+    for index in range(500):
+        client.ledger.call(m.ReadRows(job, "input", index, 1, wait=True), replies.append)
+    rig.settle()
+    rig.database.set_trace_callback(queries.append)
+    worker.finish(1)
+    assert len(replies) == 1 and len(queries) < 50
+    worker.finish()
+    assert len(replies) == 500
