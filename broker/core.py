@@ -177,14 +177,14 @@ class Broker:
     def _compare(self, worker: Worker, traits: dict[str, str], now: float) -> None:
         worker.traits, model = traits, worker.info.model
         replaced = self.controls.state_of(model).weights.path is not None
-        weights, earlier = traits.get(likeness.WEIGHTS), self._store.weights(model)
+        weights, earlier = traits.get(likeness.WEIGHTS), self.fleet.weights.get(model)
         reason = likeness.difference(worker, self._scheduler(worker).workers.values(), weights_were_replaced=replaced)
         if not (reason or replaced) and earlier not in (None, weights):
             reason = likeness.other_weights(self.stored.half_done(model))
         if reason:
             self._expel(worker.peer, PoolError(reason, "refused"), now)
         elif weights and weights != earlier and not replaced:
-            self._store.save_weights(model, weights)
+            self.fleet.set_weights(model, weights)
 
     def _from_client(self, peer: bytes, message: m.Message, now: float) -> None:
         match message:

@@ -23,11 +23,12 @@ create table jobs(
     priority integer, origin text, created_at real, expires_at real, halted text, closed integer,
     total integer, completed integer, failed integer, cut_off integer,
     prompt_tokens integer, cached_tokens integer, output_tokens integer,
-    last_cursor integer, concurrency integer, kills integer
+    last_cursor integer, concurrency integer, kills integer, weights text
 );
 create table batches(
-    job integer, key text, first integer, count integer, digest blob, primary key(job, key)
+    job integer, key text, first integer, count integer, digest blob, expires_at real, primary key(job, key)
 ) without rowid;
+create index passing_batches on batches(expires_at) where expires_at is not null;
 create table requests(
     address integer primary key, ticket integer, segment integer, key blob, max_tokens integer,
     metadata blob, body blob

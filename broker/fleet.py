@@ -14,6 +14,7 @@ class Fleet:
     def __init__(self, store: Store) -> None:
         self._store = store
         self.models = store.models()
+        self.weights = store.weights()  # for each model, the digest of those that its workers last started with
         self.schedulers: defaultdict[str, Scheduler] = defaultdict(Scheduler)
         self.had_jobs: set[str] = set()
         self.totals = Totals()
@@ -44,6 +45,10 @@ class Fleet:
         for job in self.schedulers.pop("", Scheduler()).jobs.values():
             job.model = model
             self.add_job(job)
+
+    def set_weights(self, model: str, digest: str) -> None:
+        self.weights[model] = digest
+        self._store.save_weights(model, digest)
 
     def _listed(self) -> str:
         return ", ".join(self.models)[:2000]

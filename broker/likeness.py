@@ -17,6 +17,13 @@ def other_weights(jobs: list[str]) -> str | None:
     )
 
 
+def job_has_other_weights(name: str | None) -> str:
+    return (
+        f"job {name!r} was begun with other weights than its model's workers now have. "
+        "Start them with those weights, or begin again: with --restart for `run`, and otherwise as a new job"
+    )
+
+
 def difference(newcomer: Worker, others: Iterable[Worker], *, weights_were_replaced: bool) -> str | None:
     """Why it may not join the others. Those that are leaving do not count, so that a pool can be changed over."""
     staying = (w for w in others if w.traits and w is not newcomer and w.state not in ("draining", "dead"))

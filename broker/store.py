@@ -11,10 +11,12 @@ from operator import attrgetter
 from typing import Any, Literal, NamedTuple
 
 from promptmill.protocol import limits
+from promptmill.protocol.messages import AddRows
 from promptmill.protocol.rows import CUT, FAILED, INDEX_BITS, INDEX_MASK, Output, Request, Row
 
 from .documents import Documents
 
+PASSING_KEY_S = 24 * 3600  # longer than a client goes on sending one batch again
 _SWEEP_ROWS = 2000
 
 
@@ -43,6 +45,7 @@ class StoredJob:
     last_cursor: int = 0
     concurrency: int = 0
     kills: int = 0
+    weights: str | None = None  # the digest of those that made its last output
 
     @property
     def unfinished(self) -> int:
@@ -83,9 +86,7 @@ class Store:
 
     def commit(self) -> None:
         if self._changed:
-            # In order, so that a deleted job gives up its name before a new one takes it.
-            changed = sorted(self._changed, key=lambda record: record.name is not None)
-            self._db.executemany(_SAVE_RECORD, map(_as_row, changed))
+            self._db.executemany(_SAVE_RECORD, map(_as_row, self._changed))
             self._changed.clear()
         self._db.commit()
 
@@ -107,9 +108,8 @@ class Store:
     def save_state(self, model: str, state: bytes) -> None:
         self._db.execute("update models set state = ? where name = ?", (state, model))
 
-    def weights(self, model: str) -> Any:
-        """The digest of those that its workers last had, or None."""
-        return (self._db.execute("select digest from weights where model = ?", (model,)).fetchone() or [None])[0]
+    def weights(self) -> dict[str, str]:
+        return dict(self._db.execute("select model, digest from weights"))
 
     def save_weights(self, model: str, digest: str) -> None:
         self._db.execute("replace into weights values(?, ?)", (model, digest))
@@ -120,11 +120,18 @@ class Store:
         query = "select first, count, digest from batches where job = ? and key = ?"
         return self._db.execute(query, (record.number, key)).fetchone()
 
-    def add_batch(self, record: StoredJob, key: str, digest: bytes, rows: list[Row], segments: list[int]) -> None:
-        first = record.total
-        self._db.execute("insert into batches values(?,?,?,?,?)", (record.number, key, first, len(rows), digest))
+    def add_batch(self, record: StoredJob, batch: AddRows, segments: list[int], now: float) -> None:
+        first, rows, expires_at = record.total, batch.rows, None if batch.keep_key else now + PASSING_KEY_S
+        values = record.number, batch.key, first, len(rows), batch.digest, expires_at
+        self._db.execute("insert into batches values(?,?,?,?,?,?)", values)
         record.total += len(rows)
         self._put(record, [(first + n, segments[n], row) for n, row in enumerate(rows)])
+
+    def forget_passing_keys(self, now: float) -> None:
+        """Or else a job that is fed and trimmed for months would grow all the same."""
+        query = f"select job, key from batches where expires_at <= ? limit {_SWEEP_ROWS}"
+        if expired := self._db.execute(query, (now,)).fetchall():
+            self._db.executemany("delete from batches where job = ? and key = ?", expired)
 
     def _put(self, record: StoredJob, rows: list[tuple[int, int, Row]]) -> None:
         """Each row comes with its ticket and its segment."""

@@ -9,7 +9,7 @@ from promptmill.protocol import messages as m
 from promptmill.protocol.keys import ADMIN
 from promptmill.protocol.rows import ABORTED, INDEX_MASK, Output
 
-from . import reading
+from . import likeness, reading
 from .backlog import LOOKAHEAD, Backlog
 from .feeder import Feeder
 from .fleet import Fleet
@@ -159,7 +159,7 @@ class StoredJobs:
             raise JobError(f"a job holds at most {limits.JOB_ROWS:,} rows", "too_large")
         first, feeder = record.total, self.feeders.get(record.id)
         segments = feeder.segments_for(call.rows, bulk=call.bulk) if feeder else [0] * len(call.rows)
-        self._store.add_batch(record, call.key, call.digest, call.rows, segments)
+        self._store.add_batch(record, call, segments, now)
         self._fleet.totals.failed += sum(row.failed for row in call.rows)
         if feeder:
             feeder.note_arrival(now, more_coming=call.bulk)
@@ -167,6 +167,9 @@ class StoredJobs:
         return first, len(call.rows), call.digest
 
     def _retry(self, record: StoredJob, call: m.RetryRows) -> int:
+        would_run = call.rows or (record.halted and record.unfinished)
+        if would_run and record.completed and record.weights not in (None, self._fleet.weights.get(record.model)):
+            raise JobError(likeness.job_has_other_weights(record.name), "conflict")
         record.halted, record.kills = None, 0
         feeder = self.feeders.get(record.id)
         segment = feeder.next_segment if feeder else 0
@@ -206,6 +209,7 @@ class StoredJobs:
             self._fleet.of(job).give_back(job, sender, aborted)
             outputs = [output for output in outputs if output.outcome != ABORTED]
         self.feeders[job.id].keep(outputs)
+        self.records[job.id].weights = self._fleet.weights.get(job.model)
         self._fleet.of(job).finish(job, [output.ticket for output in outputs], sender)
         self._update(self.records[job.id], [output.ticket & INDEX_MASK for output in outputs])
 
@@ -232,6 +236,7 @@ class StoredJobs:
                 self._store.save(record)
 
     def expire(self, now: float) -> None:
+        self._store.forget_passing_keys(now)
         for record in [r for r in self.records.values() if r.expires_at is not None and r.expires_at <= now]:
             self._delete(record)
 

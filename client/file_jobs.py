@@ -37,12 +37,12 @@ class FileJob(Job):
     def reopen(self) -> None:
         """Resume it if it was cancelled or stopped, and let it take more rows."""
         self._background.run(self._async._retry([]))
-        self._background.run(self._async._connection.call(m.CloseJob(self._async._id, closed=False)))
+        self._call(m.CloseJob(self._async._id, closed=False))
 
     def add_rows(self, start: int, rows: list[Row]) -> None:
         """Adding the rows from the same index again adds nothing."""
         for batch in limits.batches(rows, row_size):
-            self._background.run(self._async._add_batch(f"row {start}", b"", batch, bulk=True))
+            self._call(m.AddRows(self._async._id, f"row {start}", b"", batch, bulk=True))
             start += len(batch)
 
     def retry_rows(self, rows: Iterator[tuple[int, Row]]) -> None:
@@ -55,3 +55,6 @@ class FileJob(Job):
 
     def pages(self, order: Order, *, partial: bool) -> Iterator[list[Any]]:
         return self._background.iterate(self._async._pages(order, None, None, partial))
+
+    def _call(self, call: m.Call) -> None:
+        self._background.run(self._async._connection.call(call))

@@ -52,7 +52,11 @@ class AsyncJob:
         check_options(options, RowOptions)
         name = f"key {key}" if key else f"once {uuid.uuid4().hex}"
         rows = rows_of(prompts, params, options, seeds_from(self._seed, name), metadata)
-        return [index for indices in await self._add_rows(name, rows, must_match=False) for index in indices]
+        return [
+            index
+            for indices in await self._add_rows(name, rows, must_match=False, keep_key=bool(key))
+            for index in indices
+        ]
 
     async def close(self) -> None:
         """No more rows will come, so the job can finish."""
@@ -135,7 +139,9 @@ class AsyncJob:
         # Even with no time left, what is ready gets a moment to arrive.
         return await self._connection.call(call, deadline and max(0.1, deadline - time.monotonic()))
 
-    async def _add_rows(self, name: str, rows: Iterator[Row], *, must_match: bool) -> list[range]:
+    async def _add_rows(
+        self, name: str, rows: Iterator[Row], *, must_match: bool, keep_key: bool = True
+    ) -> list[range]:
         """Store rows in batches whose keys come from `name`, so that doing it again adds nothing."""
         batches = limits.batches(rows, row_size)
         added: list[range] = []
@@ -143,18 +149,14 @@ class AsyncJob:
         while True:
             following = await asyncio.to_thread(next, batches, None) or []
             digest = digest_of(batch) + (b"+" if following else _LAST)
-            bulk = bool(following or added)
-            indices, stored = await self._add_batch(f"{name} {len(added)}", digest, batch, bulk=bulk)
+            call = m.AddRows(self._id, f"{name} {len(added)}", digest, batch, bool(following or added), keep_key)
+            first, count, stored = await self._connection.call(call)
             if must_match and stored != digest:
                 raise JobError(f"job {self.name!r} exists, with other prompts or parameters", "conflict")
-            added.append(indices)
+            added.append(range(first, first + count))
             if stored.endswith(_LAST):
                 return added
             batch = following
-
-    async def _add_batch(self, key: str, digest: bytes, rows: list[Row], *, bulk: bool) -> tuple[range, bytes]:
-        first, count, stored = await self._connection.call(m.AddRows(self._id, key, digest, rows, bulk))
-        return range(first, first + count), stored
 
     async def _failed(self) -> AsyncGenerator[list[int], None]:
         start = 0

@@ -2,6 +2,7 @@ import pytest
 
 from promptmill.broker.core import ROLL_CALL_S
 from promptmill.broker.live import RESTART_WAIT_S
+from promptmill.broker.store import PASSING_KEY_S
 from promptmill.client.ledger import ABANDONED_CALLS
 from promptmill.errors import JobError
 from promptmill.protocol import limits
@@ -181,3 +182,12 @@ def test_an_output_wakes_only_the_readers_who_wait_for_it(rig, client):
     assert len(replies) == 1 and len(queries) < 50
     worker.finish()
     assert len(replies) == 500
+
+
+def test_a_key_that_only_guards_against_resending_is_forgotten_after_a_day(rig, client):
+    job = client.open_job()
+    batches = [m.AddRows(job, key, b"", rows(["a"]), keep_key=key == "kept") for key in ("kept", "passing")]
+    assert [client.call(batch)[0] for batch in batches * 2] == [0, 1, 0, 1]
+    rig.now += PASSING_KEY_S
+    rig.wait(1)
+    assert rig.database.execute("select key from batches").fetchall() == [("kept",)]

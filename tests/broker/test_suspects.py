@@ -207,8 +207,9 @@ def test_a_killer_that_is_cancelled_does_not_slow_the_job_beside_it(rig, client)
 
 
 def test_a_crowd_that_kills_the_second_examiner_too_halves_concurrency(rig, client):
-    job = client.submit(prompts("row", 100))
+    job = client.open_job()
+    client.add(job, prompts("row", 100))
     workers = [rig.worker("scene", 100), rig.worker("other", 100)]
-    while client.status(job)["state"] == "running":
+    while client.status(job)["completed"] < 100:
         workers = [worker.die() if len(worker.running) > 20 else worker.finish() or worker for worker in workers]
     assert (client.results(job), client.status(job)["concurrency"]) == (prompts("row", 100), 50)

@@ -3,9 +3,10 @@
 import signal
 
 import msgpack
+import pytest
 import zmq
 
-from promptmill import Client
+from promptmill import Client, JobError
 from tests.support import SIM, ready_workers, sentences, texts, wait_until
 
 
@@ -44,6 +45,9 @@ def test_a_job_is_finished_with_the_weights_that_began_it_even_after_every_proce
         job.cancel()
         shell.start(*worker_of(address, "tuned"))
         assert texts(client.generate("b")) == ["b"]
+        with pytest.raises(JobError, match="'stream' was begun with other weights"):
+            job.retry()
+        assert job.status()["state"] == "cancelled"
 
 
 def test_a_worker_stops_with_the_reason_at_a_broker_of_another_release(shell):

@@ -9,7 +9,7 @@ from itertools import count
 
 import pytest
 
-from promptmill.broker import backlog, core, feeder, live, scheduler, store, stored, suspects
+from promptmill.broker import backlog, core, feeder, live, store, stored, suspects
 from promptmill.client import record
 from promptmill.protocol import limits
 
@@ -31,7 +31,7 @@ KNOBS = [
     ([live], "MIN_WINDOW", [2, live.MIN_WINDOW]),
     ([record], "UNREAD_ROWS", [3, record.UNREAD_ROWS]),
     ([suspects], "GROUP", [4, suspects.GROUP]),
-    ([scheduler], "SCENE_WAIT_S", [0.0, 3.0]),
+    ([suspects], "SCENE_WAIT_S", [0.0, 3.0]),
     ([core], "ROLL_CALL_S", [0.0, core.ROLL_CALL_S]),
     ([feeder], "PAUSE_S", [0.0, feeder.PAUSE_S]),
 ]

@@ -104,6 +104,7 @@ class AddRows(JobCall):
     digest: Annotated[Blob, Field(max_length=64)]
     rows: list[Row]
     bulk: bool = False  # a part of a list or a file, with more close behind
+    keep_key: bool = True  # false if it is only there to make sending again safe
 
 
 @dataclass
