@@ -179,8 +179,8 @@ class Broker:
         replaced = self.controls.state_of(model).weights.path is not None
         weights, earlier = traits.get(likeness.WEIGHTS), self.fleet.weights.get(model)
         reason = likeness.difference(worker, self._scheduler(worker).workers.values(), weights_were_replaced=replaced)
-        if not (reason or replaced) and earlier not in (None, weights):
-            reason = likeness.other_weights(self.stored.half_done(model))
+        if not (reason or replaced) and earlier != weights:
+            reason = likeness.other_weights(self.stored.begun_with_others(model, weights))
         if reason:
             self._expel(worker.peer, PoolError(reason, "refused"), now)
         elif weights and weights != earlier and not replaced:

@@ -66,6 +66,7 @@ def describe_stored(record: StoredJob, job: Job | None, fleet: Fleet, limited_by
         "priority": record.priority,
         "closed": bool(record.closed),
         **{count: getattr(record, count) for count in _COUNTS},
+        "weights": record.weights,
         "created_at": record.created_at,
         "expires_at": record.expires_at,
         **_AT_REST,
@@ -79,7 +80,7 @@ def describe_live(job: Job, fleet: Fleet) -> dict[str, Any]:
     """It has a stored job's keys, with None for what only its client knows, such as how many rows failed."""
     return {
         "id": job.id,
-        **dict.fromkeys(("name", "origin", "created_at", "expires_at", *_COUNTS)),
+        **dict.fromkeys(("name", "origin", "weights", "created_at", "expires_at", *_COUNTS)),
         "closed": not job.expects_more,
         "tenant": job.tenant,
         "kind": "live",

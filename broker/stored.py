@@ -148,6 +148,7 @@ class StoredJobs:
         record = StoredJob(
             self._last_number, call.job, call.name, tenant, model, call.priority, call.origin, now, expires_at
         )
+        record.weights = call.weights
         self.records[record.id] = self._by_name[tenant, call.name] = record
         self._update(record)
         return record
@@ -157,6 +158,8 @@ class StoredJobs:
             raise JobError(f"job {record.name!r} is {record.halted or 'closed'}, and takes no more rows", "job_closed")
         if record.total + len(call.rows) > limits.JOB_ROWS:
             raise JobError(f"a job holds at most {limits.JOB_ROWS:,} rows", "too_large")
+        if record.origin == "run":  # an open job may be a queue that outlives its model's weights
+            self._refuse_other_weights(record)
         first, feeder = record.total, self.feeders.get(record.id)
         segments = feeder.segments_for(call.rows, bulk=call.bulk) if feeder else [0] * len(call.rows)
         self._store.add_batch(record, call, segments, now)
@@ -167,9 +170,8 @@ class StoredJobs:
         return first, len(call.rows), call.digest
 
     def _retry(self, record: StoredJob, call: m.RetryRows) -> int:
-        would_run = call.rows or (record.halted and record.unfinished)
-        if would_run and record.completed and record.weights not in (None, self._fleet.weights.get(record.model)):
-            raise JobError(likeness.job_has_other_weights(record.name), "conflict")
+        if call.rows or (record.halted and record.unfinished):
+            self._refuse_other_weights(record)
         record.halted, record.kills = None, 0
         feeder = self.feeders.get(record.id)
         segment = feeder.next_segment if feeder else 0
@@ -178,6 +180,10 @@ class StoredJobs:
             feeder.recount()
         self._update(record)
         return retried
+
+    def _refuse_other_weights(self, record: StoredJob) -> None:
+        if record.weights and self._fleet.weights.get(record.model, record.weights) != record.weights:
+            raise JobError(likeness.job_has_other_weights(record.name), "conflict")
 
     def _delete(self, record: StoredJob) -> None:
         del self.records[record.id], self._by_name[record.tenant, record.name]
@@ -209,9 +215,10 @@ class StoredJobs:
             self._fleet.of(job).give_back(job, sender, aborted)
             outputs = [output for output in outputs if output.outcome != ABORTED]
         self.feeders[job.id].keep(outputs)
-        self.records[job.id].weights = self._fleet.weights.get(job.model)
+        if (record := self.records[job.id]).completed:
+            record.weights = self._fleet.weights.get(job.model)
         self._fleet.of(job).finish(job, [output.ticket for output in outputs], sender)
-        self._update(self.records[job.id], [output.ticket & INDEX_MASK for output in outputs])
+        self._update(record, [output.ticket & INDEX_MASK for output in outputs])
 
     def blame(self, job: Job, output: Output) -> None:
         record = self.records[job.id]
@@ -225,9 +232,9 @@ class StoredJobs:
         self.records[job.id].concurrency = job.concurrency
         self._store.save(self.records[job.id])
 
-    def half_done(self, model: str) -> list[str]:
+    def begun_with_others(self, model: str, weights: str | None) -> list[str]:
         records = [self.records[job_id] for job_id, feeder in self.feeders.items() if feeder.job.model == model]
-        return [f"{record.tenant}/{record.name}" for record in records if record.completed and record.unfinished]
+        return [f"{r.tenant}/{r.name}" for r in records if r.unfinished and r.weights not in (None, weights)]
 
     def name_model(self, model: str) -> None:
         for record in self.records.values():

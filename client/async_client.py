@@ -1,6 +1,7 @@
 """The client for asyncio programs."""
 
 import asyncio
+import math
 import uuid
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import aclosing
@@ -43,7 +44,7 @@ class AsyncClient(Controls):
         model: str | None = None,
         key: KeyLike | None = None,
         listen: str | None = "auto",
-        connect_timeout: float = 60.0,
+        connect_timeout: float | None = 60.0,
         *,
         seed: int | None = None,
     ) -> None:
@@ -57,7 +58,7 @@ class AsyncClient(Controls):
         key = keys.default_key(self.address) if key is None else key
         self._key = None if key is None else keys.read(key, "client", "admin")
         self._listen = listen if listen in ("auto", None) else addresses.check(listen or "")
-        self._connect_timeout, self._seed = connect_timeout, seed
+        self._connect_timeout, self._seed = math.inf if connect_timeout is None else connect_timeout, seed
         self._seeds = seeds_from(seed)  # one series for all calls, so the same prompts draw new samples each time
         self._requests: dict[LiveCall, str] = {}
         self._tokenizers: dict[str | None, Any] = {}
@@ -227,7 +228,9 @@ class AsyncClient(Controls):
     async def _feed(self, call: LiveCall, prompts: Prompts, params: Any, options: Mapping[str, Any]) -> None:
         rows = self._live_rows(prompts, params, options)
         if is_one_prompt(prompts) or (isinstance(prompts, Sequence) and len(prompts) <= _ENCODED_IN_PLACE):
-            call.add(list(rows), last=True)
+            # A caller's generator may block, or call this client.
+            is_lazy = isinstance(params, Iterator)
+            call.add(await asyncio.to_thread(lambda: list(rows)) if is_lazy else list(rows), last=True)
         elif isinstance(prompts, Sized):
             head, rest = await asyncio.to_thread(head_start, rows, len(prompts))
             if head:
@@ -290,7 +293,13 @@ class AsyncClient(Controls):
         return job
 
     async def _open(
-        self, name: str, origin: Origin, ttl: float | timedelta | None, model: str | None, priority: int
+        self,
+        name: str,
+        origin: Origin,
+        ttl: float | timedelta | None,
+        model: str | None,
+        priority: int,
+        weights: str | None = None,
     ) -> AsyncJob:
         check_text("name", name or "", limits.NAME_CHARS)
         check_options({"model": model, "priority": priority}, RequestOptions)
@@ -298,7 +307,7 @@ class AsyncClient(Controls):
         if ttl_s is not None and not (isinstance(ttl_s, int | float) and 0 < ttl_s < 1e12):
             raise UsageError("ttl: give a timedelta or a number of seconds, above 0")
         model = model or self.model
-        status = await self._connection.call(m.OpenJob(uuid.uuid4().hex, name, model, priority, ttl_s, origin))
+        status = await self._connection.call(m.OpenJob(uuid.uuid4().hex, name, model, priority, ttl_s, origin, weights))
         if status["origin"] != origin:
             raise JobError(f"job {name!r} exists, and was made by {status['origin']}", "conflict")
         if model and status["model"] not in (model, None):

@@ -8,10 +8,10 @@ import os
 import threading
 import time
 from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
-from concurrent.futures import CancelledError
+from concurrent.futures import CancelledError, Future
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from promptmill.errors import PoolError
+from promptmill.errors import PoolError, PromptmillError, UsageError
 
 _STOP_S = 1.0
 
@@ -44,12 +44,11 @@ class Background:
         return not self._stopped and os.getpid() == self._pid
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
-        with self._lock:
-            if not self.is_usable:
-                work.close()
-                reason = "is closed" if self._stopped else "belongs to the process that made it: make a new Client"
-                raise PoolError(f"the client {reason}", "closed")
-            future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        try:
+            future = self._submit(work)
+        except PromptmillError:
+            work.close()
+            raise
         try:
             return future.result()
         except CancelledError:
@@ -57,6 +56,17 @@ class Background:
         finally:
             if future.cancel():  # after Ctrl-C
                 _wait_until_over(work)
+
+    def _submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        # Before the lock, which another thread may have held at the fork.
+        if os.getpid() != self._pid:
+            raise PoolError("the client belongs to the process that made it: make a new Client", "closed")
+        if threading.current_thread() is self._thread:
+            raise UsageError("an argument of a call may not itself call this client; give it as a list")
+        with self._lock:
+            if self._stopped:
+                raise PoolError("the client is closed", "closed")
+            return asyncio.run_coroutine_threadsafe(work, self._loop)
 
     def call(self, function: Callable[[], T]) -> T:
         async def work() -> T:

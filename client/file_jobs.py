@@ -18,8 +18,8 @@ class FileJob(Job):
         return cls(client.job(name)._async, client._background)
 
     @classmethod
-    def for_run(cls, client: Client, name: str, priority: int) -> Self:
-        return cls(client._run(client._async._open(name, "run", None, None, priority)), client._background)
+    def for_run(cls, client: Client, name: str, priority: int, weights: str | None) -> Self:
+        return cls(client._run(client._async._open(name, "run", None, None, priority, weights)), client._background)
 
     @classmethod
     def submit(cls, client: Client, rows: Iterator[Row], name: str | None, ttl_s: float | None, priority: int) -> Self:

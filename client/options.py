@@ -57,6 +57,8 @@ def check_options(options: Mapping[str, Any], allowed: Any) -> None:
     if priority is not None and not (isinstance(priority, int) and abs(priority) < 2**63):
         raise UsageError("priority: give one whole number for the call; lower goes first")
     check_text("model", options.get("model"))
+    if not isinstance(options.get("tokenization_kwargs") or {}, Mapping):
+        raise UsageError("tokenization_kwargs: give a dict")
     for name in ("timeout", "progress_interval"):
         check_seconds(name, options.get(name))
 

@@ -37,7 +37,7 @@ class Client:
         model: str | None = None,
         key: KeyLike | None = None,
         listen: str | None = "auto",
-        connect_timeout: float = 60.0,
+        connect_timeout: float | None = 60.0,
         *,
         seed: int | None = None,
     ) -> None:
@@ -146,6 +146,8 @@ class Client:
     ) -> list[PoolingRequestOutput]:
         """One query against each document, or each query against its own. Each output has `outputs.score`."""
         check_options(options, ScoreOptions)
+        if not (isinstance(queries, Iterable) and isinstance(documents, Iterable)):
+            raise UsageError("queries, documents: give each as a string or a list of them")
         left, right = ([side] if isinstance(side, str) else list(side) for side in (queries, documents))
         if len(left) not in (1, len(right)):
             raise UsageError(f"queries: give one, or one for each of the {len(right)} documents")

@@ -1,5 +1,6 @@
 import asyncio
 import itertools
+import multiprocessing
 import os
 import signal
 import sys
@@ -223,3 +224,36 @@ def test_numpys_numbers_are_taken_and_common_slips_are_explained(pool):
         SamplingParams(max_token=2)
     [output] = pool.generate([[{"role": "user", "content": "a"}]])
     assert '{"messages"' in output.error.message
+
+
+def test_lazy_arguments_that_call_the_client_never_hang_it(pool):
+    prompts = ["a b c", "d e"]
+    params = (SamplingParams(max_tokens=len(pool.tokenize(prompt)) - 1) for prompt in prompts)
+    assert texts(pool.generate(prompts, params, timeout=30)) == ["a b", "d"]
+    with pytest.raises(UsageError, match="give it as a list"):
+        pool.generate(prompts, lora_request=(pool.status() and None for _ in prompts))
+
+
+def test_arguments_of_the_wrong_type_raise_our_own_error(pool):
+    for call in (lambda: pool.score("q", None), lambda: pool.generate("a", tokenization_kwargs=5)):
+        with pytest.raises(UsageError):
+            call()
+
+
+def test_a_client_may_wait_for_its_broker_without_a_limit(pool):
+    with Client(pool.address, connect_timeout=None) as client:
+        assert texts(client.generate("a")) == ["a"]
+        assert client.model_info()["name"] == "echo"
+
+
+def test_a_forked_child_gets_its_error_even_if_another_thread_was_in_a_call(pool):
+    def child():
+        with pytest.raises(PoolError, match="make a new Client"):
+            pool.status()
+
+    process = multiprocessing.get_context("fork").Process(target=child)
+    with pool._background._lock:
+        process.start()
+    process.join(30)
+    process.kill()
+    assert process.exitcode == 0

@@ -200,7 +200,7 @@ def test_a_pools_folder_is_never_taken_for_a_runs(shell):
     assert (shell.folder / "pool/broker.db").exists() and broker.process.poll() is None
 
 
-def test_an_engine_option_that_changes_the_answers_is_part_of_the_run():
+def test_an_engine_option_that_changes_the_answers_is_part_of_the_run(tmp_path):
     def asked(*words):
         source = Input.of_prompts(["a"], ReadOptions(), PromptOptions())
         return Plan(source, ReadOptions(), PromptOptions(), Recipe(), "m", Settings("m", arguments=list(words))).asked()
@@ -208,7 +208,11 @@ def test_an_engine_option_that_changes_the_answers_is_part_of_the_run():
     assert asked("--chat_template", "t.jinja") == asked("--chat-template=t.jinja") != asked()
     assert asked("-q", "awq") == asked("--quantization=awq") != asked()
     assert asked("--hf-overrides.rope_theta", "5") != asked("--hf-overrides.rope_theta", "6")
-    assert asked("--enforce-eager", "--gpu-memory-utilization", "0.5") == asked()
+    assert asked("--enforce-eager", "--gpu-memory-utilization", "0.5") == asked() == {"--model": "m"}
+    (template := tmp_path / "chat.jinja").write_text("one")
+    before = asked("--chat-template", str(template))
+    template.write_text("another")
+    assert asked("--chat-template", str(template)) != before
 
 
 def test_a_deleted_output_is_made_again(shell):
@@ -230,6 +234,7 @@ def test_two_runs_cannot_share_a_state_folder(shell):
         ("broker.db", "not a database" * 100, "damaged"),
         ("manifest.json", "{", "damaged"),
         ("chunks.txt", "?\n", "damaged"),
+        ("sizes.txt", "[1]\n", "damaged"),
         ("manifest.json", json.dumps({"format": 99}), "upgrade"),
     ],
 )

@@ -90,3 +90,13 @@ def test_a_file_is_never_held_in_memory(open_input, name, line):
 def test_importing_the_package_loads_no_heavy_library():
     code = "import sys, promptmill.files; print({'chardet', 'pyarrow', 'fsspec'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_the_first_rows_of_many_files_are_not_all_held_at_once(tmp_path):
+    for number in range(80):
+        (tmp_path / f"{number:02}.jsonl").write_text(f'{{"prompt": "{"a" * 5000}"}}\n' * 100)
+    tracemalloc.start()
+    source = Input([str(tmp_path)], ReadOptions(), PromptOptions())
+    _, peak_bytes = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak_bytes < 20 * 500_000 and sum(1 for _ in source) == 8000

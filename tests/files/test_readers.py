@@ -267,3 +267,8 @@ def test_an_unknown_sole_header_is_announced(open_input):
 
 def test_a_single_row_with_a_list_is_not_taken_for_a_list_of_rows(results):
     assert results("a.jsonl", '{"ask": "x", "items": ["a", "b"]}\n', column="ask") == ["x"]
+
+
+def test_a_lone_columns_name_may_also_be_one_of_its_rows(open_input):
+    rows = open_input("a.csv", "word\napple\nword\npear\n", column="word")
+    assert [row.prompt["prompt"] for row in rows] == ["apple", "word", "pear"]

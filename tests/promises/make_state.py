@@ -26,6 +26,11 @@ def make_run(shell):
     run.stop(signal.SIGINT)
 
 
+def make_finished_runs(shell):
+    for output in (["done.jsonl", "--order", "finished"], ["done/"]):
+        shell.run("run", "in.jsonl", "-o", *output, *SIM, "--limit", 1, "--template", "Say {text}", "-n", 2)
+
+
 def make_pool(shell):
     shell.run("keys", "keys", "--add", "ann", "--tenant", "lab", "--allow", "media-urls")
     key = shell.folder / "keys/ann.key"
@@ -46,8 +51,9 @@ if __name__ == "__main__":
     folder.mkdir()
     with Shell(folder) as shell:
         make_run(shell)
+        make_finished_runs(shell)
         make_pool(shell)
     for logs in list(folder.rglob("logs")):
         shutil.rmtree(logs)
-    for name in ("address", "keys/.lock", "out.jsonl.state/lock"):
+    for name in ("address", "keys/.lock", *folder.glob("*.state/lock")):
         (folder / name).unlink()

@@ -32,6 +32,14 @@ def test_a_run_does_only_its_unfinished_row(stored):
     ]
 
 
+@pytest.mark.parametrize(
+    ("output", "file"), [(["done.jsonl", "--order", "finished"], "done.jsonl"), (["done/"], "done/in.jsonl")]
+)
+def test_a_finished_run_is_continued(stored, output, file):
+    stored.run("run", "in.jsonl", "-o", *output, *SIM, "--template", "Say {text}", "-n", 2, "--crash-on", "first")
+    assert sorted(row["text"] for row in read_rows(stored.folder / file)) == ["Say", "Say first row", "Say second row"]
+
+
 def test_a_pool_has_its_keys_its_state_and_its_jobs_of_every_kind(stored):
     served, key = serve(stored, "--state", "pool", "--key", "keys/broker.key"), stored.folder / "keys/ann.key"
     with Client(served.broker, key=key) as ann:

@@ -74,13 +74,7 @@ def results(client: Client, name: str, output: str | None, partial: bool, follow
     if status["waiting_for"] and not partial:
         log.info("Job %s is waiting for %s.", name, status["waiting_for"])
     order: Any = "finished" if follow else "input"
-    writer = Writer(job, files.Layout(), (), order, partial)
-    if output is None:
-        writer.to_standard_output()
-    elif follow:
-        writer.append_to(output)
-    else:
-        writer.to_files({"": output})
+    Writer(job, {"": output} if output else {}, files.Layout(), (), order, partial).write()
     status = job.status()
     if status["state"] == "cancelled" and not partial:
         raise JobError(f"job {name!r} was cancelled before all its rows had finished", "cancelled")

@@ -5,7 +5,14 @@ from promptmill.files.input import Input, InputRow
 from promptmill.files.layout import Layout
 from promptmill.files.options import FORMATS, TASKS, PromptOptions, ReadOptions
 from promptmill.files.output import OutputFile, open_output
-from promptmill.files.output_paths import check_output, is_device, is_output_folder, output_exists, output_names
+from promptmill.files.output_paths import (
+    check_output,
+    is_device,
+    is_output_folder,
+    output_exists,
+    output_names,
+    output_size,
+)
 from promptmill.files.storage import is_url
 from promptmill.files.text import read_small_file
 
@@ -26,5 +33,6 @@ __all__ = [
     "open_output",
     "output_exists",
     "output_names",
+    "output_size",
     "read_small_file",
 ]

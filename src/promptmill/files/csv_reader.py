@@ -7,7 +7,7 @@ from itertools import chain, islice
 
 from promptmill.errors import UsageError
 from promptmill.files import formulas, text
-from promptmill.files.columns import UNNAMED, fold
+from promptmill.files.columns import PROMPT_COLUMNS, UNNAMED, fold
 from promptmill.files.csv_header import NO_DELIMITER, Header, find_header, is_sentence
 from promptmill.files.table import Cells, NumberedCells, Table
 
@@ -57,7 +57,9 @@ def _column_names(header: Header, wanted: Collection[str]) -> list[str]:
 
 
 def _records(lines: Iterator[str], header: Header, names: list[str]) -> Iterator[NumberedCells]:
-    width, header_cells = len(names), header.cells
+    width = len(names)
+    # In a list of words under `word`, that word may come again.
+    header_cells = header.cells if width > 1 or fold(names[0]) in PROMPT_COLUMNS else None
     unnamed = [name for name in names if name.startswith(UNNAMED)]
     for number, cells in _split(lines, header):
         if isinstance(cells, str):

@@ -22,6 +22,7 @@ from promptmill.files.table import Cells, NumberedCells, Table
 from promptmill.files.template import Template, names_in
 
 _FILES_DESCRIBED = 3
+_HEADS_HELD = 8  # the others are read again, since a thousand files' first rows may not fit in memory
 
 
 @dataclass(slots=True)
@@ -29,7 +30,8 @@ class InputRow:
     index: int
     source: str
     line: int
-    input: dict[str, Any]
+    cells: Cells
+    input: Cells  # those of them that go to the output
     prompt: Prompt | None
     params: dict[str, Any]
     error: str | None = None
@@ -91,16 +93,16 @@ class Input:
                     if index % shards != shard:
                         pass
                     elif isinstance(cells, str):
-                        yield InputRow(index, name, line, {}, None, {}, f"{place} {line}: {cells}", place)
+                        yield InputRow(index, name, line, {}, {}, None, {}, f"{place} {line}: {cells}", place)
                     else:
                         kept = self._trimmed(cells, plan) if is_trimmed else cells
                         if repeats:
                             repeats.see(cells.get("custom_id"), f"{place} {line}")
                         try:
-                            row = InputRow(index, name, line, kept, make_prompt(cells), make_params(cells), None, place)
+                            prompt, params, fault = make_prompt(cells), make_params(cells), None
                         except RowError as error:
-                            row = InputRow(index, name, line, kept, None, {}, f"{place} {line}: {error}", place)
-                        yield row
+                            prompt, params, fault = None, {}, f"{place} {line}: {error}"
+                        yield InputRow(index, name, line, cells, kept, prompt, params, fault, place)
                     if index + 1 == limit:
                         return
 
@@ -113,8 +115,8 @@ class Input:
         self.notes = notes
         self.has_raw_text = False
         self._read, self._options = read, options
-        looks = [_Look.at(source) for source in sources]
-        looks = [look for look in looks if look.head]
+        looks = [_Look.at(source, hold=number < _HEADS_HELD) for number, source in enumerate(sources)]
+        looks = [look for look in looks if look.has_rows]
         seen = list(dict.fromkeys(name for look in looks for name in look.table.columns))
         self.is_openai_batch = _is_batch(looks, options)
         # Over the columns of all the files, so that a file which lacks one is refused and not sent "{name}".
@@ -144,13 +146,14 @@ class Input:
         if self.is_openai_batch:
             notes = [f"read as {table.kind}; the lines are OpenAI batch requests"]
         else:
+            head = look.head or _Look.at(source, hold=True).head
             with source.named_errors():
-                maker = PromptMaker(options, self._template, source.name, table, look.head)
+                maker = PromptMaker(options, self._template, source.name, table, head)
                 params = RowParams(options, table.columns)
             make_prompt, make_params = maker.make, params.of
             notes = [f"read as {table.kind}; {maker.describe(table.columns)}", *params.notes()]
             if not (self.has_raw_text or options.wants_chat):
-                self.has_raw_text = any(_is_raw_text(maker, cells) for cells in look.head)
+                self.has_raw_text = any(_is_raw_text(maker, cells) for cells in head)
         for note in notes + table.notes:
             self._said[note] += 1
             if self._said[note] <= _FILES_DESCRIBED:
@@ -165,10 +168,12 @@ class _Look:
 
     source: Source
     table: Table
-    head: list[Cells]
+    has_rows: bool
+    is_batch: bool
+    head: list[Cells]  # empty unless it is held
 
     @classmethod
-    def at(cls, source: Source) -> Self:
+    def at(cls, source: Source, *, hold: bool) -> Self:
         table, records = source.look()
         head = [cells for _, cells in records if isinstance(cells, dict) and cells]
         if records and not head:
@@ -177,7 +182,8 @@ class _Look:
                 f"{source.label}: read as {table.kind}, none of its first rows can be used "
                 f"({table.unit} {number}: {fault or 'empty'}). For another format, give --format"
             )
-        return cls(source, table, head)
+        is_batch = 2 * sum(map(is_batch_line, head)) >= len(head)
+        return cls(source, table, bool(head), is_batch, head if hold or not source.can_reopen else [])
 
 
 def _header_names(options: PromptOptions) -> set[str]:
@@ -191,7 +197,7 @@ def _header_names(options: PromptOptions) -> set[str]:
 def _is_batch(looks: list[_Look], options: PromptOptions) -> bool:
     if options.column is not None or options.template is not None:
         return False
-    kinds = {2 * sum(map(is_batch_line, look.head)) >= len(look.head): look.source.label for look in looks}
+    kinds = {look.is_batch: look.source.label for look in looks}
     if len(kinds) > 1:
         raise UsageError(f"{kinds[True]} has OpenAI batch lines and {kinds[False]} has not; run them apart")
     if True in kinds and (options.system is not None or options.tools or options.image_column):

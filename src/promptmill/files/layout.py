@@ -1,8 +1,9 @@
 """The keys of a job's output rows, which are the same whether a row succeeded or failed."""
 
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 _SAMPLE_KEYS = ("reasoning", "tool_calls", "parsed", "logprobs", "prompt_logprobs", "completions")
 _POOLING_KEYS = ("embedding", "probs", "score")
@@ -33,6 +34,14 @@ class Layout:
             return (*start, *pooled, "prompt_tokens", "error")
         sampled = [key for key in _SAMPLE_KEYS if getattr(self, key)]
         return (*start, "text", *sampled, "finish_reason", "prompt_tokens", "output_tokens", "error")
+
+    @property
+    def flags(self) -> list[str]:
+        return [field.name for field in fields(self) if getattr(self, field.name)]
+
+    def widened(self, keys: Collection[str]) -> Self:
+        """With a flag set for each of these keys that has one."""
+        return replace(self, **{field.name: True for field in fields(self) if field.name in keys})
 
     def fill(self, record: dict[str, Any]) -> dict[str, Any]:
         """The record with exactly these keys, in order."""

@@ -52,7 +52,7 @@ def open_output(
     stack = ExitStack()
     try:
         with storage.failing_as(PromptmillError, f"cannot write {path}"):
-            writer = _file_writer(path, layout, columns, stack)
+            writer = _file_writer(path, columns, stack)
             output = OutputFile(path, layout, writer, None)
         if keep_rows:
             is_parquet = isinstance(writer, ParquetWriter)
@@ -63,7 +63,7 @@ def open_output(
                 output.rows = writer.keep(old, keep_rows)
         yield output
         with storage.failing_as(PromptmillError, f"cannot write {path}"):
-            writer.finish()
+            writer.finish(output.layout)
             stack.close()
     except BaseException as error:
         # On a full disk, closing fails too, and must not hide the first error.
@@ -72,9 +72,7 @@ def open_output(
         raise
 
 
-def _file_writer(
-    path: str, layout: Layout, columns: Sequence[str], stack: ExitStack
-) -> JsonLinesWriter | CsvWriter | ParquetWriter:
+def _file_writer(path: str, columns: Sequence[str], stack: ExitStack) -> JsonLinesWriter | CsvWriter | ParquetWriter:
     stream = stack.enter_context(staged(path))
     if path.lower().endswith(".gz"):
         # With no name and no time in its header, the same rows give the same bytes.
@@ -86,5 +84,5 @@ def _file_writer(
     folder = None if storage.is_url(path) or is_device(path) else Path(path).resolve().parent
     spool = stack.enter_context(tempfile.TemporaryFile(dir=folder))  # noqa: SIM115
     if format == "parquet":
-        return ParquetWriter(stream, spool, layout, columns)
-    return CsvWriter(stream, spool, layout, columns, "\t" if format == "tsv" else ",")
+        return ParquetWriter(stream, spool, columns)
+    return CsvWriter(stream, spool, columns, "\t" if format == "tsv" else ",")

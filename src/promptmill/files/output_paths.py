@@ -36,6 +36,15 @@ def output_exists(path: str) -> bool:
         return bool(store.isfile(inner))
 
 
+def output_size(path: str) -> int:
+    with storage.failing_as(UsageError, f"cannot reach {path}"):
+        if not storage.is_url(path):
+            return Path(path).stat().st_size
+        store, inner = storage.filesystem(path)
+        store.invalidate_cache()
+        return int(store.size(inner))
+
+
 def output_names(folder: str, input_files: Sequence[str]) -> dict[str, str]:
     """Each input file's output in `folder`: its path below the inputs' common folder.
 

@@ -32,10 +32,10 @@ _ROW_GROUP_BYTES = 16 * 2**20
 class ParquetWriter:
     """Rows wait in `spool`, because the last of them may change the type of a column."""
 
-    def __init__(self, stream: IO[bytes], spool: IO[bytes], layout: Layout, columns: Sequence[str]) -> None:
+    def __init__(self, stream: IO[bytes], spool: IO[bytes], columns: Sequence[str]) -> None:
         self._arrow = require("pyarrow", "parquet", "Parquet")
         self._parquet = require("pyarrow.parquet", "parquet", "Parquet")
-        self._stream, self._spool, self._layout = stream, spool, layout
+        self._stream, self._spool = stream, spool
         self._inputs: dict[str, Shape] = dict.fromkeys(columns)
 
     def keep(self, old: IO[bytes], rows: int) -> int:
@@ -48,8 +48,8 @@ class ParquetWriter:
         as_json = {key: strict_json.dumps(record[key]) for key in _JSON_KEYS if record.get(key) is not None}
         self._add(record | as_json)
 
-    def finish(self) -> None:
-        shapes = {key: _SHAPES.get(key, "string") for key in self._layout.keys}
+    def finish(self, layout: Layout) -> None:
+        shapes = {key: _SHAPES.get(key, "string") for key in layout.keys}
         if "input" in shapes:
             shapes["input"] = self._inputs or "null"
         schema = self._arrow.schema([(key, self._type(shape)) for key, shape in shapes.items()])

@@ -16,7 +16,7 @@ class Source:
         self.name = name
         self.label = "standard input" if name == STDIN else name
         self._open_table = open_table
-        self._can_reopen = can_reopen
+        self.can_reopen = can_reopen
         self._held = ExitStack()
         self._rest: Iterator[NumberedCells] = iter(())
 
@@ -27,7 +27,7 @@ class Source:
             head = list(islice(table.records, HEAD_ROWS))
             seen = (name for _, cells in head if isinstance(cells, dict) for name in cells)
             table.columns = list(dict.fromkeys([*table.columns, *seen]))
-            if not self._can_reopen:
+            if not self.can_reopen:
                 self._held, self._rest = stack.pop_all(), chain(head, table.records)
             table.records = iter(())
             return table, head
@@ -35,7 +35,7 @@ class Source:
     @contextmanager
     def records(self) -> Iterator[Iterator[NumberedCells]]:
         with self.named_errors(), self._held:
-            yield self._held.enter_context(self._open_table()).records if self._can_reopen else self._rest
+            yield self._held.enter_context(self._open_table()).records if self.can_reopen else self._rest
 
     @contextmanager
     def named_errors(self) -> Iterator[None]:

@@ -18,7 +18,7 @@ _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\u
 class Writer(Protocol):
     def write(self, record: dict[str, Any]) -> None: ...
 
-    def finish(self) -> None: ...
+    def finish(self, layout: Layout) -> None: ...
 
 
 class JsonLinesWriter:
@@ -35,17 +35,15 @@ class JsonLinesWriter:
     def write(self, record: dict[str, Any]) -> None:
         self._stream.write(strict_json.dump_line(record))
 
-    def finish(self) -> None:
+    def finish(self, layout: Layout) -> None:
         pass
 
 
 class CsvWriter:
     """Rows wait in `spool`, because the last of them may bring a column that the header must have."""
 
-    def __init__(
-        self, stream: IO[bytes], spool: IO[bytes], layout: Layout, columns: Sequence[str], delimiter: str
-    ) -> None:
-        self._stream, self._spool, self._layout, self._delimiter = stream, spool, layout, delimiter
+    def __init__(self, stream: IO[bytes], spool: IO[bytes], columns: Sequence[str], delimiter: str) -> None:
+        self._stream, self._spool, self._delimiter = stream, spool, delimiter
         self._inputs = dict.fromkeys(strict_json.as_text(f"input.{name}") for name in columns)
 
     def keep(self, old: IO[bytes], rows: int) -> int:
@@ -66,9 +64,9 @@ class CsvWriter:
                 cells[key] = _cell(value)
         self._add(cells)
 
-    def finish(self) -> None:
+    def finish(self, layout: Layout) -> None:
         spread = {"input": list(self._inputs), "error": ["error.code", "error.message"]}
-        header = [name for key in self._layout.keys for name in spread.get(key, [key])]
+        header = [name for key in layout.keys for name in spread.get(key, [key])]
         text = io.TextIOWrapper(self._stream, "utf-8", newline="")
         writer = csv.DictWriter(text, header, delimiter=self._delimiter, extrasaction="ignore")
         writer.writeheader()
@@ -104,7 +102,7 @@ class TerminalWriter:
         encoding = getattr(self._stream, "encoding", None) or "utf-8"
         self._stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
 
-    def finish(self) -> None:
+    def finish(self, layout: Layout) -> None:
         pass
 
 

@@ -15,7 +15,8 @@ from promptmill.protocol import limits
 from promptmill.protocol.bodies import pack
 from promptmill.protocol.rows import Row, row_size
 
-from .plan import Plan, differences, key_of
+from .plan import Plan
+from .resuming import differences
 from .state import Chunk, Manifest, State
 
 _SLOW_INPUT_S = 0.4  # a chunk does not wait longer than this to fill
@@ -27,9 +28,8 @@ class Intake:
         self._job = job
         self._rows = iter(plan.source)
         # The job's first row comes after those that are only in the output.
-        self._first = sum(manifest.kept_rows.values())
+        self._first = manifest.kept_rows
         self._read = 0
-        self._output_files = {name: key_of(plan, path) for name, path in plan.output_files().items() if name}
         self._watches_models = plan.source.is_openai_batch and plan.model is not None
 
     def check_known(self, stored: int) -> None:
@@ -86,7 +86,7 @@ class Intake:
                 self._plan.source.notes.append(
                     f"{row.where} names the model {named!r}; all lines run on {self._plan.model}"
                 )
-        return self._plan.recipe.request(row, self._plan.source, self._output_files.get(row.source, ""), retries)
+        return self._plan.recipe.request(row, self._plan.source, self._plan.output_keys.get(row.source, ""), retries)
 
     def _refuse_changes(self, rows: list[files.InputRow], chunk: Chunk) -> None:
         if len(rows) < chunk.rows:
@@ -108,8 +108,9 @@ class Intake:
             )
 
     def _digest(self, rows: list[files.InputRow]) -> str:
+        """Of the cells and not the prompts, which also depend on image files and on this release."""
         digest = hashlib.sha256()
         for row in rows:
-            facts = self._output_files.get(row.source), row.input, row.prompt, row.params
+            facts = self._plan.output_keys.get(row.source), row.cells
             digest.update(msgpack.packb(facts, default=str, unicode_errors="surrogatepass"))
         return digest.hexdigest()[:32]

@@ -2,8 +2,6 @@
 
 import contextlib
 import json
-from collections.abc import Iterable
-from dataclasses import fields, replace
 from typing import Any
 
 from promptmill.client.outputs import PoolingOutput
@@ -16,24 +14,17 @@ from .plan import Plan
 from .requests import POOLED_KEYS
 
 OutputRow = dict[str, Any]
-_OPTIONAL_KEYS = frozenset(each.name for each in fields(Layout))
 
 
-def first_layout(plan: Plan, *, several_files: bool) -> Layout:
+def first_layout(plan: Plan) -> Layout:
     """The keys that the command line calls for. Rows may call for more."""
     recipe = plan.recipe
     for_chats = None if plan.source.has_raw_text else plan.settings
     return Layout(
-        source=several_files,
+        source=len(plan.source.files) > 1 and not plan.output_keys,
         reasoning=bool(for_chats and for_chats.argument("reasoning-parser")),
         tool_calls=bool(for_chats and for_chats.argument("tool-call-parser")),
-        **dict.fromkeys(recipe.output_keys(recipe.params | recipe.overrides, plan.source), True),
-    )
-
-
-def widened(layout: Layout, records: Iterable[OutputRow]) -> Layout:
-    keys = {key for record in records for key in record} & _OPTIONAL_KEYS
-    return replace(layout, **dict.fromkeys(keys, True))
+    ).widened(recipe.output_keys(recipe.params | recipe.overrides, plan.source))
 
 
 def to_output_row(index: int, body: bytes, metadata: bytes, origin: Origin) -> OutputRow:

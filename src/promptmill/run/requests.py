@@ -6,10 +6,12 @@ from typing import Any
 
 from promptmill import files
 from promptmill.client.encoding import encode_row, failed_row, openai_row, row_seed
+from promptmill.protocol import limits
 from promptmill.protocol.origins import FileRow
 from promptmill.protocol.rows import Row
 
 POOLED_KEYS = {"embed": "embedding", "classify": "probs", "score": "score"}
+_MOST_INPUT_BYTES = limits.REQUEST_BYTES - limits.MIB  # the rest of a row's metadata is small
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,9 @@ class Recipe:
         name = _text(row.source) if len(source.files) > 1 and not output_file else None
         keys = self.output_keys(params, source)
         origin = FileRow(row.index, name, output_file, _text(row.where), json.dumps(row.input), keys)
+        if len(origin.input) > _MOST_INPUT_BYTES:
+            reason = f"its columns take over {_MOST_INPUT_BYTES:,} bytes as JSON; leave some out with --keep-columns"
+            return failed_row("too_large", reason, origin._replace(input="{}"))
         if row.prompt is None:
             return failed_row("invalid_request", (row.error or "").removeprefix(f"{row.where}: "), origin)
         fields: dict[str, Any] = {"echo": False}

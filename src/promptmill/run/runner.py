@@ -20,9 +20,10 @@ from promptmill.worker.process import HAND_OVER_S
 
 from .intake import Intake
 from .output_rows import first_layout
-from .plan import Plan, key_of, size_of, take_up
+from .plan import Plan
 from .report import Report, tell_notes
-from .state import Manifest, State
+from .resuming import kept_in, take_up
+from .state import Manifest, State, new_job_name
 from .writing import Writer
 
 log = logging.getLogger("promptmill")
@@ -57,10 +58,8 @@ def run_file(plan: Plan) -> int:
 class _Run:
     def __init__(self, plan: Plan, state: State, manifest: Manifest) -> None:
         self._plan, self._state, self._manifest = plan, state, manifest
-        self._outputs = plan.output_files()
         if plan.settings:  # a model's folder may be spelt another way than the last time
             plan.model = plan.settings.served_model_name = manifest.served_model or plan.model
-        self._saving = threading.Lock()
         self._launch: Launch | None = None
         self._threads: list[futures.Future[None]] = []
         self.is_only_in_output = False
@@ -88,7 +87,8 @@ class _Run:
             )
             if self._launch:
                 self._launch.on_error = self._client._fail
-            self._job = FileJob.for_run(self._client, self._manifest.job, plan.priority)
+            self._delete_the_job_before()
+            self._job = FileJob.for_run(self._client, self._manifest.job, plan.priority, self._manifest.kept_weights)
             try:
                 yield
             except Terminated:
@@ -114,8 +114,8 @@ class _Run:
             intake.add_new()
             self._job.close()
 
-        report, writer = Report(plan, sum(manifest.kept_rows.values()), self._job.status()), self._writer()
-        self._threads = [_in_thread(lambda: self._write(writer)), _in_thread(read_the_rest)]
+        report, writer = Report(plan, manifest.kept_rows, self._job.status()), self._writer()
+        self._threads = [_in_thread(writer.write), _in_thread(read_the_rest)]
         with contextlib.closing(report):
             status = self._watch(report)
             self._finish(writer, status)
@@ -162,39 +162,35 @@ class _Run:
             time.sleep(_LOOK_S)
 
     def _writer(self) -> Writer:
-        plan, kept = self._plan, self._manifest.kept_rows
-        several = len(plan.source.files) > 1 and "" in (self._outputs or [""])
+        plan, manifest = self._plan, self._manifest
         return Writer(
             self._job,
-            layout=first_layout(plan, several_files=several),
+            plan.outputs,
+            layout=first_layout(plan).widened(manifest.kept_keys),
             columns=plan.source.columns,
             order="finished" if plan.order == "finished" else "input",
             cancelled_is_error=True,
-            kept_rows={path: kept[key] for path in self._outputs.values() if (key := key_of(plan, path)) in kept},
-            before_writing=lambda path: self._claim(path, None),
-            after_writing=lambda path: self._claim(path, size_of(path)),
+            kept_rows={key: kept.rows for key, kept in manifest.kept.items()},
+            note_size=self._state.note_size,
         )
-
-    def _write(self, writer: Writer) -> None:
-        if (path := self._plan.output) is None:
-            writer.to_standard_output()
-        elif self._plan.order == "finished":
-            writer.append_to(path)
-        else:
-            writer.to_files({name and key_of(self._plan, path): path for name, path in self._outputs.items()})
-
-    def _claim(self, path: str, size_bytes: int | None) -> None:
-        self._save(sizes=self._manifest.sizes | {key_of(self._plan, path): size_bytes})
 
     def _finish(self, writer: Writer, status: dict[str, Any]) -> None:
         plan = self._plan
-        if plan.output is None or files.is_device(plan.output):
+        if plan.output is None or files.is_device(plan.output) or status["failed"]:
             return
-        if not status["failed"]:
-            # Under a new name, so that a store which a crash leaves behind is not taken for the next rows'.
-            kept_rows = {key_of(plan, path): rows for path, rows in writer.rows.items()}
-            self._save(kept_rows=kept_rows, job=Manifest(asked={}).job)
-            self.is_only_in_output = True
+        self._save(
+            kept={key: kept_in(plan, key, rows) for key, rows in writer.rows.items()},
+            kept_keys=writer.layout.flags,
+            kept_weights=status["weights"],
+            job=new_job_name(),  # so that a store which a crash leaves behind is not taken for the next rows'
+        )
+        self.is_only_in_output = True
+
+    def _delete_the_job_before(self) -> None:
+        if self._plan.broker and self._manifest.replaces:
+            with contextlib.suppress(JobError):
+                self._client.job(self._manifest.replaces).delete()
+            self._save(replaces=None)
 
     def _leave_shared_pool(self, *, resumable: bool) -> None:
         if self._plan.broker and self._job.is_reachable:
@@ -202,10 +198,9 @@ class _Run:
                 self._job.cancel() if resumable and not self.is_only_in_output else self._job.delete()
 
     def _save(self, **changes: Any) -> None:
-        with self._saving:
-            for name, value in changes.items():
-                setattr(self._manifest, name, value)
-            self._state.save(self._manifest)
+        for name, value in changes.items():
+            setattr(self._manifest, name, value)
+        self._state.save(self._manifest)
 
 
 def _in_thread(work: Callable[[], None]) -> futures.Future[None]:

@@ -6,14 +6,15 @@ row, they are only in its output, and the store is removed.
 
 import contextlib
 import fcntl
+import json
 import os
 import shutil
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, TypeAdapter
 
 from promptmill.broker import database
 from promptmill.broker.store import Store
@@ -21,25 +22,48 @@ from promptmill.durable import replace_file
 from promptmill.errors import StateError
 
 FORMAT = 1
-_MANIFEST, _CHUNKS, _LOCK = "manifest.json", "chunks.txt", "lock"
+_MANIFEST, _CHUNKS, _SIZES, _LOCK = "manifest.json", "chunks.txt", "sizes.txt", "lock"
+
+T = TypeVar("T")
+
+
+def new_job_name() -> str:
+    return f"run-{uuid.uuid4().hex[:12]}"
+
+
+class Kept(BaseModel):
+    """The first rows of an output file, which are in no store."""
+
+    rows: int
+    digest: str | None = None
 
 
 class Manifest(BaseModel):
     format: int = FORMAT
-    job: str = Field(default_factory=lambda: f"run-{uuid.uuid4().hex[:12]}")
+    job: str = Field(default_factory=new_job_name)
+    replaces: str | None = None  # the job of a run that was given up, which a shared pool may still have
     asked: dict[str, Any]  # each option that bears on the outputs, by its name on the command line
     started: bool = False  # until a model has loaded there is nothing to lose, so the command may change
     retries: int = 0
     retried_as: dict[str, Any] | None = None  # `asked`, with the parameters of the last retry
     served_model: str | None = None  # the name that the job knows its model by
-    # For each output file: how many of its rows are in no store, and its size in bytes when we left it.
-    kept_rows: dict[str, int] = {}
-    sizes: dict[str, int | None] = {}
+    kept: dict[str, Kept] = {}  # by the file's name in the output folder, or an empty one
+    kept_keys: list[str] = []  # the optional keys that those rows have
+    kept_weights: str | None = None  # the digest of the weights that made them
+
+    @property
+    def kept_rows(self) -> int:
+        return sum(kept.rows for kept in self.kept.values())
 
 
 class Chunk(NamedTuple):
     rows: int
     digest: str
+
+
+class _Size(NamedTuple):
+    key: str
+    size_bytes: int | None
 
 
 class State:
@@ -48,10 +72,10 @@ class State:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        self._refuse_a_pools()
+        self._refuse_another_use()
         with self._writing():
             self.folder.mkdir(parents=True, exist_ok=True)
-            lock = (self.folder / _LOCK).open("w")
+            lock = (self.folder / _LOCK).open("a")
         with lock:
             try:
                 fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -63,47 +87,44 @@ class State:
                 if [path.name for path in self.folder.iterdir()] == [_LOCK]:
                     shutil.rmtree(self.folder, ignore_errors=True)
 
-    def _refuse_a_pools(self) -> None:
-        if (self.folder / database.FILE).exists() and not (self.folder / _MANIFEST).exists():
-            raise StateError(f"{self.folder} holds a pool's jobs, or has lost its {_MANIFEST}: give another --state")
+    def _refuse_another_use(self) -> None:
+        owners = {database.FILE: "a pool's jobs", **{name: f"someone else's {name}" for name in (_CHUNKS, _SIZES)}}
+        for name, what in owners.items():
+            if (self.folder / name).exists() and not (self.folder / _MANIFEST).exists():
+                raise StateError(f"{self.folder} holds {what}, or has lost its {_MANIFEST}: give another --state")
 
     def load(self) -> Manifest | None:
         path = self.folder / _MANIFEST
         if not path.exists():
             return None
         try:
-            version = _Versioned.model_validate_json(path.read_bytes()).format
+            stored = json.loads(path.read_bytes())
+            version = _Versioned.model_validate(stored).format
             if version > FORMAT:
                 raise StateError(
                     f"{path} has format {version}, and this release reads up to {FORMAT}: upgrade promptmill"
                 )
-            return Manifest.model_validate_json(path.read_bytes())
-        except (ValidationError, OSError):
+            return Manifest.model_validate(stored)
+        except (ValueError, OSError):
             raise self._damaged(f"{_MANIFEST} is not readable") from None
 
     def save(self, manifest: Manifest) -> None:
         with self._writing():
-            replace_file(self.folder / _MANIFEST, manifest.model_dump_json(indent=1).encode())
+            replace_file(self.folder / _MANIFEST, json.dumps(manifest.model_dump(), indent=1).encode())
 
     def chunks(self) -> list[Chunk]:
-        path = self.folder / _CHUNKS
-        if not path.exists():
-            return []
-        whole, newline, torn = path.read_bytes().rpartition(b"\n")
-        try:
-            chunks = [Chunk(int(rows), digest) for rows, digest in map(str.split, whole.decode().splitlines())]
-        except ValueError:
-            raise self._damaged(f"{_CHUNKS} is not readable") from None
-        if torn:  # its rows were never sent
-            os.truncate(path, len(whole + newline))
-        return chunks
+        return self._read_log(_CHUNKS, Chunk)
 
     def add_chunk(self, chunk: Chunk) -> None:
         """Before its rows are stored, so that the store never holds a row that a resume cannot check."""
-        with self._writing(), (self.folder / _CHUNKS).open("a") as file:
-            file.write(f"{chunk.rows} {chunk.digest}\n")
-            file.flush()
-            os.fsync(file.fileno())
+        self._log(_CHUNKS, chunk)
+
+    def sizes(self) -> dict[str, int | None]:
+        """Of each output file, in bytes, as we left it. None while we are writing it."""
+        return dict(self._read_log(_SIZES, _Size))
+
+    def note_size(self, key: str, size_bytes: int | None) -> None:
+        self._log(_SIZES, _Size(key, size_bytes))
 
     def has_finished_rows(self) -> bool:
         if not (self.folder / database.FILE).exists():
@@ -119,9 +140,30 @@ class State:
         with contextlib.suppress(OSError):
             (self.folder / "logs").rmdir()
 
-    def clear(self) -> None:
+    def clear(self, keep_sizes: dict[str, int | None]) -> None:
         self.remove_store()
         (self.folder / _CHUNKS).unlink(missing_ok=True)
+        with self._writing():
+            replace_file(self.folder / _SIZES, b"".join(map(_line, keep_sizes.items())))
+
+    def _read_log(self, name: str, kind: type[T]) -> list[T]:
+        path = self.folder / name
+        if not path.exists():
+            return []
+        whole, newline, torn = path.read_bytes().rpartition(b"\n")
+        try:
+            entries = TypeAdapter(list[kind]).validate_python([*map(json.loads, whole.splitlines())])  # type: ignore[valid-type]
+        except ValueError:
+            raise self._damaged(f"{name} is not readable") from None
+        if torn:  # what it announced never happened
+            os.truncate(path, len(whole + newline))
+        return entries
+
+    def _log(self, name: str, entry: tuple[Any, ...]) -> None:
+        with self._writing(), (self.folder / name).open("ab") as file:
+            file.write(_line(entry))
+            file.flush()
+            os.fsync(file.fileno())
 
     def _damaged(self, reason: str) -> StateError:
         return StateError(f"{self.folder} is damaged: {reason}. It was left as it is; --restart starts over")
@@ -136,3 +178,7 @@ class State:
 
 class _Versioned(BaseModel):
     format: int
+
+
+def _line(entry: tuple[Any, ...]) -> bytes:
+    return f"{json.dumps(entry)}\n".encode()

@@ -7,9 +7,9 @@ from typing import Literal
 
 from promptmill import files
 from promptmill.client.file_jobs import FileJob
-from promptmill.errors import JobError
+from promptmill.errors import JobError, StateError
 
-from .output_rows import OutputRow, to_output_row, widened
+from .output_rows import OutputRow, to_output_row
 
 
 class _LayoutGrewError(Exception):
@@ -18,73 +18,91 @@ class _LayoutGrewError(Exception):
 
 @dataclass
 class Writer:
+    """Output files go by the names that rows have in `output_file`. The only one has an empty name."""
+
     job: FileJob
+    paths: dict[str, str]  # none for standard output
     layout: files.Layout
     columns: Sequence[str] = ()
     order: Literal["input", "finished"] = "input"
     partial: bool = False
     cancelled_is_error: bool = False
-    kept_rows: dict[str, int] = field(default_factory=dict)  # by path: rows of the old file that stay
-    before_writing: Callable[[str], None] = lambda path: None
-    after_writing: Callable[[str], None] = lambda path: None
-    rows: dict[str, int] = field(default_factory=dict)  # by path: how many it has in the end
+    kept_rows: dict[str, int] = field(default_factory=dict)  # rows of the old file that stay
+    note_size: Callable[[str, int | None], None] = lambda name, size_bytes: None  # None just before it changes
+    rows: dict[str, int] = field(default_factory=dict)  # how many each has in the end
 
-    def to_standard_output(self) -> None:
-        with files.open_output(None, self.layout) as output:
+    def write(self) -> None:
+        only = self.paths.get("")
+        if not self.paths or (only and files.is_device(only)):
+            self._as_they_come(only)
+        elif only and self.order == "finished":
+            self._append_to(only)
+        else:
+            self._to_files()
+
+    def _as_they_come(self, device: str | None) -> None:
+        with files.open_output(device, self.layout, self.columns) as output:
             for page in self._pages():
-                output.layout = self.layout = widened(self.layout, page)
+                output.layout = self.layout
                 for record in page:
                     output.write(record)
 
-    def append_to(self, path: str) -> None:
+    def _append_to(self, path: str) -> None:
         pages = self._pages()
         first = next(pages)
-        self.before_writing(path)
-        with files.Appender(path, self.layout, self.kept_rows.get(path, 0)) as appender:
+        self.note_size("", None)
+        with files.Appender(path, self.layout, self.kept_rows.get("", 0)) as appender:
             for page in chain([first], pages):
-                appender.layout = self.layout = widened(self.layout, page)
+                appender.layout = self.layout
                 for record in page:
                     appender.write(record)
-        self.rows[path] = appender.rows
-        self.after_writing(path)
+        self._wrote("", appender.rows)
 
-    def to_files(self, paths: dict[str, str]) -> None:
-        """`paths` has a file for each `output_file` that rows name, or one under an empty name."""
+    def _to_files(self) -> None:
         while True:
             try:
-                self._write_files(paths)
-                return
+                return self._try_files()
             except _LayoutGrewError:
                 continue
 
-    def _write_files(self, paths: dict[str, str]) -> None:
-        records = chain.from_iterable(map(self._checked, self._pages()))
-        groups = groupby(records, key=lambda record: "" if "" in paths else record["output_file"])
-        unwritten = dict(paths)
-        for source, its_records in groups:
-            self._write_file(unwritten.pop(source), its_records)
-        for path in unwritten.values():
-            if path in self.kept_rows:
-                self.rows[path] = self.kept_rows[path]
+    def _try_files(self) -> None:
+        unwritten = dict(self.paths)
+        for name, records in groupby(
+            self._alike(), key=lambda record: "" if "" in self.paths else record["output_file"]
+        ):
+            self._write_file(name, unwritten.pop(name), records)
+        for name, path in unwritten.items():
+            if name in self.kept_rows:
+                self.rows[name] = self.kept_rows[name]
             else:
-                self._write_file(path, iter(()))
+                self._write_file(name, path, iter(()))
 
-    def _write_file(self, path: str, records: Iterator[OutputRow]) -> None:
-        with files.open_output(path, self.layout, self.columns, keep_rows=self.kept_rows.get(path, 0)) as output:
+    def _write_file(self, name: str, path: str, records: Iterator[OutputRow]) -> None:
+        kept_rows = self.kept_rows.get(name, 0)
+        with files.open_output(path, self.layout, self.columns, keep_rows=kept_rows) as output:
+            if output.rows < kept_rows:
+                raise StateError(f"{path} has lost rows that are only there. Put it back as it was, or give --restart")
             for record in records:
                 output.write(record)
-            self.before_writing(path)
-        self.rows[path] = output.rows
-        self.after_writing(path)
+            self.note_size(name, None)
+        self._wrote(name, output.rows)
 
-    def _checked(self, page: list[OutputRow]) -> list[OutputRow]:
-        layout, self.layout = self.layout, widened(self.layout, page)
-        if layout != self.layout:
-            raise _LayoutGrewError
-        return page
+    def _wrote(self, name: str, rows: int) -> None:
+        self.rows[name] = rows
+        self.note_size(name, files.output_size(self.paths[name]))
+
+    def _alike(self) -> Iterator[OutputRow]:
+        layout = self.layout
+        for page in self._pages():
+            if self.layout != layout:
+                raise _LayoutGrewError
+            yield from page
 
     def _pages(self) -> Iterator[list[OutputRow]]:
+        """Each widens the layout as it needs."""
         for rows in self.job.pages(self.order, partial=self.partial):
             if self.cancelled_is_error and any(cursor is None for _, cursor, _, _ in rows):
                 raise JobError("the job was cancelled; the same command resumes it", "cancelled")
-            yield [to_output_row(index, body, metadata, self.job.origin) for index, _, body, metadata in rows]
+            page = [to_output_row(index, body, metadata, self.job.origin) for index, _, body, metadata in rows]
+            self.layout = self.layout.widened({key for record in page for key in record})
+            yield page

@@ -79,6 +79,7 @@ class OpenJob(Call):
     priority: Priority
     ttl_s: Seconds | None
     origin: Origin  # so that one kind of producer does not add to another's job
+    weights: Text | None = None  # the digest of those that made the rows which it continues
 
 
 @dataclass

@@ -1,0 +1,102 @@
+"""Whether a state folder holds the beginning of the same run, and whether the output files are still ours."""
+
+import hashlib
+import json
+import logging
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from promptmill import files
+from promptmill.errors import StateError, UsageError
+
+from .plan import Plan
+from .state import Kept, Manifest, State
+
+log = logging.getLogger("promptmill")
+
+_RETRY_MAY_CHANGE = ("parameter ", "override ", "--seed", "--fail-on", "--truncate-prompt-tokens")
+
+
+def take_up(plan: Plan, state: State) -> Manifest:
+    """The manifest of the run to continue, or of a new one. Refuses whatever would lose or mix up rows."""
+    try:
+        earlier, sizes = state.load(), state.sizes()
+    except StateError:
+        if not plan.restart:
+            raise
+        earlier, sizes = None, {}
+    kept = earlier.kept if earlier else {}
+    present = {key: path for key, path in plan.outputs.items() if files.output_exists(path)}
+    foreign = [
+        key for key, path in present.items() if key not in sizes or not _is_ours(path, sizes[key], kept.get(key))
+    ]
+    if foreign and not plan.overwrite:
+        reason = "has changed since this run wrote it" if foreign[0] in sizes else "exists"
+        raise UsageError(f"{present[foreign[0]]} {reason}; --overwrite replaces it")
+    # A run may have died between its first finished row and its note of that.
+    if earlier and not plan.restart and (earlier.started or state.has_finished_rows()):
+        if plan.asked() != earlier.retried_as:
+            _refuse_differences(earlier.asked, plan)
+        if not (lost := kept.keys() - (present.keys() - foreign)):
+            return earlier
+        _refuse_to_lose_rows(plan, state, earlier, min(lost))
+        log.warning("The output of the earlier run is gone or has changed, so this one starts over.")
+    manifest = Manifest(asked=plan.asked(), served_model=plan.model, replaces=earlier.job if earlier else None)
+    state.save(manifest)
+    state.clear(keep_sizes={key: size for key, size in sizes.items() if key not in foreign})
+    return manifest
+
+
+def kept_in(plan: Plan, key: str, rows: int) -> Kept:
+    """A file that is appended to has no size to be known by."""
+    return Kept(rows=rows, digest=_digest(plan.outputs[key], rows) if plan.order == "finished" else None)
+
+
+def differences(before: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:
+    def shown(options: dict[str, Any], name: str) -> str:
+        return json.dumps(options[name])[:200] if name in options else "not given"
+
+    return {
+        name: f"{name} was {shown(before, name)} and is now {shown(now, name)}"
+        for name in sorted(before.keys() | now.keys())
+        if before.get(name) != now.get(name)
+    }
+
+
+def _is_ours(path: str, size_bytes: int | None, kept: Kept | None) -> bool:
+    if size_bytes is not None:
+        return size_bytes == files.output_size(path)
+    if files.is_url(path) or not path.endswith(".jsonl"):
+        return True  # the run died just as the file appeared
+    if kept and kept.digest:
+        return kept.digest == _digest(path, kept.rows)
+    return files.Appender.could_have_written(path)
+
+
+def _digest(path: str, lines: int) -> str:
+    digest = hashlib.sha256()
+    with Path(path).open("rb") as file:
+        for line in islice(file, lines):
+            digest.update(line)
+    return digest.hexdigest()[:32]
+
+
+def _refuse_differences(before: dict[str, Any], plan: Plan) -> None:
+    changes = differences(before, plan.asked())
+    beyond_a_retry = [change for name, change in changes.items() if not name.startswith(_RETRY_MAY_CHANGE)]
+    if refused := beyond_a_retry if plan.retry_failed else list(changes.values()):
+        retry = "" if beyond_a_retry else "--retry-failed applies this to the failed rows, "
+        raise UsageError(
+            f"this is not the run that {plan.state_folder()} holds: {'; '.join(refused)}. "
+            f"{retry}--restart starts over, and another -o keeps both"
+        )
+
+
+def _refuse_to_lose_rows(plan: Plan, state: State, earlier: Manifest, key: str) -> None:
+    has_gone_on = sum(chunk.rows for chunk in state.chunks()) > earlier.kept_rows
+    if has_gone_on and (plan.broker or state.has_finished_rows()):
+        raise UsageError(
+            f"this run's first rows are only in {plan.outputs.get(key, key)}, which is gone or has changed, "
+            f"and {state.folder} holds later ones. Put it back as it was, or give --restart to start over"
+        )
