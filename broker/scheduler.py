@@ -288,7 +288,7 @@ class Scheduler:
 
     def _examine(self, now: float) -> None:
         inquiry = self.inquiry
-        if not (inquiry.waiting or inquiry.examiner or inquiry.crowds):
+        if not (inquiry.waiting or inquiry.examiner or inquiry.scene):
             return
         earlier, examiner = inquiry.examiner, inquiry.appoint(self.workers, now)
         if examiner and examiner.info.id != earlier:

@@ -61,7 +61,9 @@ class Inquiry:
         self.explained |= any(entry.strikes for entry in job.entries.values())  # it may take the guilty one along
 
     def note_death(self, worker: WorkerInfo, now: float) -> None:
-        if self.examiner in (None, worker.id):
+        """An inquiry that has moved waits for its examiner, and does not go back to the GPU that it left."""
+        awaited = self.examiner or (self.scene.id if self.scene and self.has_moved else None)
+        if awaited in (None, worker.id):
             self.scene, self.scene_until = worker, now + SCENE_WAIT_S
             self.examiner_deaths += self.examiner is not None
 
@@ -74,7 +76,7 @@ class Inquiry:
         if not (examiner and examiner.state == "ready"):
             examiner = self._at_the_scene(workers, now) if self.waiting else None
         if self._doubts_the_scene() and (other := self._elsewhere(workers)):
-            examiner, self.has_moved, self.examiner_deaths = other, True, 0
+            examiner, self.scene, self.has_moved, self.examiner_deaths = other, other.info, True, 0
         self.examiner = examiner.info.id if examiner else None
         return examiner
 

@@ -2,7 +2,7 @@ import pytest
 
 from promptmill.broker.core import ROLL_CALL_S
 from promptmill.broker.scheduler import LOSSES_A_STRIKE
-from promptmill.broker.suspects import LOAD_WAIT_S, SCENE_WAIT_S
+from promptmill.broker.suspects import LOAD_WAIT_S, SCENE_WAIT_S, Inquiry
 from promptmill.errors import JobError
 from promptmill.protocol import messages as m
 from tests.broker.rig import Worker, prompts, text_of
@@ -213,3 +213,40 @@ def test_a_crowd_that_kills_the_second_examiner_too_halves_concurrency(rig, clie
     while client.status(job)["completed"] < 100:
         workers = [worker.die() if len(worker.running) > 20 else worker.finish() or worker for worker in workers]
     assert (client.results(job), client.status(job)["concurrency"]) == (prompts("row", 100), 50)
+
+
+def stay_down(rig, worker):
+    worker.ledger.died("it died", out_of_memory=False)
+    worker.ledger.link.send(m.Bye())
+    rig.settle()
+    worker.fall_silent()
+
+
+@pytest.mark.parametrize("position", [275, 663, 1275, 1729])
+def test_a_faulty_gpu_beside_a_real_killer_fails_no_good_row(rig, client, position):
+    texts = prompts("row", 2000)
+    texts[position] = "killer"
+    workers, back_at = {name: rig.worker(name, 50, gpus=[name]) for name in ("faulty", "a", "b")}, {}
+    job = client.submit(texts)
+    while client.status(job)["state"] in ("running", "waiting") and rig.now < 4000:
+        for name, worker in workers.items():
+            if name in back_at:
+                if rig.now >= back_at[name]:
+                    workers[name], _ = Worker(rig, worker.info, 50).join(), back_at.pop(name)
+            elif worker.running and (name == "faulty" or "killer" in worker.running):
+                stay_down(rig, worker)
+                back_at[name] = rig.now + (19 if name == "faulty" else 20)
+            elif rig.now % 10 == 0:
+                worker.finish()
+        rig.wait(1)
+    assert client.results(job) == [text.replace("killer", "engine_crash") for text in texts]
+
+
+def test_an_inquiry_whose_job_is_cancelled_leaves_nothing_for_the_next(rig, client):
+    job = client.submit(["a", "killer"])
+    worker = rig.worker().die()
+    while worker.running != ["killer"]:
+        worker.finish()
+    stay_down(rig, worker)
+    client.call(m.CancelJob(job))
+    assert rig.broker.fleet.schedulers["model"].inquiry == Inquiry()
