@@ -124,7 +124,7 @@ class Connection:
             self._ledger.fail(self.absence)
         elif _is_due(self._absent_s, nap_s):
             log.warning("Waiting for the broker at %s", self._address)
-        self._unserved_s = self._unserved_s + nap_s if self._ledger.unserved else 0.0
+        self._unserved_s = self._unserved_s + nap_s if waiting and self._ledger.unserved else 0.0
         if _is_due(self._unserved_s, nap_s):
             log.warning("Waiting for a worker with %s", ", ".join(m or "any model" for m in self._ledger.unserved))
 

@@ -17,7 +17,7 @@ import zmq
 from promptmill.errors import PoolError, PromptmillError
 from promptmill.protocol import limits
 from promptmill.protocol import messages as m
-from promptmill.protocol.bodies import Answer, Body, pack, unpack
+from promptmill.protocol.bodies import Answer, Body, pack, unpack_value
 from promptmill.protocol.keys import Key
 from promptmill.protocol.line import Line, Party
 from promptmill.protocol.rows import body_size
@@ -138,7 +138,7 @@ class Worker:
     async def _answer(self, ask: m.Ask) -> None:
         session, value = self._ledger.link.session_id, None
         try:
-            arguments = unpack(ask.arguments)
+            arguments = unpack_value(ask.arguments)
             if ask.method == "check_health":
                 self._steward.check_health()
             if ask.method == "grow":

@@ -10,7 +10,7 @@ _CURVE = "return document.querySelector('.curve').getAttribute('points')"
 
 
 def test_the_dashboard_follows_a_pool_from_empty_to_busy_to_failures_to_offline(shell):
-    parts = Parts(shell, "--connect-timeout", 1)
+    parts = Parts(shell, "--connect-timeout", 5)
     api, browser = parts.api, shell.enter_context(chromium(shell.folder))
 
     def every(selector):
@@ -36,6 +36,9 @@ def test_the_dashboard_follows_a_pool_from_empty_to_busy_to_failures_to_offline(
 
     with Client(parts.address) as client:
         client.submit(["a"], name=MARKUP).wait()
+        odd = client.submit("", metadata={(1, 2): "a tuple for a key"})
+        assert api.http.get(f"/dashboard/jobs/{odd.status()['id']}/failures").json()["rows"]
+        odd.delete()
     shows(".job strong", re.escape(MARKUP))
     api.ended(api.submit([line(MARKUP, max_tokens=0), *[b"no"] * 29]))
     shows("[data-failed]", "30 failed")

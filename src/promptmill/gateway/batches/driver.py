@@ -58,6 +58,7 @@ class Driver:
             owner = self._backend.acting_for(batch.tenant)
             while (status := batch.value["status"]) not in records.ENDED:
                 batch = await steps.get(status, self._finish)(owner, batch)
+            await self._retire_job(owner, batch)
         except PoolError:
             pass  # it is taken on again once the broker is back
         except Exception:
@@ -105,6 +106,10 @@ class Driver:
         job = await backend.call(m.CancelJob(job["id"]))  # no change to one that has finished
         async with self._writing:
             fields = await Results(backend, batch, ending).write(job)
-        batch = await records.move(backend, batch, ending, **fields)
-        await backend.call(m.ExpireJob(job["id"], min(_KEEP_JOB_S, batch.value["_lifetime_s"] or _KEEP_JOB_S)))
-        return batch
+        return await records.move(backend, batch, ending, **fields)
+
+    async def _retire_job(self, backend: Backend, batch: Document) -> None:
+        """Also one that this gateway opened just as another ended the batch."""
+        if job := await records.job_of(backend, batch):
+            await backend.call(m.CancelJob(job["id"]))
+            await backend.call(m.ExpireJob(job["id"], min(_KEEP_JOB_S, batch.value["_lifetime_s"] or _KEEP_JOB_S)))

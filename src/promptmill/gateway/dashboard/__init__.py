@@ -11,7 +11,7 @@ from fastapi.responses import FileResponse
 
 from promptmill.protocol import limits
 from promptmill.protocol import messages as m
-from promptmill.protocol.bodies import Answer, unpack
+from promptmill.protocol.bodies import Answer, unpack, unpack_value
 
 from ..backend import TheBackend
 from ..bodies import Json
@@ -66,7 +66,7 @@ def _failure(index: int, answer: Answer, metadata: bytes) -> Json:
         code, message = f"HTTP {answer['response'][0]}", answer["response"][1]
         with contextlib.suppress(ValueError, KeyError, TypeError):
             message = str(json.loads(message)["error"]["message"])
-    origin: Any = unpack(metadata) if metadata else None
+    origin: Any = unpack_value(metadata) if metadata else None
     custom_id = origin.get("custom_id") if isinstance(origin, dict) else None
     message = message[:2000].encode(errors="backslashreplace").decode()
     return {
