@@ -1,5 +1,6 @@
 """Each way to install gives the whole package. Nothing is downloaded: the dependencies are this environment's."""
 
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -19,10 +20,22 @@ def built(kind, source, folder):
     return next(folder.glob("promptmill-*"))
 
 
+def repository(folder):
+    """Of its own, since the checkout may be shallow, or an export with no history."""
+    for name in ("src", "broker", "client", "worker"):
+        shutil.copytree(ROOT / name, folder / name, symlinks=True)
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+        shutil.copy(ROOT / name, folder)
+    git = ["git", "-C", folder, "-c", "user.name=test", "-c", "user.email=test@example.org"]
+    for words in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "--no-verify", "-m", "All"]):
+        subprocess.run([*git, *words], check=True, capture_output=True)
+    return folder
+
+
 @pytest.mark.parametrize("way", ["wheel", "sdist", "git"])
 def test_an_installed_copy_runs_a_file_outside_the_checkout(shell, way):
     if way == "git":
-        package = f"git+{ROOT.as_uri()}"
+        package = f"git+{repository(shell.folder / 'repository').as_uri()}"
     else:
         source = built("sdist", ROOT, shell.folder / "sdist") if way == "sdist" else ROOT
         package = built("wheel", source, shell.folder / "wheel")

@@ -23,7 +23,7 @@ def own():
 def test_every_output_after_a_reload_has_the_new_version_and_no_old_cache(own, tmp_path):
     prompts = sentences(20, words=40)
     own.generate(prompts)
-    job = own.submit(sentences(4), SamplingParams(ignore_eos=True, max_tokens=300))
+    job = own.submit(sentences(4), SamplingParams(ignore_eos=True, max_tokens=2000))
     wait_until(lambda: job.status()["running"] == 4)
     own.reload_weights(tmp_path, "v2")
     assert {output.weight_version for output in job.results()} == {"default"}
@@ -48,12 +48,12 @@ def test_a_worker_that_restarts_takes_on_the_state_and_keeps_its_rank(own, tmp_p
 
 def test_a_long_pause_is_no_stall(own):
     with own.session() as session:
-        session.add("a", SamplingParams(ignore_eos=True, max_tokens=500))
+        session.add("a", SamplingParams(ignore_eos=True, max_tokens=2000))
         before = wait_until(lambda: [w["pid"] for w in ready_workers(own) if w["requests"]])
         own.pause_generation(mode="keep")
         assert session.get(timeout=2.5) == []
         own.resume_generation()
-        assert len(session.get()[0].outputs[0].token_ids) == 500
+        assert len(session.get()[0].outputs[0].token_ids) == 2000
     assert psutil.pid_exists(*before)
 
 
@@ -145,7 +145,7 @@ def test_two_adapters_may_have_the_same_id(own, tmp_path):
 
 
 def test_scaling_drains_and_grows_without_losing_a_row(own):
-    job = own.submit(sentences(20), SamplingParams(ignore_eos=True, max_tokens=500))
+    job = own.submit(sentences(20), SamplingParams(ignore_eos=True, max_tokens=2000))
     wait_until(lambda: job.status()["running"] == 20)
     own.scale(1)
     assert [worker["rank"] for worker in own.status()["workers"]] == [0]

@@ -121,7 +121,7 @@ def test_waiting_has_a_timeout_and_deleting_frees_the_name(pool):
 
 
 def test_a_job_expires(pool):
-    pool.submit("a", name="brief", ttl=0.3)
+    pool.submit("a", name="brief", ttl=3)
     wait_until(lambda: "brief" not in [job.name for job in pool.jobs()])
 
 

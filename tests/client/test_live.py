@@ -81,12 +81,12 @@ def test_a_client_that_workers_cannot_reach_is_served_through_the_broker(pool):
 
 def test_an_output_without_the_jobs_token_is_ignored(pool):
     with ThreadPoolExecutor() as threads, zmq.Context() as context, context.socket(zmq.PUSH) as stranger:
-        call = threads.submit(pool.generate, "a b", SamplingParams(ignore_eos=True, max_tokens=600))
+        call = threads.submit(pool.generate, "a b", SamplingParams(ignore_eos=True, max_tokens=2000))
         [job] = wait_until(lambda: [job for job in pool.status()["jobs"] if job["running"]])
         stranger.connect(pool._connection._ledger.address)
         stranger.send(b"not a message")
         stranger.send(codec.encode(Outputs(job["id"], [error_output(0, "forged", "no")], "a guess")))
-        assert len(call.result()[0].outputs[0].token_ids) == 600
+        assert len(call.result()[0].outputs[0].token_ids) == 2000
 
 
 def test_prompts_that_share_a_document_compute_it_about_once():

@@ -56,7 +56,7 @@ def test_requests_are_aborted_wherever_they_are():
 @pytest.mark.parametrize("listen", ["auto", None])
 def test_a_slow_reader_of_a_stream_gets_the_unread_parts_merged(pool, listen):
     with Client(pool.address, listen=listen) as client:
-        parts = client.stream(prompt := sentences(1, words=300)[0])
+        parts = client.stream(prompt := sentences(1, words=2000)[0])
         first = next(parts)
         wait_until(lambda: [job["completed"] for job in client.status()["jobs"]] == [1])
         [rest] = parts
@@ -89,7 +89,7 @@ def run(pool, work):
 
 @pytest.mark.parametrize("kind", RequestOutputKind)
 def test_the_output_kind_says_what_each_output_holds(pool, kind):
-    prompt = sentences(1, words=100)[0]
+    prompt = sentences(1, words=1500)[0]
 
     async def work(client):
         return [out async for out in client.generate(prompt, SamplingParams(output_kind=kind), "mine")]

@@ -61,7 +61,9 @@ def test_a_job_is_cancelled_read_in_part_and_resumed(shell, served):
     name = shell.run("submit", "in.jsonl").stdout.strip()
     with Client(shell.env["PROMPTMILL_BROKER"]) as client:
         client.job(name).result(1)
-    shell.run("cancel", name)
+        client.pause_generation(mode="keep")  # however long the command takes to start
+        shell.run("cancel", name)
+        client.resume_generation()
     assert [row["text"] for row in read_rows(shell.run("results", name, "--partial").stdout)] == ["quick"]
     shell.run("retry", name)
     assert [row["index"] for row in read_rows(shell.run("results", name, "--follow").stdout)] == [1, 0]

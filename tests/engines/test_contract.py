@@ -147,7 +147,7 @@ def has_tokens(pool):
 
 @pytest.mark.parametrize("params", [{"temperature": 0, "logprobs": 1}, {"seed": 3, "n": 2}])
 def test_a_stream_adds_up_to_the_whole_answer(engine, params):
-    params = SamplingParams(max_tokens=12, ignore_eos=True, **params)
+    params = SamplingParams(max_tokens=24 if engine.model_info()["tokenizer"] else 400, ignore_eos=True, **params)
     [whole] = engine.generate("one two three", params)
     parts = list(engine.stream("one two three", params))
     assert len(parts) > 2

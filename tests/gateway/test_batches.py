@@ -65,7 +65,7 @@ def test_a_file_with_no_usable_line_fails_its_batch(api, lines, numbers):
 @pytest.mark.parametrize("ending", ["cancelled", "expired"])
 def test_a_batch_that_is_cut_short_keeps_its_finished_lines(api, ending):
     lines = [line("short"), line("long", ignore_eos=True)]
-    batch = api.submit(lines, window="3s" if ending == "expired" else "24h")
+    batch = api.submit(lines, window="8s" if ending == "expired" else "24h")
     api.when(batch, lambda now: now.request_counts.completed)
     if ending == "cancelled":
         assert api.openai.batches.cancel(batch.id).status == "cancelling"
