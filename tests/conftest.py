@@ -32,6 +32,11 @@ def no_process_is_left():
             process.kill()
 
 
+@pytest.fixture(scope="session", autouse=True)
+def torch_keeps_its_cache_with_the_tests_files(tmp_path_factory):
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(tmp_path_factory.mktemp("inductor"))
+
+
 @pytest.fixture
 def shell(tmp_path):
     with Shell(tmp_path) as shell:
