@@ -1,3 +1,4 @@
+import asyncio
 import json
 
 import openai
@@ -66,3 +67,16 @@ def test_embeddings(shell):
     assert sum(a * b for a, b in zip(cat, kitten, strict=True)) > sum(a * b for a, b in zip(cat, law, strict=True))
     with pytest.raises(openai.APIStatusError, match="does not"):
         api.openai.chat.completions.create(**ask("a", model=EMBEDDER))
+
+
+def test_a_streams_last_line_waits_for_the_output_so_that_hanging_up_on_it_cancels_nothing():
+    from promptmill.worker.engines.vllm.openai import OpenAIApp
+
+    async def app(scope, receive, send):
+        await send({"type": "http.response.start", "status": 200})
+        for part in events:
+            await send({"type": "http.response.body", "body": part.encode()})
+
+    events, deltas = ["data: {}\n\n", "data: [DONE]\n\n"], []
+    assert asyncio.run(OpenAIApp(None, None, None)._post(app, "/", b"", deltas.append)) == (200, "".join(events))
+    assert deltas == [{"response": (200, events[0])}]

@@ -8,6 +8,8 @@ from promptmill.errors import RequestError
 from promptmill.protocol.bodies import Answer, Body, check_nesting
 from promptmill.protocol.openai import ROUTES
 
+DONE = "data: [DONE]\n\n"
+
 
 def read_request(body: Body) -> dict[str, Any]:
     if body.url not in ROUTES:
@@ -32,7 +34,7 @@ def read_request(body: Body) -> dict[str, Any]:
 def to_answer(status: int, text: str) -> Answer:
     """With the token counts of its usage, if it has one."""
     answer = Answer(response=(status, text))
-    last_event = text.removesuffix("data: [DONE]\n\n").rpartition("\ndata: ")[2]
+    last_event = text.removesuffix(DONE).rpartition("\ndata: ")[2]
     with contextlib.suppress(ValueError, KeyError, TypeError):
         response = json.loads(text if text.startswith("{") else last_event)
         reasons = [choice["finish_reason"] for choice in response.get("choices", ())]

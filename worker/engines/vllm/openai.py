@@ -70,7 +70,8 @@ class OpenAIApp:
             status = message.get("status", status)
             if part := message.get("body"):
                 parts.append(part.decode())
-                if on_delta and status == 200:
+                # The last line comes with the output. A caller hangs up on it, and would cancel a finished request.
+                if on_delta and status == 200 and parts[-1] != openai_shapes.DONE:
                     on_delta(Answer(response=(status, parts[-1])))
 
         async def call() -> None:
