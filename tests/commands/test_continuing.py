@@ -84,7 +84,7 @@ def test_a_pool_with_other_weights_under_the_same_name_does_not_continue_a_run(s
 
     run_on("base", "--limit", 5)
     assert "other weights" in run_on("tuned", status=1)
-    assert len(read_rows(shell.folder / "out.jsonl")) == 5
+    assert "5 rows done" in shell.run(*RUN[:4], "--limit", 5, "--broker", shell.start_listening("broker")[1]).stderr
 
 
 def test_its_own_workers_with_other_weights_do_not_continue_a_run(shell):
@@ -104,6 +104,8 @@ def test_restart_removes_the_earlier_job_from_a_shared_pool(shell):
         first = shell.start(*command)
         [earlier] = wait_until(client.jobs)
         first.stop(signal.SIGKILL)
+        mistyped = ["--broker", f"ipc://{shell.folder}/nobody", "--connect-timeout", 0.1]
+        shell.run(*command, "--restart", *mistyped, status=1)
         shell.start(*command, "--restart")
         wait_until(lambda: (names := [job.name for job in client.jobs()]) and earlier.name not in names)
 
@@ -137,3 +139,37 @@ def test_a_row_whose_columns_are_too_large_fails_alone(shell):
     shell.run(*RUN, status=3)
     large, good = read_rows(shell.folder / "out.jsonl")
     assert (large["index"], large["error"]["code"], good["text"]) == (0, "too_large", "b")
+
+
+def test_a_state_folder_vouches_only_for_the_file_that_its_run_wrote(shell):
+    finished = [*RUN, "--state", "state", "--order", "finished"]
+    running = shell.start(*finished, "--step-ms", 10, "--max-num-seqs", 2)
+    wait_until(lambda: running.completed() and (shell.folder / "out.jsonl").exists())
+    running.stop(signal.SIGINT)
+    write_rows(shell.folder / "precious.jsonl", [{"index": 0, "text": "from another run"}])
+    assert "precious.jsonl exists" in shell.run(*finished, "-o", "precious.jsonl", status=2).stderr
+
+
+def test_an_empty_output_file_that_was_deleted_costs_nothing(shell):
+    write_rows(shell.folder / "later.jsonl", ["a", ""])
+    both = [*RUN, "later.jsonl", "-o", "out/"]
+    shell.run(*both, "--limit", 5)
+    (shell.folder / "out/later.jsonl").unlink()
+    assert "Resuming: 5 rows" in shell.run(*both, status=3).stderr
+
+
+@pytest.mark.parametrize("option", ["--system", "--keep-columns"])
+def test_an_option_with_an_empty_value_is_part_of_the_run(shell, option):
+    shell.run(*RUN, "--limit", 5, option, "")
+    assert f"{option} was" in shell.run(*RUN, status=2).stderr
+
+
+def test_the_order_of_the_columns_is_no_difference(shell):
+    for row in ({"id": 1, "prompt": "a"}, {"prompt": "a", "id": 1}):
+        write_rows(shell.folder / "in.jsonl", [row])
+        assert "1 row done" in shell.run(*RUN).stderr
+
+
+def test_a_name_that_is_not_text_is_refused_for_an_output_folder(shell):
+    write_rows(shell.folder / os.fsdecode(b"caf\xe9.jsonl"), ["a"])
+    assert "not UTF-8" in shell.run(*RUN, "caf*.jsonl", "-o", "out/", status=2).stderr

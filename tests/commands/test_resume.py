@@ -203,7 +203,7 @@ def test_a_pools_folder_is_never_taken_for_a_runs(shell):
 def test_an_engine_option_that_changes_the_answers_is_part_of_the_run(tmp_path):
     def asked(*words):
         source = Input.of_prompts(["a"], ReadOptions(), PromptOptions())
-        return Plan(source, ReadOptions(), PromptOptions(), Recipe(), "m", Settings("m", arguments=list(words))).asked()
+        return Plan(source, ReadOptions(), PromptOptions(), Recipe(), "m", Settings("m", arguments=list(words))).asked
 
     assert asked("--chat_template", "t.jinja") == asked("--chat-template=t.jinja") != asked()
     assert asked("-q", "awq") == asked("--quantization=awq") != asked()

@@ -61,6 +61,8 @@ def output_names(folder: str, input_files: Sequence[str]) -> dict[str, str]:
             relative = relative.with_name(relative.name.removesuffix(".gz"))
         elif storage.extension(name) not in (".jsonl", ".csv", ".tsv"):
             relative = relative.with_name(relative.name.removesuffix(".gz")).with_suffix(".jsonl")
+        if str(relative).encode(errors="replace").decode() != str(relative):
+            raise UsageError(f"the name of {name!a} is not UTF-8, so it cannot name an output; rename it")
         output = f"{folder.rstrip('/')}/{relative}"
         if inputs.setdefault(output, name) != name:
             raise UsageError(f"{inputs[output]} and {name} would both be written to {output}; rename one")

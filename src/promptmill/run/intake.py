@@ -10,7 +10,7 @@ import msgpack
 
 from promptmill import files
 from promptmill.client.file_jobs import FileJob
-from promptmill.errors import UsageError
+from promptmill.errors import JobError, UsageError
 from promptmill.protocol import limits
 from promptmill.protocol.bodies import pack
 from promptmill.protocol.rows import Row, row_size
@@ -38,7 +38,7 @@ class Intake:
         with tempfile.TemporaryFile(dir=self._state.folder) as spool:
             for retry in self._known_rows(stored):
                 spool.write(pack(retry))
-            if self._plan.asked() != self._manifest.asked and next(self._rows, None):
+            if self._plan.asked != self._manifest.asked and next(self._rows, None):
                 self._refuse_new_parameters()
             spool.seek(0)
             retries = msgpack.Unpacker(spool, max_buffer_size=limits.MESSAGE_BYTES)
@@ -75,7 +75,12 @@ class Intake:
                 return
             self._refuse_new_parameters()
             self._state.add_chunk(Chunk(len(rows), self._digest(rows)))
-            self._job.add_rows(self._read - self._first, requests)
+            try:
+                self._job.add_rows(self._read - self._first, requests)
+            except JobError as error:
+                if error.code == "conflict":  # the pool has other weights, and took none of them
+                    self._state.drop_last_chunk()
+                raise
             self._read += len(rows)
 
     def _request(self, row: files.InputRow, retries: int = 0) -> Row:
@@ -101,7 +106,7 @@ class Intake:
         )
 
     def _refuse_new_parameters(self) -> None:
-        if changes := differences(self._manifest.asked, self._plan.asked()):
+        if changes := differences(self._manifest.asked, self._plan.asked):
             raise UsageError(
                 f"the input has new rows, and a retry's parameters are only for failed rows: "
                 f"{'; '.join(changes.values())}. Run it with the earlier values first, and then with --retry-failed"
@@ -111,6 +116,6 @@ class Intake:
         """Of the cells and not the prompts, which also depend on image files and on this release."""
         digest = hashlib.sha256()
         for row in rows:
-            facts = self._plan.output_keys.get(row.source), row.cells
+            facts = self._plan.output_keys.get(row.source), sorted(row.cells.items())
             digest.update(msgpack.packb(facts, default=str, unicode_errors="surrogatepass"))
         return digest.hexdigest()[:32]

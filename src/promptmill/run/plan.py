@@ -15,16 +15,7 @@ from promptmill.worker.settings import Settings
 from .requests import Recipe
 
 # These names are stored, so they are spelt out.
-_PROMPT_OPTIONS = (
-    "column",
-    "template",
-    "image-column",
-    "chat",
-    "system",
-    "tools",
-    "param-columns",
-    "keep-columns",
-)
+_PROMPT_OPTIONS = ("column", "template", "image-column", "system", "tools", "keep-columns")
 _ENGINE_OPTIONS_THAT_COUNT = (
     *("revision", "quantization", "hf-overrides", "tokenizer", "default-chat-template-kwargs"),
     *("generation-config", "override-generation-config", "reasoning-parser", "tool-call-parser"),
@@ -73,11 +64,13 @@ class Plan:
 
     @cached_property
     def outputs(self) -> dict[str, str]:
-        """Each output file's path, by that name. The only one has an empty name."""
+        """Each output file's path, by that name, or by its own if it is the only one."""
         if self.output is None:
             return {}
-        return {key: f"{self.output.rstrip('/')}/{key}" for key in self.output_keys.values()} or {"": self.output}
+        own = {self.output.partition("?")[0].rpartition("/")[2]: self.output}
+        return {key: f"{self.output.rstrip('/')}/{key}" for key in self.output_keys.values()} or own
 
+    @cached_property
     def asked(self) -> dict[str, Any]:
         """Whatever bears on the outputs, which the hardware does not. Defaults are left out."""
         recipe, settings = self.recipe, self.settings
@@ -91,7 +84,9 @@ class Plan:
             "--task": recipe.task if recipe.task != "generate" else None,
             "--raw": self.prompt.chat is False or None,
             "--shard": self.read.shard,
-            **{f"--{name}": getattr(self.prompt, name.replace("-", "_")) or None for name in _PROMPT_OPTIONS},
+            "--chat": self.prompt.chat or None,
+            "--param-columns": self.prompt.param_columns or None,
+            **{f"--{name}": getattr(self.prompt, name.replace("-", "_")) for name in _PROMPT_OPTIONS},
             **{f"parameter {name}": value for name, value in recipe.params.items()},
             **{f"override {name}": value for name, value in recipe.overrides.items()},
             "--seed": recipe.seed,

@@ -36,13 +36,14 @@ def take_up(plan: Plan, state: State) -> Manifest:
         raise UsageError(f"{present[foreign[0]]} {reason}; --overwrite replaces it")
     # A run may have died between its first finished row and its note of that.
     if earlier and not plan.restart and (earlier.started or state.has_finished_rows()):
-        if plan.asked() != earlier.retried_as:
+        if plan.asked != earlier.retried_as:
             _refuse_differences(earlier.asked, plan)
         if not (lost := kept.keys() - (present.keys() - foreign)):
             return earlier
         _refuse_to_lose_rows(plan, state, earlier, min(lost))
         log.warning("The output of the earlier run is gone or has changed, so this one starts over.")
-    manifest = Manifest(asked=plan.asked(), served_model=plan.model, replaces=earlier.job if earlier else None)
+    replaces = (earlier.replaces or earlier.job) if earlier else None  # a run that has one never made its own
+    manifest = Manifest(asked=plan.asked, served_model=plan.model, replaces=replaces)
     state.save(manifest)
     state.clear(keep_sizes={key: size for key, size in sizes.items() if key not in foreign})
     return manifest
@@ -67,10 +68,10 @@ def differences(before: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:
 def _is_ours(path: str, size_bytes: int | None, kept: Kept | None) -> bool:
     if size_bytes is not None:
         return size_bytes == files.output_size(path)
-    if files.is_url(path) or not path.endswith(".jsonl"):
-        return True  # the run died just as the file appeared
     if kept and kept.digest:
         return kept.digest == _digest(path, kept.rows)
+    if files.is_url(path) or not path.endswith(".jsonl"):
+        return True  # the run died just as the file appeared
     return files.Appender.could_have_written(path)
 
 
@@ -83,7 +84,7 @@ def _digest(path: str, lines: int) -> str:
 
 
 def _refuse_differences(before: dict[str, Any], plan: Plan) -> None:
-    changes = differences(before, plan.asked())
+    changes = differences(before, plan.asked)
     beyond_a_retry = [change for name, change in changes.items() if not name.startswith(_RETRY_MAY_CHANGE)]
     if refused := beyond_a_retry if plan.retry_failed else list(changes.values()):
         retry = "" if beyond_a_retry else "--retry-failed applies this to the failed rows, "

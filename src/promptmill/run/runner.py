@@ -108,7 +108,7 @@ class _Run:
         intake = Intake(plan, self._state, manifest, self._job)
         intake.check_known(stored=before["total"])
         if plan.retry_failed:
-            self._save(retried_as=plan.asked())
+            self._save(retried_as=plan.asked)
 
         def read_the_rest() -> None:
             intake.add_new()
@@ -179,7 +179,7 @@ class _Run:
         if plan.output is None or files.is_device(plan.output) or status["failed"]:
             return
         self._save(
-            kept={key: kept_in(plan, key, rows) for key, rows in writer.rows.items()},
+            kept={key: kept_in(plan, key, rows) for key, rows in writer.rows.items() if rows},
             kept_keys=writer.layout.flags,
             kept_weights=status["weights"],
             job=new_job_name(),  # so that a store which a crash leaves behind is not taken for the next rows'
@@ -187,7 +187,7 @@ class _Run:
         self.is_only_in_output = True
 
     def _delete_the_job_before(self) -> None:
-        if self._plan.broker and self._manifest.replaces:
+        if self._manifest.replaces:
             with contextlib.suppress(JobError):
                 self._client.job(self._manifest.replaces).delete()
             self._save(replaces=None)

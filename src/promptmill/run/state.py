@@ -47,7 +47,7 @@ class Manifest(BaseModel):
     retries: int = 0
     retried_as: dict[str, Any] | None = None  # `asked`, with the parameters of the last retry
     served_model: str | None = None  # the name that the job knows its model by
-    kept: dict[str, Kept] = {}  # by the file's name in the output folder, or an empty one
+    kept: dict[str, Kept] = {}  # by the file's name, within the output folder if there is one
     kept_keys: list[str] = []  # the optional keys that those rows have
     kept_weights: str | None = None  # the digest of the weights that made them
 
@@ -118,6 +118,10 @@ class State:
     def add_chunk(self, chunk: Chunk) -> None:
         """Before its rows are stored, so that the store never holds a row that a resume cannot check."""
         self._log(_CHUNKS, chunk)
+
+    def drop_last_chunk(self) -> None:
+        with self._writing():
+            replace_file(self.folder / _CHUNKS, b"".join(map(_line, self.chunks()[:-1])))
 
     def sizes(self) -> dict[str, int | None]:
         """Of each output file, in bytes, as we left it. None while we are writing it."""

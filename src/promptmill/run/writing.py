@@ -18,7 +18,7 @@ class _LayoutGrewError(Exception):
 
 @dataclass
 class Writer:
-    """Output files go by the names that rows have in `output_file`. The only one has an empty name."""
+    """Where there are several output files, rows name theirs in `output_file`."""
 
     job: FileJob
     paths: dict[str, str]  # none for standard output
@@ -32,11 +32,11 @@ class Writer:
     rows: dict[str, int] = field(default_factory=dict)  # how many each has in the end
 
     def write(self) -> None:
-        only = self.paths.get("")
-        if not self.paths or (only and files.is_device(only)):
-            self._as_they_come(only)
-        elif only and self.order == "finished":
-            self._append_to(only)
+        name, path = next(iter(self.paths.items()), ("", None))
+        if path is None or (len(self.paths) == 1 and files.is_device(path)):
+            self._as_they_come(path)
+        elif self.order == "finished":
+            self._append_to(name, path)
         else:
             self._to_files()
 
@@ -47,16 +47,16 @@ class Writer:
                 for record in page:
                     output.write(record)
 
-    def _append_to(self, path: str) -> None:
+    def _append_to(self, name: str, path: str) -> None:
         pages = self._pages()
         first = next(pages)
-        self.note_size("", None)
-        with files.Appender(path, self.layout, self.kept_rows.get("", 0)) as appender:
+        self.note_size(name, None)
+        with files.Appender(path, self.layout, self.kept_rows.get(name, 0)) as appender:
             for page in chain([first], pages):
                 appender.layout = self.layout
                 for record in page:
                     appender.write(record)
-        self._wrote("", appender.rows)
+        self._wrote(name, appender.rows)
 
     def _to_files(self) -> None:
         while True:
@@ -66,13 +66,13 @@ class Writer:
                 continue
 
     def _try_files(self) -> None:
-        unwritten = dict(self.paths)
+        unwritten, first = dict(self.paths), next(iter(self.paths))
         for name, records in groupby(
-            self._alike(), key=lambda record: "" if "" in self.paths else record["output_file"]
+            self._alike(), key=lambda record: record["output_file"] if len(self.paths) > 1 else first
         ):
             self._write_file(name, unwritten.pop(name), records)
         for name, path in unwritten.items():
-            if name in self.kept_rows:
+            if self.kept_rows.get(name):
                 self.rows[name] = self.kept_rows[name]
             else:
                 self._write_file(name, path, iter(()))
