@@ -6,6 +6,8 @@ from tests.gateway.rig import Parts, line
 from tests.support import wait_until
 
 MARKUP = "<img src=x onerror=alert(1)>"
+# In one step, since the page may remove a node between finding it and reading it.
+_TEXTS = "return [...document.querySelectorAll(arguments[0])].filter(n => n.checkVisibility()).map(n => n.innerText)"
 _CURVE = "return document.querySelector('.curve').getAttribute('points')"
 
 
@@ -17,7 +19,7 @@ def test_the_dashboard_follows_a_pool_from_empty_to_busy_to_failures_to_offline(
         return browser.find_elements("css selector", selector)
 
     def shows(selector, pattern):
-        wait_until(lambda: any(re.search(pattern, node.text) for node in every(selector)))
+        wait_until(lambda: any(re.search(pattern, text) for text in browser.execute_script(_TEXTS, selector)))
 
     browser.get(api.url)
     shows("#no-jobs", "No jobs yet")
@@ -43,7 +45,7 @@ def test_the_dashboard_follows_a_pool_from_empty_to_busy_to_failures_to_offline(
     api.ended(api.submit([line(MARKUP, max_tokens=0), *[b"no"] * 29]))
     shows("[data-failed]", "30 failed")
     every("[data-failed]")[0].click()
-    shows("tbody tr", re.escape(MARKUP) + " HTTP 400 max_tokens")
+    shows("tbody tr", re.escape(MARKUP) + r"\s+HTTP 400\s+max_tokens")
     every("[data-more]")[0].click()
     wait_until(lambda: len(every("tbody tr")) == 30)
     assert not every("main img")
