@@ -42,7 +42,6 @@ class Broker:
         self._dispatch_from = now + ROLL_CALL_S if self.fleet.models else now
         self._pulse_at = now
         self._unclaimed_since: dict[str, float] = {}  # jobs that workers hold and no record has claimed
-        self.load = 0.0  # the share of its time that the loop is busy
         self.has_chores = False
 
     def receive(self, peer: bytes, frame: bytes, now: float, host: str = "") -> None:
@@ -249,12 +248,15 @@ class Broker:
         self.live.stop_those_whose_workers_have_failed(now)
         unclaimed_since, self._unclaimed_since = self._unclaimed_since, {}
         for scheduler in self.fleet.schedulers.values():
-            self._take_readings(scheduler)
+            self._count_unfinished_tokens(scheduler)
             # An unknown job may be a live one whose client has yet to notice our restart.
             for job_id in sorted(scheduler.leases.holders.keys() - scheduler.jobs.keys()):
                 self._unclaimed_since[job_id] = unclaimed_since.get(job_id, now)
                 if now - self._unclaimed_since[job_id] > limits.SILENCE_S:
                     scheduler.drop_job(job_id)
+        for feeder in self.stored.feeders.values():
+            if cause := status.what_limits(feeder.job, self.fleet):
+                feeder.job.limits[cause] += 1
         credit, awaited_models = self._credit(), self.stored.awaited_models()
         for peer in self._peers.sessions:
             if worker := self._workers.get(peer):
@@ -263,15 +265,12 @@ class Broker:
             else:
                 self._peers.send(peer, self.live.pulse(peer, credit, awaited_models[peer]))
 
-    def _take_readings(self, scheduler: Scheduler) -> None:
+    def _count_unfinished_tokens(self, scheduler: Scheduler) -> None:
         tokens: Counter[str] = Counter()
         for worker in scheduler.workers.values():
             tokens.update(worker.heartbeat.unfinished_tokens)
         for job in scheduler.jobs.values():
-            job.unfinished_tokens = min(tokens[job.id], 2**62) if job.entries else 0
-            job.limited_by = status.what_limits(job, scheduler, self.load)
-            if job.limited_by:
-                job.limits[job.limited_by] += 1
+            job.unfinished_tokens = min(tokens[job.id], 2**62) if job.id in tokens and job.entries else 0
 
     def _add_model(self, model: str) -> None:
         self.fleet.add_model(model)
@@ -287,7 +286,7 @@ class Broker:
             "jobs": stored + [status.describe_live(job, self.fleet) for job in live],
             "totals": self.fleet.totals.describe()
             | {"retries": sum(s.retries for s in self.fleet.schedulers.values())},
-            "broker": {"load": round(self.load, 3), "relayed_outputs": self.live.relayed},
+            "broker": {"load": round(self.fleet.broker_load, 3), "relayed_outputs": self.live.relayed},
         }
 
     def _credit(self) -> int:

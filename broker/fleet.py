@@ -18,6 +18,7 @@ class Fleet:
         self.schedulers: defaultdict[str, Scheduler] = defaultdict(Scheduler)
         self.had_jobs: set[str] = set()
         self.totals = Totals()
+        self.broker_load = 0.0  # the share of its time that the loop is busy
 
     def of(self, job: Job) -> Scheduler:
         return self.schedulers[job.model]

@@ -121,10 +121,11 @@ class LiveJobs:
 
     def pulse(self, client: bytes, credit: int, awaited_models: Iterable[str] = ()) -> m.ClientPulse:
         jobs = self._by_client.get(client, {}).values()
+        unserved = {model for model in {job.model for job in jobs} if not self._fleet.schedulers[model].ready[False]}
         return m.ClientPulse(
             window=min(limits.WINDOW_ROWS, MIN_WINDOW + 2 * credit),
             unfinished_tokens={job.id: job.unfinished_tokens for job in jobs if job.unfinished_tokens},
-            unserved=sorted({*awaited_models, *(job.model for job in jobs if not self._fleet.of(job).ready[False])}),
+            unserved=sorted(unserved.union(awaited_models)),
         )
 
     def _stop(self, job: Job, code: str, reason: str) -> None:

@@ -20,6 +20,7 @@ from .backlog import Affinity, Entry
 from .pace import Pace
 from .state import Job, Leases, Worker
 from .suspects import GUILTY, IN_A_GROUP, Inquiry, strikes_after
+from .turns import Turns
 
 # A vanished worker was probably pre-empted. But a request may also crash or freeze the worker's own process.
 LOSSES_A_STRIKE = 3
@@ -63,7 +64,8 @@ class Scheduler:
         self.hungry: dict[Worker, None] = {}  # ready, and with credit
         self.retries = 0  # requests that were taken back from a worker
         self._active = 0  # requests in the engines of ready workers
-        self._waiting: dict[Job, None] = {}  # jobs that may have something to dispatch
+        self._outstanding = 0  # those, and all that wait at the priority which is being dispatched
+        self._turns = Turns()
         self._affinity = Affinity()
         self._pace = Pace()
 
@@ -75,7 +77,7 @@ class Scheduler:
 
     def wake(self, job: Job) -> None:
         """Its `upstream` or `paused` has changed."""
-        self._waiting[job] = None
+        self._turns.join(job)
 
     def feed(self, job: Job, requests: list[Request], strikes: Mapping[int, int] | None = None) -> None:
         holders = self.leases.of_job(job.id)
@@ -125,7 +127,7 @@ class Scheduler:
 
     def drop_job(self, job_id: str) -> None:
         if job := self.jobs.pop(job_id, None):
-            self._waiting.pop(job, None)
+            self._turns.leave(job)
             self.inquiry.drop(job)
         for worker in self.leases.end(job_id, list(self.leases.of_job(job_id))):
             self._tell(worker, m.Forget(job_id))
@@ -183,12 +185,10 @@ class Scheduler:
     # Dispatch
 
     def in_turn(self) -> list[Job]:
-        """Jobs with work to hand out: by priority, then the tenant and the job that hold the least."""
-        self._waiting = {j: None for j in self._waiting if (j.backlog.size or j.upstream) and not j.paused}
-        if len(self._waiting) < 2:
-            return list(self._waiting)
-        by_tenant = self._held_by_tenant({job.tenant for job in self._waiting})
-        return sorted(self._waiting, key=lambda j: (j.priority, by_tenant[j.tenant], len(self.leases.of_job(j.id))))
+        """The jobs whose turn is near: by priority, then the tenant and the job that hold the least."""
+        jobs = self._turns.fronts(self.room())
+        by_tenant = self._held_by_tenant({job.tenant for job in jobs})
+        return sorted(jobs, key=lambda j: (j.priority, by_tenant[j.tenant], len(self.leases.of_job(j.id))))
 
     def failures(self) -> dict[str, str]:
         """Each main worker's error, if all of them have failed to take on the pool's state."""
@@ -202,10 +202,14 @@ class Scheduler:
         self._examine(now)
         if not self.hungry:
             return
-        for _, peers in groupby(self.in_turn(), key=lambda job: job.priority):
+        jobs = self.in_turn()
+        further_back = self._turns.size - len(jobs)  # each has at least one request
+        for _, peers in groupby(jobs, key=lambda job: job.priority):
             tenants: dict[str, list[Job]] = {}
+            self._outstanding = self._active + further_back
             for job in peers:
                 if job.backlog.size:
+                    self._outstanding += job.backlog.size + job.upstream
                     tenants.setdefault(job.tenant, []).append(job)
             self._share_among_tenants(tenants)
 
@@ -246,7 +250,7 @@ class Scheduler:
         """Hand out up to `quota` of the job's requests. Returns how many went."""
         if not (quota and self.hungry):
             return 0
-        outstanding = self._active + job.backlog.size + job.upstream
+        outstanding = self._outstanding
         with_sides = sides.can_help(job, outstanding, self.ready[False])
         # An even share keeps the first worker with room from taking all of a small job, or of a tail.
         share = -(-outstanding // max(1, self.ready[False] + with_sides * self.ready[True]))
@@ -270,6 +274,8 @@ class Scheduler:
             entries = job.backlog.take(worker.info.id, count, room_bytes, fresh=fresh, steal=steal)
             self._assign(worker, job, entries)
             unused -= len(entries)
+        if unused < quota:
+            self._turns.to_the_back(job)
         return quota - unused
 
     def _assign(self, worker: Worker, job: Job, entries: list[Entry]) -> None:
@@ -354,7 +360,7 @@ class Scheduler:
             job.backlog.remove(entry)
 
     def _close_lanes(self, worker: Worker) -> None:
-        for job in self._waiting:
+        for job in self._turns:
             job.backlog.close_lane(worker.info.id)
 
     def _tell(self, worker: Worker, message: m.Message) -> None:

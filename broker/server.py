@@ -73,7 +73,8 @@ def serve(
                 follow_keys()
             turn(broker, socket, epoch + busy_from)
             period = time.monotonic() - idle_from
-            broker.load += (1 - (busy_from - idle_from) / period - broker.load) * min(1.0, period)
+            busy = 1 - (busy_from - idle_from) / period
+            broker.fleet.broker_load += (busy - broker.fleet.broker_load) * min(1.0, period)
 
 
 def turn(broker: Broker, socket: sockets.Socket, now: float) -> None:

@@ -66,7 +66,6 @@ class Job:
     unfinished_tokens: int = 0
 
     limits: Counter[str] = field(default_factory=Counter)  # how often each thing was what held it back
-    limited_by: str | None = None
 
 
 class Leases:

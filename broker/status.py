@@ -5,7 +5,6 @@ from typing import Any, Literal
 from promptmill.protocol.messages import PoolState
 
 from .fleet import Fleet
-from .scheduler import Scheduler
 from .state import Job, Worker
 from .store import StoredJob
 
@@ -20,13 +19,14 @@ def state_of(record: StoredJob) -> JobState:
     return record.halted or ("finished" if record.closed and not record.unfinished else "running")
 
 
-def what_limits(job: Job, scheduler: Scheduler, broker_load: float) -> str | None:
+def what_limits(job: Job, fleet: Fleet) -> str | None:
     """None while no worker is ready."""
+    scheduler = fleet.of(job)
     if not scheduler.ready[False]:
         return None
     if job.paused:
         return "reader"
-    if broker_load > _BUSY_BROKER:
+    if fleet.broker_load > _BUSY_BROKER:
         return "broker"
     starved = any(not worker.info.side for worker in scheduler.hungry) and not job.backlog.size
     return "input" if starved and job.expects_more else "engines"
@@ -105,7 +105,7 @@ def _in_motion(job: Job, fleet: Fleet) -> dict[str, Any]:
         "running": len(scheduler.leases.of_job(job.id)),
         "suspects": len(scheduler.inquiry.waiting.get(job, ())),
         "unfinished_tokens": job.unfinished_tokens,
-        "limited_by": job.limited_by,
+        "limited_by": what_limits(job, fleet),
     }
     if not scheduler.ready[False]:
         resting = any(worker.state in ("paused", "asleep") for worker in scheduler.workers.values())

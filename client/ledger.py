@@ -79,8 +79,9 @@ class Ledger:
                 self._window, self.unserved = message.window, message.unserved
                 for record in self.records.values():
                     record.counts.unfinished_tokens = message.unfinished_tokens.get(record.id, 0)
-                    self.tell_aborts(record)
-                    self.touch(record)
+                    if not record.has_said_all:
+                        self.tell_aborts(record)
+                        self.touch(record)
         return message is not None
 
     def receive_direct(self, frame: bytes) -> None:

@@ -49,7 +49,7 @@ class LiveRecord:
         self._out_bytes = self._unread_bytes = 0
         self._done: list[int] = []
         self._aborting: set[int] = set()
-        self._told: tuple[int, bool, bool] | None = None
+        self._told: tuple[int, bool, bool] | None = None  # unsent, paused and closed
 
     @property
     def unsent(self) -> int:
@@ -67,6 +67,11 @@ class LiveRecord:
     def is_over(self) -> bool:
         """Whether every output has been read, and no more will come."""
         return self.is_complete and not self.unread
+
+    @property
+    def has_said_all(self) -> bool:
+        """Whether the broker needs to hear no more until an output comes."""
+        return self._told == (0, False, True) and not (self._done or self._aborting)
 
     def add(self, rows: list[Row]) -> range:
         indices = range(self.counts.queued, self.counts.queued + len(rows))

@@ -75,6 +75,7 @@ class Ledger:
         self._traits: dict[str, str] = {}
         self._adapter_paths: set[str] = set()
         self._jobs: dict[str, _Job] = {}
+        self._due: dict[str, None] = {}  # those that may have something to send
         self._ids = count()
         self._life = uuid.uuid4().hex[:8]  # tells this process's attempts from those of any other
         self._deltas_sent: dict[int, int] = {}  # by the engine's id, for streamed requests
@@ -111,6 +112,7 @@ class Ledger:
             number = self._deltas_sent[request_id] = self._deltas_sent.get(request_id, -1) + 1
             delta["attempt"], delta["worker"] = f"{self._life}-{request_id}", self._info.id
             self._jobs[run.job].deltas.append(Delta(run.ticket, number, pack(delta)))
+            self._due[run.job] = None
 
     def finished(self, request_id: int, answer: Answer) -> None:
         if request_id in self._deltas_sent:
@@ -118,13 +120,16 @@ class Ledger:
         if run := self._leave(request_id):
             if run.is_json and any(map(_is_stopped_json, answer.get("outputs", ()))):
                 answer = Answer(error=("length", "the JSON was cut off by a stop string or token"))
-            self._hold(self._jobs[run.job], to_output(run.ticket, answer, self._info.id, run.fail_on_length))
+            self._hold(run.job, to_output(run.ticket, answer, self._info.id, run.fail_on_length))
 
     def flush(self, limit: int, now: float) -> None:
         """Send the outputs that are due, and offer credit for `limit` requests in all."""
-        for job_id, job in self._jobs.items():
-            if job.deltas or job.unsent:
+        due, self._due = self._due, {}
+        for job_id in due:
+            if job := self._jobs.get(job_id):
                 self._push(job_id, job, now)
+                if job.deltas or job.unsent:
+                    self._due[job_id] = None
         if self.state != "ready" or self.held_bytes > limits.WINDOW_BYTES:
             limit = 0
         report = m.Report(self.state, limit, self._left, self._left_bytes, self.state_id)
@@ -168,6 +173,7 @@ class Ledger:
         for job in self._jobs.values():
             job.unsent |= {ticket: output for ticket, (output, _) in job.sent.items()}
             job.sent.clear()
+        self._due = dict.fromkeys(self._jobs)
 
     def _start(self, assign: m.Assign, now: float) -> None:
         if self.runner is None:
@@ -184,7 +190,7 @@ class Ledger:
                     confine(body, assign.tenant, assign.grants, self._adapter_paths)
             except RequestError as error:
                 self._left, self._left_bytes = self._left + 1, self._left_bytes + len(packed)
-                self._hold(job, error_output(ticket, error.code, error.message, self._info.id))
+                self._hold(assign.job, error_output(ticket, error.code, error.message, self._info.id))
                 continue
             request_id = job.running[ticket] = next(self._ids)
             self.runs[request_id] = _Run(assign.job, ticket, len(packed), body.fail_on_length, body.is_json)
@@ -202,8 +208,9 @@ class Ledger:
             self._left_bytes += run.size_bytes
         return run
 
-    def _hold(self, job: _Job, output: Output) -> None:
-        job.unsent[output.ticket] = output
+    def _hold(self, job_id: str, output: Output) -> None:
+        self._jobs[job_id].unsent[output.ticket] = output
+        self._due[job_id] = None
         self.held_bytes += len(output.body)
         tally = self._tally
         tally.completed += output.outcome in (OK, CUT)
@@ -258,6 +265,7 @@ class Ledger:
         job.resend_s = min(2 * job.resend_s, _LONGEST_RESEND_S)
         for output in overdue:
             job.unsent[output.ticket] = job.sent.pop(output.ticket)[0]
+        self._due[job_id] = None
 
 
 def _is_stopped_json(completion: Completion) -> bool:

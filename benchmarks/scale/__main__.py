@@ -19,6 +19,7 @@ CASES = {
     "small-call": balance.small_call,
     "fleet": fleet.many_workers,
     "live": growth.live_call,
+    "calls": growth.many_calls,
     "million": growth.million_rows,
     "one-token": latency.one_token,
     "keys": keys.with_keys,

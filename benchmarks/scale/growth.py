@@ -1,5 +1,6 @@
 """How memory and wall time grow with a job, on real processes. The engines take no time, so all cost is ours."""
 
+import asyncio
 import json
 import sys
 import tempfile
@@ -10,12 +11,13 @@ from typing import NamedTuple
 
 import psutil
 
-from promptmill import Pool
+from promptmill import AsyncClient, Pool
 
 from .figures import Figure, Setup
 from .memory import in_fresh_process, peak_mib, peaks_mib
 
 _PARAMS = {"max_tokens": 8}
+_WHOLE = _PARAMS | {"output_kind": "FINAL_ONLY"}
 _FILLER = " ".join(["and a few more words"] * 8)
 _RUN_OPTIONS = "--model sim --engine sim --workers 2 --max-tokens 8 --step-ms 0"
 
@@ -51,6 +53,12 @@ def live_call(setup: Setup) -> Iterator[Figure]:
     yield _time(f"A live call of {rows:,} prompts: time", large, small, rows // 10)
 
 
+def many_calls(setup: Setup) -> Iterator[Figure]:
+    calls = setup.size(50_000, 5_000)
+    large, small = (in_fresh_process(_many_calls, count) for count in (calls, calls // 10))
+    yield _time(f"{calls:,} calls of one prompt, all at once: time", large, small, calls // 10)
+
+
 def _file_run(rows: int) -> Cost:
     with tempfile.TemporaryDirectory() as folder:
         prompts, answers = Path(folder, "prompts.jsonl"), Path(folder, "answers.jsonl")
@@ -79,6 +87,21 @@ def _live_call(rows: int) -> Cost:
         cost = Cost(time.perf_counter() - started, peak_mib() - idle_mib)
     _check(sum(output.error is None for output in outputs), rows)
     return cost
+
+
+def _many_calls(calls: int) -> Cost:
+    async def ask(client: AsyncClient, prompt: str) -> int:
+        return sum([output.finished async for output in client.generate(prompt, _WHOLE, prompt)])
+
+    async def ask_all(address: str) -> Cost:
+        async with AsyncClient(address) as client:
+            await ask(client, "warm up")
+            started = time.perf_counter()
+            _check(sum(await asyncio.gather(*(ask(client, prompt) for prompt in _prompts(calls)))), calls)
+            return Cost(time.perf_counter() - started, peak_mib())
+
+    with Pool("sim", engine="sim", step_ms=0, workers=2) as pool:
+        return asyncio.run(ask_all(pool.address))
 
 
 def _prompts(count: int) -> Iterator[str]:

@@ -173,10 +173,10 @@ class Client(Peer):
             raise JobError(reply.error[1], reply.error[0])
         return reply.value
 
-    def generate(self, texts, priority=0, max_tokens=0):
+    def generate(self, texts, priority=0, max_tokens=0, rank=None):
         record = LiveRecord(None, priority)
         record.add(rows(texts, max_tokens))
-        record.closed = True
+        record.closed, record.rank = True, rank
         self.ledger.open(record)
         self.rig.settle()
         return record

@@ -4,7 +4,8 @@ from itertools import groupby
 
 import pytest
 
-from promptmill.broker import sides
+from promptmill.broker import sides, turns
+from promptmill.client.record import LiveRecord
 from promptmill.protocol import messages as m
 from promptmill.protocol.prefix import prefix_key
 from tests.broker.rig import prompts
@@ -162,3 +163,54 @@ def test_a_next_turn_finds_its_prefix_though_the_last_one_still_seems_to_run(rig
     client.generate([talk])
     client.generate([f"{talk}more"])
     assert sorted(len(worker.running) for worker in workers) == [0, 2]
+
+
+def test_many_small_calls_fill_a_large_worker_beside_a_small_one(rig, client):
+    small, large = rig.worker("small", limit=0), rig.worker("large", limit=0)
+    for text in prompts("call", 1500):
+        client.generate([text])
+    small.offer(10)
+    large.offer(700)
+    assert (len(small.running), len(large.running)) == (10, 700)
+
+
+@pytest.mark.parametrize("priorities", [[0] * 40, range(40)], ids=["one priority", "each its own"])
+def test_a_dispatch_looks_only_at_the_calls_that_are_next(rig, client, monkeypatch, priorities):
+    monkeypatch.setattr(turns, "FRONT", 4)
+    worker, texts = rig.worker(limit=2), prompts("call", 40)
+    for text, priority in zip(texts, priorities, strict=True):
+        client.generate([text], priority)
+    assert len(rig.broker.fleet.schedulers["model"].in_turn()) == 4
+    worker.finish_everything()
+    assert worker.started == texts
+
+
+def test_jobs_beyond_the_front_of_the_line_get_their_turns(rig, client, monkeypatch):
+    monkeypatch.setattr(turns, "FRONT", 4)
+    worker = rig.worker(limit=0)
+    for n in range(20):
+        (client.submit if n % 2 else client.generate)(prompts(f"job{n}", 50))
+    worker.offer(2)
+    for _ in range(58):
+        worker.finish(1)
+    assert Counter(names(worker.started)) == {f"job{n}": 3 for n in range(20)}
+
+
+@pytest.mark.parametrize("priority", [0, 1])
+def test_calls_for_a_busy_rank_hold_up_nobody_else(rig, client, monkeypatch, priority):
+    monkeypatch.setattr(turns, "FRONT", 4)
+    rig.worker("busy", limit=0, rank=0)
+    free = rig.worker("free", limit=2, rank=1)
+    for text in prompts("pinned", 20):
+        client.generate([text], rank=0)
+    client.generate(["anywhere"], priority)
+    assert free.started == ["anywhere"]
+
+
+def test_calls_that_only_wait_cost_their_client_no_work_at_a_pulse(rig, client, monkeypatch):
+    rig.worker(limit=0)
+    for text in prompts("call", 10):
+        client.generate([text])
+    monkeypatch.setattr(LiveRecord, "feeds", lambda *_, **__: pytest.fail("it looked for something to say"))
+    rig.wait(2)
+    assert len(rig.broker.live.jobs) == 10

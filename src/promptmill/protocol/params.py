@@ -51,7 +51,7 @@ def given(params: Params) -> dict[str, Any]:
 
 def checked(kind: type[Params], values: Mapping[str, Any], also_known: Container[str] = ()) -> dict[str, Any]:
     """`values` in their proper types. An engine that has newer fields than ours names them."""
-    ours = {k: v for k, v in values.items() if k in kind.model_fields or k not in also_known}
+    ours = {k: v for k, v in values.items() if k not in also_known or k in kind.model_fields}
     return {**values, **given(kind(**ours))}
 
 

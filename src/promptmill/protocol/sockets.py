@@ -96,6 +96,7 @@ class Watched:
         self.socket = socket
         self._receive, self._on_turn = receive, on_turn
         self._loop = asyncio.get_running_loop()
+        self._look_is_due = False
         self._loop.add_reader(socket.fileno(), self._read)
         self._look_soon()
 
@@ -119,9 +120,12 @@ class Watched:
         return events
 
     def _look_soon(self) -> None:
-        self._loop.call_soon(self._read)
+        if not self._look_is_due:
+            self._look_is_due = True
+            self._loop.call_soon(self._read)
 
     def _read(self) -> None:
+        self._look_is_due = False
         for _ in range(_FRAMES_A_TURN):
             if self.socket.closed:
                 return
