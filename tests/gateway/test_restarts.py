@@ -1,3 +1,4 @@
+import asyncio
 import contextlib
 import os
 import signal
@@ -7,6 +8,10 @@ import openai
 import pytest
 
 from promptmill import Client
+from promptmill.gateway import documents
+from promptmill.gateway.backend import Backend
+from promptmill.gateway.batches import records
+from promptmill.gateway.settings import Settings
 from tests.gateway.rig import CHAT, Parts, ask, endless, line, said, serve
 from tests.support import ready_workers, wait_until
 
@@ -78,3 +83,23 @@ def test_metrics_count_live_and_stored_work_and_a_lost_worker(shell):
             list(stream)
     assert api.metric("request_retries_total") == 1
     assert api.running.stop(signal.SIGTERM) == 0
+
+
+def test_the_job_of_a_batch_expires_though_its_gateway_died_just_after_ending_it(shell):
+    parts = Parts(shell)
+    batch = parts.api.when(parts.api.submit([line("a")]), lambda now: now.status == "in_progress")
+    parts.kill_gateway()
+
+    async def end_it_and_no_more():
+        async with Backend(parts.address, Settings()) as backend:
+            await records.move(backend, await documents.get(backend, "batch", batch.id), "expired")
+
+    async def active():
+        async with Backend(parts.address, Settings()) as backend:
+            return await records.active(backend)
+
+    asyncio.run(end_it_and_no_more())
+    parts.start_gateway()
+    wait_until(lambda: not asyncio.run(active()))
+    with Client(parts.address) as client:
+        assert client.job(batch.id).status()["expires_at"]

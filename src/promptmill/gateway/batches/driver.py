@@ -59,6 +59,7 @@ class Driver:
             while (status := batch.value["status"]) not in records.ENDED:
                 batch = await steps.get(status, self._finish)(owner, batch)
             await self._retire_job(owner, batch)
+            await records.put_away(owner, batch)
         except PoolError:
             pass  # it is taken on again once the broker is back
         except Exception:

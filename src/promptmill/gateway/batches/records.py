@@ -23,7 +23,12 @@ async def active(backend: Backend) -> list[Document]:
 async def move(backend: Backend, batch: Document, status: str, **changes: Any) -> Document:
     """It has no effect on a batch that has moved since it was read. Returns the batch as it is now."""
     value = batch.value | changes | {"status": status, f"{status}_at": int(time.time())}
-    return await documents.put(backend, batch._replace(value=value), "ended" if status in ENDED else "active")
+    return await documents.put(backend, batch._replace(value=value), "active")
+
+
+async def put_away(backend: Backend, batch: Document) -> None:
+    """No gateway looks after it any more."""
+    await documents.put(backend, batch, "ended")
 
 
 async def job_of(backend: Backend, batch: Document) -> Json | None:
