@@ -9,7 +9,7 @@ from itertools import count
 
 import pytest
 
-from promptmill.broker import backlog, core, feeder, live, store, stored, suspects
+from promptmill.broker import backlog, core, feeder, live, store, stored, suspects, turns
 from promptmill.client import record
 from promptmill.protocol import limits
 
@@ -34,6 +34,7 @@ KNOBS = [
     ([suspects], "SCENE_WAIT_S", [0.0, 3.0]),
     ([core], "ROLL_CALL_S", [0.0, core.ROLL_CALL_S]),
     ([feeder], "PAUSE_S", [0.0, feeder.PAUSE_S]),
+    ([turns], "FRONT", [1, 2, turns.FRONT]),
 ]
 
 
