@@ -141,13 +141,22 @@ def test_a_row_whose_columns_are_too_large_fails_alone(shell):
     assert (large["index"], large["error"]["code"], good["text"]) == (0, "too_large", "b")
 
 
-def test_a_state_folder_vouches_only_for_the_file_that_its_run_wrote(shell):
+@pytest.mark.parametrize("other", ["precious.jsonl", "elsewhere/out.jsonl"])
+def test_a_state_folder_vouches_only_for_the_file_that_its_run_wrote(shell, other):
     finished = [*RUN, "--state", "state", "--order", "finished"]
     running = shell.start(*finished, "--step-ms", 10, "--max-num-seqs", 2)
     wait_until(lambda: running.completed() and (shell.folder / "out.jsonl").exists())
     running.stop(signal.SIGINT)
-    write_rows(shell.folder / "precious.jsonl", [{"index": 0, "text": "from another run"}])
-    assert "precious.jsonl exists" in shell.run(*finished, "-o", "precious.jsonl", status=2).stderr
+    (shell.folder / "elsewhere").mkdir()
+    write_rows(shell.folder / other, [{"index": 0, "text": "from another run"}])
+    assert f"{other} exists" in shell.run(*finished, "-o", other, status=2).stderr
+
+
+def test_a_state_folder_that_has_served_another_run_no_longer_vouches_for_the_first_output(shell):
+    first = [*RUN, "--limit", 5, "--state", "state"]
+    shell.run(*first)
+    shell.run(*first, "-o", "second.jsonl", "--restart")
+    assert "out.jsonl exists" in shell.run(*first, status=2).stderr
 
 
 def test_an_empty_output_file_that_was_deleted_costs_nothing(shell):

@@ -11,7 +11,7 @@ from promptmill import files
 from promptmill.errors import StateError, UsageError
 
 from .plan import Plan
-from .state import Kept, Manifest, State
+from .state import Kept, Manifest, Size, State
 
 log = logging.getLogger("promptmill")
 
@@ -28,24 +28,24 @@ def take_up(plan: Plan, state: State) -> Manifest:
         earlier, sizes = None, {}
     kept = earlier.kept if earlier else {}
     present = {key: path for key, path in plan.outputs.items() if files.output_exists(path)}
-    foreign = [
-        key for key, path in present.items() if key not in sizes or not _is_ours(path, sizes[key], kept.get(key))
-    ]
+    ours = {key for key in present.keys() & sizes if _is_ours(present[key], sizes[key], kept.get(key), state)}
+    foreign = [key for key in present if key not in ours]
     if foreign and not plan.overwrite:
-        reason = "has changed since this run wrote it" if foreign[0] in sizes else "exists"
-        raise UsageError(f"{present[foreign[0]]} {reason}; --overwrite replaces it")
+        path, size = present[foreign[0]], sizes.get(foreign[0])
+        reason = "has changed since this run wrote it" if size and size.place == state.place_of(path) else "exists"
+        raise UsageError(f"{path} {reason}; --overwrite replaces it")
     # A run may have died between its first finished row and its note of that.
     if earlier and not plan.restart and (earlier.started or state.has_finished_rows()):
         if plan.asked != earlier.retried_as:
             _refuse_differences(earlier.asked, plan)
-        if not (lost := kept.keys() - (present.keys() - foreign)):
+        if not (lost := kept.keys() - ours):
             return earlier
         _refuse_to_lose_rows(plan, state, earlier, min(lost))
         log.warning("The output of the earlier run is gone or has changed, so this one starts over.")
     replaces = (earlier.replaces or earlier.job) if earlier else None  # a run that has one never made its own
     manifest = Manifest(asked=plan.asked, served_model=plan.model, replaces=replaces)
     state.save(manifest)
-    state.clear(keep_sizes={key: size for key, size in sizes.items() if key not in foreign})
+    state.clear(keep_sizes=[size for key, size in sizes.items() if key in ours])
     return manifest
 
 
@@ -65,11 +65,13 @@ def differences(before: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:
     }
 
 
-def _is_ours(path: str, size_bytes: int | None, kept: Kept | None) -> bool:
-    if size_bytes is not None:
-        return size_bytes == files.output_size(path)
+def _is_ours(path: str, size: Size, kept: Kept | None, state: State) -> bool:
+    if size.size_bytes is not None:
+        return size.size_bytes == files.output_size(path)
     if kept and kept.digest:
         return kept.digest == _digest(path, kept.rows)
+    if size.place != state.place_of(path):
+        return False
     if files.is_url(path) or not path.endswith(".jsonl"):
         return True  # the run died just as the file appeared
     return files.Appender.could_have_written(path)

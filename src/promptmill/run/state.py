@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from pydantic import BaseModel, Field, TypeAdapter
 
+from promptmill import files
 from promptmill.broker import database
 from promptmill.broker.store import Store
 from promptmill.durable import replace_file
@@ -61,9 +62,12 @@ class Chunk(NamedTuple):
     digest: str
 
 
-class _Size(NamedTuple):
+class Size(NamedTuple):
+    """Of an output file, as we left it."""
+
     key: str
-    size_bytes: int | None
+    size_bytes: int | None  # None while we are writing it
+    place: str  # its path from the state folder, so that the two can move together
 
 
 class State:
@@ -123,12 +127,16 @@ class State:
         with self._writing():
             replace_file(self.folder / _CHUNKS, b"".join(map(_line, self.chunks()[:-1])))
 
-    def sizes(self) -> dict[str, int | None]:
-        """Of each output file, in bytes, as we left it. None while we are writing it."""
-        return dict(self._read_log(_SIZES, _Size))
+    def sizes(self) -> dict[str, Size]:
+        return {size.key: size for size in self._read_log(_SIZES, Size)}
 
-    def note_size(self, key: str, size_bytes: int | None) -> None:
-        self._log(_SIZES, _Size(key, size_bytes))
+    def note_size(self, key: str, path: str, size_bytes: int | None) -> None:
+        self._log(_SIZES, Size(key, size_bytes, self.place_of(path)))
+
+    def place_of(self, path: str) -> str:
+        if files.is_url(path):
+            return path.partition("?")[0]
+        return os.path.relpath(Path(path).resolve(), self.folder.resolve())
 
     def has_finished_rows(self) -> bool:
         if not (self.folder / database.FILE).exists():
@@ -144,11 +152,11 @@ class State:
         with contextlib.suppress(OSError):
             (self.folder / "logs").rmdir()
 
-    def clear(self, keep_sizes: dict[str, int | None]) -> None:
+    def clear(self, keep_sizes: list[Size]) -> None:
         self.remove_store()
         (self.folder / _CHUNKS).unlink(missing_ok=True)
         with self._writing():
-            replace_file(self.folder / _SIZES, b"".join(map(_line, keep_sizes.items())))
+            replace_file(self.folder / _SIZES, b"".join(map(_line, keep_sizes)))
 
     def _read_log(self, name: str, kind: type[T]) -> list[T]:
         path = self.folder / name

@@ -28,7 +28,7 @@ class Writer:
     partial: bool = False
     cancelled_is_error: bool = False
     kept_rows: dict[str, int] = field(default_factory=dict)  # rows of the old file that stay
-    note_size: Callable[[str, int | None], None] = lambda name, size_bytes: None  # None just before it changes
+    note_size: Callable[[str, str, int | None], None] = lambda name, path, size: None  # None just before it changes
     rows: dict[str, int] = field(default_factory=dict)  # how many each has in the end
 
     def write(self) -> None:
@@ -50,7 +50,7 @@ class Writer:
     def _append_to(self, name: str, path: str) -> None:
         pages = self._pages()
         first = next(pages)
-        self.note_size(name, None)
+        self.note_size(name, path, None)
         with files.Appender(path, self.layout, self.kept_rows.get(name, 0)) as appender:
             for page in chain([first], pages):
                 appender.layout = self.layout
@@ -84,12 +84,12 @@ class Writer:
                 raise StateError(f"{path} has lost rows that are only there. Put it back as it was, or give --restart")
             for record in records:
                 output.write(record)
-            self.note_size(name, None)
+            self.note_size(name, path, None)
         self._wrote(name, output.rows)
 
     def _wrote(self, name: str, rows: int) -> None:
         self.rows[name] = rows
-        self.note_size(name, files.output_size(self.paths[name]))
+        self.note_size(name, self.paths[name], files.output_size(self.paths[name]))
 
     def _alike(self) -> Iterator[OutputRow]:
         layout = self.layout
