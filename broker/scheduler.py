@@ -64,7 +64,8 @@ class Scheduler:
         self.hungry: dict[Worker, None] = {}  # ready, and with credit
         self.retries = 0  # requests that were taken back from a worker
         self._active = 0  # requests in the engines of ready workers
-        self._outstanding = 0  # those, and all that wait at the priority which is being dispatched
+        self._outstanding = 0  # those, and all that any worker could take at the priority which is being dispatched
+        self._for_sides = 0  # the same, without the waiting ones that do not suit side workers
         self._turns = Turns()
         self._affinity = Affinity()
         self._pace = Pace()
@@ -202,14 +203,13 @@ class Scheduler:
         self._examine(now)
         if not self.hungry:
             return
-        jobs = self.in_turn()
-        further_back = self._turns.size - len(jobs)  # each has at least one request
-        for _, peers in groupby(jobs, key=lambda job: job.priority):
+        for priority, group in groupby(self.in_turn(), key=lambda job: job.priority):
+            peers = list(group)
+            waiting = self._turns.waiting(priority, peers)
+            self._outstanding, self._for_sides = self._active + waiting.total(), self._active + waiting[True]
             tenants: dict[str, list[Job]] = {}
-            self._outstanding = self._active + further_back
             for job in peers:
                 if job.backlog.size:
-                    self._outstanding += job.backlog.size + job.upstream
                     tenants.setdefault(job.tenant, []).append(job)
             self._share_among_tenants(tenants)
 
@@ -251,12 +251,12 @@ class Scheduler:
         if not (quota and self.hungry):
             return 0
         outstanding = self._outstanding
-        with_sides = sides.can_help(job, outstanding, self.ready[False])
+        with_sides = sides.can_help(job, self._for_sides, self.ready[False])
         # An even share keeps the first worker with room from taking all of a small job, or of a tail.
         share = -(-outstanding // max(1, self.ready[False] + with_sides * self.ready[True]))
         workers = [w for w in self.hungry if (with_sides or not w.info.side)]
         if job.rank is not None:
-            workers, share = [w for w in workers if w.info.rank == job.rank], outstanding
+            workers = [w for w in workers if w.info.rank == job.rank]
         workers = sorted((w for w in workers if w.info.id != self.inquiry.examiner), key=lambda w: w.active)
         # A cached prefix is worth a little imbalance.
         turns = [(w, share + share // 4 + 1, False) for w in workers if w.info.id in job.backlog.lanes]
@@ -266,7 +266,7 @@ class Scheduler:
                 break
             # A prefix's next request may come before the worker has reported its last, so there is room for both.
             most = min(most, max(self._pace.share(worker, outstanding, even=share), 0 if fresh else 2))
-            count = min(unused, min(most, worker.limit) - worker.active)
+            count = min(unused, (min(most, worker.limit) if job.rank is None else worker.limit) - worker.active)
             if job.concurrency:
                 count = min(count, job.concurrency - len(self.leases.of_worker(worker).get(job.id, ())))
             steal = fresh and (job.rank is not None or not (job.upstream and worker.active))
@@ -274,8 +274,7 @@ class Scheduler:
             entries = job.backlog.take(worker.info.id, count, room_bytes, fresh=fresh, steal=steal)
             self._assign(worker, job, entries)
             unused -= len(entries)
-        if unused < quota:
-            self._turns.to_the_back(job)
+        self._turns.note_served(job, quota - unused)
         return quota - unused
 
     def _assign(self, worker: Worker, job: Job, entries: list[Entry]) -> None:

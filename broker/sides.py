@@ -20,9 +20,12 @@ def note_sizes(job: Job, requests: list[Request]) -> None:
     job.capped_answers = all(0 < request.max_tokens <= SHORT_ANSWER_TOKENS for request in requests)
 
 
-def can_help(job: Job, outstanding: int, main_workers: int) -> bool:
+def suit(job: Job) -> bool:
     # The first answers to finish are the shortest, so the unfinished ones' tokens count as well.
     tokens = job.output_tokens + job.unfinished_tokens
     seen_short = job.finished >= ENOUGH_ANSWERS and tokens <= SHORT_ANSWER_TOKENS * job.finished
-    enough_work = outstanding >= BACKLOG_A_GPU * main_workers
-    return job.short_prompts and (job.capped_answers or seen_short) and enough_work
+    return job.short_prompts and (job.capped_answers or seen_short)
+
+
+def can_help(job: Job, outstanding: int, main_workers: int) -> bool:
+    return suit(job) and outstanding >= BACKLOG_A_GPU * main_workers

@@ -8,7 +8,7 @@ from promptmill.broker import sides, turns
 from promptmill.client.record import LiveRecord
 from promptmill.protocol import messages as m
 from promptmill.protocol.prefix import prefix_key
-from tests.broker.rig import prompts
+from tests.broker.rig import prompts, rows
 
 both_kinds = pytest.mark.parametrize("kind", ["generate", "submit"])
 
@@ -187,13 +187,75 @@ def test_a_dispatch_looks_only_at_the_calls_that_are_next(rig, client, monkeypat
 
 def test_jobs_beyond_the_front_of_the_line_get_their_turns(rig, client, monkeypatch):
     monkeypatch.setattr(turns, "FRONT", 4)
+    monkeypatch.setattr(turns, "TURN", 3)
     worker = rig.worker(limit=0)
     for n in range(20):
         (client.submit if n % 2 else client.generate)(prompts(f"job{n}", 50))
-    worker.offer(2)
-    for _ in range(58):
+    worker.offer(1)
+    for _ in range(59):
         worker.finish(1)
     assert Counter(names(worker.started)) == {f"job{n}": 3 for n in range(20)}
+
+
+def test_with_more_calls_than_room_those_that_have_begun_go_on(rig, client):
+    worker = rig.worker(limit=0)
+    for n in range(100):
+        client.generate(prompts(f"document{n}", 8))
+    worker.offer(16)
+    for _ in range(15):
+        worker.finish()
+    # Two sets alternate, since room is offered before the client has acknowledged the answers.
+    assert Counter(names(worker.started)) == {f"document{n}": 8 for n in range(32)}
+
+
+@pytest.mark.parametrize("other", [{"max_tokens": 8}, {"rank": 0}])
+def test_calls_of_different_kinds_are_served_as_they_came(rig, client, other):
+    worker, texts = rig.worker(limit=0, rank=0), prompts("call", 10)
+    for n, text in enumerate(texts):
+        client.generate([text], **other if n % 2 else {})
+    worker.offer(1)
+    worker.finish_everything()
+    assert worker.started == texts
+
+
+@pytest.mark.parametrize("others", [{"rank": 9}, {"rank": 9, "priority": 1}])
+def test_work_that_they_cannot_take_leaves_a_small_job_spread_over_the_workers(rig, client, monkeypatch, others):
+    monkeypatch.setattr(turns, "FRONT", 4)
+    rig.worker("busy", limit=0, rank=9)
+    workers = [rig.worker(f"w{n}", limit=30) for n in range(4)]
+    for n in range(200):
+        client.generate(prompts(f"other{n}", 2), **others)
+    client.generate(prompts("small", 20))
+    assert [len(worker.running) for worker in workers] == [4, 4, 4, 4]
+
+
+def test_a_short_call_beside_a_backlog_of_long_answers_gets_no_side_worker(rig, client):
+    rig.worker("main", limit=8)
+    side = rig.worker("side", limit=64, side=True)
+    client.generate(prompts("long", 1000), max_tokens=2000)
+    client.generate(["short"], max_tokens=8)
+    assert side.started == []
+
+
+@pytest.mark.parametrize("priority", [0, 1])
+def test_a_short_job_behind_many_calls_for_long_answers_gets_the_side_workers(rig, client, priority):
+    rig.worker("main", limit=8)
+    side = rig.worker("side", limit=64, side=True)
+    for text in prompts("long", turns.FRONT + 50):
+        client.generate([text], max_tokens=2000)
+    client.generate(prompts("short", 2000), priority, max_tokens=8)
+    assert Counter(names(side.started)) == {"short": 64}
+
+
+def test_jobs_that_wait_for_their_input_let_no_lower_priority_go_first(rig, client, monkeypatch):
+    monkeypatch.setattr(turns, "FRONT", 4)
+    worker = rig.worker(limit=0)
+    for text in prompts("gathering", 4):
+        client.call(m.AddRows(client.open_job(), text, b"", rows([text]), bulk=True))
+    client.generate(["urgent"])
+    client.generate(["later"], priority=1)
+    worker.offer(1)
+    assert worker.started == ["urgent"]
 
 
 @pytest.mark.parametrize("priority", [0, 1])

@@ -35,6 +35,7 @@ KNOBS = [
     ([core], "ROLL_CALL_S", [0.0, core.ROLL_CALL_S]),
     ([feeder], "PAUSE_S", [0.0, feeder.PAUSE_S]),
     ([turns], "FRONT", [1, 2, turns.FRONT]),
+    ([turns], "TURN", [1, 3, turns.TURN]),
 ]
 
 
