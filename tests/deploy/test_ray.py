@@ -210,14 +210,14 @@ def test_scaling_takes_gpus_from_ray_and_waits_for_those_that_it_lacks(shell, cl
     client.scale(4)
     assert sorted(worker["rank"] for worker in ready_workers(client)) == [0, 1, 2, 3]
 
-    with pytest.raises(PromptmillError, match="only 4 of 5"):
-        client.scale(5)
-    assert "Waiting for Ray to place 1 of 5 workers, each with 1 CPU and 1 GPU" in server.stderr
+    with pytest.raises(PromptmillError, match="only 4 of 6"):
+        client.scale(6)
+    assert "Waiting for Ray to place 2 of 6 workers, each with 1 CPU and 1 GPU" in server.stderr
     cluster.add_node("127.0.0.5")
     try:
-        client.scale(5)
+        client.scale(6)
         assert server.stop(signal.SIGTERM) == 0
-        assert len(re.findall("Waiting for Ray", server.stderr)) == 1
+        assert len(re.findall(r"Waiting for Ray to place \d of 6", server.stderr)) == 1
     finally:
         kill_tree(cluster.nodes.pop("127.0.0.5").pid)
 

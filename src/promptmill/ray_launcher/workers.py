@@ -170,7 +170,8 @@ class RayWorkers:
             ray.kill(member.actor)
 
     def _tell_of_waiting(self) -> None:
-        unplaced = sum(time.monotonic() - member.heard_at > _SLOW_PLACING_S for member in self._members)
+        is_slow = any(time.monotonic() - member.heard_at > _SLOW_PLACING_S for member in self._members)
+        unplaced = sum(not member.is_placed for member in self._members) if is_slow else 0
         if unplaced > self._unplaced:
             needs = f"1 CPU and {self._gpus} GPU{'s' * (self._gpus != 1)}"
             log.warning("Waiting for Ray to place %d of %d workers, each with %s", unplaced, len(self._members), needs)
