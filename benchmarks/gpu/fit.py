@@ -50,8 +50,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="as for `python -m benchmarks.gpu`")
     workloads = Workloads(parser.parse_args().data, 1.0)
-    # The model has no cost for the CPU, so a run on a faster one comes first.
-    runs = read(PUBLISHED / "8b.jsonl") | read(PUBLISHED / "8b-fast-cpu.jsonl")
+    runs = read(PUBLISHED / "8b.jsonl")
 
     orders = {"llm": list, "pool": as_the_pool_orders}
     amounts = np.array([work(orders[system](workloads.get(case))) for case, system in CASES])

@@ -8,16 +8,15 @@ from matplotlib.figure import Figure
 from .results import PUBLISHED, median_seconds, read
 
 PICTURE = Path(__file__).parents[2] / "docs" / "performance.svg"
-# Without `short` on 8b, whose gain depends on the CPU more than a bar can say.
-CASES = {"8b": ["docs", "chat"], "0.6b": ["short", "label", "long", "long-900"]}
+CASES = {"8b": ["docs", "short", "chat"], "0.6b": ["short", "label", "long", "long-900"]}
 BAR = 0.38
 
 
 def main() -> None:
     mpl.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "axes.spines.top": 0, "axes.spines.right": 0})
     figure = Figure(figsize=(9, 3), layout="constrained")
-    runs = {key: each for path in sorted(PUBLISHED.glob("*.jsonl")) for key, each in read(path).items()}
     for axes, (model, cases) in zip(figure.subplots(1, len(CASES)), CASES.items(), strict=True):
+        runs = read(PUBLISHED / f"{model}.jsonl")
         theirs, ours = ([median_seconds(runs[model, case, system]) for case in cases] for system in ("llm", "pool"))
         rows = range(len(cases))
         axes.barh([row - BAR / 2 for row in rows], theirs, BAR, color="#a8adb4", label="LLM.generate")
