@@ -4,6 +4,8 @@ import sys
 import time
 from pathlib import Path
 
+import pytest
+
 from tests.support import wait_until
 
 
@@ -14,6 +16,7 @@ def collected(hash_seed):
     return [line for line in listing.splitlines() if "::" in line]
 
 
+@pytest.mark.slow
 def test_the_ids_of_the_tests_depend_on_neither_the_clock_nor_the_order_of_a_set():
     """Otherwise xdist refuses the whole suite, but only on some runs."""
     first, second_then = collected(1), int(time.time())

@@ -57,6 +57,7 @@ def test_a_long_pause_is_no_stall(own):
     assert psutil.pid_exists(*before)
 
 
+@pytest.mark.slow
 def test_the_state_outlives_the_broker_and_no_engine_starts_during_a_sleep(shell):
     broker, address = shell.start_listening("broker")
     shell.start("worker", "--broker", address, *SIM)

@@ -11,6 +11,8 @@ import pytest
 from promptmill import Client
 from tests.support import SIM, read_rows, sentences, wait_until, write_rows
 
+pytestmark = pytest.mark.slow
+
 ROWS = sentences(300)
 RUN = ["run", "in.jsonl", "-o", "out.jsonl", *SIM, "--progress-interval", 0.05]
 

@@ -41,6 +41,7 @@ def test_a_job_is_submitted_listed_read_and_deleted(shell, served):
     assert served.stop(signal.SIGTERM) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "key"),
     [(["--task", "embed"], "embedding"), (["-n", 2], "completions"), (["--param", "logprobs=1"], "logprobs")],
@@ -55,6 +56,7 @@ def test_a_failed_row_that_is_read_before_any_other_has_the_keys_of_its_job(shel
     assert good[key] and list(early) == list(failed) == list(good)
 
 
+@pytest.mark.slow
 def test_a_job_is_cancelled_read_in_part_and_resumed(shell, served):
     slow = {"prompt": "slow", "sampling_params": {"ignore_eos": True, "max_tokens": 1500}}
     write_rows(shell.folder / "in.jsonl", [slow, {"prompt": "quick"}])
@@ -69,6 +71,7 @@ def test_a_job_is_cancelled_read_in_part_and_resumed(shell, served):
     assert [row["index"] for row in read_rows(shell.run("results", name, "--follow").stdout)] == [1, 0]
 
 
+@pytest.mark.slow
 def test_an_unnamed_submit_that_is_interrupted_leaves_no_job(shell, served):
     command = [sys.executable, "-m", "promptmill", "submit", "-"]
     with Client(shell.env["PROMPTMILL_BROKER"]) as client:
@@ -88,6 +91,7 @@ def test_a_job_from_a_file_has_its_columns_as_metadata_in_python(shell, served):
         assert client.job(name).result(0).metadata == {"prompt": "a", "id": "007"}
 
 
+@pytest.mark.slow
 def test_the_results_of_several_files_name_their_source(shell, served):
     for name in "ab":
         write_rows(shell.folder / f"{name}.jsonl", [name])

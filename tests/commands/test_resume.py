@@ -56,6 +56,7 @@ def test_a_finished_run_leaves_a_manifest_and_does_nothing_the_next_time(shell):
     assert (shell.folder / "out.jsonl").stat() == written
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "read"), [("out.csv", pandas.read_csv), ("out.parquet", pandas.read_parquet), ("out.jsonl.gz", None)]
 )
@@ -70,6 +71,7 @@ def test_more_rows_continue_a_finished_run(shell, name, read):
     assert list(table["index"]) == list(range(302))
 
 
+@pytest.mark.slow
 def test_another_run_is_refused_by_name_and_restart_starts_over(shell):
     interrupt(shell, "--temperature", 0.5)
     same = [*RUN, "--temperature", 0.5]
@@ -83,6 +85,7 @@ def test_another_run_is_refused_by_name_and_restart_starts_over(shell):
     assert answers(shell) == ["changed", *ROWS[1:]]
 
 
+@pytest.mark.slow
 def test_a_command_whose_model_never_loaded_may_be_corrected(shell):
     first = shell.start(*RUN, "--model", "mistyped", "--workers", 0, "--bind", "tcp://127.0.0.1:*")
     wait_until(lambda: '"queued": 300' in first.stderr)
@@ -111,6 +114,7 @@ def test_in_finished_order_a_torn_line_is_written_again(shell):
     assert sorted((row["index"], row["text"]) for row in read_rows(output)) == list(enumerate(ROWS))
 
 
+@pytest.mark.slow
 def test_in_finished_order_a_retried_row_replaces_its_error(shell):
     write_rows(shell.folder / "in.jsonl", ["a b c d", "a"])
     shell.run(*RUN, "--order", "finished", "--max-model-len", 3, status=3)
@@ -137,6 +141,7 @@ def test_in_finished_order_the_file_is_checked_and_not_just_counted(shell):
     assert sorted((row["index"], row["text"]) for row in read_rows(output)) == list(enumerate(ROWS))
 
 
+@pytest.mark.slow
 def test_a_retry_that_is_refused_changes_nothing(shell):
     rows = ["", *sentences(5000, words=1)]
     write_rows(shell.folder / "in.jsonl", rows)
@@ -155,6 +160,7 @@ def test_a_retrys_parameters_do_not_reach_new_rows(shell):
     assert "only for failed rows" in shell.run(*RUN, "--max-tokens", 3, "--retry-failed", status=2).stderr
 
 
+@pytest.mark.slow
 def test_a_retry_that_is_refused_for_its_new_rows_changes_nothing(shell):
     write_rows(shell.folder / "in.jsonl", ["a", "a b c d e", "x"])
     strict = [*RUN, "--fail-on", "length"]
@@ -165,6 +171,7 @@ def test_a_retry_that_is_refused_for_its_new_rows_changes_nothing(shell):
     assert answers(shell) == ["a", None, "x"]
 
 
+@pytest.mark.slow
 def test_a_resume_may_spell_its_paths_another_way(shell):
     for folder in ("in", "model"):
         (shell.folder / folder).mkdir()
@@ -215,6 +222,7 @@ def test_an_engine_option_that_changes_the_answers_is_part_of_the_run(tmp_path):
     assert asked("--chat-template", str(template)) != before
 
 
+@pytest.mark.slow
 def test_a_deleted_output_is_made_again(shell):
     shell.run(*RUN)
     (shell.folder / "out.jsonl").unlink()
@@ -228,6 +236,7 @@ def test_two_runs_cannot_share_a_state_folder(shell):
     assert "another run is using" in shell.run(*RUN, status=1).stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
@@ -259,6 +268,7 @@ def test_a_full_disk_is_a_clear_error_and_the_run_resumes(shell):
     assert answers(shell) == rows
 
 
+@pytest.mark.slow
 def test_ten_rows_that_kill_the_engine_stop_the_run_and_it_can_be_resumed(shell):
     write_rows(shell.folder / "in.jsonl", ["fine"] + ["BOOM"] * 12)
     stopped = shell.python("-c", QUICK_RESTARTS, *RUN, "--crash-on", "BOOM", status=1)

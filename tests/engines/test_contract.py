@@ -173,7 +173,10 @@ def test_an_aborted_request_ends_with_its_tokens_so_far(engine):
     assert output.outputs[0].token_ids == again.outputs[0].token_ids
 
 
-@pytest.mark.parametrize(("mode", "reason"), [("abort", "abort"), ("wait", "length"), ("keep", "length")])
+@pytest.mark.parametrize(
+    ("mode", "reason"),
+    [("abort", "abort"), *(pytest.param(mode, "length", marks=pytest.mark.slow) for mode in ("wait", "keep"))],
+)
 def test_a_pause_aborts_waits_for_or_keeps_what_is_running(engine, mode, reason):
     params = SamplingParams(temperature=0, ignore_eos=True, max_tokens=40 if engine.model_info()["tokenizer"] else 400)
     [expected] = engine.generate("one two three", params)

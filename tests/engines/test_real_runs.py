@@ -16,6 +16,7 @@ def named(processes, title):
     return [process for process in processes if title in " ".join(process.cmdline())]
 
 
+@pytest.mark.slow
 def test_tensor_parallel_workers_give_the_same_tokens_and_die_with_their_parent(shell):
     prompts = ["The capital of France is", "One, two, three,"]
 
@@ -37,6 +38,7 @@ def test_tensor_parallel_workers_give_the_same_tokens_and_die_with_their_parent(
     wait_until(lambda: not any(map(is_alive, tree)), 10)
 
 
+@pytest.mark.slow
 def test_no_row_is_lost_when_the_core_is_killed():
     prompts = [f"Fact number {n}:" for n in range(24)]
     params = [SamplingParams(temperature=0, max_tokens=2 + n, ignore_eos=True) for n in range(24)]

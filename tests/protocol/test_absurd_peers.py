@@ -83,6 +83,7 @@ def test_an_absurd_message_of_any_kind_harms_no_one_else(kind, role, data):
         say(rig, [*OPENINGS[role], data.draw(ABSURD[kind])])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("role", "kinds"),
     [

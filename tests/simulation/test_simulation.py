@@ -3,7 +3,7 @@ import pytest
 from tests.simulation.world import World, simulate
 
 
-@pytest.mark.parametrize("first_seed", range(0, 400, 100))
+@pytest.mark.parametrize("first_seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (100, 200, 300))])
 def test_every_request_gets_one_right_output_whatever_fails(first_seed):
     for seed in range(first_seed, first_seed + 100):
         simulate(seed)
