@@ -38,6 +38,12 @@ def descendants(pid=None):
     return set(filter(is_alive, psutil.Process(pid).children(recursive=True)))
 
 
+def shared_memory(processes):
+    """The files in /dev/shm that they have open."""
+    paths = {Path(mapped.path) for process in processes for mapped in process.memory_maps()}
+    return {path for path in paths if path.parent == Path("/dev/shm")}
+
+
 def ready_workers(client):
     return [worker for worker in client.status()["workers"] if worker["state"] == "ready"]
 

@@ -19,16 +19,8 @@ from typing import Any
 
 import psutil
 
+from . import guardian
 from .errors import PoolError, PromptmillError, from_code
-
-_GUARDIAN = """
-import os, signal, sys, time
-signal.signal(signal.SIGTERM, signal.SIG_IGN)
-parent, group = map(int, sys.argv[1:])
-while os.getppid() == parent:
-    time.sleep(0.2)
-os.killpg(group, signal.SIGKILL)
-"""
 
 
 class Child:
@@ -52,7 +44,7 @@ class Child:
         os.close(writer)
         self.pid = self._process.pid
         self._guardian = subprocess.Popen(
-            [sys.executable, "-I", "-S", "-c", _GUARDIAN, str(os.getpid()), str(self.pid)],
+            [sys.executable, "-I", "-S", guardian.__file__, str(os.getpid()), str(self.pid)],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -84,17 +76,8 @@ class Child:
     def end(self) -> None:
         """Kill all that is left of its group. Call it once."""
         members = [p for p in psutil.process_iter() if _is_in_group(p.pid, self.pid)]
-        # Python's resource tracker frees the engine's shared memory once the others are gone.
-        trackers = [process for process in members if _is_tracker(process)]
-        for process in members:
-            if process not in trackers:
-                with contextlib.suppress(psutil.Error):
-                    process.kill()
-        self._process.kill()
+        guardian.end_group(self.pid)
         self._process.wait()
-        _wait_for(trackers, 2)
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.pid, signal.SIGKILL)
         _wait_for(members, 10)  # a GPU's memory is free only once they have really ended
         self._guardian.kill()
         self._guardian.wait()
@@ -136,13 +119,6 @@ def _is_in_group(pid: int, group: int) -> bool:
     try:
         return os.getpgid(pid) == group
     except OSError:
-        return False
-
-
-def _is_tracker(process: psutil.Process) -> bool:
-    try:
-        return any("multiprocessing.resource_tracker" in word for word in process.cmdline())
-    except psutil.Error:
         return False
 
 

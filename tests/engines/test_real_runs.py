@@ -7,13 +7,30 @@ import pytest
 
 from promptmill import Pool, SamplingParams
 from tests.engines.reference import with_llm
-from tests.support import EXACT, EXACT_FLAGS, MODEL, descendants, is_alive, read_rows, wait_until, write_rows
+from tests.support import (
+    EXACT,
+    EXACT_FLAGS,
+    MODEL,
+    descendants,
+    is_alive,
+    read_rows,
+    shared_memory,
+    wait_until,
+    write_rows,
+)
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(600)]
 
 
 def named(processes, title):
     return [process for process in processes if title in " ".join(process.cmdline())]
+
+
+def kill_and_see_nothing_left(command, tree):
+    assert (files := shared_memory(tree))
+    command.stop(signal.SIGKILL)
+    wait_until(lambda: not any(map(is_alive, tree)), 10)
+    assert [file for file in files if file.exists()] == []
 
 
 @pytest.mark.slow
@@ -34,8 +51,7 @@ def test_tensor_parallel_workers_give_the_same_tokens_and_die_with_their_parent(
 
     tree = descendants(server.pid)
     assert len(named(tree, "Worker_TP")) == 2
-    server.stop(signal.SIGKILL)
-    wait_until(lambda: not any(map(is_alive, tree)), 10)
+    kill_and_see_nothing_left(server, tree)
 
 
 @pytest.mark.slow
@@ -62,8 +78,7 @@ def test_a_killed_run_leaves_no_process_and_the_same_command_finishes_it(shell):
     wait_until(lambda: first.completed() >= 8, 300)
     tree = descendants(first.pid)
     assert named(tree, "EngineCore")
-    first.stop(signal.SIGKILL)
-    wait_until(lambda: not any(map(is_alive, tree)), 10)
+    kill_and_see_nothing_left(first, tree)
     assert "--chat" in first.stderr
 
     second = shell.run(*command)

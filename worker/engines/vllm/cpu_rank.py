@@ -1,5 +1,7 @@
-"""vLLM's class for one rank on a CPU, with a fault mended. vLLM imports it by name, in the rank's process."""
+"""vLLM's class for one rank on a CPU, with two faults mended. vLLM imports it by name, in the rank's process."""
 
+import os
+from pathlib import Path
 from typing import Any
 
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
@@ -7,6 +9,12 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 
 
 class CpuRank(CPUWorker):  # type: ignore[misc]
+    def compile_or_warm_up_model(self) -> Any:
+        # By now all ranks have mapped the memory that they share. With a name, it would outlive them after a kill.
+        for file in Path("/dev/shm").glob(f"{os.getenv('VLLM_DIST_IDENT')}-*-cpushm_*"):
+            file.unlink(missing_ok=True)
+        return super().compile_or_warm_up_model()
+
     def reload_weights(self, *args: Any, **kwargs: Any) -> None:
         super().reload_weights(*args, **kwargs)
         # A head that is tied to the embeddings computes with a packed copy of them, which a reload leaves as it was.
