@@ -2,37 +2,45 @@
 
 import contextlib
 import os
+import re
 import signal
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
-TRACKER_S = 2.0
+DYING_S = 30.0  # on a busy machine, the kernel takes seconds to free an engine's gigabytes
+TRACKER_S = 3.0
+# A zombie with no other thread. In a container, nobody may ever reap it.
+_ENDED = re.compile(rb"\nState:\tZ.*\nThreads:\t[01]\n", re.DOTALL)
 
 
 def end_group(group: int) -> None:
-    """Python's resource tracker goes last: once the others are gone, it frees the engine's shared memory."""
-    deadline = time.monotonic() + TRACKER_S
+    """Returns once its processes have really ended, since only then is a GPU's memory free.
+
+    Python's resource tracker goes last: once the others are gone, it frees the engine's shared memory.
+    """
     try:
-        while (commands := _commands(group)) and time.monotonic() < deadline:
-            for pid, command in commands.items():
-                if b"multiprocessing.resource_tracker" not in command:
-                    with contextlib.suppress(OSError):
-                        os.kill(pid, signal.SIGKILL)
+        deadline = time.monotonic() + DYING_S
+        while time.monotonic() < deadline and (others := [pid for pid, tracker in _members(group) if not tracker]):
+            for pid in others:
+                with contextlib.suppress(OSError):
+                    os.kill(pid, signal.SIGKILL)
+            time.sleep(0.02)
+        deadline = time.monotonic() + TRACKER_S
+        while time.monotonic() < deadline and list(_members(group)):
             time.sleep(0.02)
     finally:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(group, signal.SIGKILL)
 
 
-def _commands(group: int) -> dict[int, bytes]:
-    """By pid. A process that has ended has none."""
-    commands = {}
+def _members(group: int) -> Iterator[tuple[int, bool]]:
+    """Each pid that has not ended, and whether it is the tracker."""
     for folder in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
-            if os.getpgid(pid := int(folder.name)) == group and (command := (folder / "cmdline").read_bytes()):
-                commands[pid] = command
-    return commands
+            if os.getpgid(pid := int(folder.name)) == group and not _ENDED.search((folder / "status").read_bytes()):
+                yield pid, b"multiprocessing.resource_tracker" in (folder / "cmdline").read_bytes()
 
 
 def main() -> None:

@@ -17,8 +17,6 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from . import guardian
 from .errors import PoolError, PromptmillError, from_code
 
@@ -75,10 +73,8 @@ class Child:
 
     def end(self) -> None:
         """Kill all that is left of its group. Call it once."""
-        members = [p for p in psutil.process_iter() if _is_in_group(p.pid, self.pid)]
         guardian.end_group(self.pid)
         self._process.wait()
-        _wait_for(members, 10)  # a GPU's memory is free only once they have really ended
         self._guardian.kill()
         self._guardian.wait()
         os.close(self._reports)
@@ -113,21 +109,3 @@ def _findable(env: dict[str, str]) -> dict[str, str]:
     if home != sysconfig.get_path("purelib"):
         env["PYTHONPATH"] = os.pathsep.join(filter(None, [env.get("PYTHONPATH"), home]))
     return env
-
-
-def _is_in_group(pid: int, group: int) -> bool:
-    try:
-        return os.getpgid(pid) == group
-    except OSError:
-        return False
-
-
-def _wait_for(processes: list[psutil.Process], timeout_s: float) -> None:
-    """Unlike psutil's, this takes a zombie as ended: in a container, nobody may ever reap it."""
-    deadline = time.monotonic() + timeout_s
-    for process in processes:
-        with contextlib.suppress(psutil.Error):
-            while (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1) and (
-                time.monotonic() < deadline
-            ):
-                time.sleep(0.01)

@@ -24,13 +24,27 @@ child = Child("holder", {}, Path("log"), {"PYTHONPATH": "."})
 signal.sigwait([signal.SIGUSR1])
 child.end()
 """
+# On a busy machine, the kernel takes seconds to end a process that holds gigabytes.
+SLOW_DEATHS = """
+import os, threading
+from promptmill.guardian import TRACKER_S
+def kill_later(pid, number, kill=os.kill, timers={}):
+    if pid not in timers:
+        timers[pid] = threading.Timer(TRACKER_S + 1, kill, [pid, number])
+        timers[pid].start()
+os.kill = kill_later
+"""
 
 
-@pytest.mark.parametrize("name", ["SIGUSR1", "SIGKILL"], ids=["the parent ends it", "the parent is killed"])
-def test_a_childs_shared_memory_goes_with_it(shell, name):
+@pytest.mark.parametrize(
+    ("name", "program"),
+    [("SIGUSR1", PARENT), ("SIGKILL", PARENT), ("SIGUSR1", SLOW_DEATHS + PARENT)],
+    ids=["the parent ends it", "the parent is killed", "it is slow to die"],
+)
+def test_a_childs_shared_memory_goes_with_it(shell, name, program):
     (shell.folder / "holder.py").write_text(CHILD)
     (log := shell.folder / "log").touch()
-    parent = Running([sys.executable, "-c", PARENT], shell.folder, shell.env)
+    parent = Running([sys.executable, "-c", program], shell.folder, shell.env)
     shell.callback(parent.close)
     wait_until(lambda: "made" in log.read_text() and len(psutil.Process(parent.pid).children()) == 2)
     tree = descendants(parent.pid)
