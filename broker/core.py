@@ -10,6 +10,7 @@ from promptmill.errors import AccessError, PoolError, PromptmillError
 from promptmill.protocol import limits
 from promptmill.protocol import messages as m
 from promptmill.protocol.bodies import error_output
+from promptmill.protocol.link import LinkSession
 
 from . import likeness, status
 from .access import Access
@@ -78,6 +79,9 @@ class Broker:
         else:
             self._from_client(peer, message, now)
         self._follow_instructions()
+
+    def session_of(self, peer: bytes) -> LinkSession | None:
+        return self._peers.sessions.get(peer)
 
     def drop(self, peer: bytes, now: float, *, vanished: bool = True) -> None:
         """The peer has left, fallen silent or lost its connection. If it lives, it will dial again."""

@@ -78,6 +78,22 @@ def serve(
 
 
 def turn(broker: Broker, socket: sockets.Socket, now: float) -> None:
+    _read(broker, socket, now)
+    gone = {}
+    for peer, reply in broker.flush(now):
+        try:
+            socket.send(peer, _DONTWAIT | _MORE)
+            socket.send(reply, _DONTWAIT)
+        except zmq.ZMQError:  # it has disconnected, or reads nothing
+            gone[peer] = broker.session_of(peer)
+    if gone:
+        _read(broker, socket, now)  # last words, such as that an engine died, count only while their session lasts
+    for peer, session in gone.items():
+        if broker.session_of(peer) is session:
+            broker.drop(peer, now)
+
+
+def _read(broker: Broker, socket: sockets.Socket, now: float) -> None:
     deadline = time.monotonic() + _DRAIN_S
     while time.monotonic() < deadline:
         try:
@@ -91,15 +107,6 @@ def turn(broker: Broker, socket: sockets.Socket, now: float) -> None:
             broker.receive(peer, frame.bytes, now)
         elif peer.startswith(handshake.sender_of(frame).encode()):
             broker.receive(peer, frame.bytes, now, handshake.host_of(frame))
-    gone = []
-    for peer, reply in broker.flush(now):
-        try:
-            socket.send(peer, _DONTWAIT | _MORE)
-            socket.send(reply, _DONTWAIT)
-        except zmq.ZMQError:  # it has disconnected, or reads nothing
-            gone.append(peer)
-    for peer in dict.fromkeys(gone):
-        broker.drop(peer, now)
 
 
 def _write_address(path: Path, address: str) -> None:
