@@ -27,6 +27,7 @@ from .credit import Credit
 from .direct import DirectSockets
 from .engines import Engine, EngineDeadError, EngineInfo, EngineSpec, make_engine
 from .ledger import Ledger
+from .stall import StallWatch
 from .steward import Steward, describe, pack_plainly
 
 _TICK_S = 0.025
@@ -65,7 +66,7 @@ class Worker:
         self._steward = Steward(self._ledger, self._flush_soon, self._end, tell)
         self._asked: set[asyncio.Task[None]] = set()
         self._working: tuple[Engine, Credit] | None = None
-        self._progress = (-1, 0.0)  # the engine's steps, and when they last changed or it was idle
+        self._watch = StallWatch(spec.stall_timeout_s)
         self._drain_until: float | None = None
         self._outcome: asyncio.Future[None] = self._loop.create_future()
         self._line.open(Party(self._ledger.link, self._on_frame, self._flush, self._refused))
@@ -192,9 +193,7 @@ class Worker:
         engine = self._working[0]
         load = engine.current_load()
         self._ledger.heartbeat(load.running, load.cache_usage, engine.generated(), now)
-        if load.steps != self._progress[0] or not load.sequences or self._steward.is_frozen:
-            self._progress = load.steps, now
-        elif now - self._progress[1] > self._spec.stall_timeout_s:
+        if self._watch.has_stalled(load.steps, now, has_work=load.sequences > 0 and not self._steward.is_frozen):
             self._end(EngineDeadError(f"the engine made no progress for {self._spec.stall_timeout_s:g} s"))
 
     # Leaving
