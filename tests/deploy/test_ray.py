@@ -22,6 +22,7 @@ from tests.support import (
     read_rows,
     ready_workers,
     sentences,
+    shared_memory,
     texts,
     wait_until,
     write_rows,
@@ -271,10 +272,13 @@ def test_real_vllm_is_restarted_with_its_actor_and_dies_with_its_owner(shell, mo
 
     engine = descendants(worker["pid"])
     assert any("EngineCore" in " ".join(process.cmdline()) for process in engine)
+    assert (files := shared_memory(engine))
     for process in engine:
-        process.suspend()  # as one that hangs in a kernel, which never notices that its parent is gone
+        if "resource_tracker" not in " ".join(process.cmdline()):  # which has to free those files
+            process.suspend()  # as one that hangs in a kernel, which never notices that its parent is gone
     server.stop(signal.SIGKILL)
     wait_until(lambda: not any(map(is_alive, engine)), 10)
+    assert [file for file in files if file.exists()] == []
 
 
 @pytest.mark.vllm
