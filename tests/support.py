@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -44,6 +45,13 @@ def shared_memory(processes):
     return {path for path in paths if path.parent == Path("/dev/shm")}
 
 
+def stop_and_see_nothing_left(running, tree, number=signal.SIGKILL):
+    assert (files := shared_memory(tree))
+    running.stop(number)
+    wait_until(lambda: not any(map(is_alive, tree)), 10)
+    assert [file for file in files if file.exists()] == []
+
+
 def ready_workers(client):
     return [worker for worker in client.status()["workers"] if worker["state"] == "ready"]
 
@@ -82,8 +90,8 @@ class Running:
         assert lines or self.process.poll() is None, self.stderr
         return json.loads(lines[-1])["completed"] if lines else 0
 
-    def stop(self, signal, timeout_s=60):
-        self.process.send_signal(signal)
+    def stop(self, number, timeout_s=60):
+        self.process.send_signal(number)
         return self.process.wait(timeout_s)
 
     def close(self):

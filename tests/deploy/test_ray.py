@@ -22,7 +22,7 @@ from tests.support import (
     read_rows,
     ready_workers,
     sentences,
-    shared_memory,
+    stop_and_see_nothing_left,
     texts,
     wait_until,
     write_rows,
@@ -272,13 +272,10 @@ def test_real_vllm_is_restarted_with_its_actor_and_dies_with_its_owner(shell, mo
 
     engine = descendants(worker["pid"])
     assert any("EngineCore" in " ".join(process.cmdline()) for process in engine)
-    assert (files := shared_memory(engine))
     for process in engine:
-        if "resource_tracker" not in " ".join(process.cmdline()):  # which has to free those files
+        if "resource_tracker" not in " ".join(process.cmdline()):  # which has to free the shared memory
             process.suspend()  # as one that hangs in a kernel, which never notices that its parent is gone
-    server.stop(signal.SIGKILL)
-    wait_until(lambda: not any(map(is_alive, engine)), 10)
-    assert [file for file in files if file.exists()] == []
+    stop_and_see_nothing_left(server, engine)
 
 
 @pytest.mark.vllm

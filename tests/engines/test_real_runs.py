@@ -1,7 +1,5 @@
 """`promptmill run` on real vLLM: tensor parallelism, deaths, and starts that fail."""
 
-import signal
-
 import psutil
 import pytest
 
@@ -12,9 +10,8 @@ from tests.support import (
     EXACT_FLAGS,
     MODEL,
     descendants,
-    is_alive,
     read_rows,
-    shared_memory,
+    stop_and_see_nothing_left,
     wait_until,
     write_rows,
 )
@@ -24,13 +21,6 @@ pytestmark = [pytest.mark.vllm, pytest.mark.timeout(600)]
 
 def named(processes, title):
     return [process for process in processes if title in " ".join(process.cmdline())]
-
-
-def kill_and_see_nothing_left(command, tree):
-    assert (files := shared_memory(tree))
-    command.stop(signal.SIGKILL)
-    wait_until(lambda: not any(map(is_alive, tree)), 10)
-    assert [file for file in files if file.exists()] == []
 
 
 @pytest.mark.slow
@@ -51,7 +41,7 @@ def test_tensor_parallel_workers_give_the_same_tokens_and_die_with_their_parent(
 
     tree = descendants(server.pid)
     assert len(named(tree, "Worker_TP")) == 2
-    kill_and_see_nothing_left(server, tree)
+    stop_and_see_nothing_left(server, tree)
 
 
 @pytest.mark.slow
@@ -78,7 +68,7 @@ def test_a_killed_run_leaves_no_process_and_the_same_command_finishes_it(shell):
     wait_until(lambda: first.completed() >= 8, 300)
     tree = descendants(first.pid)
     assert named(tree, "EngineCore")
-    kill_and_see_nothing_left(first, tree)
+    stop_and_see_nothing_left(first, tree)
     assert "--chat" in first.stderr
 
     second = shell.run(*command)

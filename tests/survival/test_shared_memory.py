@@ -6,7 +6,7 @@ import sys
 import psutil
 import pytest
 
-from tests.support import Running, descendants, is_alive, shared_memory, wait_until
+from tests.support import Running, descendants, stop_and_see_nothing_left, wait_until
 
 CHILD = """
 import signal
@@ -47,8 +47,4 @@ def test_a_childs_shared_memory_goes_with_it(shell, name, program):
     parent = Running([sys.executable, "-c", program], shell.folder, shell.env)
     shell.callback(parent.close)
     wait_until(lambda: "made" in log.read_text() and len(psutil.Process(parent.pid).children()) == 2)
-    tree = descendants(parent.pid)
-    [file] = shared_memory(tree)
-    parent.stop(signal.Signals[name])
-    wait_until(lambda: not any(map(is_alive, tree)), 10)
-    assert not file.exists()
+    stop_and_see_nothing_left(parent, descendants(parent.pid), signal.Signals[name])
