@@ -16,9 +16,10 @@ _ENDED = re.compile(rb"\nState:\tZ.*\nThreads:\t[01]\n", re.DOTALL)
 
 
 def end_group(group: int) -> None:
-    """Returns once its processes have really ended, since only then is a GPU's memory free.
+    """Waits up to DYING_S for its processes to really end, since only then is a GPU's memory free.
 
-    Python's resource tracker goes last: once the others are gone, it frees the engine's shared memory.
+    Python's resource tracker then has TRACKER_S to free the engine's shared memory. Whatever remains after that is
+    killed, and not waited for.
     """
     try:
         deadline = time.monotonic() + DYING_S
