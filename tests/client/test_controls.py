@@ -39,7 +39,8 @@ def test_a_worker_that_restarts_takes_on_the_state_and_keeps_its_rank(own, tmp_p
     for worker in before:
         os.kill(worker["pid"], signal.SIGKILL)
     job = own.submit(sentences(10))
-    wait_until(lambda: states(own) == ["paused"] * 2 and not any(psutil.pid_exists(w["pid"]) for w in before))
+    killed = {worker["pid"] for worker in before}
+    wait_until(lambda: [w["state"] for w in own.status()["workers"] if w["pid"] not in killed] == ["paused"] * 2)
     assert {(w["id"], w["rank"]) for w in own.status()["workers"]} == {(w["id"], w["rank"]) for w in before}
     assert job.status()["completed"] == 0
     own.resume_generation()

@@ -72,7 +72,8 @@ def test_a_frozen_workers_rows_run_elsewhere_and_it_is_restarted():
         frozen = wait_until(lambda: [worker for worker in ready_workers(pool) if worker["requests"]])[0]
         os.kill(frozen["pid"], signal.SIGSTOP)
         assert texts(job.results()) == sentences(200)
-        wait_until(lambda: len(ready_workers(pool)) == 2 and not psutil.pid_exists(frozen["pid"]))
+        wait_until(lambda: len({worker["pid"] for worker in ready_workers(pool)} - {frozen["pid"]}) == 2)
+        assert not psutil.pid_exists(frozen["pid"])
 
 
 def test_a_dead_clients_live_job_is_cancelled():
