@@ -41,6 +41,7 @@ def test_a_worker_that_restarts_takes_on_the_state_and_keeps_its_rank(own, tmp_p
     job = own.submit(sentences(10))
     killed = {worker["pid"] for worker in before}
     wait_until(lambda: [w["state"] for w in own.status()["workers"] if w["pid"] not in killed] == ["paused"] * 2)
+    assert not any(map(psutil.pid_exists, killed))
     assert {(w["id"], w["rank"]) for w in own.status()["workers"]} == {(w["id"], w["rank"]) for w in before}
     assert job.status()["completed"] == 0
     own.resume_generation()
