@@ -150,8 +150,19 @@ class Store:
         (segment,) = self._db.execute("select min(segment) from queue where job = ?", (record.number,)).fetchone()
         return int(segment or 0)
 
+    def move(self, record: StoredJob, keys: tuple[bytes, bytes], old: int, new: int, most: int) -> list[int]:
+        """Move a range of keys to another segment, unless it has more than `most` rows. Returns the moved tickets."""
+        in_range, values = "job = ? and segment = ? and key between ? and ?", (record.number, old, *keys)
+        rows = self._db.execute(f"select row from queue where {in_range} limit ?", (*values, most + 1)).fetchall()
+        if len(rows) > most:
+            return []
+        self._db.execute(f"update queue set segment = ? where {in_range}", (new, *values))
+        addresses = [(record.base + row,) for (row,) in rows]
+        self._db.executemany(f"update requests set segment = {new:d} where address = ?", addresses)
+        return [self._db.execute("select ticket from requests where address = ?", at).fetchone()[0] for at in addresses]
+
     def queued_after(self, record: StoredJob, place: Place, count: int) -> list[tuple[int, Request]]:
-        """The next unfinished requests in prefix order, each with its segment."""
+        """The next unfinished requests in running order, each with its segment."""
         return self._requests(
             """select r.segment, ticket, r.key, max_tokens, body
                from queue q cross join requests r on r.address = ? + q.row

@@ -24,7 +24,7 @@ log = logging.getLogger("promptmill")
 _NOTICE_S = 60.0
 _INFO_KEYS = (
     *("max_model_len", "max_num_seqs", "max_num_batched_tokens", "has_chat_template", "is_pooling"),
-    *("default_sampling_params", "tokenizer", "tokenizer_revision"),
+    *("default_sampling_params", "tokenizer", "tokenizer_revision", "shared_attention", "shared_attention_reason"),
 )
 
 
@@ -183,7 +183,7 @@ class Controls:
     # Look-ups
 
     async def model_info(self, *, model: str | None = None) -> dict[str, Any]:
-        """The model's `name`, `max_model_len`, batch limits, tokenizer and default parameters."""
+        """The model's `name`, `max_model_len`, batch limits, tokenizer, default parameters and attention."""
         info = await self._look_up("model_info", model)
         return {"name": info["name"], **{key: info[key] for key in _INFO_KEYS}}
 

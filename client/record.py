@@ -10,7 +10,7 @@ from promptmill.errors import PromptmillError
 from promptmill.protocol import limits
 from promptmill.protocol.bodies import aborted_output
 from promptmill.protocol.messages import Abort, Feed
-from promptmill.protocol.prefix import BLOCK
+from promptmill.protocol.order import in_running_order
 from promptmill.protocol.rows import FAILED, Delta, Output, Request, Row, body_size
 
 from .streams import Stream
@@ -18,7 +18,6 @@ from .streams import Stream
 # Past either of these, the job's dispatch stops until its reader catches up.
 UNREAD_BYTES = 64 * limits.MIB
 UNREAD_ROWS = 16_384
-_FAMILY_KEY_BYTES = 8 * BLOCK  # about 300 bytes of prompt
 
 
 @dataclass
@@ -153,12 +152,3 @@ class LiveRecord:
         self._unread_bytes += len(output.body)
         self.counts.finished += 1
         self.counts.output_tokens += output.output_tokens
-
-
-def in_running_order(requests: list[Request]) -> list[Request]:
-    """By prefix. Among families that share none, the one with the longest answer starts first."""
-    longest: dict[bytes, int] = {}
-    for request in requests:
-        family = request.key[:_FAMILY_KEY_BYTES]
-        longest[family] = max(longest.get(family, 0), request.max_tokens or 2**31)
-    return sorted(requests, key=lambda request: (-longest[request.key[:_FAMILY_KEY_BYTES]], request.key))

@@ -31,13 +31,15 @@ class Settings:
     served_model_name: str | None = None
     stall_timeout: float = 300.0
     drain_timeout: float = 20.0
+    shared_attention: bool = True
+    job_tokens: int | None = None  # about how many tokens the workers will read and write, if that is known
     arguments: list[str] = field(default_factory=list)
     options: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def of(cls, model: str | os.PathLike[str], options: Mapping[str, Any], **ours: Any) -> Self:
         """Sorts keyword arguments into our own settings and the engine's options."""
-        names = {each.name for each in fields(cls)} - {"model", "arguments", "options"}
+        names = {each.name for each in fields(cls)} - {"model", "job_tokens", "arguments", "options"}
         ours |= {name: value for name, value in options.items() if name in names}
         if "tp" in options:
             if ours.get("tensor_parallel_size", 1) not in (1, options["tp"]):
@@ -68,6 +70,8 @@ class Settings:
         for name in ("stall_timeout", "drain_timeout"):
             if not isinstance(getattr(self, name), int | float) or not getattr(self, name) >= 0:
                 raise UsageError(f"{name}: give a number of seconds")
+        if not isinstance(self.shared_attention, bool):
+            raise UsageError("shared_attention: give True or False")
         for name, value in self.options.items():
             try:
                 json.dumps(value, default=os.fspath)
@@ -123,7 +127,7 @@ class Settings:
             for name in ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"):
                 options[name] = getattr(self, name)
             options["served_model_name"] = [self.served_model]
-        return EngineSpec(self.engine, self.model, self.arguments, options)
+        return EngineSpec(self.engine, self.model, self.arguments, options, shared_attention=self.shared_attention)
 
     def gpu_groups(self) -> list[list[str]]:
         """The GPUs of each engine. With no GPU, there is one empty group."""

@@ -18,7 +18,7 @@ from promptmill.errors import PoolError, PromptmillError
 from promptmill.processes import Child, describe_exit
 from promptmill.protocol.keys import Key
 
-from . import machine
+from . import machine, quick_start
 from .engines import EngineInfo, Placement
 from .engines.vllm.environment import environment
 from .process import HAND_OVER_S, REFUSED, WorkerSpec
@@ -98,7 +98,9 @@ class Supervisor:
         self.connected = False
         self.is_retired = False  # `scale` has taken away its last worker
         settings.check_can_start()
-        self._plan(settings.gpu_groups())
+        groups = settings.gpu_groups()
+        self._starts_quickly = quick_start.suits(settings, groups)
+        self._plan(groups)
 
     @property
     def mains_are_ready(self) -> bool:
@@ -151,7 +153,7 @@ class Supervisor:
     def _plan(self, groups: list[list[str]]) -> None:
         settings = self._settings
         workers = len(groups) if settings.workers == "auto" else settings.workers
-        may_have_sides = settings.workers == "auto" and settings.engine == "vllm"
+        may_have_sides = settings.workers == "auto" and settings.engine == "vllm" and not self._starts_quickly
         most_sides = machine.sides_allowed(groups) if may_have_sides else 0
         for position, gpus in enumerate(groups[:workers]):
             sharers = len(range(position, workers, len(groups)))
@@ -198,7 +200,11 @@ class Supervisor:
     def _start(self, slot: _Slot) -> None:
         settings = self._settings
         engine = replace(
-            settings.engine_spec(), placement=slot.placement, number=slot.number, log=str(self._log_of(slot))
+            settings.engine_spec(),
+            placement=slot.placement,
+            number=slot.number,
+            log=str(self._log_of(slot)),
+            quick_start=self._starts_quickly,
         )
         spec = WorkerSpec(
             slot.id,
@@ -250,7 +256,10 @@ class Supervisor:
         if slot.has_run:
             return
         slot.has_run = True
-        self.info = self.info or info
+        if self.info is None:
+            self.info = info
+            if slot.gpus and self._settings.engine == "vllm":
+                self._note_first_engine(info)
         if slot.followers or info.sides:
             # From now on others use this GPU, so a restart cannot measure it either.
             for each in (slot, *slot.followers):
@@ -260,6 +269,13 @@ class Supervisor:
             slot.followers = []
         for _ in range(info.sides):
             self._new_slot(slot.gpus, Placement(side_cache_bytes=info.side_cache_bytes))
+
+    def _note_first_engine(self, info: EngineInfo) -> None:
+        quick_start.note_start(self._settings)
+        if info.is_quick_start:
+            log.info("The job is small, so the model was not compiled. The next start will compile it.")
+        if self._settings.shared_attention and not info.shared_attention and not info.is_pooling:
+            log.warning("Using vLLM's attention, because %s.", info.shared_attention_reason)
 
     def _on_exit(self, slot: _Slot, error: PromptmillError, status: int | None, now: float) -> None:
         if error.code == REFUSED:

@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -15,9 +16,11 @@ from .measure import SYSTEMS
 from .results import read, table
 
 EXAMPLE = """
-A turn is SYSTEM[,OPTION=JSON...]/CASE[,CASE...]. The systems are llm, pool, serve and run-batch.
-The cases are short, label, docs, docs-chat, chat, long and long-900; name one twice to repeat it.
-`docs:sorted` sorts by hand (llm), `docs:file` goes through `promptmill run` (pool), and
+A turn is SYSTEM[,OPTION=JSON...]/CASE[,CASE...]. The systems are llm, pool, run, serve and run-batch.
+The cases are judge, samples, reason, uncapped, docs, docs-chat, chat, short, label, long, long-900
+and top-p; name one twice to repeat it. `docs:sorted` sorts by hand (llm). `docs:file` goes through
+`promptmill run` (pool), and `top-p:seeded` does so with --seed.
+`judge-200:first` (llm, run) includes a start with empty caches, and must be its turn's first case.
 run-batch takes `ten:cold` and `short:cold`, which include its start.
 `docs:profiled` (llm, pool) leaves a trace and a table of kernels in FOLDER, given
   -e 'profiler_config={"profiler":"torch","torch_profiler_dir":"FOLDER","torch_profiler_with_stack":false}'
@@ -25,6 +28,7 @@ run-batch takes `ten:cold` and `short:cold`, which include its start.
 example:
   python -m benchmarks.gpu --data DATA --model Qwen/Qwen3-0.6B llm/short,long pool/short,long pool,workers=3/short
 """
+CACHES = ("VLLM_CACHE_ROOT", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
 
 
 def options_of(pairs: list[str]) -> dict[str, Any]:
@@ -37,8 +41,10 @@ def options_of(pairs: list[str]) -> dict[str, Any]:
     return {name: value_of(value) for name, _, value in (pair.partition("=") for pair in pairs)}
 
 
-def finishes(turn: dict[str, Any], log: Path, timeout_s: float | None) -> bool:
+def finishes(turn: dict[str, Any], log: Path, timeout_s: float | None, scratch: str) -> bool:
     env = os.environ | {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+    if any(case.endswith(":first") for case in turn["cases"]):
+        env |= {name: f"{scratch}/{name}" for name in CACHES}
     command = [sys.executable, "-m", "benchmarks.gpu.measure", json.dumps(turn)]
     with log.open("a") as output:
         process = subprocess.Popen(command, stdout=output, stderr=output, env=env, start_new_session=True)
@@ -94,9 +100,10 @@ def main() -> None:
             "started_at": time.time(),
         }
         log = arguments.out / "engines.log"
-        if not finishes(turn, log, arguments.timeout):
-            failed = True
-            print(f"{label} failed: see {log}", file=sys.stderr)
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+            if not finishes(turn, log, arguments.timeout, scratch):
+                failed = True
+                print(f"{label} failed: see {log}", file=sys.stderr)
     print(table(read(results)))
     sys.exit(failed)
 

@@ -7,7 +7,7 @@ from unittest.mock import patch
 import numpy as np
 
 from promptmill.client.encoding import encode_row
-from promptmill.client.record import in_running_order
+from promptmill.protocol.order import in_running_order
 from promptmill.protocol.rows import Request
 from promptmill.worker.engines import sim_core
 

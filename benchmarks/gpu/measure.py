@@ -10,7 +10,13 @@ from typing import Any
 from . import peers, systems
 from .workloads import Workloads
 
-SYSTEMS = {"llm": systems.llm, "pool": systems.pool, "serve": peers.serve, "run-batch": peers.run_batch}
+SYSTEMS = {
+    "llm": systems.llm,
+    "pool": systems.pool,
+    "run": systems.run,
+    "serve": peers.serve,
+    "run-batch": peers.run_batch,
+}
 
 
 def compiled_models() -> set[Path]:
@@ -28,21 +34,26 @@ def measure(turn: dict[str, Any]) -> None:
 
     compiled = compiled_models()
     with SYSTEMS[turn["system"]](turn["model"], turn["options"]) as runners:
-        if "" in runners:
+        cases = turn["cases"]
+        if "" in runners and cases and cases[0].endswith(":first"):
+            runners[""](workloads.get(cases[0].removesuffix(":first")))
+            record(cases.pop(0), seconds=time.time() - turn["started_at"])
+        elif "" in runners:
             runners[""](workloads.get("ten"))
             seconds = time.time() - turn["started_at"]
             record("start" if compiled_models() == compiled else "start, compiling", seconds=seconds)
-        if "" in runners and turn["cases"]:
+        if "" in runners and cases:
             # Kernels that are compiled at first use are then ready in every engine.
             runners[""](workloads.get("short")[: max(11, round(1000 * turn["scale"]))])
-        for case in turn["cases"]:
+        for case in cases:
             name, _, way = case.partition(":")
             items = workloads.get(name)
             timing = runners[way](items)
-            if timing.output_tokens != sum(item.output_tokens for item in items):
+            is_fixed = "stop_token_ids" not in items[0].params
+            if is_fixed and timing.output_tokens != sum(item.output_tokens * item.samples for item in items):
                 raise SystemExit(f"{turn['label']} made {timing.output_tokens} tokens on {case}, which is not all")
-            seconds, busy = timing.watch.seconds, timing.watch.gpu_busy
-            record(case, seconds=seconds, cached=timing.cached_share, busy=busy, rows=timing.rows_by_engine)
+            figures = {"seconds": timing.watch.seconds, "tokens": timing.output_tokens, "busy": timing.watch.gpu_busy}
+            record(case, **figures, cached=timing.cached_share, rows=timing.rows_by_engine)
 
 
 if __name__ == "__main__":

@@ -21,19 +21,22 @@ def median_seconds(runs: list[dict[str, Any]]) -> float:
     return float(statistics.median(run["seconds"] for run in runs))
 
 
-def baseline_seconds(runs: Runs, model: str, case: str) -> float | None:
-    """What `LLM` took on the same workload. A time that includes a start has no warm baseline."""
+def speed(runs: Runs, model: str, case: str, system: str) -> float | None:
+    """Against `LLM` on the same workload, in tokens a second. A time that includes a start has no warm baseline."""
     workload, _, way = case.partition(":")
-    baseline = runs.get((model, workload, "llm")) or runs.get((model, f"{workload}:sorted", "llm"))
-    return median_seconds(baseline) if baseline and way != "cold" else None
+    baseline_cases = [case] if way in ("cold", "first") else [workload, f"{workload}:sorted"]
+    ours = runs[model, case, system]
+    for theirs in filter(None, (runs.get((model, each, "llm")) for each in baseline_cases)):
+        more_tokens = ours[0]["tokens"] / theirs[0]["tokens"] if "tokens" in ours[0].keys() & theirs[0].keys() else 1
+        return float(more_tokens * median_seconds(theirs) / median_seconds(ours))
+    return None
 
 
 def table(runs: Runs) -> str:
     rows = [["Model", "Case", "System", "Seconds", "Speed against `LLM`", "Cached", "GPU busy"], ["---"] * 7]
     for (model, case, system), repeats in sorted(runs.items()):
         seconds = ", ".join(f"{run['seconds']:.1f}" for run in repeats)
-        baseline = baseline_seconds(runs, model, case)
-        ratio = f"{baseline / median_seconds(repeats):.2f}x" if baseline else ""
+        ratio = f"{times:.2f}x" if (times := speed(runs, model, case, system)) else ""
         shares = ["" if repeats[-1].get(key) is None else f"{repeats[-1][key]:.0%}" for key in ("cached", "busy")]
         rows.append([model, case, system, seconds, ratio, *shares])
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)

@@ -29,8 +29,8 @@ Runner = Callable[[list[Item]], Timing]
 
 
 def sampling(item: Item) -> dict[str, Any]:
-    """The weights may be noise, so each answer's length is fixed."""
-    return {"temperature": 1.0, "ignore_eos": True, "max_tokens": item.output_tokens}
+    """The weights may be noise, so each answer's length is fixed, unless the item has stop tokens."""
+    return {"temperature": 1.0, "ignore_eos": True, "max_tokens": item.output_tokens, "n": item.samples, **item.params}
 
 
 def flags(options: Options) -> list[str]:
@@ -49,7 +49,7 @@ def time_call(engine: Any, params_type: Any, items: list[Item]) -> Timing:
     with Stopwatch() as watch:
         outputs = call(prompts, params, use_tqdm=False)
     cached = sum(output.num_cached_tokens for output in outputs) / sum(len(o.prompt_token_ids) for o in outputs)
-    tokens = sum(len(output.outputs[0].token_ids) for output in outputs)
+    tokens = sum(len(sample.token_ids) for output in outputs for sample in output.outputs)
     engines = Counter(getattr(output, "worker", "") for output in outputs)
     return Timing(watch, tokens, cached, [rows for _, rows in sorted(engines.items())])
 
@@ -90,6 +90,7 @@ def pool(model: str, options: Options) -> Iterator[dict[str, Runner]]:
     from promptmill import Pool, SamplingParams
 
     with state_folder() as state, Pool(model, state, **options) as engine:
+        print("Shared attention:", engine.model_info()["shared_attention_reason"] or "on")
 
         def settled(run: Runner) -> Runner:
             """No job waits for side workers, but a figure for warm engines does."""
@@ -103,19 +104,27 @@ def pool(model: str, options: Options) -> Iterator[dict[str, Runner]]:
 
         yield {
             "": settled(lambda items: time_call(engine, SamplingParams, items)),
-            "file": settled(lambda items: time_run_command(engine.address, items)),
+            "file": settled(lambda items: time_run_command(items, "--broker", engine.address)),
+            "seeded": settled(lambda items: time_run_command(items, "--broker", engine.address, "--seed", "1")),
             "profiled": settled(lambda items: time_profiled(engine, SamplingParams, items)),
         }
 
 
-def time_run_command(address: str, items: list[Item]) -> Timing:
-    """`promptmill run` from start to exit, on the warm pool."""
+@contextmanager
+def run(model: str, options: Options) -> Iterator[dict[str, Runner]]:
+    """`promptmill run` with engines of its own."""
+    with state_folder() as state:
+        yield {"first": lambda items: time_run_command(items, "--model", model, "--state", str(state), *flags(options))}
+
+
+def time_run_command(items: list[Item], *words: str) -> Timing:
+    """`promptmill run` from start to exit."""
     salt = uuid.uuid4().hex[:8]
     with tempfile.TemporaryDirectory() as folder:
         source, output = Path(folder, "in.jsonl"), Path(folder, "out.jsonl")
         rows = ({"prompt": f"{salt} {item.prompt}", "sampling_params": sampling(item)} for item in items)
         source.write_text("".join(json.dumps(row) + "\n" for row in rows))
-        command = [sys.executable, "-m", "promptmill", "run", source, "-o", output, "--broker", address]
+        command = [sys.executable, "-m", "promptmill", "run", source, "-o", output, *words]
         with Stopwatch() as watch:
             subprocess.run(command, check=True)
         return Timing(watch, sum(json.loads(line)["output_tokens"] for line in output.open()), None)

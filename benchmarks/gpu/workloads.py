@@ -8,11 +8,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 TOKENS_A_WORD = 1.05
+VOCABULARY = 49_152  # of the models that the stop tokens are counted for
 
 
 class Item(NamedTuple):
     prompt: str | list[dict[str, Any]]  # text, or a conversation
-    output_tokens: int
+    output_tokens: int | None  # the most for each sample
+    samples: int = 1
+    params: dict[str, Any] = {}  # noqa: RUF012
 
     @property
     def text(self) -> str:
@@ -35,6 +38,12 @@ class Workloads:
             "chat": self._chat,
             "long": lambda: self._long(300),
             "long-900": lambda: self._long(900),
+            "judge": self._judge,
+            "judge-200": lambda: self._judge()[:200],
+            "samples": self._samples,
+            "reason": self._reason,
+            "uncapped": self._uncapped,
+            "top-p": lambda: [item._replace(params={"top_p": 0.95, "top_k": 20}) for item in self._short(3000, 64)],
             "ten": lambda: self._short(6000, 64)[:10],
         }
         return makers[name]()
@@ -74,3 +83,29 @@ class Workloads:
         """Short questions with long answers, as in reasoning."""
         rng = random.Random(4)
         return [Item(item.prompt, rng.randrange(1000, 4000)) for item in self._short(count, 0)]
+
+    def _judge(self) -> list[Item]:
+        """One rubric, and then each row's own answer to be judged."""
+        rng = random.Random(6)
+        rubric = self._text(rng, 2000)
+        return [Item(f"{rubric}\n\n{self._text(rng, rng.randrange(150, 450))}", 200) for _ in range(self._count(2000))]
+
+    def _samples(self) -> list[Item]:
+        """Sixteen samples of each long prompt."""
+        rng = random.Random(7)
+        return [Item(self._text(rng, 4000), 400, samples=16) for _ in range(self._count(64))]
+
+    def _reason(self) -> list[Item]:
+        """Eight long samples of each question, whose lengths nobody knows beforehand."""
+        questions = self._short(40, 0)
+        return [Item(item.prompt, 4096, 8, _ends_by_chance(1700, seed)) for seed, item in enumerate(questions)]
+
+    def _uncapped(self) -> list[Item]:
+        """Answers with no `max_tokens`, of which the cache holds only a part at a time."""
+        rng = random.Random(8)
+        return [Item(self._text(rng, 500), None, 4, _ends_by_chance(400, seed)) for seed in range(self._count(400))]
+
+
+def _ends_by_chance(mean_tokens: int, number: int) -> dict[str, Any]:
+    """Random weights draw every token about as often. The seed gives each system nearly the same lengths."""
+    return {"stop_token_ids": list(range(1000, 1000 + round(VOCABULARY / mean_tokens))), "seed": 100 * number}

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from promptmill import Pool, PoolError, RequestError, SamplingParams
-from tests.support import EXACT, MODEL, ready_workers, wait_until
+from tests.support import EXACT, MODEL, ready_workers, wait_until, write_rows
 
 FIVE = SamplingParams(temperature=0, max_tokens=5, ignore_eos=True)
 
@@ -143,6 +143,21 @@ ENDLESS = SamplingParams(temperature=0, ignore_eos=True)
 
 def has_tokens(pool):
     return any(job["unfinished_tokens"] for job in pool.status()["jobs"])
+
+
+def test_the_unfinished_tokens_of_an_openai_body_count_too(engine, shell):
+    """Without them, a job's first short answers would bring in side workers for its long ones."""
+    body = {"prompt": "one two three", "max_tokens": 1000, "ignore_eos": True}
+    write_rows(
+        shell.folder / "in.jsonl", [{"custom_id": "a", "method": "POST", "url": "/v1/completions", "body": body}]
+    )
+    shell.run("submit", "in.jsonl", "--name", "long-body", "--broker", engine.address)
+    job = engine.job("long-body")
+    try:
+        wait_until(lambda: job.status()["unfinished_tokens"] or job.status()["state"] == "finished", 200)
+        assert job.status()["unfinished_tokens"]
+    finally:
+        job.delete()
 
 
 @pytest.mark.parametrize("params", [{"temperature": 0, "logprobs": 1}, {"seed": 3, "n": 2}])

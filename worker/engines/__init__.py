@@ -36,6 +36,8 @@ class EngineSpec:
     placement: Placement = field(default_factory=Placement)
     number: int = 0  # among this machine's workers
     log: str | None = None  # where this process's output goes
+    shared_attention: bool = True
+    quick_start: bool = False  # start without compiling, unless an option says how to compile
 
 
 @dataclass
@@ -52,6 +54,9 @@ class EngineInfo:
     sides: int = 0
     side_cache_bytes: int | None = None
     traits: dict[str, str] = field(default_factory=dict)  # what workers of one model must agree on
+    shared_attention: bool = False
+    shared_attention_reason: str | None = "the simulated engine has no attention"  # why it is not in use
+    is_quick_start: bool = False
 
 
 class Load(NamedTuple):

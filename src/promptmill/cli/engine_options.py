@@ -42,10 +42,15 @@ engine_options = together(
     click.option("--launcher", type=click.Choice(["local", "ray"]), help="ray starts the workers on a Ray cluster."),
     click.option("--stall-timeout", type=float, metavar="S", help="Restart an engine this long stuck. [default: 300]"),
     click.option("--drain-timeout", type=float, metavar="S", help="Time to finish rows after SIGTERM. [default: 20]"),
+    click.option(
+        "--shared-attention/--no-shared-attention",
+        default=None,
+        help="Read a prefix once for all the rows that share it. [default: on, where it suits]",
+    ),
 )
 _OURS = (
     *("served_model_name", "gpus", "tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"),
-    *("workers", "engine", "launcher", "stall_timeout", "drain_timeout"),
+    *("workers", "engine", "launcher", "stall_timeout", "drain_timeout", "shared_attention"),
 )
 
 

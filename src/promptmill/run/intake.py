@@ -20,6 +20,8 @@ from .resuming import differences
 from .state import Chunk, Manifest, State
 
 _SLOW_INPUT_S = 0.4  # a chunk does not wait longer than this to fill
+_BYTES_A_TOKEN = 4
+_UNCAPPED_TOKENS = 2000  # a guess at an answer that has no `max_tokens`
 
 
 class Intake:
@@ -30,6 +32,7 @@ class Intake:
         # The job's first row comes after those that are only in the output.
         self._first = manifest.kept_rows
         self._read = 0
+        self.tokens = 0  # a guess at what the new rows will read and write
         self._watches_models = plan.source.is_openai_batch and plan.model is not None
 
     def check_known(self, stored: int) -> None:
@@ -69,6 +72,7 @@ class Intake:
                 rows.append(row)
                 requests.append(self._request(row))
                 size_bytes += row_size(requests[-1])
+                self.tokens += self._tokens_of(row, requests[-1])
                 if size_bytes >= limits.BATCH_BYTES or len(rows) >= limits.BATCH_ROWS or time.monotonic() > until:
                     break
             if not rows:
@@ -92,6 +96,12 @@ class Intake:
                     f"{row.where} names the model {named!r}; all lines run on {self._plan.model}"
                 )
         return self._plan.recipe.request(row, self._plan.source, self._plan.output_keys.get(row.source, ""), retries)
+
+    def _tokens_of(self, row: files.InputRow, request: Row) -> int:
+        params = (row.prompt or {}).get("body", {}) | self._plan.recipe.params_of(row)
+        samples = params["n"] if isinstance(params.get("n"), int) else 1
+        answer = (request.max_tokens or _UNCAPPED_TOKENS) if self._plan.recipe.task == "generate" else 0
+        return len(request.body) // _BYTES_A_TOKEN + max(1, samples) * answer
 
     def _refuse_changes(self, rows: list[files.InputRow], chunk: Chunk) -> None:
         if len(rows) < chunk.rows:

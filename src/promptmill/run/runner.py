@@ -29,6 +29,7 @@ from .writing import Writer
 log = logging.getLogger("promptmill")
 
 _LOOK_S = 0.1
+_SIZING_S = 2.0
 _SIGNAL_S = 1.0  # for workers elsewhere to get the same signal, and to say that they drain
 
 
@@ -100,7 +101,7 @@ class _Run:
     def to_the_end(self) -> int:
         plan, manifest = self._plan, self._manifest
         before = self._job.status()
-        if not manifest.started:
+        if not manifest.started and before["total"]:
             self._start_workers()
         if plan.retry_failed and before["failed"]:
             self._save(retries=manifest.retries + 1)
@@ -117,6 +118,10 @@ class _Run:
         report, writer = Report(plan, manifest.kept_rows, self._job.status()), self._writer()
         self._threads = [_in_thread(writer.write), _in_thread(read_the_rest)]
         with contextlib.closing(report):
+            if not before["total"]:
+                self._size_the_job(intake, self._threads[1])
+            if not manifest.started:
+                self._start_workers()
             status = self._watch(report)
             self._finish(writer, status)
             report.summary(status)
@@ -142,6 +147,12 @@ class _Run:
                 if status["state"] != "finished":
                     raise JobError(f"the job was {status['state']}; the same command resumes it", status["state"])
                 return status
+
+    def _size_the_job(self, intake: Intake, reading: futures.Future[None]) -> None:
+        """The workers start differently for a small job, so they wait a moment for the end of the input."""
+        if self._plan.settings and futures.wait([reading], _SIZING_S).done:
+            reading.result()
+            self._plan.settings.job_tokens = intake.tokens
 
     def _start_workers(self) -> None:
         launch, settings = self._launch, self._plan.settings

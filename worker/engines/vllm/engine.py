@@ -2,12 +2,15 @@
 
 import asyncio
 import traceback
+from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, nullcontext
+from contextvars import ContextVar
 from itertools import islice
 from typing import Any, NoReturn
 
+from vllm.config import CompilationConfig
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.metrics.loggers import StatLoggerBase
 
@@ -16,7 +19,7 @@ from promptmill.protocol.bodies import Answer, Body, aborted_answer
 from promptmill.protocol.deltas import extend
 
 from .. import EngineDeadError, EngineInfo, EngineSpec, Listener, Load
-from . import graphs, memory, options
+from . import admission, attention_choice, graphs, memory, options
 from .adapters import Adapters
 from .answers import to_answer
 from .causes import Log, in_brief, is_refusal
@@ -28,6 +31,14 @@ from .traits import traits_of
 
 _INTAKE_ROWS = 64  # prepared together; few enough that the engine soon has the first
 _WATCH_S = 0.1
+# The ids that vLLM's server has given to the requests of the OpenAI body which this task serves.
+_server_ids: ContextVar[list[str]] = ContextVar("server_ids")
+
+
+class _Llm(AsyncLLM):  # type: ignore[misc]
+    async def add_request(self, request_id: str, *args: Any, **kwargs: Any) -> Any:
+        _server_ids.get([]).append(request_id)
+        return await super().add_request(request_id, *args, **kwargs)
 
 
 class VllmEngine(Controls):
@@ -37,6 +48,7 @@ class VllmEngine(Controls):
         self._unprepared: dict[int, Body] = {}
         self._has_input = asyncio.Event()
         self._tasks: dict[int, asyncio.Task[None]] = {}
+        self._server_ids: dict[int, list[str]] = {}
         self._aborting: set[asyncio.Task[None]] = set()
         self._steps = self._running = 0
         self._cache_usage = 0.0
@@ -48,9 +60,16 @@ class VllmEngine(Controls):
             given = options.Options(self._spec)
             seats_are_given = given.engine.max_num_seqs is not None
             graphs_are_given = graphs.are_given(given.engine)
+            is_quick = self._spec.quick_start and not given.say_how_to_compile()
+            if is_quick:
+                given.engine.compilation_config = CompilationConfig(**graphs.WITHOUT_COMPILING)
             config = options.engine_config(given.engine)
-            if not graphs_are_given and memory.is_plain(config):
+            objection = attention_choice.choose(config, is_wanted=self._spec.shared_attention)
+            if is_quick:
+                graphs.keep_few(config.compilation_config)
+            elif not graphs_are_given and memory.is_plain(config):
                 graphs.cover_full_batches(config.compilation_config, config.scheduler_config.max_num_seqs)
+            admission.choose(config)
             sides, side_cache_bytes = memory.fit(config, self._spec.placement)
             self._llm = self._start(config)
             self._intake = Intake(self._llm, given)
@@ -68,7 +87,7 @@ class VllmEngine(Controls):
         if seats < config.scheduler_config.max_num_seqs:
             # Kept here, since a `max_num_seqs` of its own would make this engine compile the model again.
             self._seat = asyncio.Semaphore(seats)
-        return EngineInfo(
+        self._info = EngineInfo(
             max_model_len=config.model_config.max_model_len,
             max_num_seqs=seats,
             max_num_batched_tokens=config.scheduler_config.max_num_batched_tokens,
@@ -81,7 +100,10 @@ class VllmEngine(Controls):
             sides=sides,
             side_cache_bytes=side_cache_bytes,
             traits=traits_of(self._llm, given),
+            shared_attention_reason=objection,
+            is_quick_start=is_quick,
         )
+        return self._info
 
     def _start(self, config: Any) -> Any:
         on_step = self._on_step
@@ -97,7 +119,7 @@ class VllmEngine(Controls):
             def log_engine_initialized(self) -> None:
                 pass
 
-        llm = AsyncLLM.from_vllm_config(
+        llm = _Llm.from_vllm_config(
             config, usage_context=options.USAGE_CONTEXT, stat_loggers=[StepLogger], disable_log_stats=True
         )
         # The core goes on reporting each step. This only stops the bookkeeping for each token.
@@ -107,6 +129,7 @@ class VllmEngine(Controls):
     async def run(self, listener: Listener) -> NoReturn:
         self._listener = listener
         self._intake.know_tasks(await self._llm.get_supported_tasks())
+        await attention_choice.confirm(self._llm, self._info)
         feeding = asyncio.create_task(self._feed(listener))
         while not (self._llm.errored or feeding.done()):
             await asyncio.sleep(_WATCH_S)
@@ -143,7 +166,12 @@ class VllmEngine(Controls):
         return Load(self._steps, sequences + len(self._unprepared), min(self._running, sequences), self._cache_usage)
 
     def generated(self) -> dict[int, int]:
-        return {request_id: sum(lengths.values()) for request_id, lengths in self.sample_lengths().items()}
+        owners = {server_id: request_id for request_id, its in self._server_ids.items() for server_id in its}
+        tokens = Counter({request_id: sum(lengths.values()) for request_id, lengths in self.sample_lengths().items()})
+        for state in self._llm.output_processor.request_states.values() if owners else ():
+            if state.detokenizer and state.external_req_id in owners:
+                tokens[owners[state.external_req_id]] += state.detokenizer.num_output_tokens()
+        return tokens
 
     def sample_lengths(self) -> dict[int, dict[int, int]]:
         lengths: dict[int, dict[int, int]] = {}
@@ -189,7 +217,7 @@ class VllmEngine(Controls):
                 elif prepared:
                     answer = await prepared.run(self._llm, f"pooled-{request_id}", lora, echo=body.echo)
                 else:
-                    answer = await self._openai.answer(body, lora, on_delta)
+                    answer = await self._answer_openai_body(request_id, body, lora, on_delta)
             if lora:
                 answer["lora"] = lora.lora_name
         except Exception as error:
@@ -202,6 +230,15 @@ class VllmEngine(Controls):
         if not self._llm.errored and request_id in self._tasks:
             del self._tasks[request_id]
             listener.finished(request_id, answer)
+
+    async def _answer_openai_body(
+        self, request_id: int, body: Body, lora: Any, on_delta: Callable[[Answer], None]
+    ) -> Answer:
+        _server_ids.set(self._server_ids.setdefault(request_id, []))
+        try:
+            return await self._openai.answer(body, lora, on_delta)
+        finally:
+            del self._server_ids[request_id]
 
     async def _generate(
         self, request_id: int, body: Body, prepared: Prepared, lora: Any, on_delta: Callable[[Answer], None]

@@ -24,6 +24,10 @@ _ONLY_FOR_VLLMS_SERVER = {
     "tool_parser_plugin": "install the parser as a vLLM plug-in",
     "api_key": "give the pool keys, with `promptmill keys`",
 }
+_COMPILE_OPTIONS = (
+    *("compilation_config", "optimization_level", "enforce_eager", "performance_mode"),
+    *("cudagraph_capture_sizes", "max_cudagraph_capture_size"),
+)
 
 
 class Options:
@@ -43,6 +47,12 @@ class Options:
         ours = {"model": spec.model, "seed": seed, "disable_log_stats": False}
         engine = {name: _as_config(value, types[name]) for name, value in given.items() if name in types}
         self.engine = AsyncEngineArgs(**engine | ours)
+
+    def say_how_to_compile(self) -> bool:
+        """Whether the user gave any option for compiling or for CUDA graphs, even with its default value."""
+        words, unset = self._spec.arguments, dict.fromkeys(_COMPILE_OPTIONS)
+        typed = _parse(AsyncEngineArgs.add_cli_args, words, unset)[0] if words else {}
+        return any((typed | self._spec.options).get(name) is not None for name in _COMPILE_OPTIONS)
 
     @cached_property
     def server(self) -> Namespace:
@@ -81,8 +91,10 @@ def _as_config(value: Any, annotation: Any) -> Any:
     return value
 
 
-def _parse(add_arguments: Callable[[Any], Any], words: list[str]) -> tuple[dict[str, Any], list[str]]:
-    """The values, and the words that are left over."""
+def _parse(
+    add_arguments: Callable[[Any], Any], words: list[str], defaults: dict[str, Any] | None = None
+) -> tuple[dict[str, Any], list[str]]:
+    """The values, and the words that are left over. `defaults` replace the parser's own."""
     parser = add_arguments(FlexibleArgumentParser(allow_abbrev=False))
     rest: list[str] = []
 
@@ -93,7 +105,7 @@ def _parse(add_arguments: Callable[[Any], Any], words: list[str]) -> tuple[dict[
 
     # vLLM's own syntax, such as underscores and dotted JSON, works only through `parse_args`.
     parser.error = fail
-    return vars(parser.parse_args(words)), rest
+    return vars(parser.parse_args(words, Namespace(**defaults or {}))), rest
 
 
 def _refuse(name: str, known: Iterable[str]) -> NoReturn:

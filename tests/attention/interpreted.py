@@ -1,0 +1,57 @@
+"""Runs the kernels in Triton's interpreter on a CPU, and prints their largest error against plain attention.
+
+It is a script, because TRITON_INTERPRET must be set before Triton is imported.
+"""
+
+import sys
+from itertools import count, islice
+
+import torch
+
+from promptmill.worker.engines.vllm.shared_attention.plan import Plan, Shape, Tuning
+
+BLOCK_TOKENS, HEAD_SIZE, SCALE = 32, 16, 0.6
+
+
+def plain(query, keys, values, blocks, tokens):
+    """One token's attention, and its log-sum-exp."""
+    heads_per_kv = len(query) // keys.shape[2]
+    k, v = (half[blocks].flatten(0, 1)[:tokens].repeat_interleave(heads_per_kv, 1) for half in (keys, values))
+    scores = torch.einsum("hd,thd->ht", query, k) * SCALE
+    return torch.einsum("ht,thd->hd", scores.softmax(1), v), scores.logsumexp(1)
+
+
+def main(heads, kv_heads):
+    torch.manual_seed(0)
+    ids = count(1)
+    system, first, second = (list(islice(ids, blocks)) for blocks in (9, 4, 5))
+    shared = [system + first, [], system + second, system + first, system, system + second, system + first] * 2
+    rows = [torch.tensor([*blocks, next(ids)], dtype=torch.int32) for blocks in shared]
+    table = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
+    lengths = torch.tensor([len(blocks) * BLOCK_TOKENS + 3 + row for row, blocks in enumerate(shared)])
+    # The fourth row reads three tokens of a prompt, so the later rows' tokens are not at their rows' numbers.
+    starts = torch.tensor([row + 2 * (row > 3) for row in range(len(rows) + 1)])
+    keys, values = torch.randn(next(ids), BLOCK_TOKENS, kv_heads, 2 * HEAD_SIZE).split(HEAD_SIZE, -1)
+    query = torch.randn(starts[-1], heads, HEAD_SIZE)
+    q_scale, k_scale, v_scale = scales = [torch.rand(kv_heads) + 0.5 for _ in range(3)]
+    scaled = query * q_scale.repeat_interleave(heads // kv_heads)[:, None]
+    scaled_cache = keys * k_scale[:, None], values * v_scale[:, None]
+
+    shape = Shape(heads, kv_heads, HEAD_SIZE, BLOCK_TOKENS, len(keys), len(rows) + 3, table.shape[1] + 2)
+    plan = Plan(shape, Tuning(tile_queries=16), 5, torch.float32, torch.device("cpu"))
+    saved = plan.share(table, lengths, starts)
+    output, lse, expected = torch.zeros_like(query), torch.zeros(heads, len(query)), torch.zeros_like(query)
+    for row, token in enumerate(starts[1:] - 1):
+        output[token], lse[:, token] = plain(scaled[token], *scaled_cache, plan.own_table[row], plan.own_lengths[row])
+        expected[token], _ = plain(scaled[token], *scaled_cache, table[row], lengths[row])
+    plan.attend(table, query, keys, values, SCALE, scales)
+    plan.merge(len(rows), output, lse)
+    # A CUDA graph runs the kernels in a step that shares nothing too, and then they must change nothing.
+    plan.share_nothing(table, lengths)
+    plan.attend(table, query, keys, values, SCALE, scales)
+    plan.merge(len(rows), output, lse)
+    print(int(saved), float((output - expected).abs().max()))
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

@@ -1,0 +1,27 @@
+"""A user's `worker_extension_cls`, through which the tests look into a rank."""
+
+
+class Extension:
+    def share_eagerly_and_count_preemptions(self):
+        """The model is so small that sharing would never be worth its cost."""
+        from promptmill.worker.engines.vllm.shared_attention import backend
+
+        backend.WORTHWHILE_BYTES = backend.RETRY_BYTES = 1
+        self.preemptions, execute = 0, self.model_runner.execute_model
+
+        def counting(step, *args, **kwargs):
+            self.preemptions += len(step.preempted_req_ids or ())
+            return execute(step, *args, **kwargs)
+
+        self.model_runner.execute_model = counting
+
+    def count_preemptions(self):
+        return self.preemptions
+
+    def check_with_a_merge_that_does_nothing(self):
+        from unittest.mock import patch
+
+        from promptmill.worker.engines.vllm.shared_attention import plan, startup
+
+        with patch.object(plan.Plan, "merge"):
+            return str(startup.turn_on(self.model_runner))

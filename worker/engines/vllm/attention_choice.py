@@ -1,0 +1,24 @@
+"""Whether an engine uses shared attention: asked for in its configuration, and confirmed by its ranks."""
+
+from typing import Any
+
+from .. import EngineInfo
+from .shared_attention.suitability import objection_to_config
+
+
+def choose(config: Any, *, is_wanted: bool) -> str | None:
+    """Give the engine the ranks that can share. Returns the reason if it cannot have them."""
+    objection = objection_to_config(config) if is_wanted else "shared attention was turned off"
+    if objection is None:
+        config.parallel_config.worker_cls = f"{__package__}.gpu_rank.GpuRank"
+    return objection
+
+
+async def confirm(llm: Any, info: EngineInfo) -> None:
+    """Record in `info` what the ranks found, once they had loaded the model and run their check."""
+    if info.shared_attention_reason is None:
+        objections = await llm.collective_rpc("objection_to_shared_attention")
+        info.shared_attention_reason = next(filter(None, objections), None)
+    info.shared_attention = info.shared_attention_reason is None
+    reason = info.shared_attention_reason
+    print(f"Using vLLM's attention, because {reason}." if reason else "Using shared attention.")

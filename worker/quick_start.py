@@ -1,0 +1,41 @@
+"""When engines start without compiling the model: for a small job, the first time that a configuration runs.
+
+Compiling takes about a minute, and then saves a tenth or so of each step. Its result is cached, so a second
+start of the same configuration always compiles: whoever has come back twice will probably come back again.
+"""
+
+import contextlib
+import hashlib
+import importlib.metadata
+import json
+import os
+from pathlib import Path
+
+from .settings import Settings
+
+# An 8B model needs about a minute and a half for these, so even one five times as slow gains by not compiling.
+SMALL_JOB_TOKENS = 2_000_000
+
+
+def suits(settings: Settings, gpu_groups: list[list[str]]) -> bool:
+    """Whether these engines should skip compiling. On a CPU they never compile."""
+    if settings.engine != "vllm" or settings.job_tokens is None or not gpu_groups[0]:
+        return False
+    return settings.job_tokens <= SMALL_JOB_TOKENS * len(gpu_groups) and not os.access(_mark(settings), os.F_OK)
+
+
+def note_start(settings: Settings) -> None:
+    """Remember that this configuration has started. Where that cannot be written, nothing can be cached either."""
+    with contextlib.suppress(OSError):
+        _mark(settings).parent.mkdir(parents=True, exist_ok=True)
+        _mark(settings).touch()
+
+
+def _mark(settings: Settings) -> Path:
+    """It is kept beside vLLM's compile cache, so that it goes when that is emptied."""
+    caches = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"))
+    root = Path(os.environ.get("VLLM_CACHE_ROOT", caches / "vllm")).expanduser()
+    versions = [build.version for build in importlib.metadata.distributions(name="vllm")]
+    configuration = [versions, settings.model, settings.arguments, settings.engine_spec().options]
+    digest = hashlib.sha256(json.dumps(configuration, sort_keys=True, default=str).encode())
+    return root / "promptmill_starts" / digest.hexdigest()[:32]
