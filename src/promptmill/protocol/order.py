@@ -13,7 +13,7 @@ FAMILY_KEY_BYTES = 8 * BLOCK  # about 300 bytes of prompt
 RANKS = 2**20  # answers of this many tokens or more are all alike
 
 
-def ranks(requests: Sequence[Request] | Sequence[Row]) -> list[int]:
+def ranks(requests: Sequence[Request | Row]) -> list[int]:
     """A number below `RANKS` for each request. They start in the order of their ranks, and then of their keys."""
     own = [RANKS - min(request.max_tokens or RANKS, RANKS) for request in requests]
     if len(set(own)) <= 1:
