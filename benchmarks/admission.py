@@ -19,7 +19,7 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
-from promptmill.worker.engines.sim_core import BLOCK_TOKENS, CACHE_READ_S, STEP_S, TOKEN_S
+from promptmill.worker.engines.sim.batching import BLOCK_TOKENS, CACHE_READ_S, STEP_S, TOKEN_S
 from promptmill.worker.engines.vllm.admission import AdmittingScheduler
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # only its configuration is read

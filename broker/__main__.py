@@ -5,7 +5,7 @@ import signal
 import threading
 from pathlib import Path
 
-from promptmill.processes import as_child
+from promptmill.processes.child import as_child
 
 from .server import serve
 

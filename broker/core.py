@@ -10,19 +10,20 @@ from promptmill.errors import AccessError, PoolError, PromptmillError
 from promptmill.protocol import limits
 from promptmill.protocol import messages as m
 from promptmill.protocol.bodies import error_output
-from promptmill.protocol.link import LinkSession
+from promptmill.protocol.session import LinkSession
 
-from . import likeness, status
-from .access import Access
-from .asking import Asking
-from .control import Controls
-from .fleet import Fleet
-from .live import LiveJobs
-from .peers import Peers
-from .scheduler import Blamed, Scheduler, Struck, Tell, Throttled
-from .state import Worker
-from .store import Store
-from .stored import StoredJobs
+from . import status
+from .jobs.live import LiveJobs
+from .jobs.stored import StoredJobs
+from .models import fingerprint
+from .models.pool_state import Controls
+from .models.registry import Fleet
+from .models.worker_rpc import Asking
+from .peers.access import Access
+from .peers.sessions import Peers
+from .scheduling.scheduler import Blamed, Scheduler, Struck, Tell, Throttled
+from .scheduling.state import Worker
+from .storage.store import Store
 
 # After a restart, the workers get this long to say what they hold before any of it is handed out again.
 ROLL_CALL_S = 4 * limits.HEARTBEAT_S
@@ -180,10 +181,12 @@ class Broker:
     def _compare(self, worker: Worker, traits: dict[str, str], now: float) -> None:
         worker.traits, model = traits, worker.info.model
         replaced = self.controls.state_of(model).weights.path is not None
-        weights, earlier = traits.get(likeness.WEIGHTS), self.fleet.weights.get(model)
-        reason = likeness.difference(worker, self._scheduler(worker).workers.values(), weights_were_replaced=replaced)
+        weights, earlier = traits.get(fingerprint.WEIGHTS), self.fleet.weights.get(model)
+        reason = fingerprint.difference(
+            worker, self._scheduler(worker).workers.values(), weights_were_replaced=replaced
+        )
         if not (reason or replaced) and earlier != weights:
-            reason = likeness.other_weights(self.stored.begun_with_others(model, weights))
+            reason = fingerprint.other_weights(self.stored.begun_with_others(model, weights))
         if reason:
             self._expel(worker.peer, PoolError(reason, "refused"), now)
         elif weights and weights != earlier and not replaced:

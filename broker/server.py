@@ -13,11 +13,11 @@ from promptmill.durable import replace_file
 from promptmill.errors import StateError
 from promptmill.protocol import addresses, handshake, sockets
 
-from .access import Access
 from .core import Broker
-from .database import open_database
-from .key_watch import KeyWatch
-from .store import Store
+from .peers.access import Access
+from .peers.key_file_watch import KeyWatch
+from .storage.database import open_database
+from .storage.store import Store
 
 _IDLE_MS = 50
 _KEYS_EVERY_S = 0.25

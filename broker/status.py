@@ -4,9 +4,9 @@ from typing import Any, Literal
 
 from promptmill.protocol.messages import PoolState
 
-from .fleet import Fleet
-from .state import Job, Worker
-from .store import StoredJob
+from .models.registry import Fleet
+from .scheduling.state import Job, Worker
+from .storage.store import StoredJob
 
 JobState = Literal["waiting", "running", "finished", "cancelled", "stopped"]
 

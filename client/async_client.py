@@ -18,14 +18,14 @@ from promptmill.protocol.origins import Origin
 from promptmill.protocol.params import PoolingParams
 from promptmill.protocol.rows import Row
 
-from .connection import Connection
 from .controls import Controls
-from .encoding import ParamsLike, Prompt, Prompts, head_start, is_one_prompt, rows_of, seeds_from
-from .jobs import AsyncJob
-from .live import LiveCall
+from .jobs.encoding import ParamsLike, Prompt, Prompts, head_start, is_one_prompt, rows_of, seeds_from
+from .jobs.live import LiveCall
+from .jobs.outputs import PoolingRequestOutput, RequestOutput, read_output
+from .jobs.stored import AsyncJob
 from .options import CallOptions, RequestOptions, StreamOptions, check_options, check_seconds, check_text
-from .outputs import PoolingRequestOutput, RequestOutput, read_output
 from .progress import Progress
+from .transport.connection import Connection
 
 _ENCODED_IN_PLACE = 16  # more prompts than this are encoded on a thread, to keep the loop free
 

@@ -14,10 +14,10 @@ from promptmill.protocol.bodies import unpack_value
 from promptmill.protocol.params import SamplingParams
 
 from . import scaling
-from .connection import Connection
-from .encoding import pack_fields
+from .jobs.encoding import pack_fields
 from .lora import LoRARequest, as_seen_by_workers, check_lora
 from .options import check_seconds, check_text
+from .transport.connection import Connection
 
 log = logging.getLogger("promptmill")
 

@@ -8,7 +8,7 @@ from promptmill.protocol import messages as m
 from promptmill.protocol.origins import Origin
 from promptmill.protocol.rows import Row, row_size
 
-from .jobs import Order
+from .jobs.stored import Order
 from .sync_client import Client, Job
 
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Literal, TypedDict
 
-from .record import Counts
+from .transport.live_job_state import Counts
 
 if TYPE_CHECKING:
     from rich.progress import Progress as RichProgress

@@ -7,10 +7,10 @@ from typing import Any, Self
 from promptmill.errors import UsageError
 
 from .async_client import AsyncClient
-from .background import Background
-from .encoding import ParamsLike, Prompts
+from .jobs.encoding import ParamsLike, Prompts
+from .jobs.outputs import RequestOutput, read_output
 from .options import check_seconds
-from .outputs import RequestOutput, read_output
+from .transport.background_loop import Background
 
 
 class Session:

@@ -12,12 +12,12 @@ from promptmill.protocol.keys import KeyLike
 from promptmill.protocol.rows import Output
 
 from .async_client import AsyncClient, progress_for
-from .background import Background, blocking
-from .encoding import ParamsLike, Prompt, Prompts
-from .jobs import AsyncJob, Order
+from .jobs.encoding import ParamsLike, Prompt, Prompts
+from .jobs.outputs import PoolingRequestOutput, RequestOutput, read_output
+from .jobs.stored import AsyncJob, Order
 from .options import CallOptions, ChatOptions, RequestOptions, ScoreOptions, StreamOptions, check_options
-from .outputs import PoolingRequestOutput, RequestOutput, read_output
 from .session import Session
+from .transport.background_loop import Background, blocking
 
 Conversation = Sequence[Mapping[str, Any]]
 

@@ -6,7 +6,7 @@ import signal
 
 from pydantic import TypeAdapter
 
-from promptmill.processes import as_child
+from promptmill.processes.child import as_child
 
 from .process import Worker, WorkerSpec
 

@@ -18,17 +18,17 @@ from promptmill.errors import PoolError, PromptmillError
 from promptmill.protocol import limits
 from promptmill.protocol import messages as m
 from promptmill.protocol.bodies import Answer, Body, pack, unpack_value
+from promptmill.protocol.broker_socket import Line, Party
 from promptmill.protocol.keys import Key
-from promptmill.protocol.line import Line, Party
 from promptmill.protocol.rows import body_size
 from promptmill.protocol.sockets import Socket
 
+from .client_sockets import DirectSockets
 from .credit import Credit
-from .direct import DirectSockets
 from .engines import Engine, EngineDeadError, EngineInfo, EngineSpec, make_engine
-from .ledger import Ledger
-from .stall import StallWatch
-from .steward import Steward, describe, pack_plainly
+from .request_tracker import Ledger
+from .stall_watch import StallWatch
+from .state_reconciler import Steward, describe, pack_plainly
 
 _TICK_S = 0.025
 _PROBE = -1

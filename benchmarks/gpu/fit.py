@@ -6,10 +6,10 @@ from unittest.mock import patch
 
 import numpy as np
 
-from promptmill.client.encoding import encode_row
+from promptmill.client.jobs.encoding import encode_row
 from promptmill.protocol.order import in_running_order
 from promptmill.protocol.rows import Request
-from promptmill.worker.engines import sim_core
+from promptmill.worker.engines.sim import batching
 
 from .results import PUBLISHED, median_seconds, read
 from .workloads import Item, Workloads
@@ -27,9 +27,9 @@ def as_the_pool_orders(items: list[Item]) -> list[Item]:
 
 
 def simulated_seconds(items: list[Item]) -> float:
-    core = sim_core.SimCore(**LIMITS)
+    core = batching.SimCore(**LIMITS)
     for index, item in enumerate(items):
-        core.add(sim_core.Sequence(index, [hash(word) for word in item.text.split()], item.output_tokens))
+        core.add(batching.Sequence(index, [hash(word) for word in item.text.split()], item.output_tokens))
     seconds = 0.0
     while core.waiting or core.running:
         seconds += core.begin_step()
@@ -41,7 +41,7 @@ def work(items: list[Item]) -> list[float]:
     """What each constant is multiplied by. The steps do not depend on their cost, so the time is linear in them."""
     amounts = []
     for name in CONSTANTS:
-        with patch.multiple(sim_core, **{each: float(each == name) for each in CONSTANTS}):
+        with patch.multiple(batching, **{each: float(each == name) for each in CONSTANTS}):
             amounts.append(simulated_seconds(items))
     return amounts
 
@@ -55,7 +55,7 @@ def main() -> None:
     orders = {"llm": list, "pool": as_the_pool_orders}
     amounts = np.array([work(orders[system](workloads.get(case))) for case, system in CASES])
     measured = np.array([median_seconds(runs["8b", case, system]) for case, system in CASES])
-    current = [getattr(sim_core, name) for name in CONSTANTS]
+    current = [getattr(batching, name) for name in CONSTANTS]
     best = np.linalg.lstsq(amounts / measured[:, None], np.ones(len(CASES)), rcond=None)[0]
 
     for title, constants in (("Current", current), ("Least squares", best)):

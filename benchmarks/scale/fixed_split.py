@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from promptmill.worker.engines import sim_core
+from promptmill.worker.engines.sim import batching
 
 from .workloads import Machine, Prompt
 
@@ -36,7 +36,7 @@ class Tally:
 
 def fixed_split(prompts: Iterable[Prompt], machines: Sequence[Machine]) -> Tally:
     options = [machine.options for machine in machines]
-    cores = [sim_core.SimCore(o.max_num_seqs, o.max_num_batched_tokens, o.kv_tokens) for o in options]
+    cores = [batching.SimCore(o.max_num_seqs, o.max_num_batched_tokens, o.kv_tokens) for o in options]
     tally = Tally(0.0, [0.0] * len(cores), 0, 0)
 
     def step(engine: int) -> None:
@@ -47,7 +47,7 @@ def fixed_split(prompts: Iterable[Prompt], machines: Sequence[Machine]) -> Tally
 
     for row, prompt in enumerate(prompts):
         engine = row % len(cores)
-        cores[engine].add(sim_core.Sequence(row, prompt.tokens, prompt.answer_tokens))
+        cores[engine].add(batching.Sequence(row, prompt.tokens, prompt.answer_tokens))
         # No step admits more than this, so the engine runs as if it had its whole share from the start.
         while len(cores[engine].waiting) > options[engine].max_num_seqs:
             step(engine)

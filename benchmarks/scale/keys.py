@@ -7,10 +7,10 @@ from pathlib import Path
 from statistics import median
 
 from promptmill import Client
-from promptmill.key_folder import KeyFolder
-from promptmill.launch import Launch
+from promptmill.launch.key_folder import KeyFolder
+from promptmill.launch.launcher import Launch
 from promptmill.protocol import keys
-from promptmill.worker.settings import Settings
+from promptmill.worker.supervision.settings import Settings
 
 from .figures import Figure, Setup
 

@@ -8,7 +8,7 @@ from statistics import median, quantiles
 from promptmill import Pool
 from promptmill.protocol.bodies import Answer, Body, pack
 from promptmill.worker.engines import EngineSpec
-from promptmill.worker.engines.sim import SimEngine
+from promptmill.worker.engines.sim.engine import SimEngine
 
 from .figures import Figure, Setup
 

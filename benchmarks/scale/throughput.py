@@ -14,13 +14,13 @@ import zmq
 
 from promptmill.broker import server
 from promptmill.broker.core import Broker
-from promptmill.broker.database import open_database
-from promptmill.broker.store import Store
+from promptmill.broker.storage.database import open_database
+from promptmill.broker.storage.store import Store
 from promptmill.protocol import messages as m
 from promptmill.protocol import sockets
-from promptmill.protocol.link import Dialler
 from promptmill.protocol.prefix import prefix_key
 from promptmill.protocol.rows import OK, Output, Request, Row
+from promptmill.protocol.session import Dialler
 
 from .figures import Figure, Setup
 from .floor import BODY_BYTES, floor_rate

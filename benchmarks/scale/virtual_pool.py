@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from promptmill.broker.core import Broker
-from promptmill.broker.database import open_database
-from promptmill.broker.store import Store, StoredJob
-from promptmill.client.encoding import Packed, encode_row, pack_params
-from promptmill.client.ledger import Ledger
-from promptmill.client.record import LiveRecord
+from promptmill.broker.storage.database import open_database
+from promptmill.broker.storage.store import Store, StoredJob
+from promptmill.client.jobs.encoding import Packed, encode_row, pack_params
+from promptmill.client.transport.live_job_state import LiveRecord
+from promptmill.client.transport.pending_calls import Ledger
 from promptmill.protocol import limits
 from promptmill.protocol import messages as m
 from promptmill.protocol.rows import Row, row_size

@@ -9,8 +9,8 @@ from promptmill.protocol.bodies import Answer
 from promptmill.protocol.rows import body_size
 from promptmill.worker.credit import Credit
 from promptmill.worker.engines import EngineSpec
-from promptmill.worker.engines.sim import SimEngine
-from promptmill.worker.ledger import Ledger
+from promptmill.worker.engines.sim.engine import SimEngine
+from promptmill.worker.request_tracker import Ledger
 
 from .clock import Clock
 from .workloads import Machine

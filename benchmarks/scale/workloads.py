@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from promptmill.worker.engines.sim import SimOptions
-from promptmill.worker.engines.sim_core import BLOCK_TOKENS
-from promptmill.worker.engines.sim_text import VOCAB_SIZE
+from promptmill.worker.engines.sim.batching import BLOCK_TOKENS
+from promptmill.worker.engines.sim.engine import SimOptions
+from promptmill.worker.engines.sim.toy_model import VOCAB_SIZE
 
 _FIRST_TOKEN = 2**16  # from here on an id packs into five bytes, as a token of text does
 

@@ -19,9 +19,7 @@ from .errors import (
 
 if TYPE_CHECKING:
     from .client.async_client import AsyncClient
-    from .client.jobs import AsyncJob
-    from .client.lora import LoRARequest
-    from .client.outputs import (
+    from .client.jobs.outputs import (
         CompletionOutput,
         Logprob,
         PoolingOutput,
@@ -29,6 +27,8 @@ if TYPE_CHECKING:
         RequestOutput,
         WeightVersionSpan,
     )
+    from .client.jobs.stored import AsyncJob
+    from .client.lora import LoRARequest
     from .client.session import Session
     from .client.sync_client import Client, Job
     from .pool import Pool
@@ -65,9 +65,9 @@ __all__ = [
 # Loaded at first use, so that a broker or a worker does not import the client.
 _HOMES = (
     "protocol.params",
-    "client.outputs",
+    "client.jobs.outputs",
     "client.lora",
-    "client.jobs",
+    "client.jobs.stored",
     "client.async_client",
     "client.sync_client",
     "pool",

@@ -8,9 +8,9 @@ from typing import Any, Literal
 
 from .client.sync_client import Client
 from .errors import JobError, PoolError
-from .launch import Launch
+from .launch.launcher import Launch
 from .protocol import keys
-from .worker.settings import Settings
+from .worker.supervision.settings import Settings
 
 
 class Pool(Client):

@@ -5,17 +5,17 @@ import uuid
 from itertools import count
 
 from promptmill.broker.core import Broker
-from promptmill.broker.database import SCHEMA
-from promptmill.broker.store import Store
-from promptmill.client.ledger import Ledger as ClientLedger
-from promptmill.client.record import LiveRecord
+from promptmill.broker.storage.database import SCHEMA
+from promptmill.broker.storage.store import Store
+from promptmill.client.transport.live_job_state import LiveRecord
+from promptmill.client.transport.pending_calls import Ledger as ClientLedger
 from promptmill.errors import JobError
 from promptmill.protocol import limits
 from promptmill.protocol import messages as m
 from promptmill.protocol.bodies import Answer, Completion, pack, unpack
 from promptmill.protocol.prefix import prefix_key
 from promptmill.protocol.rows import Row
-from promptmill.worker.ledger import Ledger as WorkerLedger
+from promptmill.worker.request_tracker import Ledger as WorkerLedger
 
 
 def prompts(name, how_many):

@@ -1,9 +1,9 @@
 import pytest
 
 from promptmill.broker.core import ROLL_CALL_S
-from promptmill.broker.live import RESTART_WAIT_S
-from promptmill.broker.store import PASSING_KEY_S
-from promptmill.client.ledger import ABANDONED_CALLS
+from promptmill.broker.jobs.live import RESTART_WAIT_S
+from promptmill.broker.storage.store import PASSING_KEY_S
+from promptmill.client.transport.pending_calls import ABANDONED_CALLS
 from promptmill.errors import JobError
 from promptmill.protocol import limits
 from promptmill.protocol import messages as m
@@ -102,7 +102,7 @@ def test_an_open_that_is_sent_again_does_not_revive_a_deleted_jobs_id(rig, clien
 
 
 def test_waits_that_timed_out_do_not_pile_up_at_the_broker(rig, client, monkeypatch):
-    monkeypatch.setattr("promptmill.broker.stored.PARKED_A_JOB", 2 * ABANDONED_CALLS)
+    monkeypatch.setattr("promptmill.broker.jobs.stored.PARKED_A_JOB", 2 * ABANDONED_CALLS)
     job, replies = client.submit(["row"]), []
     client.ledger.call(m.GetJob(job, wait=True), replies.append)
     for _ in range(3 * ABANDONED_CALLS):

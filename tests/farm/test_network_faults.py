@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from promptmill import Client
-from promptmill.key_folder import KeyFolder
+from promptmill.launch.key_folder import KeyFolder
 from tests.farm.network import Network
 from tests.support import SIM, Shell, ready_workers, sentences, texts, wait_until
 

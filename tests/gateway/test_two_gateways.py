@@ -4,7 +4,7 @@ from promptmill.gateway import documents
 from promptmill.gateway.backend import Backend
 from promptmill.gateway.batches import records
 from promptmill.gateway.batches.driver import Driver
-from promptmill.gateway.batches.intake import Intake
+from promptmill.gateway.batches.file_loader import Intake
 from promptmill.gateway.settings import Settings
 from tests.gateway.rig import Parts, line
 

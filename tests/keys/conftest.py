@@ -3,8 +3,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from promptmill.broker.access import Access
-from promptmill.key_folder import KeyFolder
+from promptmill.broker.peers.access import Access
+from promptmill.launch.key_folder import KeyFolder
 from promptmill.protocol.keys import BrokerKey
 from tests.broker.rig import Rig
 from tests.gateway.rig import serve

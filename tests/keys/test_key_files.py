@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from promptmill import AccessError, Client, Pool, UsageError
-from promptmill.broker.key_watch import KeyWatch
-from promptmill.key_folder import KeyFolder
+from promptmill.broker.peers.key_file_watch import KeyWatch
+from promptmill.launch.key_folder import KeyFolder
 from promptmill.protocol import keys
 from tests.support import SIM, texts
 

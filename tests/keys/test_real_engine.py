@@ -4,11 +4,11 @@ import pytest
 from huggingface_hub import snapshot_download
 
 from promptmill import Client, SamplingParams
-from promptmill.key_folder import KeyFolder
+from promptmill.launch.key_folder import KeyFolder
 from promptmill.protocol import keys
-from tests.engines.models import perturbed_model
 from tests.gateway.rig import Api, ask, serve
 from tests.support import EXACT_FLAGS, MODEL, ready_workers, wait_until
+from tests.worker.engines.models import perturbed_model
 
 pytestmark = [pytest.mark.vllm, pytest.mark.slow, pytest.mark.timeout(900)]
 

@@ -14,7 +14,7 @@ import pytest
 import zmq
 
 from promptmill import AccessError, Client, PoolError, SamplingParams
-from promptmill.key_folder import KeyFolder
+from promptmill.launch.key_folder import KeyFolder
 from promptmill.protocol import keys, sockets
 from promptmill.protocol import messages as m
 from promptmill.protocol.bodies import error_output

@@ -21,7 +21,7 @@ from promptmill import cli, files, next_token
 from promptmill.broker.status import JobState
 from promptmill.gateway.app import PARTS
 from promptmill.protocol.messages import WorkerState
-from promptmill.worker.engines.sim import SimOptions
+from promptmill.worker.engines.sim.engine import SimOptions
 from tests.gateway.rig import line, serve
 from tests.promises.codes import codes_in_the_source, source_files
 from tests.support import SIM, Shell, read_rows, wait_until, write_rows

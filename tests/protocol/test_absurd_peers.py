@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from promptmill.broker.core import Broker
-from promptmill.broker.store import Store
-from promptmill.broker.suspects import SCENE_WAIT_S
+from promptmill.broker.scheduling.crash_isolation import SCENE_WAIT_S
+from promptmill.broker.storage.store import Store
 from promptmill.errors import JobError
 from promptmill.protocol import limits
 from promptmill.protocol import messages as m

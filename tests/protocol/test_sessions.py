@@ -2,12 +2,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from promptmill.broker.peers import Peers
+from promptmill.broker.peers.sessions import Peers
 from promptmill.errors import PoolError
 from promptmill.protocol import limits
 from promptmill.protocol import messages as m
 from promptmill.protocol.codec import decode, encode
-from promptmill.protocol.link import Dialler
+from promptmill.protocol.session import Dialler
 from tests.protocol.strategies import seeded
 
 PEER = b"peer"

@@ -1,7 +1,7 @@
 import zmq
 
-from promptmill.client.ledger import Ledger
-from promptmill.client.record import LiveRecord
+from promptmill.client.transport.live_job_state import LiveRecord
+from promptmill.client.transport.pending_calls import Ledger
 from promptmill.protocol import limits, sockets
 from tests.broker.rig import rows
 

@@ -3,13 +3,13 @@
 import sqlite3
 
 from promptmill.broker.core import Broker
-from promptmill.broker.database import SCHEMA
-from promptmill.broker.store import Store
-from promptmill.client.ledger import Ledger as ClientLedger
+from promptmill.broker.storage.database import SCHEMA
+from promptmill.broker.storage.store import Store
+from promptmill.client.transport.pending_calls import Ledger as ClientLedger
 from promptmill.protocol import limits
 from promptmill.protocol import messages as m
 from promptmill.protocol.codec import encode
-from promptmill.worker.ledger import Ledger as WorkerLedger
+from promptmill.worker.request_tracker import Ledger as WorkerLedger
 
 from .engine import Engine, EngineDiedError
 from .invariants import check_broker

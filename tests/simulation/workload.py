@@ -6,7 +6,7 @@ A script is a generator. It yields a call and is given the reply, or yields None
 import uuid
 from itertools import count
 
-from promptmill.client.record import LiveRecord
+from promptmill.client.transport.live_job_state import LiveRecord
 from promptmill.protocol import messages as m
 from promptmill.protocol.bodies import error_body, pack, unpack
 from promptmill.protocol.rows import Row

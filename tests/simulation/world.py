@@ -9,8 +9,11 @@ from itertools import count
 
 import pytest
 
-from promptmill.broker import backlog, core, feeder, live, store, stored, suspects, turns
-from promptmill.client import record
+from promptmill.broker import core
+from promptmill.broker.jobs import feeder, live, stored
+from promptmill.broker.scheduling import backlog, crash_isolation, job_queue
+from promptmill.broker.storage import store
+from promptmill.client.transport import live_job_state
 from promptmill.protocol import limits
 
 from .invariants import leftovers
@@ -29,13 +32,13 @@ KNOBS = [
     ([stored], "_READ_AHEAD_ROWS", [0, 8, 1024]),
     ([store], "_SWEEP_ROWS", [20, 2000]),
     ([live], "MIN_WINDOW", [2, live.MIN_WINDOW]),
-    ([record], "UNREAD_ROWS", [3, record.UNREAD_ROWS]),
-    ([suspects], "GROUP", [4, suspects.GROUP]),
-    ([suspects], "SCENE_WAIT_S", [0.0, 3.0]),
+    ([live_job_state], "UNREAD_ROWS", [3, live_job_state.UNREAD_ROWS]),
+    ([crash_isolation], "GROUP", [4, crash_isolation.GROUP]),
+    ([crash_isolation], "SCENE_WAIT_S", [0.0, 3.0]),
     ([core], "ROLL_CALL_S", [0.0, core.ROLL_CALL_S]),
     ([feeder], "PAUSE_S", [0.0, feeder.PAUSE_S]),
-    ([turns], "FRONT", [1, 2, turns.FRONT]),
-    ([turns], "TURN", [1, 3, turns.TURN]),
+    ([job_queue], "FRONT", [1, 2, job_queue.FRONT]),
+    ([job_queue], "TURN", [1, 3, job_queue.TURN]),
 ]
 
 

@@ -140,7 +140,7 @@ FAULTY_ENGINE = """
 import sys
 
 if "promptmill.worker" in sys.orig_argv:
-    from promptmill.worker.engines.sim import SimEngine
+    from promptmill.worker.engines.sim.engine import SimEngine
 
     def add(self, requests, add=SimEngine.add):
         if any(body.prompt == "poison" for _, body in requests):

@@ -18,7 +18,7 @@ signal.pause()
 PARENT = """
 import signal
 from pathlib import Path
-from promptmill.processes import Child
+from promptmill.processes.child import Child
 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
 child = Child("holder", {}, Path("log"), {"PYTHONPATH": "."})
 signal.sigwait([signal.SIGUSR1])
@@ -27,7 +27,7 @@ child.end()
 # On a busy machine, the kernel takes seconds to end a process that holds gigabytes.
 SLOW_DEATHS = """
 import os, threading
-from promptmill.guardian import TRACKER_S
+from promptmill.processes.guardian import TRACKER_S
 def kill_later(pid, number, kill=os.kill, timers={}):
     if pid not in timers:
         timers[pid] = threading.Timer(TRACKER_S + 1, kill, [pid, number])

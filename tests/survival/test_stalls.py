@@ -2,7 +2,7 @@
 
 import pytest
 
-from promptmill.worker.stall import StallWatch
+from promptmill.worker.stall_watch import StallWatch
 
 IDLE, BUSY = False, True
 

@@ -1,4 +1,7 @@
-"""What a worker needs of an engine. Two engines do it: vLLM, and a simulated one."""
+"""What a worker needs of an engine. Two engines do it: vLLM, and a simulated one.
+
+An engine may import `protocol` and `worker.machine`, but nothing else of the worker, and not the other engine.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -130,7 +133,7 @@ class Engine(Protocol):
 def make_engine(spec: EngineSpec) -> Engine:
     """This may take many seconds, since it imports the engine."""
     if spec.kind == "sim":
-        from .sim import SimEngine
+        from .sim.engine import SimEngine
 
         return SimEngine(spec)
     from .vllm import make_vllm_engine

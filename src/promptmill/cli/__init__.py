@@ -1,4 +1,4 @@
-"""The `promptmill` command."""
+"""The `promptmill` command. It may import every other package, and nothing imports it."""
 
 import importlib
 import io

@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 
 from promptmill.errors import UsageError
-from promptmill.worker.settings import Settings
+from promptmill.worker.supervision.settings import Settings
 
 from .common import Options, together
 

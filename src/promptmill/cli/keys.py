@@ -7,7 +7,7 @@ from typing import Any, get_args
 import click
 
 from promptmill.errors import UsageError
-from promptmill.key_folder import KeyFolder
+from promptmill.launch.key_folder import KeyFolder
 from promptmill.protocol.keys import Grant, Role, read_broker
 
 from .common import PATH

@@ -12,9 +12,9 @@ import click
 
 from promptmill.broker import server
 from promptmill.errors import Terminated, UsageError
-from promptmill.launch import Launch
+from promptmill.launch.launcher import Launch
 from promptmill.protocol import addresses, keys
-from promptmill.worker.settings import Settings
+from promptmill.worker.supervision.settings import Settings
 
 from .common import PATH, Options, broker_address, check_bind, key_option, listen_options, was_typed
 from .engine_options import EPILOG, PASS_ON, engine_options, settings_from, split_words

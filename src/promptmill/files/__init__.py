@@ -1,4 +1,7 @@
-"""Input files become rows with prompts, and result records become output files. No sockets, no engine."""
+"""Input files become rows with prompts, and result records become output files.
+
+It knows no socket and no engine, and may import only `errors` and `durable`.
+"""
 
 from promptmill.files.appender import Appender
 from promptmill.files.input import Input, InputRow

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Self
 from fastapi import Depends, Request
 
 from promptmill.client.async_client import AsyncClient
-from promptmill.client.live import LiveCall
+from promptmill.client.jobs.live import LiveCall
 from promptmill.protocol import messages as m
 from promptmill.protocol.keys import digest_of
 

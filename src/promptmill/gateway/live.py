@@ -8,8 +8,8 @@ from contextlib import suppress
 from fastapi import APIRouter, Request, Response
 from starlette.types import Receive, Scope, Send
 
-from promptmill.client.encoding import openai_row
-from promptmill.client.live import LiveCall
+from promptmill.client.jobs.encoding import openai_row
+from promptmill.client.jobs.live import LiveCall
 from promptmill.errors import PromptmillError
 from promptmill.protocol import limits
 from promptmill.protocol.bodies import Answer

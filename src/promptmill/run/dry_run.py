@@ -8,7 +8,7 @@ from promptmill.errors import RequestError
 from promptmill.protocol.bodies import read_body, unpack
 from promptmill.protocol.params import PoolingParams, SamplingParams
 from promptmill.protocol.rows import Row
-from promptmill.worker.engines import checks, openai_shapes
+from promptmill.worker.engines import openai_shapes, request_checks
 
 from .requests import Recipe
 
@@ -43,7 +43,9 @@ def _fault(request: Row) -> str | None:
         if body.task == "http":
             openai_shapes.read_request(body)
         else:
-            checks.read_params(body.params, 2**31, (), SamplingParams if body.task == "generate" else PoolingParams)
+            request_checks.read_params(
+                body.params, 2**31, (), SamplingParams if body.task == "generate" else PoolingParams
+            )
     except RequestError as error:
         return error.message
     return None

@@ -4,7 +4,7 @@ import contextlib
 import json
 from typing import Any
 
-from promptmill.client.outputs import PoolingOutput
+from promptmill.client.jobs.outputs import PoolingOutput
 from promptmill.files import Layout
 from promptmill.protocol.bodies import Answer, Completion, Logprobs, unpack, unpack_value
 from promptmill.protocol.openai import output_line

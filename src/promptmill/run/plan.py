@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from promptmill import files
-from promptmill.worker.settings import Settings
+from promptmill.worker.supervision.settings import Settings
 
 from .requests import Recipe
 

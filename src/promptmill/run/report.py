@@ -7,7 +7,7 @@ import time
 from typing import Any
 
 from promptmill.client.progress import Progress, QueueProgress
-from promptmill.client.record import Counts
+from promptmill.client.transport.live_job_state import Counts
 from promptmill.worker.engines import EngineInfo
 
 from .plan import Plan

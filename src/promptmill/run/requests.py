@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from promptmill import files
-from promptmill.client.encoding import encode_row, failed_row, openai_row, row_seed
+from promptmill.client.jobs.encoding import encode_row, failed_row, openai_row, row_seed
 from promptmill.protocol import limits
 from promptmill.protocol.origins import FileRow
 from promptmill.protocol.rows import Row

@@ -14,11 +14,11 @@ from promptmill import files
 from promptmill.client.file_jobs import FileJob
 from promptmill.client.sync_client import Client
 from promptmill.errors import JobError, PromptmillError, Terminated
-from promptmill.launch import Launch
+from promptmill.launch.launcher import Launch
 from promptmill.protocol import addresses, keys
 from promptmill.worker.process import HAND_OVER_S
 
-from .intake import Intake
+from .input_loader import Intake
 from .output_rows import first_layout
 from .plan import Plan
 from .report import Report, tell_notes

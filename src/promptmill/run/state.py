@@ -17,8 +17,8 @@ from typing import Any, NamedTuple, TypeVar
 from pydantic import BaseModel, Field, TypeAdapter
 
 from promptmill import files
-from promptmill.broker import database
-from promptmill.broker.store import Store
+from promptmill.broker.storage import database
+from promptmill.broker.storage.store import Store
 from promptmill.durable import replace_file
 from promptmill.errors import StateError
 

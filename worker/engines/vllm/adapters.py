@@ -8,8 +8,8 @@ from vllm.lora.request import LoRARequest
 
 from promptmill.errors import RequestError
 
-from ..checks import adapter_version
-from .causes import in_brief
+from ..request_checks import adapter_version
+from .failure_causes import in_brief
 
 
 class Adapters:

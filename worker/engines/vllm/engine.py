@@ -19,15 +19,15 @@ from promptmill.protocol.bodies import Answer, Body, aborted_answer
 from promptmill.protocol.deltas import extend
 
 from .. import EngineDeadError, EngineInfo, EngineSpec, Listener, Load
-from . import admission, attention_choice, graphs, memory, options
+from . import admission, attention_choice, cuda_graphs, memory, options
 from .adapters import Adapters
 from .answers import to_answer
-from .causes import Log, in_brief, is_refusal
 from .controls import Controls
-from .intake import Intake, Prepared, as_request_error
+from .failure_causes import Log, in_brief, is_refusal
+from .fingerprint import traits_of
 from .openai import OpenAIApp
 from .pooling import Pooled
-from .traits import traits_of
+from .request_preparer import Intake, Prepared, as_request_error
 
 _INTAKE_ROWS = 64  # prepared together; few enough that the engine soon has the first
 _WATCH_S = 0.1
@@ -59,16 +59,16 @@ class VllmEngine(Controls):
         try:
             given = options.Options(self._spec)
             seats_are_given = given.engine.max_num_seqs is not None
-            graphs_are_given = graphs.are_given(given.engine)
+            graphs_are_given = cuda_graphs.are_given(given.engine)
             is_quick = self._spec.quick_start and not given.say_how_to_compile()
             if is_quick:
-                given.engine.compilation_config = CompilationConfig(**graphs.WITHOUT_COMPILING)
+                given.engine.compilation_config = CompilationConfig(**cuda_graphs.WITHOUT_COMPILING)
             config = options.engine_config(given.engine)
             objection = attention_choice.choose(config, is_wanted=self._spec.shared_attention)
             if is_quick:
-                graphs.keep_few(config.compilation_config)
+                cuda_graphs.keep_few(config.compilation_config)
             elif not graphs_are_given and memory.is_plain(config):
-                graphs.cover_full_batches(config.compilation_config, config.scheduler_config.max_num_seqs)
+                cuda_graphs.cover_full_batches(config.compilation_config, config.scheduler_config.max_num_seqs)
             admission.choose(config)
             sides, side_cache_bytes = memory.fit(config, self._spec.placement)
             self._llm = self._start(config)

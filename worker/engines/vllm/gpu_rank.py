@@ -4,7 +4,7 @@ from typing import Any
 
 from vllm.v1.worker.gpu_worker import Worker
 
-from .causes import in_brief
+from .failure_causes import in_brief
 
 
 class GpuRank(Worker):  # type: ignore[misc]

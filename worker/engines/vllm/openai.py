@@ -11,7 +11,7 @@ from promptmill.errors import RequestError
 from promptmill.protocol.bodies import Answer, Body
 from promptmill.protocol.params import SamplingParams
 
-from .. import checks, openai_shapes
+from .. import openai_shapes, request_checks
 from .adapters import Adapters
 from .options import Options
 from .versions import server_builders
@@ -51,12 +51,12 @@ class OpenAIApp:
         """The faults that vLLM's server lets through to the core."""
         vocab_size = self._llm.model_config.get_vocab_size()
         risky = {name: request[name] for name in ("n", "logit_bias", "stop_token_ids", "seed") if request.get(name)}
-        checks.check_params(risky, vocab_size, (), SamplingParams)
+        request_checks.check_params(risky, vocab_size, (), SamplingParams)
         for name in ("prompt", "input"):
             value = request.get(name)
             for ids in [value, *value] if isinstance(value, list) else ():
                 if isinstance(ids, list) and all(isinstance(token, int) for token in ids):
-                    checks.check_token_ids(name, ids, vocab_size)
+                    request_checks.check_token_ids(name, ids, vocab_size)
 
     async def _post(
         self, app: Any, path: str, body: bytes, on_delta: Callable[[Answer], None] | None

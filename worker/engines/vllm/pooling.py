@@ -12,7 +12,7 @@ from promptmill.errors import RequestError
 from promptmill.protocol.bodies import Answer, Body
 from promptmill.protocol.params import PoolingParams
 
-from .. import checks
+from .. import request_checks
 
 _VLLM_FIELDS = frozenset(VllmPoolingParams.__struct_fields__)
 
@@ -68,7 +68,7 @@ class Pooling:
         model = self._llm.model_config
         if model.runner_type != "pooling":
             raise RequestError(f"this model generates; for {body.task}, start it with --runner pooling", "unsupported")
-        values = checks.read_params(body.params, model.get_vocab_size(), _VLLM_FIELDS, PoolingParams)
+        values = request_checks.read_params(body.params, model.get_vocab_size(), _VLLM_FIELDS, PoolingParams)
         own = model.get_pooling_task(self.supported_tasks)
         task = (values.get("task") or own) if body.task == "encode" else body.task
         kind = offline.SCORE_TYPE_MAP.get(own) if task == "score" else task

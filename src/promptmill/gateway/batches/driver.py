@@ -16,7 +16,7 @@ from .. import documents
 from ..backend import Backend
 from ..documents import Document
 from . import records
-from .intake import Intake, UnusableFileError
+from .file_loader import Intake, UnusableFileError
 from .results import Results
 
 log = logging.getLogger("promptmill")

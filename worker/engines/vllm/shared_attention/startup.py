@@ -7,7 +7,7 @@ import torch
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 from vllm.v1.kv_cache_interface import FullAttentionSpec
 
-from ..causes import in_brief
+from ..failure_causes import in_brief
 from . import self_check
 from .backend import FEWEST_ROWS, SharedAttentionBackend, SharedAttentionBuilder, SharedAttentionImpl
 from .plan import Plan, Shape, Tuning

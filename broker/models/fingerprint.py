@@ -1,0 +1,43 @@
+"""A model's name must stand for one model, or a job's outputs would differ by the worker that ran them."""
+
+from collections.abc import Iterable
+
+from ..scheduling.state import Worker
+
+WEIGHTS = "weights"
+
+
+def other_weights(jobs: list[str]) -> str | None:
+    if not jobs:
+        return None
+    return (
+        f"these jobs were begun with other weights than this worker has: {', '.join(jobs[:5])}. Give it those weights "
+        "or another --served-model-name. Or else give up the jobs: with --restart for `run`, and otherwise with "
+        "`promptmill cancel`, for which `promptmill broker` on the same --state is enough"
+    )
+
+
+def job_has_other_weights(name: str | None) -> str:
+    return (
+        f"job {name!r} was begun with other weights than its model's workers now have. "
+        "Start them with those weights, or begin again: with --restart for `run`, and otherwise as a new job"
+    )
+
+
+def difference(newcomer: Worker, others: Iterable[Worker], *, weights_were_replaced: bool) -> str | None:
+    """Why it may not join the others. Those that are leaving do not count, so that a pool can be changed over."""
+    staying = (w for w in others if w.traits and w is not newcomer and w.state not in ("draining", "dead"))
+    if (other := next(staying, None)) is None:
+        return None
+    names = sorted((newcomer.traits | other.traits).keys() - ({WEIGHTS} if weights_were_replaced else set()))
+    unlike = [
+        f"{name} {newcomer.traits.get(name, 'unset')} where they have {other.traits.get(name, 'unset')}"
+        for name in names
+        if newcomer.traits.get(name) != other.traits.get(name)
+    ]
+    if not unlike:
+        return None
+    return (
+        f"this worker differs from the others of {newcomer.info.model[:200]}: it has {', and '.join(unlike)[:2000]}. "
+        "Start it as they were started, or give it another --served-model-name"
+    )

@@ -1,0 +1,55 @@
+"""The pool's models, each with its own scheduler."""
+
+from collections import defaultdict
+
+from promptmill.errors import JobError
+
+from ..scheduling.scheduler import Scheduler
+from ..scheduling.state import Job
+from ..storage.store import Store
+from .totals import Totals
+
+
+class Fleet:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self.models = store.models()
+        self.weights = store.weights()  # for each model, the digest of those that its workers last started with
+        self.schedulers: defaultdict[str, Scheduler] = defaultdict(Scheduler)
+        self.had_jobs: set[str] = set()
+        self.totals = Totals()
+        self.broker_load = 0.0  # the share of its time that the loop is busy
+
+    def of(self, job: Job) -> Scheduler:
+        return self.schedulers[job.model]
+
+    def add_job(self, job: Job) -> None:
+        self.of(job).add_job(job)
+        self.had_jobs.add(job.model)
+
+    def choose_model(self, asked: str | None, *, must_be_known: bool) -> str:
+        """An empty name stands for the first model that joins."""
+        if not asked and len(self.models) < 2:
+            return self.models[0] if self.models else ""
+        if not asked:
+            raise JobError(f"this pool has several models, so name one of: {self._listed()}", "unknown_model")
+        loading = asked in self.schedulers and self.schedulers[asked].workers
+        if must_be_known and self.models and asked not in self.models and not loading:
+            raise JobError(f"this pool has no model {asked[:200]!r}; it has: {self._listed()}", "unknown_model")
+        return asked
+
+    def add_model(self, model: str) -> None:
+        if model in self.models:
+            return
+        self.models.append(model)
+        self._store.add_model(model)
+        for job in self.schedulers.pop("", Scheduler()).jobs.values():
+            job.model = model
+            self.add_job(job)
+
+    def set_weights(self, model: str, digest: str) -> None:
+        self.weights[model] = digest
+        self._store.save_weights(model, digest)
+
+    def _listed(self) -> str:
+        return ", ".join(self.models)[:2000]

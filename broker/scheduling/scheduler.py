@@ -1,0 +1,366 @@
+"""Which request goes to which worker, for one model. It does no I/O and reads no clock.
+
+Events come in through the methods. What follows from them collects in `instructions`.
+
+A request in a job's window is always in exactly one place: the job's backlog, the inquiry's
+suspects, or a lease. It leaves the window only when the job's record says that it is done.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from itertools import groupby
+
+from promptmill.protocol import limits
+from promptmill.protocol import messages as m
+from promptmill.protocol.rows import Request, body_size
+
+from . import side_workers
+from .backlog import Affinity, Entry
+from .crash_isolation import GUILTY, IN_A_GROUP, Inquiry, strikes_after
+from .job_queue import Turns
+from .state import Job, Leases, Worker
+from .worker_speed import Pace
+
+# A vanished worker was probably pre-empted. But a request may also crash or freeze the worker's own process.
+LOSSES_A_STRIKE = 3
+
+
+@dataclass
+class Tell:
+    worker: Worker
+    message: m.Message
+
+
+@dataclass
+class Struck:
+    job: Job
+    strikes: dict[int, int]
+
+
+@dataclass
+class Blamed:
+    job: Job
+    ticket: int
+    cause: str
+
+
+@dataclass
+class Throttled:
+    job: Job
+
+
+Instruction = Tell | Struck | Blamed | Throttled
+
+
+class Scheduler:
+    def __init__(self) -> None:
+        self.jobs: dict[str, Job] = {}
+        self.workers: dict[str, Worker] = {}
+        self.leases = Leases()
+        self.instructions: list[Instruction] = []
+        self.inquiry = Inquiry()
+        self.ready: Counter[bool] = Counter()  # main workers under False, side workers under True
+        self.hungry: dict[Worker, None] = {}  # ready, and with credit
+        self.retries = 0  # requests that were taken back from a worker
+        self._active = 0  # requests in the engines of ready workers
+        self._outstanding = 0  # those, and all that any worker could take at the priority which is being dispatched
+        self._for_sides = 0  # the same, without the waiting ones that do not suit side workers
+        self._turns = Turns()
+        self._affinity = Affinity()
+        self._pace = Pace()
+
+    # Jobs
+
+    def add_job(self, job: Job) -> None:
+        self.jobs[job.id] = job
+        self.wake(job)
+
+    def wake(self, job: Job) -> None:
+        """Its `upstream` or `paused` has changed."""
+        self._turns.join(job)
+
+    def feed(self, job: Job, requests: list[Request], strikes: Mapping[int, int] | None = None) -> None:
+        holders = self.leases.of_job(job.id)
+        has_choice = len(self.workers) > 1
+        for request in requests:
+            if request.ticket in job.entries:
+                continue
+            entry = job.entries[request.ticket] = Entry(request, strikes.get(request.ticket, 0) if strikes else 0)
+            job.size_bytes += len(request.body)
+            if request.ticket in holders:
+                continue
+            if entry.strikes:
+                self.inquiry.add(job, entry)
+            else:
+                owner = self._affinity.owner(request.key) if has_choice else None
+                job.backlog.add(entry, owner if owner in self.workers else None)
+        if requests:
+            side_workers.note_sizes(job, requests)
+        self.wake(job)
+
+    def finish(self, job: Job, tickets: list[int], sender: Worker | None = None) -> None:
+        """The record has these outputs. Their holders let go of them, and so does whoever sent them."""
+        for ticket in tickets:
+            if entry := job.entries.pop(ticket, None):
+                job.size_bytes -= len(entry.request.body)
+                job.finished += 1
+                if entry.strikes and ticket in self.leases.of_job(job.id):
+                    self.inquiry.has_cleared = True
+                self._withdraw(job, entry)
+        holders = self.leases.end(job.id, tickets)
+        if sender and tickets:
+            holders[sender] = tickets
+        for worker, held in holders.items():
+            self._tell(worker, m.Release(job.id, held))
+
+    def give_back(self, job: Job, worker: Worker, tickets: list[int]) -> None:
+        """The worker cut these short, and they must run again."""
+        self._requeue(job, self._recall(worker, {job.id: tickets}).get(job, []))
+        self._tell(worker, m.Release(job.id, tickets))
+
+    def abort(self, job: Job, tickets: list[int]) -> list[int]:
+        """Tell those who run these to stop. Returns the tickets that were still waiting."""
+        holders = self.leases.of_job(job.id)
+        for worker in dict.fromkeys(holders[ticket] for ticket in tickets if ticket in holders):
+            self._tell(worker, m.Abort(job.id, [ticket for ticket in tickets if holders.get(ticket) is worker]))
+        return [ticket for ticket in tickets if ticket in job.entries and ticket not in holders]
+
+    def drop_job(self, job_id: str) -> None:
+        if job := self.jobs.pop(job_id, None):
+            self._turns.leave(job)
+            self.inquiry.drop(job)
+        for worker in self.leases.end(job_id, list(self.leases.of_job(job_id))):
+            self._tell(worker, m.Forget(job_id))
+
+    # Workers
+
+    def add_worker(self, worker: Worker, held: Mapping[str, list[int]]) -> None:
+        """It keeps what it holds, unless that went to another worker while it was away."""
+        self.workers[worker.info.id] = worker
+        for job_id, tickets in held.items():
+            holders = self.leases.of_job(job_id)
+            if moved := [ticket for ticket in tickets if ticket in holders]:
+                self._tell(worker, m.Release(job_id, moved))
+            kept = [ticket for ticket in tickets if ticket not in holders]
+            self.leases.add(job_id, worker, kept)
+            if job := self.jobs.get(job_id):
+                for ticket in job.entries.keys() & kept:
+                    self._withdraw(job, job.entries[ticket])
+
+    def report(self, worker: Worker, report: m.Report) -> None:
+        self._pace.note(worker, min(report.left, worker.sent) - worker.left, self._active)
+        self._count(worker, -1)
+        worker.state, worker.limit = report.state, min(report.limit, limits.WINDOW_ROWS)
+        worker.left, worker.left_bytes = min(report.left, worker.sent), report.left_bytes
+        self._count(worker, +1)
+
+    def drop_worker(self, worker: Worker, now: float, *, vanished: bool) -> None:
+        self._count(worker, -1)
+        worker.state = "dead"
+        del self.workers[worker.info.id]
+        self._pace.forget(worker)
+        self._close_lanes(worker)
+        held = self._recall(worker, self.leases.of_worker(worker))
+        total = sum(map(len, held.values()))
+        for job, entries in held.items():
+            for entry in entries:
+                # Once a request is to run singly, only what befalls it alone may count against it.
+                entry.losses += vanished and (total == 1 or entry.strikes < IN_A_GROUP)
+            unlucky = [entry for entry in entries if entry.losses >= LOSSES_A_STRIKE]
+            self._requeue(job, [entry for entry in entries if entry.losses < LOSSES_A_STRIKE])
+            if unlucky:
+                self._strike(job, unlucky, total, "its worker's process died or froze", worker, now)
+
+    def engine_died(self, worker: Worker, died: m.Died, now: float) -> None:
+        self.report(worker, m.Report("dead", 0, worker.sent, worker.sent_bytes))
+        total = sum(map(len, died.running.values()))
+        for job, entries in self._recall(worker, died.running).items():
+            if died.out_of_memory and len(entries) > 1:
+                self._throttle(job, len(entries))
+                self._requeue(job, entries)
+            else:
+                self.inquiry.crowds[job] = max(len(entries), self.inquiry.crowds.get(job, 0))
+                self._strike(job, entries, total, died.cause, worker, now)
+
+    # Dispatch
+
+    def in_turn(self) -> list[Job]:
+        """The jobs whose turn is near: by priority, then the tenant and the job that hold the least."""
+        jobs = self._turns.fronts(self.room())
+        by_tenant = self._held_by_tenant({job.tenant for job in jobs})
+        return sorted(jobs, key=lambda j: (j.priority, by_tenant[j.tenant], len(self.leases.of_job(j.id))))
+
+    def failures(self) -> dict[str, str]:
+        """Each main worker's error, if all of them have failed to take on the pool's state."""
+        main = [worker for worker in self.workers.values() if not worker.info.side]
+        return {w.info.id: w.error or "" for w in main} if all(w.state == "failed" for w in main) else {}
+
+    def room(self) -> int:
+        return sum(worker.limit - worker.active for worker in self.hungry)
+
+    def dispatch(self, now: float) -> None:
+        self._examine(now)
+        if not self.hungry:
+            return
+        for priority, group in groupby(self.in_turn(), key=lambda job: job.priority):
+            peers = list(group)
+            waiting = self._turns.waiting(priority, peers)
+            self._outstanding, self._for_sides = self._active + waiting.total(), self._active + waiting[True]
+            tenants: dict[str, list[Job]] = {}
+            for job in peers:
+                if job.backlog.size:
+                    tenants.setdefault(job.tenant, []).append(job)
+            self._share_among_tenants(tenants)
+
+    def _share_among_tenants(self, tenants: dict[str, list[Job]]) -> None:
+        """Level what they hold, however many jobs each has."""
+        held = self._held_by_tenant(tenants.keys())
+        while tenants and self.hungry:
+            tenant, room = min(tenants, key=lambda each: held[each]), self.room()
+            level = -(-(room + sum(held[each] for each in tenants)) // len(tenants))
+            quota = min(room, level - held[tenant])
+            given = self._share_among_jobs(tenants[tenant], quota)
+            held[tenant] += given
+            if given < quota:
+                del tenants[tenant]
+
+    def _share_among_jobs(self, jobs: list[Job], quota: int) -> int:
+        unused = quota
+        while jobs and unused and self.hungry:
+            each, wanting = -(-unused // len(jobs)), []
+            for job in jobs:
+                given = self._serve(job, min(each, unused))
+                unused -= given
+                if given and job.backlog.size:
+                    wanting.append(job)
+                if not unused:
+                    break
+            jobs = wanting
+        return quota - unused
+
+    def _held_by_tenant(self, rivals: Collection[str]) -> Counter[str]:
+        held: Counter[str] = Counter()
+        for job_id, holders in self.leases.holders.items() if len(rivals) > 1 else ():
+            if job := self.jobs.get(job_id):
+                held[job.tenant] += len(holders)
+        return held
+
+    def _serve(self, job: Job, quota: int) -> int:
+        """Hand out up to `quota` of the job's requests. Returns how many went."""
+        if not (quota and self.hungry):
+            return 0
+        outstanding = self._outstanding
+        with_sides = side_workers.can_help(job, self._for_sides, self.ready[False])
+        # An even share keeps the first worker with room from taking all of a small job, or of a tail.
+        share = -(-outstanding // max(1, self.ready[False] + with_sides * self.ready[True]))
+        workers = [w for w in self.hungry if (with_sides or not w.info.side)]
+        if job.rank is not None:
+            workers = [w for w in workers if w.info.rank == job.rank]
+        workers = sorted((w for w in workers if w.info.id != self.inquiry.examiner), key=lambda w: w.active)
+        # A cached prefix is worth a little imbalance.
+        turns = [(w, share + share // 4 + 1, False) for w in workers if w.info.id in job.backlog.lanes]
+        unused = quota
+        for worker, most, fresh in turns + [(w, share, True) for w in workers]:
+            if not unused or not job.backlog.size:
+                break
+            # A prefix's next request may come before the worker has reported its last, so there is room for both.
+            most = min(most, max(self._pace.share(worker, outstanding, even=share), 0 if fresh else 2))
+            count = min(unused, (min(most, worker.limit) if job.rank is None else worker.limit) - worker.active)
+            if job.concurrency:
+                count = min(count, job.concurrency - len(self.leases.of_worker(worker).get(job.id, ())))
+            steal = fresh and (job.rank is not None or not (job.upstream and worker.active))
+            room_bytes = limits.WINDOW_BYTES - worker.active_bytes
+            entries = job.backlog.take(worker.info.id, count, room_bytes, fresh=fresh, steal=steal)
+            self._assign(worker, job, entries)
+            unused -= len(entries)
+        self._turns.note_served(job, quota - unused)
+        return quota - unused
+
+    def _assign(self, worker: Worker, job: Job, entries: list[Entry]) -> None:
+        requests = [entry.request for entry in entries]
+        self._count(worker, -1)
+        worker.sent += len(requests)
+        worker.sent_bytes += sum(map(body_size, requests))
+        self._count(worker, +1)
+        self.leases.add(job.id, worker, [request.ticket for request in requests])
+        if len(self.workers) > 1:
+            self._affinity.remember(worker.info.id, requests)
+        for batch in limits.batches(requests, body_size):
+            self._tell(worker, m.Assign(job.id, job.route, batch, job.tenant))
+
+    # Suspects
+
+    def _examine(self, now: float) -> None:
+        inquiry = self.inquiry
+        if not (inquiry.waiting or inquiry.examiner or inquiry.scene):
+            return
+        earlier, examiner = inquiry.examiner, inquiry.appoint(self.workers, now)
+        if examiner and examiner.info.id != earlier:
+            self._close_lanes(examiner)
+        if examiner and examiner.active:
+            return
+        if not inquiry.waiting:
+            for job, crowd in inquiry.guilty_crowds().items():
+                self._throttle(job, crowd)
+            self.inquiry = Inquiry()
+        elif examiner:
+            self._assign(examiner, *inquiry.next_group())
+
+    def _strike(self, job: Job, entries: list[Entry], held: int, cause: str, scene: Worker, now: float) -> None:
+        self.inquiry.note_death(scene.info, now)
+        for entry in entries:
+            entry.strikes, entry.losses = strikes_after(entry.strikes, held), 0
+        self.instructions.append(Struck(job, {entry.request.ticket: entry.strikes for entry in entries}))
+        for entry in entries:
+            self.inquiry.add(job, entry)
+            if entry.strikes >= GUILTY:
+                self.inquiry.explained = True
+                self.instructions.append(Blamed(job, entry.request.ticket, cause))
+
+    def _throttle(self, job: Job, crowd: int) -> None:
+        if crowd > 1:
+            job.concurrency = min(crowd, job.concurrency or crowd) // 2 or 1
+            self.instructions.append(Throttled(job))
+
+    # Bookkeeping
+
+    def _count(self, worker: Worker, sign: int) -> None:
+        """Take a worker out of the totals before it changes, and put it back after."""
+        self.hungry.pop(worker, None)
+        if worker.state == "ready":
+            self.ready[worker.info.side] += sign
+            self._active += sign * worker.active
+            if sign > 0 and worker.active < worker.limit and worker.active_bytes < limits.WINDOW_BYTES:
+                self.hungry[worker] = None
+
+    def _recall(self, worker: Worker, tickets: Mapping[str, Iterable[int]]) -> dict[Job, list[Entry]]:
+        """End those of these leases that the worker has."""
+        recalled = {}
+        for job_id, some in list(tickets.items()):
+            held = sorted(self.leases.of_worker(worker).get(job_id, set()).intersection(some))
+            self.leases.end(job_id, held)
+            if (job := self.jobs.get(job_id)) and (entries := [job.entries[t] for t in held if t in job.entries]):
+                recalled[job] = entries
+                self.retries += len(entries)
+        return recalled
+
+    def _requeue(self, job: Job, entries: list[Entry]) -> None:
+        job.backlog.put_back([entry for entry in entries if not entry.strikes])
+        for entry in entries:
+            if entry.strikes:
+                self.inquiry.add(job, entry)
+        self.wake(job)
+
+    def _withdraw(self, job: Job, entry: Entry) -> None:
+        if entry.strikes:
+            self.inquiry.remove(job, entry.request.ticket)
+        elif entry.waiting:
+            job.backlog.remove(entry)
+
+    def _close_lanes(self, worker: Worker) -> None:
+        for job in self._turns:
+            job.backlog.close_lane(worker.info.id)
+
+    def _tell(self, worker: Worker, message: m.Message) -> None:
+        self.instructions.append(Tell(worker, message))

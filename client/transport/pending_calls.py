@@ -1,0 +1,136 @@
+"""A client's books: its live jobs and its unanswered calls. It does no I/O and reads no clock."""
+
+import secrets
+import uuid
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import count
+
+from promptmill.errors import PromptmillError, from_code
+from promptmill.protocol import messages as m
+from promptmill.protocol.codec import ProtocolError, decode
+from promptmill.protocol.session import Dialler
+
+from .live_job_state import LiveRecord
+
+# The broker keeps a call that waits until it can answer, or until its session ends.
+ABANDONED_CALLS = 256
+
+
+class Ledger:
+    def __init__(self, transmit: Callable[[bytes], bool]) -> None:
+        self.link = Dialler(transmit, self._greet)
+        self.address: str | None = None  # where workers can push to us
+        self.public: str | None = None  # the key of that socket
+        self.worker_keys: frozenset[str] = frozenset()
+        self.records: dict[str, LiveRecord] = {}
+        self.unserved: list[str] = []
+        self._window = 0
+        self._changed: dict[LiveRecord, None] = {}
+        self._calls: dict[int, tuple[m.Call, Callable[[m.Reply], None]]] = {}
+        self._call_ids = count()
+        self._abandoned = 0  # in this session
+
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self.records or self._calls)
+
+    def open(self, record: LiveRecord) -> None:
+        self.records[record.id] = record
+        self._announce(record)
+        self.touch(record)
+
+    def touch(self, record: LiveRecord) -> None:
+        """It may have something to say at the next flush."""
+        self._changed[record] = None
+
+    def tell_aborts(self, record: LiveRecord) -> None:
+        if abort := record.aborts():
+            self.link.send(abort)
+
+    def close(self, record: LiveRecord) -> None:
+        if self.records.pop(record.id, None):
+            self.link.send(m.Close(record.id))
+
+    def call(self, call: m.Call, on_reply: Callable[[m.Reply], None]) -> int:
+        call = replace(call, call=next(self._call_ids))
+        self._ask(call, on_reply)
+        return call.call
+
+    def hang_up(self, call_id: int) -> None:
+        if self._calls.pop(call_id, None):
+            self._abandoned += 1
+            if self._abandoned >= ABANDONED_CALLS:
+                self.link.is_open = False
+
+    def receive(self, frame: bytes, now: float) -> bool:
+        """A frame from the broker. Returns whether it was news."""
+        match message := self.link.receive(frame, now):
+            case m.Outputs() if record := self.records.get(message.job):
+                record.receive(message.outputs, message.deltas)
+                self.touch(record)
+            case m.Reply() if pending := self._calls.pop(message.call, None):
+                pending[1](message)
+            case m.Stopped() if record := self.records.pop(message.job, None):
+                record.fail(from_code(message.code, message.reason))
+            case m.WorkerKeys():
+                self.worker_keys = frozenset(message.keys)
+            case m.ClientPulse():
+                self._window, self.unserved = message.window, message.unserved
+                for record in self.records.values():
+                    record.counts.unfinished_tokens = message.unfinished_tokens.get(record.id, 0)
+                    if not record.has_said_all:
+                        self.tell_aborts(record)
+                        self.touch(record)
+        return message is not None
+
+    def receive_direct(self, frame: bytes) -> None:
+        """Without keys anyone can reach this socket, so whatever lacks a job's token is ignored."""
+        try:
+            message = decode(frame).message
+        except ProtocolError:
+            return
+        if not isinstance(message, m.Outputs) or (record := self.records.get(message.job)) is None:
+            return
+        if secrets.compare_digest(message.token.encode(), record.token.encode()):
+            record.receive(message.outputs, message.deltas)
+            # Closing the job acknowledges its last outputs. If its reader is slow, the next pulse does.
+            if not record.is_complete:
+                self.touch(record)
+
+    def flush(self) -> None:
+        changed, self._changed = self._changed, {}
+        for record in changed if self.link.is_open else ():
+            if record.id in self.records:
+                for feed in record.feeds(self._window):
+                    self.link.send(feed)
+
+    def fail(self, error: PromptmillError) -> None:
+        """End every job and call that is under way."""
+        for record in list(self.records.values()):
+            self.close(record)
+            record.fail(error)
+        calls, self._calls = self._calls, {}
+        for call_id, (_, on_reply) in calls.items():
+            on_reply(m.Reply(call_id, value=error))
+
+    def _greet(self) -> None:
+        self._abandoned = 0
+        self.link.send(m.ClientHello(list(self.records)))
+        for record in self.records.values():
+            self._announce(record)
+            for feed in record.feeds(self._window, afresh=True):
+                self.link.send(feed)
+        for call, on_reply in list(self._calls.values()):
+            self._ask(call, on_reply)
+
+    def _ask(self, call: m.Call, on_reply: Callable[[m.Reply], None]) -> None:
+        self.link.send(call)
+        # By the time that it is sent again, its job may have been made and deleted, and no id is used twice.
+        if isinstance(call, m.OpenJob) and self.link.is_open:
+            call = replace(call, job=uuid.uuid4().hex)
+        self._calls[call.call] = call, on_reply
+
+    def _announce(self, record: LiveRecord) -> None:
+        route = m.Route(self.address, record.token, self.public) if self.address else None
+        self.link.send(m.Open(record.id, record.model, record.priority, route, record.rank, tenant=record.tenant))

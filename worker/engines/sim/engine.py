@@ -1,0 +1,271 @@
+"""An engine with no model: a token is a word, and the answer is the prompt's own words."""
+
+import argparse
+import asyncio
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NoReturn
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from promptmill.errors import PoolError, RequestError, UsageError
+from promptmill.protocol.bodies import Answer, Body, Completion, aborted_answer
+from promptmill.protocol.codec import explain
+from promptmill.protocol.params import PoolingParams
+
+from .. import EngineDeadError, EngineInfo, EngineSpec, Listener, Load, openai_shapes, request_checks
+from ..request_checks import adapter_version
+from . import batching, openai, toy_model
+from .toy_model import VOCAB_SIZE
+
+_TASKS = ("generate", "embed")
+
+
+class SimOptions(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    step_ms: float | None = Field(None, ge=0)
+    max_num_seqs: int = Field(1024, ge=1)
+    max_num_batched_tokens: int = Field(16_384, ge=1)
+    max_model_len: int = Field(131_072, ge=2)
+    kv_tokens: int = Field(360_000, ge=2 * batching.BLOCK_TOKENS)
+    crash_on: str | None = None
+    hang_on: str | None = None
+
+
+def read_options(spec: EngineSpec) -> SimOptions:
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    for name in SimOptions.model_fields:
+        parser.add_argument(f"--{name.replace('_', '-')}", f"--{name}", default=argparse.SUPPRESS)
+    try:
+        parsed, unknown = parser.parse_known_args(spec.arguments)
+        if unknown := unknown or sorted(spec.options.keys() - SimOptions.model_fields.keys()):
+            raise UsageError(f"the simulated engine has no option {unknown[0]}")
+        return SimOptions(**vars(parsed) | spec.options)
+    except argparse.ArgumentError as error:
+        raise UsageError(str(error)) from None
+    except ValidationError as error:
+        raise UsageError(explain(error)) from None
+
+
+@dataclass(slots=True)
+class _Request:
+    answer: Answer
+    text: str
+    stream: bool
+    parts: Sequence[str] = ()  # of a streamed HTTP response
+
+
+class SimEngine:
+    def __init__(self, spec: EngineSpec) -> None:
+        self._model = spec.model
+        self._options = options = read_options(spec)
+        self._max_model_len = min(options.max_model_len, options.kv_tokens - batching.BLOCK_TOKENS)
+        self._core = batching.SimCore(options.max_num_seqs, options.max_num_batched_tokens, options.kv_tokens)
+        self._requests: dict[int, _Request] = {}
+        self._ended: dict[int, Answer] = {}
+        self._has_work = asyncio.Event()
+        self._steps = 0
+        self._is_paused = False
+
+    def load(self) -> EngineInfo:
+        options = self._options
+        traits = {"engine": "sim", "weights": Path(self._model).name, "max-model-len": str(options.max_model_len)}
+        limits = self._max_model_len, options.max_num_seqs, options.max_num_batched_tokens
+        return EngineInfo(*limits, has_chat_template=False, default_sampling_params={}, traits=traits)
+
+    async def run(self, listener: Listener) -> NoReturn:
+        while True:
+            await self._has_work.wait()
+            while self._ended:
+                listener.finished(*self._ended.popitem())
+            if not self._requests or self._is_paused:
+                self._has_work.clear()
+                continue
+            cost_s = self.begin_step()
+            await self._misbehave()
+            await asyncio.sleep(cost_s if self._options.step_ms is None else self._options.step_ms / 1000)
+            if not self._is_paused:
+                self.end_step(listener)
+
+    def begin_step(self) -> float:
+        """Returns what the step costs, in seconds. With `end_step`, this drives the engine in virtual time."""
+        return self._core.begin_step()
+
+    def end_step(self, listener: Listener) -> None:
+        self._steps += 1
+        for sequence in self._core.running:
+            request, step = self._requests[sequence.id], sequence.generated
+            if request.stream and step + 1 < sequence.length:
+                said = Answer(response=(200, "".join(request.parts[step : step + 1]))) if request.parts else None
+                listener.progressed(sequence.id, said or self._part(sequence.id, step, step + 1))
+        for sequence in self._core.end_step():
+            answer = self._requests.pop(sequence.id).answer
+            answer["cached_tokens"] = sequence.cached_tokens
+            listener.finished(sequence.id, answer)
+        listener.stepped()
+
+    def add(self, requests: Sequence[tuple[int, Body]]) -> None:
+        for request_id, body in requests:
+            try:
+                self._add(request_id, body)
+            except RequestError as error:
+                self._ended[request_id] = Answer(error=(error.code, error.message))
+        self._has_work.set()
+
+    def drop(self, request_ids: Sequence[int]) -> None:
+        for request_id in request_ids:
+            self._requests.pop(request_id, None)
+            self._ended.pop(request_id, None)
+        self._core.drop(set(request_ids))
+
+    def abort(self, request_ids: Sequence[int]) -> None:
+        generated = self.generated()
+        answers = {each: self._part(each, 0, generated.get(each, 0)) for each in request_ids if each in self._requests}
+        self.drop(list(answers))
+        for answer in answers.values():
+            answer["aborted"] = True
+            for sample in answer["outputs"]:
+                sample["finish_reason"] = "abort"
+        self._ended |= answers
+        self._has_work.set()
+
+    def current_load(self) -> Load:
+        cache = self._core.cache
+        return Load(self._steps, len(self._requests), len(self._core.running), cache.in_use / cache.capacity)
+
+    def generated(self) -> dict[int, int]:
+        return {sequence.id: sequence.generated for sequence in self._core.running}
+
+    def sample_lengths(self) -> dict[int, dict[int, int]]:
+        return {
+            request_id: dict.fromkeys(range(len(self._requests[request_id].answer.get("outputs", ()))), tokens)
+            for request_id, tokens in self.generated().items()
+        }
+
+    async def pause(self, *, clear_cache: bool) -> None:
+        self._is_paused = True
+        if clear_cache:
+            self._core.cache.clear()
+
+    async def resume(self) -> None:
+        self._is_paused = False
+        self._has_work.set()
+
+    def check_can_sleep(self) -> None:
+        """It always can."""
+
+    async def sleep(self, level: int) -> None:
+        self._core.cache.clear()
+
+    async def wake(self, tags: list[str]) -> None:
+        """It has no memory to take back."""
+
+    async def check_weights(self, path: str) -> None:
+        if not Path(path).exists():
+            raise PoolError(f"there are no weights at {path}")
+
+    async def load_weights(self, path: str | None) -> None:
+        self._core.cache.clear()
+
+    async def add_adapter(self, name: str, path: str) -> None:
+        adapter_version(name, path)
+
+    async def remove_adapter(self, name: str) -> None:
+        """An adapter changes nothing but the cache's keys."""
+
+    async def ask(self, method: str, arguments: dict[str, Any]) -> Any:
+        match method:
+            case "tokenize":
+                return toy_model.token_ids(arguments["text"].split())
+            case "detokenize":
+                return " ".join(map(str, arguments["token_ids"]))
+            case "get_supported_tasks":
+                return list(_TASKS)
+            case "reset_prefix_cache":
+                self._core.cache.clear()
+                return not self._core.running
+            case "collective_rpc":
+                raise PoolError(f"the simulated engine has no method {arguments['method']!r}")
+        return None
+
+    def _part(self, request_id: int, start: int, end: int) -> Answer:
+        """The answer with only these of its words."""
+        answer = self._requests[request_id].answer.copy()
+        if "outputs" not in answer:
+            return aborted_answer()
+        whole = answer["outputs"][0]
+        text = " " * bool(start) + " ".join(whole["text"].split(" ")[start:end])
+        part = Completion(text=text, token_ids=whole["token_ids"][start:end], finish_reason=None)
+        if "logprobs" in whole:
+            part["logprobs"] = whole["logprobs"][start:end]
+        answer["outputs"] = [part | {"index": index} for index in range(len(answer["outputs"]))]
+        if start:
+            answer = Answer(outputs=answer["outputs"])
+        return answer
+
+    def _add(self, request_id: int, body: Body) -> None:
+        if body.task == "http":
+            self._add_http(request_id, body)
+            return
+        task = body.task
+        if task == "encode":
+            task = request_checks.read_params(body.params, VOCAB_SIZE, kind=PoolingParams).get("task") or "embed"
+        if task not in (*_TASKS, "score"):
+            raise RequestError(f"the simulated engine has no task {task!r}", "unsupported")
+        if body.prompt_token_ids is not None:
+            prompt = toy_model.from_ids("prompt_token_ids", body.prompt_token_ids)
+        else:
+            prompt = toy_model.from_turns(
+                [toy_model.text_of(turn) for turn in body.messages or ()] or [body.prompt or body.document or ""]
+            )
+        if isinstance(most := (body.tokenization or {}).get("truncate_prompt_tokens"), int) and most > 0:
+            prompt = prompt._replace(ids=prompt.ids[-most:], said=prompt.said[-most:])
+        answer, steps = Answer(prompt_tokens=len(prompt.ids)), 1
+        if task != "generate":
+            vector = toy_model.embed(prompt, self._max_model_len)
+            if task == "score":
+                vector = [toy_model.similarity(toy_model.from_turns([body.query or ""]), prompt, self._max_model_len)]
+            answer["task"], answer["data"] = task, ([len(vector)], struct.pack(f"<{len(vector)}f", *vector))
+        else:
+            params = _read_params(body.params)
+            completion = toy_model.complete(prompt, params, self._max_model_len)
+            answer["outputs"], steps = [completion] * params.get("n", 1), len(completion["token_ids"])
+        if body.echo:
+            answer["prompt"], answer["prompt_token_ids"] = prompt.text, prompt.ids
+        self._start(request_id, body, _Request(answer, prompt.text or "", body.stream), prompt.ids, steps)
+
+    def _add_http(self, request_id: int, body: Body) -> None:
+        try:
+            script = openai.write_script(body, self._model, self._max_model_len)
+        except RequestError as error:
+            self._ended[request_id] = Answer(response=(400, openai.refusal(error)))
+            return
+        text = "\n".join(prompt.text or "" for prompt in script.prompts)
+        request = _Request(openai_shapes.to_answer(200, script.text), text, bool(script.parts), script.parts)
+        # The longest prompt stands for them all in the cache and in the costs.
+        self._start(request_id, body, request, max((prompt.ids for prompt in script.prompts), key=len), script.steps)
+
+    def _start(self, request_id: int, body: Body, request: _Request, prompt: list[int], steps: int) -> None:
+        if body.lora:
+            request.answer["lora"] = adapter_version(*body.lora)
+        self._requests[request_id] = request
+        salt = (body.cache_salt or "") + request.answer.get("lora", "")
+        self._core.add(batching.Sequence(request_id, prompt, min(steps, self._max_model_len - len(prompt)), salt))
+
+    async def _misbehave(self) -> None:
+        if self._is_running(self._options.crash_on):
+            raise EngineDeadError(f"the simulated engine crashed on {self._options.crash_on!r}")
+        if self._is_running(self._options.hang_on):
+            await asyncio.Event().wait()
+
+    def _is_running(self, text: str | None) -> bool:
+        return text is not None and any(text in self._requests[each.id].text for each in self._core.running)
+
+
+@lru_cache(maxsize=256)
+def _read_params(packed: bytes) -> dict[str, Any]:
+    return request_checks.read_params(packed, VOCAB_SIZE)

@@ -1,0 +1,97 @@
+"""From requests to what vLLM takes: checked parameters, and a prompt that fits the context."""
+
+import copy
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import msgspec
+from vllm import sampling_params as sampling
+
+from promptmill.errors import RequestError
+from promptmill.protocol.bodies import Body
+
+from .. import request_checks
+from .failure_causes import in_brief
+from .options import Options
+from .parsers import Parse, Parsers
+from .pooling import Pooled, Pooling
+from .prompts import Prompts
+
+_VLLM_FIELDS = {name for name in sampling.SamplingParams.__struct_fields__ if not name.startswith("_")}
+
+
+class Prepared(NamedTuple):
+    prompt: Any
+    params: Any
+    parse: Parse | None = None
+
+
+class Intake:
+    def __init__(self, llm: Any, options: Options) -> None:
+        self.prompts = Prompts(llm, options)
+        self._parsers = Parsers(llm, options)
+        self._pooling = Pooling(llm, self.prompts.chat_template)
+        self._model = llm.model_config
+        self._vocab_size = self._model.get_vocab_size()
+        self.default_params: dict[str, Any] = self._model.get_diff_sampling_param()
+        self._shared_params = lru_cache(maxsize=1024)(self._build_params)
+
+    def know_tasks(self, supported_tasks: tuple[str, ...]) -> None:
+        self._pooling.supported_tasks = supported_tasks
+
+    def prepare(self, bodies: Sequence[Body]) -> list[Prepared | Pooled | RequestError | None]:
+        """Runs off the worker's loop. An OpenAI body needs nothing here."""
+        tokenized = self.prompts.tokenize(bodies)
+        prepared: list[Prepared | Pooled | RequestError | None] = []
+        for position, body in enumerate(bodies):
+            try:
+                prepared.append(None if body.task == "http" else self._prepare(body, tokenized.get(position, {})))
+            except Exception as error:  # a chat template or a tokenizer may raise anything
+                prepared.append(as_request_error(error))
+        return prepared
+
+    def _prepare(self, body: Body, tokenized: dict[str, Any]) -> Prepared | Pooled:
+        if body.prompt_token_ids is not None:
+            request_checks.check_token_ids("prompt_token_ids", body.prompt_token_ids, self._vocab_size)
+        if body.task != "generate":
+            return self._pooling.prepare(body, self.prompts.for_pooling(body))
+        params = self._shared_params(body.params, body.model_defaults)
+        # vLLM rewrites a structured request's constraint as it checks it.
+        params = copy.deepcopy(params) if params.structured_outputs else copy.copy(params)
+        token_ids = tokenized.get("prompt_token_ids", body.prompt_token_ids)
+        if token_ids is not None and not body.tokenization:
+            request_checks.room_after(len(token_ids), self._model.max_model_len)
+        prompt = self.prompts.render(body, tokenized)
+        prompt_tokens = len(prompt.get("decoder_prompt", prompt)["prompt_token_ids"])
+        room = request_checks.room_after(prompt_tokens, self._model.max_model_len)
+        params.max_tokens = min(params.max_tokens or room, room)
+        params.min_tokens = min(params.min_tokens, params.max_tokens)
+        if params.seed is None and body.seed is not None and params.temperature > 0:
+            params.seed = body.seed
+        if body.stream:
+            params.output_kind = sampling.RequestOutputKind.DELTA
+        return Prepared(prompt, params, self._parsers.for_chat(body, params) if body.messages else None)
+
+    def _build_params(self, packed: bytes, model_defaults: bool) -> Any:
+        values = request_checks.read_params(packed, self._vocab_size, _VLLM_FIELDS)
+        if unknown := values.keys() - _VLLM_FIELDS:
+            raise RequestError(f"{min(unknown)}: this version of vLLM has no such parameter")
+        values = {"max_tokens": None, **(self.default_params if model_defaults else {}), **values}
+        if values.get("structured_outputs") is not None:
+            values["structured_outputs"] = sampling.StructuredOutputsParams(**values["structured_outputs"])
+        if values.get("repetition_detection") is not None:
+            values["repetition_detection"] = sampling.RepetitionDetectionParams(**values["repetition_detection"])
+        values |= {"output_kind": sampling.RequestOutputKind.FINAL_ONLY, "flat_logprobs": False, "skip_clone": True}
+        params = sampling.SamplingParams(**values)
+        # A value that the core cannot decode would kill its input thread, and hang the engine.
+        msgspec.msgpack.decode(msgspec.msgpack.encode(params), type=sampling.SamplingParams)
+        return params
+
+
+def as_request_error(error: BaseException) -> RequestError:
+    if isinstance(error, RequestError):
+        return error
+    message = in_brief(error)
+    too_long = "maximum context length" in message or "maximum model length" in message
+    return RequestError(message, "context_length_exceeded" if too_long else None)

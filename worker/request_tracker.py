@@ -1,0 +1,301 @@
+"""A worker's books: what runs, and which outputs it still owes. It does no I/O and reads no clock.
+
+One rule: push each output to its job's record, and hold it until the broker says that it has arrived.
+"""
+
+import json
+import uuid
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import count, takewhile
+from typing import Literal, NamedTuple, Protocol
+
+from promptmill.errors import RequestError
+from promptmill.protocol import limits
+from promptmill.protocol import messages as m
+from promptmill.protocol.bodies import Answer, Body, Completion, error_output, pack, read_body
+from promptmill.protocol.keys import ADMIN
+from promptmill.protocol.rows import ABORTED, CUT, FAILED, OK, Delta, Output, body_size
+from promptmill.protocol.session import Dialler
+
+from .confinement import confine
+
+RESEND_S = 3.0
+_LONGEST_RESEND_S = 24.0
+
+
+class Runner(Protocol):
+    def add(self, requests: Sequence[tuple[int, Body]]) -> None: ...
+
+    def drop(self, request_ids: Sequence[int]) -> None: ...
+
+    def abort(self, request_ids: Sequence[int]) -> None: ...
+
+
+class Direct(Protocol):
+    """The way straight to a client's socket."""
+
+    def prepare(self, route: m.Route, now: float) -> None: ...
+
+    def push(self, route: m.Route, outputs: m.Outputs, now: float) -> Literal["sent", "later", "relay"]: ...
+
+    def distrust(self, route: m.Route, now: float) -> None: ...
+
+
+class _Run(NamedTuple):
+    job: str
+    ticket: int
+    size_bytes: int
+    fail_on_length: bool
+    is_json: bool
+
+
+@dataclass
+class _Job:
+    route: m.Route | None
+    running: dict[int, int] = field(default_factory=dict)  # the engine's id for each ticket
+    unsent: dict[int, Output] = field(default_factory=dict)
+    sent: dict[int, tuple[Output, float]] = field(default_factory=dict)  # with the time, oldest first
+    resend_s: float = RESEND_S
+    deltas: list[Delta] = field(default_factory=list)
+
+
+class Ledger:
+    def __init__(self, info: m.WorkerInfo, transmit: Callable[[bytes], bool], direct: Direct) -> None:
+        self._info, self._direct = info, direct
+        self.link = Dialler(transmit, self._greet)
+        self.runner: Runner | None = None
+        self.state: m.WorkerState = "loading"
+        self.state_id = ""
+        self.pool_is_done = False
+        self.runs: dict[int, _Run] = {}
+        self.active_bytes = self.held_bytes = 0
+        self.finished_count = 0
+        self._tally = m.Tally()
+        self._traits: dict[str, str] = {}
+        self._adapter_paths: set[str] = set()
+        self._jobs: dict[str, _Job] = {}
+        self._due: dict[str, None] = {}  # those that may have something to send
+        self._ids = count()
+        self._life = uuid.uuid4().hex[:8]  # tells this process's attempts from those of any other
+        self._deltas_sent: dict[int, int] = {}  # by the engine's id, for streamed requests
+        self._left = self._left_bytes = 0
+        self._reported: m.Report | None = None
+
+    @property
+    def owes_outputs(self) -> bool:
+        return any(job.unsent or job.sent for job in self._jobs.values())
+
+    def receive(self, frame: bytes, now: float) -> m.Message | None:
+        match message := self.link.receive(frame, now):
+            case m.Assign():
+                self._start(message, now)
+            case m.Release():
+                self._release(message.job, message.tickets)
+            case m.Forget() if job := self._jobs.get(message.job):
+                self._release(message.job, [*job.running, *job.unsent, *job.sent])
+            case m.Abort() if self.runner and (job := self._jobs.get(message.job)):
+                self.runner.abort([job.running[ticket] for ticket in message.tickets if ticket in job.running])
+            case m.SetState():
+                self._info.rank = message.rank
+                self._adapter_paths = {adapter.path for adapter in message.state.adapters.values()}
+            case m.WorkerPulse():
+                self.pool_is_done = message.done
+        return message
+
+    def loaded(self, traits: dict[str, str]) -> None:
+        self._traits = traits
+        self.link.send(m.Loaded(traits))
+
+    def progressed(self, request_id: int, delta: Answer) -> None:
+        if run := self.runs.get(request_id):
+            number = self._deltas_sent[request_id] = self._deltas_sent.get(request_id, -1) + 1
+            delta["attempt"], delta["worker"] = f"{self._life}-{request_id}", self._info.id
+            self._jobs[run.job].deltas.append(Delta(run.ticket, number, pack(delta)))
+            self._due[run.job] = None
+
+    def finished(self, request_id: int, answer: Answer) -> None:
+        if request_id in self._deltas_sent:
+            answer["attempt"] = f"{self._life}-{request_id}"
+        if run := self._leave(request_id):
+            if run.is_json and any(map(_is_stopped_json, answer.get("outputs", ()))):
+                answer = Answer(error=("length", "the JSON was cut off by a stop string or token"))
+            self._hold(run.job, to_output(run.ticket, answer, self._info.id, run.fail_on_length))
+
+    def flush(self, limit: int, now: float) -> None:
+        """Send the outputs that are due, and offer credit for `limit` requests in all."""
+        due, self._due = self._due, {}
+        for job_id in due:
+            if job := self._jobs.get(job_id):
+                self._push(job_id, job, now)
+                if job.deltas or job.unsent:
+                    self._due[job_id] = None
+        if self.state != "ready" or self.held_bytes > limits.WINDOW_BYTES:
+            limit = 0
+        report = m.Report(self.state, limit, self._left, self._left_bytes, self.state_id)
+        if report != self._reported:
+            self._reported = report
+            self.link.send(report)
+
+    def heartbeat(self, running: int, cache_usage: float, generated: dict[int, int], now: float) -> None:
+        tokens: dict[str, int] = {}
+        for request_id, so_far in generated.items():
+            if run := self.runs.get(request_id):
+                tokens[run.job] = tokens.get(run.job, 0) + so_far
+        self.link.send(m.Heartbeat(running, cache_usage, tokens, self._tally))
+        self._tally = m.Tally()
+        for job_id, job in self._jobs.items() if self.link.is_open else ():
+            self._resend(job_id, job, now)
+
+    def died(self, cause: str, *, out_of_memory: bool) -> None:
+        """The outputs that it holds are still good, so go on flushing for a while."""
+        running = {job_id: list(job.running) for job_id, job in self._jobs.items() if job.running}
+        self.link.send(m.Died(cause[:2000], out_of_memory, running))
+        self.abandon()
+
+    def abandon(self) -> None:
+        """Give up whatever is unfinished."""
+        self.state, self.runner = "dead", None
+        for request_id in list(self.runs):
+            self._leave(request_id)
+
+    def forget_everything(self) -> None:
+        """The broker has shut this worker out, so nobody waits for what it holds."""
+        self.abandon()
+        self._jobs.clear()
+
+    def _greet(self) -> None:
+        held = {job_id: [*job.running, *job.unsent, *job.sent] for job_id, job in self._jobs.items()}
+        self._left, self._left_bytes, self._reported = 0, 0, None
+        self.link.send(m.WorkerHello(self._info, held, len(self.runs), self.active_bytes))
+        if self._traits:
+            self.link.send(m.Loaded(self._traits))
+        for job in self._jobs.values():
+            job.unsent |= {ticket: output for ticket, (output, _) in job.sent.items()}
+            job.sent.clear()
+        self._due = dict.fromkeys(self._jobs)
+
+    def _start(self, assign: m.Assign, now: float) -> None:
+        if self.runner is None:
+            return  # it crossed our last report, and the broker takes it back when we leave
+        job = self._jobs.setdefault(assign.job, _Job(assign.route))
+        job.route = assign.route
+        if job.route:
+            self._direct.prepare(job.route, now)
+        accepted = []
+        for ticket, _, _, packed in assign.requests:
+            try:
+                body = read_body(packed)
+                if assign.tenant != ADMIN:
+                    confine(body, assign.tenant, assign.grants, self._adapter_paths)
+            except RequestError as error:
+                self._left, self._left_bytes = self._left + 1, self._left_bytes + len(packed)
+                self._hold(assign.job, error_output(ticket, error.code, error.message, self._info.id))
+                continue
+            request_id = job.running[ticket] = next(self._ids)
+            self.runs[request_id] = _Run(assign.job, ticket, len(packed), body.fail_on_length, body.is_json)
+            self.active_bytes += len(packed)
+            accepted.append((request_id, body))
+        self.runner.add(accepted)
+
+    def _leave(self, request_id: int) -> _Run | None:
+        if run := self.runs.pop(request_id, None):
+            del self._jobs[run.job].running[run.ticket]
+            self._deltas_sent.pop(request_id, None)
+            self.active_bytes -= run.size_bytes
+            self.finished_count += 1
+            self._left += 1
+            self._left_bytes += run.size_bytes
+        return run
+
+    def _hold(self, job_id: str, output: Output) -> None:
+        self._jobs[job_id].unsent[output.ticket] = output
+        self._due[job_id] = None
+        self.held_bytes += len(output.body)
+        tally = self._tally
+        tally.completed += output.outcome in (OK, CUT)
+        tally.failed += output.outcome == FAILED
+        tally.prompt_tokens += output.prompt_tokens
+        tally.cached_tokens += output.cached_tokens
+        tally.output_tokens += output.output_tokens
+
+    def _release(self, job_id: str, tickets: list[int]) -> None:
+        if (job := self._jobs.get(job_id)) is None:
+            return
+        dropped = []
+        for ticket in tickets:
+            if ticket in job.sent:
+                self.held_bytes -= len(job.sent.pop(ticket)[0].body)
+            elif ticket in job.unsent:
+                self.held_bytes -= len(job.unsent.pop(ticket).body)
+            elif ticket in job.running:
+                dropped.append(job.running[ticket])
+                self._leave(dropped[-1])
+        if dropped and self.runner:
+            self.runner.drop(dropped)
+        job.resend_s = RESEND_S
+        if not (job.running or job.unsent or job.sent):
+            del self._jobs[job_id]
+
+    def _push(self, job_id: str, job: _Job, now: float) -> None:
+        token = job.route.token if job.route else ""
+        for deltas in list(limits.batches(job.deltas, body_size)):
+            if not self._send(job, m.Outputs(job_id, [], token, deltas), now):
+                return
+            del job.deltas[: len(deltas)]
+        for batch in limits.batches(list(job.unsent.values()), body_size):
+            if not self._send(job, m.Outputs(job_id, batch, token), now):
+                return
+            for output in batch:
+                job.sent[output.ticket] = job.unsent.pop(output.ticket), now
+
+    def _send(self, job: _Job, outputs: m.Outputs, now: float) -> bool:
+        """False if it has to wait for a connection."""
+        way = self._direct.push(job.route, outputs, now) if job.route else "relay"
+        if way == "relay":
+            self.link.send(outputs)
+        return way != "later"
+
+    def _resend(self, job_id: str, job: _Job, now: float) -> None:
+        overdue = [out for out, _ in takewhile(lambda sent: now - sent[1] > job.resend_s, job.sent.values())]
+        if not overdue:
+            return
+        if job.route:
+            self._direct.distrust(job.route, now)
+        job.resend_s = min(2 * job.resend_s, _LONGEST_RESEND_S)
+        for output in overdue:
+            job.unsent[output.ticket] = job.sent.pop(output.ticket)[0]
+        self._due[job_id] = None
+
+
+def _is_stopped_json(completion: Completion) -> bool:
+    """A stop that comes after the last brace does no harm."""
+    if completion.get("stop_reason") is None or completion.get("tool_calls"):
+        return False
+    try:
+        json.loads(completion.get("content", completion["text"]) or "")
+    except (ValueError, RecursionError):
+        return True
+    return False
+
+
+def to_output(ticket: int, answer: Answer, worker: str, fail_on_length: bool) -> Output:
+    if "error" in answer:
+        return error_output(ticket, *answer["error"], worker)
+    tokens, cut = answer.get("output_tokens", 0), answer.get("cut", False)
+    for completion in answer.get("outputs", ()):
+        tokens += len(completion["token_ids"])
+        cut |= completion["finish_reason"] == "length"
+    if cut and fail_on_length:
+        return error_output(ticket, "length", f"the answer was cut off by length, after {tokens:,} tokens", worker)
+    answer["worker"] = worker
+    try:
+        body = pack(answer)
+    except (ValueError, TypeError, OverflowError) as error:
+        return error_output(ticket, "engine_error", f"the engine's answer cannot be sent: {error}", worker)
+    if len(body) > limits.OUTPUT_BYTES:
+        reason = f"the output has {len(body):,} bytes, over the limit of {limits.OUTPUT_BYTES:,}"
+        return error_output(ticket, "too_large", reason, worker)
+    refused = "response" in answer and answer["response"][0] >= 400
+    outcome = ABORTED if answer.get("aborted") else FAILED if refused else CUT if cut else OK
+    return Output(ticket, outcome, answer.get("prompt_tokens", 0), answer.get("cached_tokens", 0), tokens, body)
