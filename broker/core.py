@@ -10,18 +10,18 @@ from promptmill.errors import AccessError, PoolError, PromptmillError
 from promptmill.protocol import limits
 from promptmill.protocol import messages as m
 from promptmill.protocol.bodies import error_output
-from promptmill.protocol.session import LinkSession
+from promptmill.protocol.session import SessionCounters
 
 from . import status
 from .jobs.live import LiveJobs
 from .jobs.stored import StoredJobs
 from .models import fingerprint
 from .models.pool_state import Controls
-from .models.registry import Fleet
-from .models.worker_rpc import Asking
+from .models.registry import ModelRegistry
+from .models.worker_rpc import WorkerRpc
 from .peers.access import Access
 from .peers.sessions import Peers
-from .scheduling.scheduler import Blamed, Scheduler, Struck, Tell, Throttled
+from .scheduling.scheduler import Blamed, Scheduler, Send, Struck, Throttled
 from .scheduling.state import Worker
 from .storage.store import Store
 
@@ -35,13 +35,13 @@ class Broker:
         self._store = store
         self.access = access or Access()
         self._peers = Peers()
-        self.fleet = Fleet(store)
-        self.live = LiveJobs(self.fleet, self._peers)
-        self.stored = StoredJobs(store, self.fleet, self._peers)
-        self.controls = Controls(store, self.fleet, self._peers)
-        self._asking = Asking(self.fleet, self._peers)
+        self.registry = ModelRegistry(store)
+        self.live = LiveJobs(self.registry, self._peers)
+        self.stored = StoredJobs(store, self.registry, self._peers)
+        self.controls = Controls(store, self.registry, self._peers)
+        self._rpc = WorkerRpc(self.registry, self._peers)
         self._workers: dict[bytes, Worker] = {}
-        self._dispatch_from = now + ROLL_CALL_S if self.fleet.models else now
+        self._dispatch_from = now + ROLL_CALL_S if self.registry.models else now
         self._pulse_at = now
         self._unclaimed_since: dict[str, float] = {}  # jobs that workers hold and no record has claimed
         self.has_chores = False
@@ -81,7 +81,7 @@ class Broker:
             self._from_client(peer, message, now)
         self._follow_instructions()
 
-    def session_of(self, peer: bytes) -> LinkSession | None:
+    def session_of(self, peer: bytes) -> SessionCounters | None:
         return self._peers.sessions.get(peer)
 
     def drop(self, peer: bytes, now: float, *, vanished: bool = True) -> None:
@@ -90,7 +90,7 @@ class Broker:
         if worker := self._workers.pop(peer, None):
             self._scheduler(worker).drop_worker(worker, now, vanished=vanished)
             self.controls.worker_left(worker)
-            self._asking.worker_left(worker)
+            self._rpc.worker_left(worker)
         else:
             self.live.keep_only(peer, [])
             self.stored.forget_calls(peer)
@@ -103,9 +103,9 @@ class Broker:
             self._pulse(now)
         if now >= self._dispatch_from:
             self.controls.advance()
-            self._asking.advance()
-            for scheduler in list(self.fleet.schedulers.values()):
-                if scheduler.hungry:
+            self._rpc.advance()
+            for scheduler in list(self.registry.schedulers.values()):
+                if scheduler.has_credit:
                     self.stored.top_up(scheduler, now)
                 scheduler.dispatch(now)
         self._follow_instructions()
@@ -122,7 +122,7 @@ class Broker:
     def _hello(self, peer: bytes, hello: m.WorkerHello | m.ClientHello, now: float, host: str) -> None:
         if earlier := self._workers.pop(peer, None):
             self._scheduler(earlier).drop_worker(earlier, now, vanished=False)
-            self._asking.worker_left(earlier)
+            self._rpc.worker_left(earlier)
         self.stored.forget_calls(peer)
         self.live.keep_only(peer, hello.jobs if isinstance(hello, m.ClientHello) else [])
         # What was meant for the earlier session must not go out under the new one.
@@ -153,17 +153,20 @@ class Broker:
         match message:
             case m.Report():
                 # Only now, so that the pool does not remember a model that never loaded.
-                if message.state not in ("loading", "draining", "dead") and worker.info.model not in self.fleet.models:
+                if (
+                    message.state not in ("loading", "draining", "dead")
+                    and worker.info.model not in self.registry.models
+                ):
                     self._add_model(worker.info.model)
                 self._scheduler(worker).report(worker, self.controls.gate(worker, message))
             case m.Loaded() if not worker.info.side:
-                self._compare(worker, message.traits, now)
+                self._compare(worker, message.fingerprint, now)
             case m.Loaded():
                 pass  # its main worker has answered for it
             case m.Applied():
                 self.controls.applied(worker, message)
-            case m.Told():
-                self._asking.told(worker, message)
+            case m.RpcReply():
+                self._rpc.on_reply(worker, message)
             case m.Outputs() if message.job in self.live.jobs:
                 self.live.relay(message)
             case m.Outputs() if feeder := self.stored.feeders.get(message.job):
@@ -171,17 +174,17 @@ class Broker:
             case m.Outputs():
                 pass  # its job is over, or its client has yet to dial again
             case m.Heartbeat():
-                self.fleet.totals.add(message, worker.heartbeat)
+                self.registry.totals.add(message, worker.heartbeat)
                 worker.heartbeat = message
             case m.Died():
                 self._scheduler(worker).engine_died(worker, message, now)
             case _:
                 self._peers.refuse(worker.peer, f"a worker may not send {type(message).__name__}")
 
-    def _compare(self, worker: Worker, traits: dict[str, str], now: float) -> None:
-        worker.traits, model = traits, worker.info.model
+    def _compare(self, worker: Worker, reported: dict[str, str], now: float) -> None:
+        worker.fingerprint, model = reported, worker.info.model
         replaced = self.controls.state_of(model).weights.path is not None
-        weights, earlier = traits.get(fingerprint.WEIGHTS), self.fleet.weights.get(model)
+        weights, earlier = reported.get(fingerprint.WEIGHTS), self.registry.weights.get(model)
         reason = fingerprint.difference(
             worker, self._scheduler(worker).workers.values(), weights_were_replaced=replaced
         )
@@ -190,7 +193,7 @@ class Broker:
         if reason:
             self._expel(worker.peer, PoolError(reason, "refused"), now)
         elif weights and weights != earlier and not replaced:
-            self.fleet.set_weights(model, weights)
+            self.registry.set_weights(model, weights)
 
     def _from_client(self, peer: bytes, message: m.Message, now: float) -> None:
         match message:
@@ -207,7 +210,7 @@ class Broker:
             case m.GetState() | m.ChangeState():
                 self.controls.answer(peer, message)
             case m.AskWorkers():
-                self._asking.ask(peer, message)
+                self._rpc.start(peer, message)
             case m.GetStatus():
                 self._peers.send(peer, m.Reply(message.call, self._status(message.tenant)))
             case m.CheckToken():
@@ -220,24 +223,24 @@ class Broker:
                 self._peers.refuse(peer, f"a client may not send {type(message).__name__}")
 
     def _follow_instructions(self) -> None:
-        for scheduler in list(self.fleet.schedulers.values()):
+        for scheduler in list(self.registry.schedulers.values()):
             while scheduler.instructions:
                 instructions, scheduler.instructions = scheduler.instructions, []
                 for instruction in instructions:
-                    if isinstance(instruction, Tell):
+                    if isinstance(instruction, Send):
                         if isinstance(assign := instruction.message, m.Assign):
                             self.access.prepare(assign, instruction.worker.host)
                         if self._workers.get(instruction.worker.peer) is instruction.worker:
                             self._peers.send(instruction.worker.peer, instruction.message)
                     elif scheduler.jobs.get(instruction.job.id) is instruction.job:
-                        self._tell_record(instruction)
+                        self._send_to_record(instruction)
 
-    def _tell_record(self, instruction: Struck | Blamed | Throttled) -> None:
+    def _send_to_record(self, instruction: Struck | Blamed | Throttled) -> None:
         job = instruction.job
         feeder = self.stored.feeders.get(job.id)
         if isinstance(instruction, Blamed):
             reason = f"this request killed the engine twice while it ran alone: {instruction.cause}"
-            self.fleet.totals.failed += 1
+            self.registry.totals.failed += 1
             record = self.stored if feeder else self.live
             record.blame(job, error_output(instruction.ticket, "engine_crash", reason))
         elif feeder and isinstance(instruction, Struck):
@@ -254,7 +257,7 @@ class Broker:
         self.live.stop_those_without_their_rank(now)
         self.live.stop_those_whose_workers_have_failed(now)
         unclaimed_since, self._unclaimed_since = self._unclaimed_since, {}
-        for scheduler in self.fleet.schedulers.values():
+        for scheduler in self.registry.schedulers.values():
             self._count_unfinished_tokens(scheduler)
             # An unknown job may be a live one whose client has yet to notice our restart.
             for job_id in sorted(scheduler.leases.holders.keys() - scheduler.jobs.keys()):
@@ -262,12 +265,12 @@ class Broker:
                 if now - self._unclaimed_since[job_id] > limits.SILENCE_S:
                     scheduler.drop_job(job_id)
         for feeder in self.stored.feeders.values():
-            if cause := status.what_limits(feeder.job, self.fleet):
+            if cause := status.what_limits(feeder.job, self.registry):
                 feeder.job.limits[cause] += 1
         credit, awaited_models = self._credit(), self.stored.awaited_models()
         for peer in self._peers.sessions:
             if worker := self._workers.get(peer):
-                done = worker.info.model in self.fleet.had_jobs and not self._scheduler(worker).jobs
+                done = worker.info.model in self.registry.had_jobs and not self._scheduler(worker).jobs
                 self._peers.send(peer, m.WorkerPulse(done and now >= self._dispatch_from))
             else:
                 self._peers.send(peer, self.live.pulse(peer, credit, awaited_models[peer]))
@@ -280,7 +283,7 @@ class Broker:
             job.unfinished_tokens = min(tokens[job.id], 2**62) if job.id in tokens and job.entries else 0
 
     def _add_model(self, model: str) -> None:
-        self.fleet.add_model(model)
+        self.registry.add_model(model)
         self.stored.name_model(model)
         self.live.refuse_other_models()
 
@@ -288,16 +291,16 @@ class Broker:
         stored = [self.stored.describe(r) for r in self.stored.records.values() if tenant in (None, r.tenant)]
         live = [live.job for live in self.live.jobs.values() if tenant in (None, live.job.tenant)]
         return {
-            "models": [status.describe_model(name, self.controls.state_of(name)) for name in self.fleet.models],
+            "models": [status.describe_model(name, self.controls.state_of(name)) for name in self.registry.models],
             "workers": [status.describe_worker(worker) for worker in self._workers.values()],
-            "jobs": stored + [status.describe_live(job, self.fleet) for job in live],
-            "totals": self.fleet.totals.describe()
-            | {"retries": sum(s.retries for s in self.fleet.schedulers.values())},
-            "broker": {"load": round(self.fleet.broker_load, 3), "relayed_outputs": self.live.relayed},
+            "jobs": stored + [status.describe_live(job, self.registry) for job in live],
+            "totals": self.registry.totals.describe()
+            | {"retries": sum(s.retries for s in self.registry.schedulers.values())},
+            "broker": {"load": round(self.registry.broker_load, 3), "relayed_outputs": self.live.relayed},
         }
 
     def _credit(self) -> int:
         return sum(worker.limit for worker in self._workers.values())
 
     def _scheduler(self, worker: Worker) -> Scheduler:
-        return self.fleet.schedulers[worker.info.model]
+        return self.registry.schedulers[worker.info.model]

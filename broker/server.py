@@ -15,7 +15,7 @@ from promptmill.protocol import addresses, handshake, sockets
 
 from .core import Broker
 from .peers.access import Access
-from .peers.key_file_watch import KeyWatch
+from .peers.key_file_watch import KeyFileWatch
 from .storage.database import open_database
 from .storage.store import Store
 
@@ -34,11 +34,11 @@ def serve(
     key: Path | None,
 ) -> None:
     """Run until `stop` is set. `on_ready` gets the address that was bound."""
-    watch = KeyWatch(key) if key else None
+    watch = KeyFileWatch(key) if key else None
     with (
         open_database(state) as database,
         zmq.Context[sockets.Socket]() as context,
-        contextlib.closing(handshake.Door(context, lambda public: admits(public))) as door,
+        contextlib.closing(handshake.Authenticator(context, lambda public: admits(public))) as authenticator,
         sockets.bind(context, zmq.ROUTER, bind, watch.secret if watch else None) as socket,
     ):
         # Expiry needs the date, but a clock that is set must not make every peer look silent.
@@ -61,20 +61,20 @@ def serve(
         gc.set_threshold(50_000)
         poller, keys_at = zmq.Poller(), 0.0
         poller.register(socket, zmq.POLLIN)
-        poller.register(door.socket, zmq.POLLIN)
+        poller.register(authenticator.socket, zmq.POLLIN)
         while not stop.is_set():
             idle_from = time.monotonic()
             ready = dict(poller.poll(0 if broker.has_chores else _IDLE_MS))
             busy_from = time.monotonic()
-            if door.socket in ready:
-                door.answer_all()
+            if authenticator.socket in ready:
+                authenticator.answer_all()
             if busy_from > keys_at:
                 keys_at = busy_from + _KEYS_EVERY_S
                 follow_keys()
             turn(broker, socket, epoch + busy_from)
             period = time.monotonic() - idle_from
             busy = 1 - (busy_from - idle_from) / period
-            broker.fleet.broker_load += (busy - broker.fleet.broker_load) * min(1.0, period)
+            broker.registry.broker_load += (busy - broker.registry.broker_load) * min(1.0, period)
 
 
 def turn(broker: Broker, socket: sockets.Socket, now: float) -> None:

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from promptmill.protocol.messages import PoolState
 
-from .models.registry import Fleet
+from .models.registry import ModelRegistry
 from .scheduling.state import Job, Worker
 from .storage.store import StoredJob
 
@@ -19,16 +19,16 @@ def state_of(record: StoredJob) -> JobState:
     return record.halted or ("finished" if record.closed and not record.unfinished else "running")
 
 
-def what_limits(job: Job, fleet: Fleet) -> str | None:
+def what_limits(job: Job, registry: ModelRegistry) -> str | None:
     """None while no worker is ready."""
-    scheduler = fleet.of(job)
+    scheduler = registry.of(job)
     if not scheduler.ready[False]:
         return None
     if job.paused:
         return "reader"
-    if fleet.broker_load > _BUSY_BROKER:
+    if registry.broker_load > _BUSY_BROKER:
         return "broker"
-    starved = any(not worker.info.side for worker in scheduler.hungry) and not job.backlog.size
+    starved = any(not worker.info.side for worker in scheduler.has_credit) and not job.backlog.size
     return "input" if starved and job.expects_more else "engines"
 
 
@@ -53,7 +53,9 @@ def describe_worker(worker: Worker) -> dict[str, Any]:
     }
 
 
-def describe_stored(record: StoredJob, job: Job | None, fleet: Fleet, limited_by: str | None) -> dict[str, Any]:
+def describe_stored(
+    record: StoredJob, job: Job | None, registry: ModelRegistry, limited_by: str | None
+) -> dict[str, Any]:
     """`job` is the scheduler's window, while it has one. After that, `limited_by` is for the whole run."""
     return {
         "id": record.id,
@@ -72,11 +74,11 @@ def describe_stored(record: StoredJob, job: Job | None, fleet: Fleet, limited_by
         **_AT_REST,
         "limited_by": limited_by,
         "concurrency": record.concurrency or None,
-        **(_in_motion(job, fleet) if job else {}),
+        **(_in_motion(job, registry) if job else {}),
     }
 
 
-def describe_live(job: Job, fleet: Fleet) -> dict[str, Any]:
+def describe_live(job: Job, registry: ModelRegistry) -> dict[str, Any]:
     """It has a stored job's keys, with None for what only its client knows, such as how many rows failed."""
     return {
         "id": job.id,
@@ -92,20 +94,20 @@ def describe_live(job: Job, fleet: Fleet) -> dict[str, Any]:
         "output_tokens": job.output_tokens,
         "concurrency": job.concurrency or None,
         **_AT_REST,
-        **_in_motion(job, fleet),
+        **_in_motion(job, registry),
     }
 
 
 _AT_REST = {"running": 0, "suspects": 0, "unfinished_tokens": 0, "waiting_for": None}
 
 
-def _in_motion(job: Job, fleet: Fleet) -> dict[str, Any]:
-    scheduler = fleet.of(job)
+def _in_motion(job: Job, registry: ModelRegistry) -> dict[str, Any]:
+    scheduler = registry.of(job)
     motion: dict[str, Any] = {
         "running": len(scheduler.leases.of_job(job.id)),
-        "suspects": len(scheduler.inquiry.waiting.get(job, ())),
+        "suspects": len(scheduler.isolation.waiting.get(job, ())),
         "unfinished_tokens": job.unfinished_tokens,
-        "limited_by": what_limits(job, fleet),
+        "limited_by": what_limits(job, registry),
     }
     if not scheduler.ready[False]:
         resting = any(worker.state in ("paused", "asleep") for worker in scheduler.workers.values())

@@ -23,7 +23,7 @@ def test_a_run_in_virtual_time_repeats_exactly() -> None:
 
 def test_a_slow_worker_does_not_hold_up_a_job_as_it_does_a_fixed_split() -> None:
     prompts, fast = list(unrelated(2000, 32, range(2, 9))), machine(scale=32, max_num_seqs=32)
-    machines = [fast._replace(pace=3 * fast.pace), fast, fast, fast]
+    machines = [fast._replace(slowdown=3 * fast.slowdown), fast, fast, fast]
     ideal_s = fixed_split(prompts, [fast]).time_s / (3 + 1 / 3)
 
     assert ideal_s <= run_job(prompts, machines).time_s <= 1.2 * ideal_s

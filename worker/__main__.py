@@ -12,10 +12,10 @@ from .process import Worker, WorkerSpec
 
 
 def main() -> None:
-    with as_child() as (spec, tell):
+    with as_child() as (spec, send_to_parent):
 
         async def work() -> None:
-            await Worker(TypeAdapter(WorkerSpec).validate_python(spec), tell).run()
+            await Worker(TypeAdapter(WorkerSpec).validate_python(spec), send_to_parent).run()
 
         # Or else a signal to one of the engine's forked processes would wake this one's handler.
         os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))

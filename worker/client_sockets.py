@@ -25,7 +25,7 @@ class _Client:
     relay_until: float = 0.0
 
 
-class DirectSockets:
+class ClientSockets:
     def __init__(self, context: zmq.Context[sockets.Socket], key: Key | None) -> None:
         self._context, self._key = context, key
         self._clients: dict[tuple[str, str | None], _Client] = {}

@@ -35,8 +35,8 @@ class Credit:
         self._starts_a_second += max(0, finished + running - self._started) / _MEMORY_S
         self._started, self._measured_at = max(self._started, finished + running), now
 
-        seats = self._info.max_num_seqs
-        free_seats = max(0, seats - load.running) if load.cache_usage < FULL_CACHE else 0
+        slots = self._info.max_num_seqs
+        free_slots = max(0, slots - load.running) if load.cache_usage < FULL_CACHE else 0
         next_steps = STEPS_AHEAD * self._info.max_num_batched_tokens * BYTES_A_TOKEN / self._request_bytes
-        reserve = max(min(MIN_RESERVE, seats), min(free_seats, next_steps))
-        return running + int(reserve + min(seats, self._starts_a_second * RESERVE_S))
+        reserve = max(min(MIN_RESERVE, slots), min(free_slots, next_steps))
+        return running + int(reserve + min(slots, self._starts_a_second * RESERVE_S))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-MOST_SIDES = 2
+MAX_SIDE_WORKERS = 2
 _CORES_AN_ENGINE = 2
 _RAM_AN_ENGINE = 5 * 2**30
 
@@ -21,14 +21,14 @@ def visible_gpus() -> list[str]:
     return [row[0] for row in _query_gpus("index")]
 
 
-def sides_allowed(groups: list[list[str]]) -> int:
+def side_workers_allowed(groups: list[list[str]]) -> int:
     """How many side workers each GPU may have, as far as the machine goes. The model has its own say."""
     if len(groups[0]) != 1 or groups[0][0].startswith("MIG"):
         return 0
     if any(mode != "Default" or mig == "Enabled" for mode, mig in _query_gpus("compute_mode,mig.mode.current")):
         return 0
     engines = min(usable_cores() // _CORES_AN_ENGINE, available_ram() // _RAM_AN_ENGINE)
-    return max(0, min(MOST_SIDES, engines // len(groups) - 1))
+    return max(0, min(MAX_SIDE_WORKERS, engines // len(groups) - 1))
 
 
 def usable_cores() -> int:

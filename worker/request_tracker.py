@@ -1,4 +1,4 @@
-"""A worker's books: what runs, and which outputs it still owes. It does no I/O and reads no clock.
+"""Tracks the requests that a worker runs and the outputs that it owes. It does no I/O and reads no clock.
 
 One rule: push each output to its job's record, and hold it until the broker says that it has arrived.
 """
@@ -16,7 +16,7 @@ from promptmill.protocol import messages as m
 from promptmill.protocol.bodies import Answer, Body, Completion, error_output, pack, read_body
 from promptmill.protocol.keys import ADMIN
 from promptmill.protocol.rows import ABORTED, CUT, FAILED, OK, Delta, Output, body_size
-from promptmill.protocol.session import Dialler
+from promptmill.protocol.session import DiallingSession
 
 from .confinement import confine
 
@@ -32,7 +32,7 @@ class Runner(Protocol):
     def abort(self, request_ids: Sequence[int]) -> None: ...
 
 
-class Direct(Protocol):
+class ClientChannel(Protocol):
     """The way straight to a client's socket."""
 
     def prepare(self, route: m.Route, now: float) -> None: ...
@@ -60,10 +60,10 @@ class _Job:
     deltas: list[Delta] = field(default_factory=list)
 
 
-class Ledger:
-    def __init__(self, info: m.WorkerInfo, transmit: Callable[[bytes], bool], direct: Direct) -> None:
-        self._info, self._direct = info, direct
-        self.link = Dialler(transmit, self._greet)
+class RequestTracker:
+    def __init__(self, info: m.WorkerInfo, transmit: Callable[[bytes], bool], clients: ClientChannel) -> None:
+        self._info, self._clients = info, clients
+        self.session = DiallingSession(transmit, self._greet)
         self.runner: Runner | None = None
         self.state: m.WorkerState = "loading"
         self.state_id = ""
@@ -72,7 +72,7 @@ class Ledger:
         self.active_bytes = self.held_bytes = 0
         self.finished_count = 0
         self._tally = m.Tally()
-        self._traits: dict[str, str] = {}
+        self._fingerprint: dict[str, str] = {}
         self._adapter_paths: set[str] = set()
         self._jobs: dict[str, _Job] = {}
         self._due: dict[str, None] = {}  # those that may have something to send
@@ -87,7 +87,7 @@ class Ledger:
         return any(job.unsent or job.sent for job in self._jobs.values())
 
     def receive(self, frame: bytes, now: float) -> m.Message | None:
-        match message := self.link.receive(frame, now):
+        match message := self.session.receive(frame, now):
             case m.Assign():
                 self._start(message, now)
             case m.Release():
@@ -103,9 +103,9 @@ class Ledger:
                 self.pool_is_done = message.done
         return message
 
-    def loaded(self, traits: dict[str, str]) -> None:
-        self._traits = traits
-        self.link.send(m.Loaded(traits))
+    def loaded(self, fingerprint: dict[str, str]) -> None:
+        self._fingerprint = fingerprint
+        self.session.send(m.Loaded(fingerprint))
 
     def progressed(self, request_id: int, delta: Answer) -> None:
         if run := self.runs.get(request_id):
@@ -135,22 +135,22 @@ class Ledger:
         report = m.Report(self.state, limit, self._left, self._left_bytes, self.state_id)
         if report != self._reported:
             self._reported = report
-            self.link.send(report)
+            self.session.send(report)
 
     def heartbeat(self, running: int, cache_usage: float, generated: dict[int, int], now: float) -> None:
         tokens: dict[str, int] = {}
         for request_id, so_far in generated.items():
             if run := self.runs.get(request_id):
                 tokens[run.job] = tokens.get(run.job, 0) + so_far
-        self.link.send(m.Heartbeat(running, cache_usage, tokens, self._tally))
+        self.session.send(m.Heartbeat(running, cache_usage, tokens, self._tally))
         self._tally = m.Tally()
-        for job_id, job in self._jobs.items() if self.link.is_open else ():
+        for job_id, job in self._jobs.items() if self.session.is_open else ():
             self._resend(job_id, job, now)
 
     def died(self, cause: str, *, out_of_memory: bool) -> None:
         """The outputs that it holds are still good, so go on flushing for a while."""
         running = {job_id: list(job.running) for job_id, job in self._jobs.items() if job.running}
-        self.link.send(m.Died(cause[:2000], out_of_memory, running))
+        self.session.send(m.Died(cause[:2000], out_of_memory, running))
         self.abandon()
 
     def abandon(self) -> None:
@@ -167,9 +167,9 @@ class Ledger:
     def _greet(self) -> None:
         held = {job_id: [*job.running, *job.unsent, *job.sent] for job_id, job in self._jobs.items()}
         self._left, self._left_bytes, self._reported = 0, 0, None
-        self.link.send(m.WorkerHello(self._info, held, len(self.runs), self.active_bytes))
-        if self._traits:
-            self.link.send(m.Loaded(self._traits))
+        self.session.send(m.WorkerHello(self._info, held, len(self.runs), self.active_bytes))
+        if self._fingerprint:
+            self.session.send(m.Loaded(self._fingerprint))
         for job in self._jobs.values():
             job.unsent |= {ticket: output for ticket, (output, _) in job.sent.items()}
             job.sent.clear()
@@ -181,7 +181,7 @@ class Ledger:
         job = self._jobs.setdefault(assign.job, _Job(assign.route))
         job.route = assign.route
         if job.route:
-            self._direct.prepare(job.route, now)
+            self._clients.prepare(job.route, now)
         accepted = []
         for ticket, _, _, packed in assign.requests:
             try:
@@ -251,9 +251,9 @@ class Ledger:
 
     def _send(self, job: _Job, outputs: m.Outputs, now: float) -> bool:
         """False if it has to wait for a connection."""
-        way = self._direct.push(job.route, outputs, now) if job.route else "relay"
+        way = self._clients.push(job.route, outputs, now) if job.route else "relay"
         if way == "relay":
-            self.link.send(outputs)
+            self.session.send(outputs)
         return way != "later"
 
     def _resend(self, job_id: str, job: _Job, now: float) -> None:
@@ -261,7 +261,7 @@ class Ledger:
         if not overdue:
             return
         if job.route:
-            self._direct.distrust(job.route, now)
+            self._clients.distrust(job.route, now)
         job.resend_s = min(2 * job.resend_s, _LONGEST_RESEND_S)
         for output in overdue:
             job.unsent[output.ticket] = job.sent.pop(output.ticket)[0]

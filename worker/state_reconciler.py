@@ -16,23 +16,23 @@ from promptmill.protocol import messages as m
 from promptmill.protocol.bodies import Answer
 
 from .engines import Engine
-from .request_tracker import Ledger
+from .request_tracker import RequestTracker
 
 _PARTS = ("weights", "kv_cache")
 _LOOK_S = 0.005
 _FIRST_WORD_S = 1.0  # how long a new worker waits to hear whether the pool sleeps
 
 
-class Steward:
+class StateReconciler:
     def __init__(
         self,
-        ledger: Ledger,
+        tracker: RequestTracker,
         on_change: Callable[[], None],
         give_up: Callable[[Exception], None],
-        tell: Callable[..., None],
+        send_to_parent: Callable[..., None],
     ) -> None:
-        self._tell = tell
-        self._ledger, self._on_change, self._give_up = ledger, on_change, give_up
+        self._send_to_parent = send_to_parent
+        self._tracker, self._on_change, self._give_up = tracker, on_change, give_up
         self._wanted = m.PoolState()
         self._heard, self._awake = threading.Event(), threading.Event()
         self._changed = asyncio.Event()
@@ -58,8 +58,8 @@ class Steward:
         if self._heard.wait(_FIRST_WORD_S):
             self._awake.wait()
 
-    def take_charge(self, engine: Engine) -> None:
-        self._ledger.state = "updating"
+    def attach_engine(self, engine: Engine) -> None:
+        self._tracker.state = "updating"
         self._changed.set()
         self._task = asyncio.create_task(self._keep(engine))
 
@@ -79,23 +79,25 @@ class Steward:
             self._changed.clear()
             state = self._wanted
             if self._applied is None or self._applied.state_id != state.id:
-                self._show("updating", self._ledger.state_id)
+                self._show("updating", self._tracker.state_id)
                 error = await self._try(engine, state)
                 # Whoever starts a worker may not know what the pool was last told.
                 if self._applied is None and error:
-                    self._tell(notice=f"takes no work, since it cannot take on the pool's state: {error}")
+                    self._send_to_parent(notice=f"takes no work, since it cannot take on the pool's state: {error}")
                 elif self._applied is None and state.weights.path:
-                    self._tell(notice=f"runs the pool's weights {state.weights.version}, from {state.weights.path}")
+                    self._send_to_parent(
+                        notice=f"runs the pool's weights {state.weights.version}, from {state.weights.path}"
+                    )
                 self._applied = m.Applied(state.id, error)
             resting: m.WorkerState = "asleep" if state.sleep_level is not None else "paused"
             self._show("failed" if self._applied.error else resting if self.is_frozen else "ready", state.id)
             # The report goes first, so that `status` agrees with a control that has returned.
             await asyncio.sleep(0)
-            self._ledger.link.send(self._applied)
+            self._tracker.session.send(self._applied)
 
     def _show(self, state: m.WorkerState, state_id: str) -> None:
-        if self._ledger.state not in ("draining", "dead"):
-            self._ledger.state, self._ledger.state_id = state, state_id
+        if self._tracker.state not in ("draining", "dead"):
+            self._tracker.state, self._tracker.state_id = state, state_id
             self._on_change()
 
     async def _try(self, engine: Engine, state: m.PoolState) -> str | None:
@@ -144,8 +146,8 @@ class Steward:
         # Requests that an earlier pause kept stay kept, unless they are aborted.
         if state.mode == "abort" or (state.mode == "wait" and not self.is_frozen):
             if state.mode == "abort":
-                engine.abort(list(self._ledger.runs))
-            while self._ledger.runs:
+                engine.abort(list(self._tracker.runs))
+            while self._tracker.runs:
                 await asyncio.sleep(_LOOK_S)
         if not self._asleep and (state.clear_cache or not self.is_frozen):
             self.is_frozen = True

@@ -13,8 +13,8 @@ _CALLS = 9
 
 def slow_worker(setup: Setup) -> Iterator[Figure]:
     prompts = list(unrelated(setup.size(20_000, 8000), 256, range(16, 257)))
-    machines = [machine()._replace(pace=3.0), *[machine()] * 3]
-    ideal_s = fixed_split(prompts, [machine()]).time_s / sum(1 / each.pace for each in machines)
+    machines = [machine()._replace(slowdown=3.0), *[machine()] * 3]
+    ideal_s = fixed_split(prompts, [machine()]).time_s / sum(1 / each.slowdown for each in machines)
     ours_s, dealt_s = run_job(prompts, machines).time_s, fixed_split(prompts, machines).time_s
     yield Figure(
         f"Four workers, one of them three times slower: {len(prompts):,} rows",

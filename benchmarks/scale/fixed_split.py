@@ -40,7 +40,7 @@ def fixed_split(prompts: Iterable[Prompt], machines: Sequence[Machine]) -> Tally
     tally = Tally(0.0, [0.0] * len(cores), 0, 0)
 
     def step(engine: int) -> None:
-        tally.busy_s[engine] += cores[engine].begin_step() * machines[engine].pace
+        tally.busy_s[engine] += cores[engine].begin_step() * machines[engine].slowdown
         for sequence in cores[engine].end_step():
             tally.prompt_tokens += len(sequence.prompt)
             tally.cached_tokens += sequence.cached_tokens

@@ -20,7 +20,7 @@ from promptmill.protocol import messages as m
 from promptmill.protocol import sockets
 from promptmill.protocol.prefix import prefix_key
 from promptmill.protocol.rows import OK, Output, Request, Row
-from promptmill.protocol.session import Dialler
+from promptmill.protocol.session import DiallingSession
 
 from .figures import Figure, Setup
 from .floor import BODY_BYTES, floor_rate
@@ -63,17 +63,17 @@ class _Peer:
         address = sockets.bound_address(bench.socket)
         self._socket = sockets.dialler(bench.context, zmq.DEALER, address, None, None)
         sockets.connect(self._socket, address)
-        self._link = Dialler(self._transmit, lambda: self._link.send(hello))
-        self._link.dial(_NOW)
+        self._session = DiallingSession(self._transmit, lambda: self._session.send(hello))
+        self._session.dial(_NOW)
         bench.turn()
 
     def send(self, *messages: m.Message) -> None:
         for message in messages:
-            self._link.send(message)
+            self._session.send(message)
         self._bench.turn()
 
     def receive(self, wait_ms: int) -> m.Message | None:
-        return self._link.receive(self._socket.recv(), _NOW) if self._socket.poll(wait_ms) else None
+        return self._session.receive(self._socket.recv(), _NOW) if self._socket.poll(wait_ms) else None
 
     def assigned(self) -> Iterator[Request]:
         while message := self.receive(1):

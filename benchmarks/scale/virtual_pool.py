@@ -1,4 +1,4 @@
-"""A pool in virtual time: the real broker on a real database, virtual workers and a client's real ledger."""
+"""A pool in virtual time: the real broker on a real database, virtual workers and a real `PendingCalls`."""
 
 import contextlib
 import tempfile
@@ -13,8 +13,8 @@ from promptmill.broker.core import Broker
 from promptmill.broker.storage.database import open_database
 from promptmill.broker.storage.store import Store, StoredJob
 from promptmill.client.jobs.encoding import Packed, encode_row, pack_params
-from promptmill.client.transport.live_job_state import LiveRecord
-from promptmill.client.transport.pending_calls import Ledger
+from promptmill.client.transport.live_job_state import LiveJobState
+from promptmill.client.transport.pending_calls import PendingCalls
 from promptmill.protocol import limits
 from promptmill.protocol import messages as m
 from promptmill.protocol.rows import Row, row_size
@@ -35,14 +35,14 @@ class VirtualPool:
         self.broker_cpu_s = 0.0
         self._broker = Broker(store, self.clock.now)
         self._inbox: list[tuple[bytes, bytes]] = []
-        self._client = Ledger(partial(self._to_broker, _CLIENT))
+        self._client = PendingCalls(partial(self._to_broker, _CLIENT))
         self._receivers: dict[bytes, Callable[[bytes], None]] = {_CLIENT: self._to_client}
         self._workers: list[VirtualWorker] = []
         for number, machine in enumerate(machines):
             # Workers that all beat at one instant would let the broker serve them in one turn.
             self.clock.after(limits.HEARTBEAT_S * number / len(machines), partial(self._add_worker, number, machine))
-        self._client.link.dial(self.clock.now)
-        self.clock.every(limits.HEARTBEAT_S, lambda: self._client.link.send(m.Ping()))
+        self._client.session.dial(self.clock.now)
+        self.clock.every(limits.HEARTBEAT_S, lambda: self._client.session.send(m.Ping()))
         self.clock.every(IDLE_TURN_S, self._turn)
         self.clock.run_for(2 * limits.HEARTBEAT_S)
 
@@ -68,7 +68,7 @@ class VirtualPool:
 
     def generate(self, prompts: Iterable[Prompt], priority: int = 0) -> float:
         """Make a live call, and return how long it took."""
-        record, started_at = LiveRecord(MODEL, priority), self.clock.now
+        record, started_at = LiveJobState(MODEL, priority), self.clock.now
         record.add([to_row(prompt) for prompt in prompts])
         record.closed = True
         self._client.open(record)

@@ -1,4 +1,4 @@
-"""A worker in virtual time: the real ledger, credit rule and simulated engine, with no socket."""
+"""A worker in virtual time: the real request tracker, credit rule and simulated engine, with no socket."""
 
 from collections.abc import Callable
 from typing import Literal
@@ -10,7 +10,7 @@ from promptmill.protocol.rows import body_size
 from promptmill.worker.credit import Credit
 from promptmill.worker.engines import EngineSpec
 from promptmill.worker.engines.sim.engine import SimEngine
-from promptmill.worker.request_tracker import Ledger
+from promptmill.worker.request_tracker import RequestTracker
 
 from .clock import Clock
 from .workloads import Machine
@@ -33,26 +33,26 @@ class _Relay:
 
 class VirtualWorker:
     def __init__(self, name: str, machine: Machine, clock: Clock, transmit: Callable[[bytes], bool]) -> None:
-        self._clock, self._pace = clock, machine.pace
+        self._clock, self._slowdown = clock, machine.slowdown
         self._engine = SimEngine(EngineSpec("sim", MODEL, options=machine.options.model_dump()))
         self._credit = Credit(self._engine.load())
-        self._ledger = Ledger(m.WorkerInfo(name, "virtual", 0, MODEL), transmit, _Relay())
-        self._ledger.runner, self._ledger.state = self._engine, "ready"
+        self._tracker = RequestTracker(m.WorkerInfo(name, "virtual", 0, MODEL), transmit, _Relay())
+        self._tracker.runner, self._tracker.state = self._engine, "ready"
         self._stepping = False
         self.busy_s = 0.0
         self.started_at: float | None = None
-        self._ledger.link.dial(clock.now)
+        self._tracker.session.dial(clock.now)
         clock.every(limits.HEARTBEAT_S, self._beat)
 
     def receive(self, frame: bytes) -> None:
-        message = self._ledger.receive(frame, self._clock.now)
+        message = self._tracker.receive(frame, self._clock.now)
         if isinstance(message, m.Assign):
             self._credit.note_sizes(len(message.requests), sum(map(body_size, message.requests)))
             self._step()
         self._flush()
 
     def finished(self, request_id: int, answer: Answer) -> None:
-        self._ledger.finished(request_id, answer)
+        self._tracker.finished(request_id, answer)
 
     def stepped(self) -> None:
         self._stepping = False
@@ -60,20 +60,22 @@ class VirtualWorker:
         self._flush()
 
     def _step(self) -> None:
-        if self._stepping or not self._ledger.runs:
+        if self._stepping or not self._tracker.runs:
             return
         if self.started_at is None:
             self.started_at = self._clock.now
-        cost_s = self._engine.begin_step() * self._pace
+        cost_s = self._engine.begin_step() * self._slowdown
         self._stepping = True
         self.busy_s += cost_s
         self._clock.after(cost_s, lambda: self._engine.end_step(self))
 
     def _flush(self) -> None:
-        ledger, now = self._ledger, self._clock.now
-        ledger.flush(self._credit.limit(self._engine.current_load(), len(ledger.runs), ledger.finished_count, now), now)
+        tracker, now = self._tracker, self._clock.now
+        tracker.flush(
+            self._credit.limit(self._engine.current_load(), len(tracker.runs), tracker.finished_count, now), now
+        )
 
     def _beat(self) -> None:
         load = self._engine.current_load()
-        self._ledger.heartbeat(load.running, load.cache_usage, self._engine.generated(), self._clock.now)
+        self._tracker.heartbeat(load.running, load.cache_usage, self._engine.generated(), self._clock.now)
         self._flush()

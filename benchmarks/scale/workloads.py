@@ -20,17 +20,17 @@ class Prompt(NamedTuple):
 
 
 class Machine(NamedTuple):
-    """An engine whose steps take `pace` times as long as the cost model says."""
+    """An engine whose steps take `slowdown` times as long as the cost model says."""
 
     options: SimOptions
-    pace: float = 1.0
+    slowdown: float = 1.0
 
 
 def machine(*, scale: int = 1, **options: int) -> Machine:
     """With a `scale`, each token stands for that many, which keeps a workload of long prompts cheap to run."""
     full = SimOptions.model_validate(options)
     tokens = {"kv_tokens": full.kv_tokens // scale, "max_num_batched_tokens": full.max_num_batched_tokens // scale}
-    return Machine(full.model_copy(update=tokens), pace=scale)
+    return Machine(full.model_copy(update=tokens), slowdown=scale)
 
 
 def passage(number: int, length: int) -> list[int]:

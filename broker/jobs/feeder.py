@@ -9,7 +9,7 @@ whatever of it sorts ahead of the cursor joins the running pass, where it meets 
 from promptmill.protocol.order import FAMILY_KEY_BYTES, RANKS, ranks
 from promptmill.protocol.rows import INDEX_MASK, Output, Request, Row
 
-from ..models.registry import Fleet
+from ..models.registry import ModelRegistry
 from ..scheduling.state import Job
 from ..storage.store import Place, Store, StoredJob
 
@@ -22,8 +22,8 @@ _MOST_MOVED_ROWS = 256  # a larger family keeps its rank, since moving it would 
 
 
 class Feeder:
-    def __init__(self, record: StoredJob, store: Store, fleet: Fleet) -> None:
-        self._record, self._store, self._fleet = record, store, fleet
+    def __init__(self, record: StoredJob, store: Store, registry: ModelRegistry) -> None:
+        self._record, self._store, self._registry = record, store, registry
         self.job = Job(record.id, record.model, record.priority, record.tenant, concurrency=record.concurrency)
         self._cursor = Place(store.first_segment(record) // RANKS * RANKS - 1, b"", -1)
         self._started = False
@@ -32,7 +32,7 @@ class Feeder:
         self._strikes = store.strikes(record)
         self._first_added_at: float | None = None
         self._gather_until = 0.0
-        fleet.add_job(self.job)
+        registry.add_job(self.job)
         self.recount()
 
     @property
@@ -81,7 +81,7 @@ class Feeder:
 
     def recount(self) -> None:
         self.job.upstream = self._record.unfinished - len(self.job.entries)
-        self._fleet.of(self.job).wake(self.job)
+        self._registry.of(self.job).wake(self.job)
 
     def top_up(self, wanted: int, spare: int, size_bytes: int, now: float) -> None:
         """See that `wanted` requests wait in the window. When reading, read `spare` more."""
@@ -121,5 +121,5 @@ class Feeder:
 
     def _feed(self, found: list[tuple[int, Request]]) -> None:
         self._segments.update({request.ticket: segment for segment, request in found})
-        self._fleet.of(self.job).feed(self.job, [request for _, request in found], self._strikes)
+        self._registry.of(self.job).feed(self.job, [request for _, request in found], self._strikes)
         self.recount()

@@ -11,7 +11,7 @@ from promptmill.protocol.keys import ADMIN
 from promptmill.protocol.rows import Output
 
 from ..models.pool_state import on_workers
-from ..models.registry import Fleet
+from ..models.registry import ModelRegistry
 from ..peers.sessions import Peers
 from ..scheduling.crash_isolation import KILLS_A_JOB
 from ..scheduling.state import Job
@@ -29,8 +29,8 @@ class LiveJob:
 
 
 class LiveJobs:
-    def __init__(self, fleet: Fleet, peers: Peers) -> None:
-        self._fleet, self._peers = fleet, peers
+    def __init__(self, registry: ModelRegistry, peers: Peers) -> None:
+        self._registry, self._peers = registry, peers
         self.jobs: dict[str, LiveJob] = {}
         self._by_client: dict[bytes, dict[str, Job]] = {}
         self._failed_since: dict[str, float] = {}  # by model
@@ -46,14 +46,14 @@ class LiveJobs:
         try:
             if len(self._by_client.get(client, ())) >= limits.CALLS:
                 raise JobError(f"a client may have {limits.CALLS:,} calls in flight", "overloaded")
-            model = self._fleet.choose_model(message.model, must_be_known=True)
+            model = self._registry.choose_model(message.model, must_be_known=True)
         except JobError as error:
             self._peers.send(client, m.Stopped(message.job, error.code, error.message))
             return
         job = Job(message.job, model, message.priority, message.tenant or ADMIN, message.route, message.rank)
         self.jobs[job.id] = LiveJob(job, client)
         self._by_client.setdefault(client, {})[job.id] = job
-        self._fleet.add_job(job)
+        self._registry.add_job(job)
 
     def feed(self, client: bytes, feed: m.Feed) -> None:
         job = self._by_client.get(client, {}).get(feed.job)
@@ -61,21 +61,21 @@ class LiveJobs:
             return
         job.upstream, job.output_tokens, job.paused = feed.unsent, feed.output_tokens, feed.paused
         job.expects_more = feed.unsent > 0 or not feed.closed
-        self._fleet.of(job).finish(job, feed.done)
-        self._fleet.of(job).feed(job, feed.requests)
+        self._registry.of(job).finish(job, feed.done)
+        self._registry.of(job).feed(job, feed.requests)
         # With slack, since after a reconnect it may still hold requests that the client has had outputs for.
         if job.size_bytes > 3 * limits.WINDOW_BYTES or len(job.entries) > 2 * limits.WINDOW_ROWS:
             self._stop(job, "overloaded", "the client sent more than the broker's window")
 
     def abort(self, client: bytes, abort: m.Abort) -> None:
         if job := self._by_client.get(client, {}).get(abort.job):
-            waiting = self._fleet.of(job).abort(job, abort.tickets)
+            waiting = self._registry.of(job).abort(job, abort.tickets)
             self._peers.send(client, m.Outputs(job.id, [aborted_output(ticket) for ticket in waiting]))
-            self._fleet.of(job).finish(job, waiting)
+            self._registry.of(job).finish(job, waiting)
 
     def stop_those_without_their_rank(self, now: float) -> None:
         for live in [live for live in self.jobs.values() if live.job.rank is not None]:
-            ranks = sorted(w.info.rank for w in self._fleet.of(live.job).workers.values() if not w.info.side)
+            ranks = sorted(w.info.rank for w in self._registry.of(live.job).workers.values() if not w.info.side)
             if live.rank_seen_at is None or live.job.rank in ranks:
                 live.rank_seen_at = now
             elif now - live.rank_seen_at > RESTART_WAIT_S:
@@ -83,7 +83,7 @@ class LiveJobs:
 
     def stop_those_whose_workers_have_failed(self, now: float) -> None:
         """Only a control mends such workers, and whoever would send it may be waiting for this call."""
-        errors = {model: errors for model, its in self._fleet.schedulers.items() if (errors := its.failures())}
+        errors = {model: errors for model, its in self._registry.schedulers.items() if (errors := its.failures())}
         self._failed_since = {model: self._failed_since.get(model, now) for model in errors}
         for model in [model for model, since in self._failed_since.items() if now - since > RESTART_WAIT_S]:
             reason = (
@@ -95,7 +95,7 @@ class LiveJobs:
     def close(self, client: bytes, job_id: str) -> None:
         if job := self._by_client.get(client, {}).pop(job_id, None):
             del self.jobs[job_id]
-            self._fleet.of(job).drop_job(job_id)
+            self._registry.of(job).drop_job(job_id)
             if not self._by_client[client]:
                 del self._by_client[client]
 
@@ -106,7 +106,7 @@ class LiveJobs:
     def blame(self, job: Job, output: Output) -> None:
         live = self.jobs[job.id]
         self._peers.send(live.client, m.Outputs(job.id, [output]))
-        self._fleet.of(job).finish(job, [output.ticket])
+        self._registry.of(job).finish(job, [output.ticket])
         live.kills += 1
         if live.kills >= KILLS_A_JOB:
             self._stop(job, "stopped", f"{KILLS_A_JOB} of this call's requests have killed the engine")
@@ -115,13 +115,13 @@ class LiveJobs:
         """Calls that came before the pool knew any model may now turn out to name a wrong one."""
         for live in list(self.jobs.values()):
             try:
-                self._fleet.choose_model(live.job.model, must_be_known=True)
+                self._registry.choose_model(live.job.model, must_be_known=True)
             except JobError as error:
                 self._stop(live.job, error.code, error.message)
 
     def pulse(self, client: bytes, credit: int, awaited_models: Iterable[str] = ()) -> m.ClientPulse:
         jobs = self._by_client.get(client, {}).values()
-        unserved = {model for model in {job.model for job in jobs} if not self._fleet.schedulers[model].ready[False]}
+        unserved = {model for model in {job.model for job in jobs} if not self._registry.schedulers[model].ready[False]}
         return m.ClientPulse(
             window=min(limits.WINDOW_ROWS, MIN_WINDOW + 2 * credit),
             unfinished_tokens={job.id: job.unfinished_tokens for job in jobs if job.unfinished_tokens},

@@ -10,7 +10,7 @@ from promptmill.protocol.keys import ADMIN
 from promptmill.protocol.rows import ABORTED, INDEX_MASK, Output
 
 from ..models import fingerprint
-from ..models.registry import Fleet
+from ..models.registry import ModelRegistry
 from ..peers.sessions import Peers
 from ..scheduling.backlog import LOOKAHEAD, Backlog
 from ..scheduling.crash_isolation import KILLS_A_JOB
@@ -28,8 +28,8 @@ _NOT_YET = object()
 
 
 class StoredJobs:
-    def __init__(self, store: Store, fleet: Fleet, peers: Peers) -> None:
-        self._store, self._fleet, self._peers = store, fleet, peers
+    def __init__(self, store: Store, registry: ModelRegistry, peers: Peers) -> None:
+        self._store, self._registry, self._peers = store, registry, peers
         records = store.records()
         self._last_number = max((record.number for record in records), default=0)
         self._deleted = [record for record in records if record.name is None]
@@ -41,7 +41,7 @@ class StoredJobs:
         self._parked: dict[str, dict[tuple[bytes, int], m.Call]] = {}
         self._changed: dict[str, set[int] | None] = {}  # with the rows that finished, if that is all
         for record in self.records.values():
-            fleet.had_jobs.add(record.model)
+            registry.had_jobs.add(record.model)
             self._settle(record)
 
     # Calls
@@ -72,7 +72,7 @@ class StoredJobs:
         """For each client, the models without a ready worker whose jobs it waits for."""
         models: defaultdict[bytes, set[str]] = defaultdict(set)
         for job_id, parked in self._parked.items():
-            if (feeder := self.feeders.get(job_id)) and not self._fleet.of(feeder.job).ready[False]:
+            if (feeder := self.feeders.get(job_id)) and not self._registry.of(feeder.job).ready[False]:
                 for client, _ in parked:
                     models[client].add(feeder.job.model)
         return models
@@ -140,9 +140,9 @@ class StoredJobs:
         return found[0]
 
     def _create(self, call: m.OpenJob, now: float) -> StoredJob:
-        if call.job in self.records or any(call.job in s.jobs for s in self._fleet.schedulers.values()):
+        if call.job in self.records or any(call.job in s.jobs for s in self._registry.schedulers.values()):
             raise JobError("another job has this id", "conflict")
-        model = self._fleet.choose_model(call.model, must_be_known=False)
+        model = self._registry.choose_model(call.model, must_be_known=False)
         self._last_number += 1
         expires_at = now + call.ttl_s if call.ttl_s else None
         tenant = call.tenant or ADMIN
@@ -164,7 +164,7 @@ class StoredJobs:
         first, feeder = record.total, self.feeders.get(record.id)
         segments = feeder.segments_for(call.rows, bulk=call.bulk) if feeder else [0] * len(call.rows)
         self._store.add_batch(record, call, segments, now)
-        self._fleet.totals.failed += sum(row.failed for row in call.rows)
+        self._registry.totals.failed += sum(row.failed for row in call.rows)
         if feeder:
             feeder.note_arrival(now, more_coming=call.bulk)
         self._update(record)
@@ -183,7 +183,7 @@ class StoredJobs:
         return retried
 
     def _refuse_other_weights(self, record: StoredJob) -> None:
-        if record.weights and self._fleet.weights.get(record.model, record.weights) != record.weights:
+        if record.weights and self._registry.weights.get(record.model, record.weights) != record.weights:
             raise JobError(fingerprint.job_has_other_weights(record.name), "conflict")
 
     def _delete(self, record: StoredJob) -> None:
@@ -195,7 +195,7 @@ class StoredJobs:
 
     def describe(self, record: StoredJob) -> dict[str, Any]:
         feeder = self.feeders.get(record.id)
-        return describe_stored(record, feeder.job if feeder else None, self._fleet, self._limited_by.get(record.id))
+        return describe_stored(record, feeder.job if feeder else None, self._registry, self._limited_by.get(record.id))
 
     # Running
 
@@ -213,12 +213,12 @@ class StoredJobs:
     def finish(self, job: Job, outputs: list[Output], sender: Worker | None = None) -> None:
         # Text that a pause or a sleep cut short is never a row's output.
         if sender and (aborted := [output.ticket for output in outputs if output.outcome == ABORTED]):
-            self._fleet.of(job).give_back(job, sender, aborted)
+            self._registry.of(job).give_back(job, sender, aborted)
             outputs = [output for output in outputs if output.outcome != ABORTED]
         self.feeders[job.id].keep(outputs)
         if (record := self.records[job.id]).completed:
-            record.weights = self._fleet.weights.get(job.model)
-        self._fleet.of(job).finish(job, [output.ticket for output in outputs], sender)
+            record.weights = self._registry.weights.get(job.model)
+        self._registry.of(job).finish(job, [output.ticket for output in outputs], sender)
         self._update(record, [output.ticket & INDEX_MASK for output in outputs])
 
     def blame(self, job: Job, output: Output) -> None:
@@ -267,11 +267,11 @@ class StoredJobs:
         """Give a job to the scheduler or take it away, as its state now asks."""
         runs = state_of(record) == "running"
         if runs and record.id not in self.feeders:
-            self.feeders[record.id] = Feeder(record, self._store, self._fleet)
+            self.feeders[record.id] = Feeder(record, self._store, self._registry)
         if runs:
             self.feeders[record.id].job.expects_more = not record.closed
         elif feeder := self.feeders.pop(record.id, None):
-            self._fleet.of(feeder.job).drop_job(record.id)
+            self._registry.of(feeder.job).drop_job(record.id)
             for cause, _ in feeder.job.limits.most_common(1):
                 self._limited_by[record.id] = cause
 

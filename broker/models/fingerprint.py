@@ -1,4 +1,7 @@
-"""A model's name must stand for one model, or a job's outputs would differ by the worker that ran them."""
+"""Compares workers' fingerprints: their weights, and the settings that change an answer.
+
+A model's name must stand for one model, or a job's outputs would differ by the worker that ran them.
+"""
 
 from collections.abc import Iterable
 
@@ -25,15 +28,15 @@ def job_has_other_weights(name: str | None) -> str:
 
 
 def difference(newcomer: Worker, others: Iterable[Worker], *, weights_were_replaced: bool) -> str | None:
-    """Why it may not join the others. Those that are leaving do not count, so that a pool can be changed over."""
-    staying = (w for w in others if w.traits and w is not newcomer and w.state not in ("draining", "dead"))
+    """Why the newcomer may not join. Workers that are leaving do not count, so that a pool can change its model."""
+    staying = (w for w in others if w.fingerprint and w is not newcomer and w.state not in ("draining", "dead"))
     if (other := next(staying, None)) is None:
         return None
-    names = sorted((newcomer.traits | other.traits).keys() - ({WEIGHTS} if weights_were_replaced else set()))
+    names = sorted((newcomer.fingerprint | other.fingerprint).keys() - ({WEIGHTS} if weights_were_replaced else set()))
     unlike = [
-        f"{name} {newcomer.traits.get(name, 'unset')} where they have {other.traits.get(name, 'unset')}"
+        f"{name} {newcomer.fingerprint.get(name, 'unset')} where they have {other.fingerprint.get(name, 'unset')}"
         for name in names
-        if newcomer.traits.get(name) != other.traits.get(name)
+        if newcomer.fingerprint.get(name) != other.fingerprint.get(name)
     ]
     if not unlike:
         return None

@@ -16,7 +16,7 @@ from promptmill.protocol import messages as m
 from ..peers.sessions import Peers
 from ..scheduling.state import Worker
 from ..storage.store import Store
-from .registry import Fleet
+from .registry import ModelRegistry
 
 CHANGES_WAITING = 1024
 ADAPTERS = 4096
@@ -45,8 +45,8 @@ class _Model:
 
 
 class Controls:
-    def __init__(self, store: Store, fleet: Fleet, peers: Peers) -> None:
-        self._store, self._fleet, self._peers = store, fleet, peers
+    def __init__(self, store: Store, registry: ModelRegistry, peers: Peers) -> None:
+        self._store, self._registry, self._peers = store, registry, peers
         states = {name: _STATE.validate_json(state) for name, state in store.states().items()}
         self._models = {name: _Model(state, state) for name, state in states.items()}
 
@@ -55,8 +55,8 @@ class Controls:
 
     def answer(self, client: bytes, call: m.GetState | m.ChangeState) -> None:
         try:
-            name = self._fleet.choose_model(call.model, must_be_known=True)
-            if name not in self._fleet.models:
+            name = self._registry.choose_model(call.model, must_be_known=True)
+            if name not in self._registry.models:
                 raise JobError("no worker has joined this pool yet", "no_worker")
             model = self._model(name)
             if len(model.waiting) >= CHANGES_WAITING:
@@ -143,10 +143,10 @@ class Controls:
         for worker in self._workers(name):
             self._peers.send(worker.peer, m.SetState(state, worker.info.rank))
             report = m.Report(worker.state, worker.limit, worker.left, worker.left_bytes, state_id="earlier")
-            self._fleet.schedulers[name].report(worker, self.gate(worker, report))
+            self._registry.schedulers[name].report(worker, self.gate(worker, report))
 
     def _workers(self, name: str) -> list[Worker]:
-        return list(self._fleet.schedulers[name].workers.values())
+        return list(self._registry.schedulers[name].workers.values())
 
     def _model(self, name: str) -> _Model:
         if name not in self._models:

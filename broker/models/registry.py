@@ -10,7 +10,7 @@ from ..storage.store import Store
 from .totals import Totals
 
 
-class Fleet:
+class ModelRegistry:
     def __init__(self, store: Store) -> None:
         self._store = store
         self.models = store.models()
@@ -27,16 +27,16 @@ class Fleet:
         self.of(job).add_job(job)
         self.had_jobs.add(job.model)
 
-    def choose_model(self, asked: str | None, *, must_be_known: bool) -> str:
+    def choose_model(self, requested: str | None, *, must_be_known: bool) -> str:
         """An empty name stands for the first model that joins."""
-        if not asked and len(self.models) < 2:
+        if not requested and len(self.models) < 2:
             return self.models[0] if self.models else ""
-        if not asked:
+        if not requested:
             raise JobError(f"this pool has several models, so name one of: {self._listed()}", "unknown_model")
-        loading = asked in self.schedulers and self.schedulers[asked].workers
-        if must_be_known and self.models and asked not in self.models and not loading:
-            raise JobError(f"this pool has no model {asked[:200]!r}; it has: {self._listed()}", "unknown_model")
-        return asked
+        loading = requested in self.schedulers and self.schedulers[requested].workers
+        if must_be_known and self.models and requested not in self.models and not loading:
+            raise JobError(f"this pool has no model {requested[:200]!r}; it has: {self._listed()}", "unknown_model")
+        return requested
 
     def add_model(self, model: str) -> None:
         if model in self.models:

@@ -9,13 +9,13 @@ from promptmill.protocol import messages as m
 from ..peers.sessions import Peers
 from ..scheduling.state import Worker
 from .pool_state import on_workers
-from .registry import Fleet
+from .registry import ModelRegistry
 
-ASKS = 4096
+MAX_RPCS = 4096
 
 
 @dataclass
-class _Ask:
+class _Rpc:
     client: bytes
     call: m.AskWorkers
     values: dict[str, bytes | None] = field(default_factory=dict)  # by worker id, in order of rank
@@ -23,53 +23,55 @@ class _Ask:
     awaited: set[Worker] = field(default_factory=set)
 
 
-class Asking:
-    def __init__(self, fleet: Fleet, peers: Peers) -> None:
-        self._fleet, self._peers = fleet, peers
-        self._unsent: list[_Ask] = []
-        self._sent: dict[int, _Ask] = {}
+class WorkerRpc:
+    def __init__(self, registry: ModelRegistry, peers: Peers) -> None:
+        self._registry, self._peers = registry, peers
+        self._unsent: list[_Rpc] = []
+        self._sent: dict[int, _Rpc] = {}
         self._ids = count()
 
-    def ask(self, client: bytes, call: m.AskWorkers) -> None:
-        asks = [*self._unsent, *self._sent.values()]
-        if len(asks) >= ASKS:
-            self._peers.send(client, m.Reply(call.call, error=("overloaded", f"{ASKS} calls already wait for workers")))
-        elif not any((ask.client, ask.call.call) == (client, call.call) for ask in asks):
-            self._unsent.append(_Ask(client, call))
+    def start(self, client: bytes, call: m.AskWorkers) -> None:
+        rpcs = [*self._unsent, *self._sent.values()]
+        if len(rpcs) >= MAX_RPCS:
+            self._peers.send(
+                client, m.Reply(call.call, error=("overloaded", f"{MAX_RPCS} calls already wait for workers"))
+            )
+        elif not any((rpc.client, rpc.call.call) == (client, call.call) for rpc in rpcs):
+            self._unsent.append(_Rpc(client, call))
 
     def advance(self) -> None:
         unsent, self._unsent = self._unsent, []
-        for ask in unsent:
+        for rpc in unsent:
             try:
-                workers = self._choose(ask.call)
+                workers = self._choose(rpc.call)
             except JobError as error:
-                self._peers.send(ask.client, m.Reply(ask.call.call, error=(error.code, error.message)))
+                self._peers.send(rpc.client, m.Reply(rpc.call.call, error=(error.code, error.message)))
                 continue
-            self._sent[ask_id := next(self._ids)] = ask
-            ask.awaited, ask.values = set(workers), dict.fromkeys(worker.info.id for worker in workers)
+            self._sent[rpc_id := next(self._ids)] = rpc
+            rpc.awaited, rpc.values = set(workers), dict.fromkeys(worker.info.id for worker in workers)
             for worker in workers:
-                self._peers.send(worker.peer, m.Ask(ask_id, ask.call.method, ask.call.arguments))
+                self._peers.send(worker.peer, m.RpcRequest(rpc_id, rpc.call.method, rpc.call.arguments))
 
-    def told(self, worker: Worker, told: m.Told) -> None:
-        ask = self._sent.get(told.ask)
-        if ask is None or worker not in ask.awaited:
+    def on_reply(self, worker: Worker, reply: m.RpcReply) -> None:
+        rpc = self._sent.get(reply.rpc_id)
+        if rpc is None or worker not in rpc.awaited:
             return
-        ask.awaited.remove(worker)
-        ask.values[worker.info.id] = told.value
-        if told.error:
-            ask.errors[worker.info.id] = told.error
-        if not ask.awaited:
-            del self._sent[told.ask]
-            error = ("control_failed", f"{ask.call.method} failed {on_workers(ask.errors)}") if ask.errors else None
-            self._peers.send(ask.client, m.Reply(ask.call.call, list(ask.values.values()), error))
+        rpc.awaited.remove(worker)
+        rpc.values[worker.info.id] = reply.value
+        if reply.error:
+            rpc.errors[worker.info.id] = reply.error
+        if not rpc.awaited:
+            del self._sent[reply.rpc_id]
+            error = ("control_failed", f"{rpc.call.method} failed {on_workers(rpc.errors)}") if rpc.errors else None
+            self._peers.send(rpc.client, m.Reply(rpc.call.call, list(rpc.values.values()), error))
 
     def worker_left(self, worker: Worker) -> None:
-        for ask_id in list(self._sent):
-            self.told(worker, m.Told(ask_id, b"", "the worker was lost before it answered"))
+        for rpc_id in list(self._sent):
+            self.on_reply(worker, m.RpcReply(rpc_id, b"", "the worker was lost before it answered"))
 
     def _choose(self, call: m.AskWorkers) -> list[Worker]:
-        model = self._fleet.choose_model(call.model, must_be_known=True)
-        present = self._fleet.schedulers[model].workers.values() if model in self._fleet.schedulers else ()
+        model = self._registry.choose_model(call.model, must_be_known=True)
+        present = self._registry.schedulers[model].workers.values() if model in self._registry.schedulers else ()
         workers = sorted(present, key=lambda worker: (worker.info.side, worker.info.rank))
         if call.worker is not None:
             workers = [

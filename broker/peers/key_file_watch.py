@@ -11,7 +11,7 @@ from .access import Access
 log = logging.getLogger("promptmill")
 
 
-class KeyWatch:
+class KeyFileWatch:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._stamp = self._read_stamp()

@@ -1,18 +1,18 @@
-"""The broker's end of each session (see `protocol.link`), and the frames that wait for the next commit."""
+"""The broker's end of each session (see `protocol.session`), and the frames that wait for the next commit."""
 
 from promptmill.protocol import limits
 from promptmill.protocol.codec import ProtocolError, decode, encode
 from promptmill.protocol.messages import ClientHello, Message, Refused, Reply, Reset, WorkerHello
-from promptmill.protocol.session import LinkSession
+from promptmill.protocol.session import SessionCounters
 
 _REMEMBER_ENDED_S = 120.0
 
 
 class Peers:
     def __init__(self) -> None:
-        self.sessions: dict[bytes, LinkSession] = {}
+        self.sessions: dict[bytes, SessionCounters] = {}
         self.outbox: list[tuple[bytes, bytes]] = []
-        self._ended: dict[bytes, LinkSession] = {}  # so that a late hello cannot open the same session again
+        self._ended: dict[bytes, SessionCounters] = {}  # so that a late hello cannot open the same session again
 
     def receive(self, peer: bytes, frame: bytes, now: float) -> Message | None:
         """The message, if it is the next one of its session or opens a new one."""
@@ -27,7 +27,7 @@ class Peers:
         if envelope.number == 0 and isinstance(envelope.message, ClientHello | WorkerHello):
             ended = self._ended.get(peer)
             if ended is None or ended.id < envelope.session:
-                session = self.sessions[peer] = LinkSession(envelope.session, heard_at=now)
+                session = self.sessions[peer] = SessionCounters(envelope.session, heard_at=now)
         if session and session.accept(envelope, now):
             return envelope.message
         self.outbox.append((peer, encode(Reset(), envelope.session)))

@@ -19,7 +19,7 @@ LOOKAHEAD = 64  # how far a run may go past what was asked for, and the length o
 @dataclass(eq=False, slots=True)
 class Entry:
     request: Request
-    strikes: int = 0  # see `suspects`
+    strikes: int = 0  # see `crash_isolation`
     losses: int = 0  # workers that vanished with it
     # An entry that stops waiting is only marked, and is skipped when it comes up.
     waiting: bool = False

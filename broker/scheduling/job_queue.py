@@ -1,7 +1,7 @@
 """The jobs that have work to hand out, in the order in which they came or last had a full turn.
 
-Each live call is a job, and a program may have tens of thousands in flight. So jobs that are alike stand in
-a line, and a dispatch looks only at the front of each line.
+Each live call is a job, and a program may have tens of thousands in flight. So jobs that are alike share
+a queue, and a dispatch looks only at the front of each queue.
 """
 
 from collections import Counter, OrderedDict
@@ -13,14 +13,14 @@ from typing import NamedTuple
 from . import side_workers
 from .state import Job
 
-FRONT = 256  # up to so many jobs in a line, shares are exact; beyond, they take turns
+FRONT = 256  # up to so many jobs in a queue, shares are exact; beyond, they take turns
 TURN = 64  # requests; with fewer, a job's prefix would leave the cache between its turns
 
 
 class _Kind(NamedTuple):
     tenant: str
     rank: int | None
-    suits_sides: bool
+    suits_side_workers: bool
 
 
 @dataclass(slots=True)
@@ -30,9 +30,9 @@ class _Place:
     served: int = 0
 
 
-class Turns:
+class JobQueue:
     def __init__(self) -> None:
-        self._lines: dict[int, dict[_Kind, OrderedDict[Job, None]]] = {}  # by priority
+        self._queues: dict[int, dict[_Kind, OrderedDict[Job, None]]] = {}  # by priority
         self._places: dict[Job, _Place] = {}
         self._numbers = count()
 
@@ -40,22 +40,22 @@ class Turns:
         return iter(self._places)
 
     def join(self, job: Job) -> None:
-        """A job that is in the right line keeps its place."""
+        """A job that is in the right queue keeps its place."""
         kind = _Kind(job.tenant, job.rank, side_workers.suit(job))
         if job in self._places and self._places[job].kind != kind:
             self.leave(job)
         if job not in self._places and _has_work(job):
             self._places[job] = _Place(kind, next(self._numbers))
-            self._lines.setdefault(job.priority, {}).setdefault(kind, OrderedDict())[job] = None
+            self._queues.setdefault(job.priority, {}).setdefault(kind, OrderedDict())[job] = None
 
     def leave(self, job: Job) -> None:
         if place := self._places.pop(job, None):
-            lines = self._lines[job.priority]
-            del lines[place.kind][job]
-            if not lines[place.kind]:
-                del lines[place.kind]
-            if not lines:
-                del self._lines[job.priority]
+            queues = self._queues[job.priority]
+            del queues[place.kind][job]
+            if not queues[place.kind]:
+                del queues[place.kind]
+            if not queues:
+                del self._queues[job.priority]
 
     def note_served(self, job: Job, requests: int) -> None:
         if place := self._places.get(job):
@@ -65,37 +65,40 @@ class Turns:
                 self.join(job)
 
     def fronts(self, room: int) -> list[Job]:
-        """The front of each line, down to the priority at which there are enough jobs to fill the room."""
-        enough, for_mains, for_sides, jobs = max(room, FRONT), 0, 0, []
-        for priority in sorted(self._lines):
-            only_sides = for_mains >= enough
-            for kind, line in list(self._lines[priority].items()):
-                if kind.suits_sides or not only_sides:
-                    front = self._front(line, enough)
+        """The front of each queue, down to the priority at which there are enough jobs to fill the room."""
+        enough, for_main_workers, for_side_workers, jobs = max(room, FRONT), 0, 0, []
+        for priority in sorted(self._queues):
+            only_side_workers = for_main_workers >= enough
+            for kind, queue in list(self._queues[priority].items()):
+                if kind.suits_side_workers or not only_side_workers:
+                    front = self._front(queue, enough)
                     ready = sum(job.backlog.size > 0 for job in front) if kind.rank is None else 0
-                    for_mains, for_sides = for_mains + ready, for_sides + ready * kind.suits_sides
+                    for_main_workers, for_side_workers = (
+                        for_main_workers + ready,
+                        for_side_workers + ready * kind.suits_side_workers,
+                    )
                     jobs += front
-            if for_sides >= enough:
+            if for_side_workers >= enough:
                 break
         return sorted(jobs, key=lambda job: self._places[job].number)
 
     def waiting(self, priority: int, front: list[Job]) -> Counter[bool]:
         """Requests that are tied to no worker, by whether they suit side workers. A job further back counts as one."""
         waiting: Counter[bool] = Counter()
-        for kind, line in self._lines[priority].items():
+        for kind, queue in self._queues[priority].items():
             if kind.rank is None:
-                waiting[kind.suits_sides] += len(line)
+                waiting[kind.suits_side_workers] += len(queue)
         for job in front:
             if job.rank is None:
                 requests = job.backlog.size + job.upstream if job.backlog.size else 0
-                waiting[self._places[job].kind.suits_sides] += requests - 1
+                waiting[self._places[job].kind.suits_side_workers] += requests - 1
         return waiting
 
-    def _front(self, line: OrderedDict[Job, None], most: int) -> list[Job]:
-        """Jobs that wait to be fed are part of it, and take nobody's place."""
+    def _front(self, queue: OrderedDict[Job, None], most: int) -> list[Job]:
+        """The first `most` jobs that have requests in hand. Jobs that wait to be fed are included, but not counted."""
         front: list[Job] = []
         spent: list[Job] = []
-        for job in line:
+        for job in queue:
             (front if _has_work(job) else spent).append(job)
             most -= job.backlog.size > 0 and not job.paused
             if not most:

@@ -2,8 +2,8 @@
 
 Events come in through the methods. What follows from them collects in `instructions`.
 
-A request in a job's window is always in exactly one place: the job's backlog, the inquiry's
-suspects, or a lease. It leaves the window only when the job's record says that it is done.
+A request in a job's window is always in exactly one place: the job's backlog, the suspects of a crash,
+or a lease. It leaves the window only when the job's record says that it is done.
 """
 
 from collections import Counter
@@ -17,17 +17,17 @@ from promptmill.protocol.rows import Request, body_size
 
 from . import side_workers
 from .backlog import Affinity, Entry
-from .crash_isolation import GUILTY, IN_A_GROUP, Inquiry, strikes_after
-from .job_queue import Turns
+from .crash_isolation import IN_A_GROUP, POISON, CrashIsolation, strikes_after
+from .job_queue import JobQueue
 from .state import Job, Leases, Worker
-from .worker_speed import Pace
+from .worker_speed import WorkerSpeeds
 
 # A vanished worker was probably pre-empted. But a request may also crash or freeze the worker's own process.
 LOSSES_A_STRIKE = 3
 
 
 @dataclass
-class Tell:
+class Send:
     worker: Worker
     message: m.Message
 
@@ -50,7 +50,7 @@ class Throttled:
     job: Job
 
 
-Instruction = Tell | Struck | Blamed | Throttled
+Instruction = Send | Struck | Blamed | Throttled
 
 
 class Scheduler:
@@ -59,16 +59,16 @@ class Scheduler:
         self.workers: dict[str, Worker] = {}
         self.leases = Leases()
         self.instructions: list[Instruction] = []
-        self.inquiry = Inquiry()
+        self.isolation = CrashIsolation()
         self.ready: Counter[bool] = Counter()  # main workers under False, side workers under True
-        self.hungry: dict[Worker, None] = {}  # ready, and with credit
+        self.has_credit: dict[Worker, None] = {}  # the ready workers that have room for more requests
         self.retries = 0  # requests that were taken back from a worker
         self._active = 0  # requests in the engines of ready workers
         self._outstanding = 0  # those, and all that any worker could take at the priority which is being dispatched
-        self._for_sides = 0  # the same, without the waiting ones that do not suit side workers
-        self._turns = Turns()
+        self._for_side_workers = 0  # the same, without the waiting ones that do not suit side workers
+        self._job_queue = JobQueue()
         self._affinity = Affinity()
-        self._pace = Pace()
+        self._speeds = WorkerSpeeds()
 
     # Jobs
 
@@ -78,7 +78,7 @@ class Scheduler:
 
     def wake(self, job: Job) -> None:
         """Its `upstream` or `paused` has changed."""
-        self._turns.join(job)
+        self._job_queue.join(job)
 
     def feed(self, job: Job, requests: list[Request], strikes: Mapping[int, int] | None = None) -> None:
         holders = self.leases.of_job(job.id)
@@ -91,7 +91,7 @@ class Scheduler:
             if request.ticket in holders:
                 continue
             if entry.strikes:
-                self.inquiry.add(job, entry)
+                self.isolation.add(job, entry)
             else:
                 owner = self._affinity.owner(request.key) if has_choice else None
                 job.backlog.add(entry, owner if owner in self.workers else None)
@@ -106,32 +106,32 @@ class Scheduler:
                 job.size_bytes -= len(entry.request.body)
                 job.finished += 1
                 if entry.strikes and ticket in self.leases.of_job(job.id):
-                    self.inquiry.has_cleared = True
+                    self.isolation.has_cleared = True
                 self._withdraw(job, entry)
         holders = self.leases.end(job.id, tickets)
         if sender and tickets:
             holders[sender] = tickets
         for worker, held in holders.items():
-            self._tell(worker, m.Release(job.id, held))
+            self._send(worker, m.Release(job.id, held))
 
     def give_back(self, job: Job, worker: Worker, tickets: list[int]) -> None:
         """The worker cut these short, and they must run again."""
         self._requeue(job, self._recall(worker, {job.id: tickets}).get(job, []))
-        self._tell(worker, m.Release(job.id, tickets))
+        self._send(worker, m.Release(job.id, tickets))
 
     def abort(self, job: Job, tickets: list[int]) -> list[int]:
         """Tell those who run these to stop. Returns the tickets that were still waiting."""
         holders = self.leases.of_job(job.id)
         for worker in dict.fromkeys(holders[ticket] for ticket in tickets if ticket in holders):
-            self._tell(worker, m.Abort(job.id, [ticket for ticket in tickets if holders.get(ticket) is worker]))
+            self._send(worker, m.Abort(job.id, [ticket for ticket in tickets if holders.get(ticket) is worker]))
         return [ticket for ticket in tickets if ticket in job.entries and ticket not in holders]
 
     def drop_job(self, job_id: str) -> None:
         if job := self.jobs.pop(job_id, None):
-            self._turns.leave(job)
-            self.inquiry.drop(job)
+            self._job_queue.leave(job)
+            self.isolation.drop(job)
         for worker in self.leases.end(job_id, list(self.leases.of_job(job_id))):
-            self._tell(worker, m.Forget(job_id))
+            self._send(worker, m.Forget(job_id))
 
     # Workers
 
@@ -141,7 +141,7 @@ class Scheduler:
         for job_id, tickets in held.items():
             holders = self.leases.of_job(job_id)
             if moved := [ticket for ticket in tickets if ticket in holders]:
-                self._tell(worker, m.Release(job_id, moved))
+                self._send(worker, m.Release(job_id, moved))
             kept = [ticket for ticket in tickets if ticket not in holders]
             self.leases.add(job_id, worker, kept)
             if job := self.jobs.get(job_id):
@@ -149,7 +149,7 @@ class Scheduler:
                     self._withdraw(job, job.entries[ticket])
 
     def report(self, worker: Worker, report: m.Report) -> None:
-        self._pace.note(worker, min(report.left, worker.sent) - worker.left, self._active)
+        self._speeds.note(worker, min(report.left, worker.sent) - worker.left, self._active)
         self._count(worker, -1)
         worker.state, worker.limit = report.state, min(report.limit, limits.WINDOW_ROWS)
         worker.left, worker.left_bytes = min(report.left, worker.sent), report.left_bytes
@@ -159,7 +159,7 @@ class Scheduler:
         self._count(worker, -1)
         worker.state = "dead"
         del self.workers[worker.info.id]
-        self._pace.forget(worker)
+        self._speeds.forget(worker)
         self._close_lanes(worker)
         held = self._recall(worker, self.leases.of_worker(worker))
         total = sum(map(len, held.values()))
@@ -180,14 +180,14 @@ class Scheduler:
                 self._throttle(job, len(entries))
                 self._requeue(job, entries)
             else:
-                self.inquiry.crowds[job] = max(len(entries), self.inquiry.crowds.get(job, 0))
+                self.isolation.batch_sizes[job] = max(len(entries), self.isolation.batch_sizes.get(job, 0))
                 self._strike(job, entries, total, died.cause, worker, now)
 
     # Dispatch
 
     def in_turn(self) -> list[Job]:
         """The jobs whose turn is near: by priority, then the tenant and the job that hold the least."""
-        jobs = self._turns.fronts(self.room())
+        jobs = self._job_queue.fronts(self.room())
         by_tenant = self._held_by_tenant({job.tenant for job in jobs})
         return sorted(jobs, key=lambda j: (j.priority, by_tenant[j.tenant], len(self.leases.of_job(j.id))))
 
@@ -197,16 +197,16 @@ class Scheduler:
         return {w.info.id: w.error or "" for w in main} if all(w.state == "failed" for w in main) else {}
 
     def room(self) -> int:
-        return sum(worker.limit - worker.active for worker in self.hungry)
+        return sum(worker.limit - worker.active for worker in self.has_credit)
 
     def dispatch(self, now: float) -> None:
-        self._examine(now)
-        if not self.hungry:
+        self._run_suspects(now)
+        if not self.has_credit:
             return
         for priority, group in groupby(self.in_turn(), key=lambda job: job.priority):
             peers = list(group)
-            waiting = self._turns.waiting(priority, peers)
-            self._outstanding, self._for_sides = self._active + waiting.total(), self._active + waiting[True]
+            waiting = self._job_queue.waiting(priority, peers)
+            self._outstanding, self._for_side_workers = self._active + waiting.total(), self._active + waiting[True]
             tenants: dict[str, list[Job]] = {}
             for job in peers:
                 if job.backlog.size:
@@ -216,7 +216,7 @@ class Scheduler:
     def _share_among_tenants(self, tenants: dict[str, list[Job]]) -> None:
         """Level what they hold, however many jobs each has."""
         held = self._held_by_tenant(tenants.keys())
-        while tenants and self.hungry:
+        while tenants and self.has_credit:
             tenant, room = min(tenants, key=lambda each: held[each]), self.room()
             level = -(-(room + sum(held[each] for each in tenants)) // len(tenants))
             quota = min(room, level - held[tenant])
@@ -227,7 +227,7 @@ class Scheduler:
 
     def _share_among_jobs(self, jobs: list[Job], quota: int) -> int:
         unused = quota
-        while jobs and unused and self.hungry:
+        while jobs and unused and self.has_credit:
             each, wanting = -(-unused // len(jobs)), []
             for job in jobs:
                 given = self._serve(job, min(each, unused))
@@ -248,24 +248,24 @@ class Scheduler:
 
     def _serve(self, job: Job, quota: int) -> int:
         """Hand out up to `quota` of the job's requests. Returns how many went."""
-        if not (quota and self.hungry):
+        if not (quota and self.has_credit):
             return 0
         outstanding = self._outstanding
-        with_sides = side_workers.can_help(job, self._for_sides, self.ready[False])
+        use_side_workers = side_workers.can_help(job, self._for_side_workers, self.ready[False])
         # An even share keeps the first worker with room from taking all of a small job, or of a tail.
-        share = -(-outstanding // max(1, self.ready[False] + with_sides * self.ready[True]))
-        workers = [w for w in self.hungry if (with_sides or not w.info.side)]
+        share = -(-outstanding // max(1, self.ready[False] + use_side_workers * self.ready[True]))
+        workers = [w for w in self.has_credit if (use_side_workers or not w.info.side)]
         if job.rank is not None:
             workers = [w for w in workers if w.info.rank == job.rank]
-        workers = sorted((w for w in workers if w.info.id != self.inquiry.examiner), key=lambda w: w.active)
+        workers = sorted((w for w in workers if w.info.id != self.isolation.worker_id), key=lambda w: w.active)
         # A cached prefix is worth a little imbalance.
-        turns = [(w, share + share // 4 + 1, False) for w in workers if w.info.id in job.backlog.lanes]
+        lane_owners = [(w, share + share // 4 + 1, False) for w in workers if w.info.id in job.backlog.lanes]
         unused = quota
-        for worker, most, fresh in turns + [(w, share, True) for w in workers]:
+        for worker, most, fresh in lane_owners + [(w, share, True) for w in workers]:
             if not unused or not job.backlog.size:
                 break
             # A prefix's next request may come before the worker has reported its last, so there is room for both.
-            most = min(most, max(self._pace.share(worker, outstanding, even=share), 0 if fresh else 2))
+            most = min(most, max(self._speeds.share(worker, outstanding, even=share), 0 if fresh else 2))
             count = min(unused, (min(most, worker.limit) if job.rank is None else worker.limit) - worker.active)
             if job.concurrency:
                 count = min(count, job.concurrency - len(self.leases.of_worker(worker).get(job.id, ())))
@@ -274,7 +274,7 @@ class Scheduler:
             entries = job.backlog.take(worker.info.id, count, room_bytes, fresh=fresh, steal=steal)
             self._assign(worker, job, entries)
             unused -= len(entries)
-        self._turns.note_served(job, quota - unused)
+        self._job_queue.note_served(job, quota - unused)
         return quota - unused
 
     def _assign(self, worker: Worker, job: Job, entries: list[Entry]) -> None:
@@ -287,52 +287,52 @@ class Scheduler:
         if len(self.workers) > 1:
             self._affinity.remember(worker.info.id, requests)
         for batch in limits.batches(requests, body_size):
-            self._tell(worker, m.Assign(job.id, job.route, batch, job.tenant))
+            self._send(worker, m.Assign(job.id, job.route, batch, job.tenant))
 
-    # Suspects
+    # Crash isolation
 
-    def _examine(self, now: float) -> None:
-        inquiry = self.inquiry
-        if not (inquiry.waiting or inquiry.examiner or inquiry.scene):
+    def _run_suspects(self, now: float) -> None:
+        isolation = self.isolation
+        if not (isolation.waiting or isolation.worker_id or isolation.preferred):
             return
-        earlier, examiner = inquiry.examiner, inquiry.appoint(self.workers, now)
-        if examiner and examiner.info.id != earlier:
-            self._close_lanes(examiner)
-        if examiner and examiner.active:
+        earlier, isolation_worker = isolation.worker_id, isolation.choose_worker(self.workers, now)
+        if isolation_worker and isolation_worker.info.id != earlier:
+            self._close_lanes(isolation_worker)
+        if isolation_worker and isolation_worker.active:
             return
-        if not inquiry.waiting:
-            for job, crowd in inquiry.guilty_crowds().items():
-                self._throttle(job, crowd)
-            self.inquiry = Inquiry()
-        elif examiner:
-            self._assign(examiner, *inquiry.next_group())
+        if not isolation.waiting:
+            for job, batch_size in isolation.fatal_batch_sizes().items():
+                self._throttle(job, batch_size)
+            self.isolation = CrashIsolation()
+        elif isolation_worker:
+            self._assign(isolation_worker, *isolation.next_group())
 
-    def _strike(self, job: Job, entries: list[Entry], held: int, cause: str, scene: Worker, now: float) -> None:
-        self.inquiry.note_death(scene.info, now)
+    def _strike(self, job: Job, entries: list[Entry], held: int, cause: str, crashed: Worker, now: float) -> None:
+        self.isolation.note_death(crashed.info, now)
         for entry in entries:
             entry.strikes, entry.losses = strikes_after(entry.strikes, held), 0
         self.instructions.append(Struck(job, {entry.request.ticket: entry.strikes for entry in entries}))
         for entry in entries:
-            self.inquiry.add(job, entry)
-            if entry.strikes >= GUILTY:
-                self.inquiry.explained = True
+            self.isolation.add(job, entry)
+            if entry.strikes >= POISON:
+                self.isolation.explained = True
                 self.instructions.append(Blamed(job, entry.request.ticket, cause))
 
-    def _throttle(self, job: Job, crowd: int) -> None:
-        if crowd > 1:
-            job.concurrency = min(crowd, job.concurrency or crowd) // 2 or 1
+    def _throttle(self, job: Job, batch_size: int) -> None:
+        if batch_size > 1:
+            job.concurrency = min(batch_size, job.concurrency or batch_size) // 2 or 1
             self.instructions.append(Throttled(job))
 
     # Bookkeeping
 
     def _count(self, worker: Worker, sign: int) -> None:
         """Take a worker out of the totals before it changes, and put it back after."""
-        self.hungry.pop(worker, None)
+        self.has_credit.pop(worker, None)
         if worker.state == "ready":
             self.ready[worker.info.side] += sign
             self._active += sign * worker.active
             if sign > 0 and worker.active < worker.limit and worker.active_bytes < limits.WINDOW_BYTES:
-                self.hungry[worker] = None
+                self.has_credit[worker] = None
 
     def _recall(self, worker: Worker, tickets: Mapping[str, Iterable[int]]) -> dict[Job, list[Entry]]:
         """End those of these leases that the worker has."""
@@ -349,18 +349,18 @@ class Scheduler:
         job.backlog.put_back([entry for entry in entries if not entry.strikes])
         for entry in entries:
             if entry.strikes:
-                self.inquiry.add(job, entry)
+                self.isolation.add(job, entry)
         self.wake(job)
 
     def _withdraw(self, job: Job, entry: Entry) -> None:
         if entry.strikes:
-            self.inquiry.remove(job, entry.request.ticket)
+            self.isolation.remove(job, entry.request.ticket)
         elif entry.waiting:
             job.backlog.remove(entry)
 
     def _close_lanes(self, worker: Worker) -> None:
-        for job in self._turns:
+        for job in self._job_queue:
             job.backlog.close_lane(worker.info.id)
 
-    def _tell(self, worker: Worker, message: m.Message) -> None:
-        self.instructions.append(Tell(worker, message))
+    def _send(self, worker: Worker, message: m.Message) -> None:
+        self.instructions.append(Send(worker, message))

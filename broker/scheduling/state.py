@@ -17,7 +17,7 @@ class Worker:
     host: str = ""  # where it called from, in a pool with keys
     state: WorkerState = "loading"
     error: str | None = None  # why it could not take on the pool's state
-    traits: dict[str, str] = field(default_factory=dict)  # empty until it has loaded
+    fingerprint: dict[str, str] = field(default_factory=dict)  # empty until it has loaded
     limit: int = 0
     # Requests that went into its engine, and that have left it, in this session.
     sent: int = 0

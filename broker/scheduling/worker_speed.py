@@ -8,7 +8,7 @@ ENOUGH = 256  # fewer requests than this say little about a worker
 SLACK = 1.25  # workers of one speed differ by chance
 
 
-class Pace:
+class WorkerSpeeds:
     def __init__(self) -> None:
         self._finished: Counter[Worker] = Counter()
         self._total = 0
@@ -25,7 +25,7 @@ class Pace:
         self._total -= self._finished.pop(worker, 0)
 
     def share(self, worker: Worker, outstanding: int, even: int) -> int:
-        """The most that it should hold. One that has finished nothing may be new, and not slow."""
+        """The most requests that the worker should hold. One that has finished none may be new, and not slow."""
         if not (worker.active and self._finished[worker] and self._total >= ENOUGH):
             return outstanding
         return max(even // 4, int(SLACK * outstanding * self._finished[worker] / self._total))

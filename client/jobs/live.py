@@ -13,7 +13,7 @@ from promptmill.protocol.bodies import Answer, unpack
 from promptmill.protocol.rows import Output, Row
 
 from ..transport.connection import Connection
-from ..transport.live_job_state import LiveRecord
+from ..transport.live_job_state import LiveJobState
 from ..transport.token_stream import Stream
 
 # How far a lazy source is read ahead of what the broker has.
@@ -29,7 +29,7 @@ class LiveCall:
     def __init__(self, connection: Connection, model: str | None, priority: int, timeout_s: float | None) -> None:
         self._connection = connection
         self._changed = asyncio.Event()
-        self.record = LiveRecord(model, priority, self._changed.set)
+        self.record = LiveJobState(model, priority, self._changed.set)
         self._timeout_s = timeout_s
         self._deadline = None if timeout_s is None else time.monotonic() + timeout_s
         self._source_error: BaseException | None = None
@@ -114,7 +114,7 @@ class LiveCall:
 class _Reader:
     """Reads the source on a thread, since a caller's generator may block for as long as it likes."""
 
-    def __init__(self, source: Iterator[Row], record: LiveRecord) -> None:
+    def __init__(self, source: Iterator[Row], record: LiveJobState) -> None:
         self._source, self._record = source, record
         self._loop = asyncio.get_running_loop()
         self._rows: deque[Row] = deque()

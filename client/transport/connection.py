@@ -1,4 +1,4 @@
-"""A client's sockets and timers, around its ledger. Everything here runs on one event loop."""
+"""A client's sockets and timers, around its `PendingCalls`. Everything here runs on one event loop."""
 
 import asyncio
 import contextlib
@@ -11,12 +11,12 @@ import zmq
 from promptmill.errors import PoolError, PromptmillError, UsageError, WaitTimeoutError, from_code
 from promptmill.protocol import limits, sockets
 from promptmill.protocol import messages as m
-from promptmill.protocol.broker_socket import Line, Party
+from promptmill.protocol.broker_socket import BrokerSocket, Endpoint
 from promptmill.protocol.keys import Key
 
 from .inbox import Inbox
-from .live_job_state import LiveRecord
-from .pending_calls import Ledger
+from .live_job_state import LiveJobState
+from .pending_calls import PendingCalls
 
 log = logging.getLogger("promptmill")
 
@@ -29,66 +29,66 @@ class Connection:
         self._address, self._listen, self._connect_timeout_s = address, listen, connect_timeout_s
         self._loop = asyncio.get_running_loop()
         self._context = zmq.Context[sockets.Socket]()
-        self._line = Line(self._context, address, key)
-        self._ledger = Ledger(self._line.send)
-        self._inbox = Inbox(self._context, self._ledger, self._line.flush_soon, has_keys=key is not None)
+        self._socket = BrokerSocket(self._context, address, key)
+        self._pending = PendingCalls(self._socket.send)
+        self._inbox = Inbox(self._context, self._pending, self._socket.flush_soon, has_keys=key is not None)
         self._absent_s = self._unserved_s = 0.0
         self.error: PromptmillError | None = None  # once set, for good
         self.absence: PoolError | None = None  # until the broker is heard again
-        self._line.open(Party(self._ledger.link, self._on_frame, self._ledger.flush, self.fail))
+        self._socket.open(Endpoint(self._pending.session, self._on_frame, self._pending.flush, self.fail))
         self._keeper = asyncio.create_task(self._keep_in_touch())
 
     @property
     def is_open(self) -> bool:
-        return self._ledger.link.is_open and not self.error
+        return self._pending.session.is_open and not self.error
 
     async def call(self, call: m.Call, timeout_s: float | None = None) -> Any:
         self._check()
         future: asyncio.Future[m.Reply] = self._loop.create_future()
-        call_id = self._ledger.call(call, lambda reply: None if future.done() else future.set_result(reply))
+        call_id = self._pending.call(call, lambda reply: None if future.done() else future.set_result(reply))
         try:
             reply = await asyncio.wait_for(future, timeout_s)
         except TimeoutError:
             raise WaitTimeoutError("the timeout passed first; `status` shows what the pool is doing") from None
         finally:
-            self._ledger.hang_up(call_id)
+            self._pending.hang_up(call_id)
         if isinstance(reply.value, PromptmillError):
             raise reply.value
         if reply.error:
             raise from_code(*reply.error)
         return reply.value
 
-    def open(self, record: LiveRecord) -> None:
+    def open(self, record: LiveJobState) -> None:
         self._check()
         # Not before the first live job, since a client of stored jobs needs no socket of its own.
-        if self._listen and self._line.target:
-            self._inbox.open(self._listen, self._line.target)
-        self._ledger.open(record)
-        self._line.flush_soon()
+        if self._listen and self._socket.target:
+            self._inbox.open(self._listen, self._socket.target)
+        self._pending.open(record)
+        self._socket.flush_soon()
 
-    def touch(self, record: LiveRecord) -> None:
-        self._ledger.touch(record)
-        self._line.flush_soon()
+    def touch(self, record: LiveJobState) -> None:
+        self._pending.touch(record)
+        self._socket.flush_soon()
 
-    def abort(self, record: LiveRecord, tickets: list[int]) -> None:
+    def abort(self, record: LiveJobState, tickets: list[int]) -> None:
         record.abort(tickets)
-        self._ledger.tell_aborts(record)
+        self._pending.send_aborts(record)
         self.touch(record)
 
-    def end(self, record: LiveRecord) -> None:
-        self._ledger.close(record)
+    def end(self, record: LiveJobState) -> None:
+        self._pending.close(record)
 
     def fail(self, error: PromptmillError) -> None:
         self.error = self.error or error
-        self._ledger.fail(self.error)
+        self._pending.fail(self.error)
 
     async def close(self) -> None:
         if self._context.closed:
             return
         self.fail(PoolError("the client is closed", "closed"))
-        self._ledger.link.send(m.Bye())
+        self._pending.session.send(m.Bye())
         self._keeper.cancel()
-        self._line.close(linger_ms=500)
+        self._socket.close(linger_ms=500)
         self._inbox.close()
         self._context.term()
         with contextlib.suppress(asyncio.CancelledError):
@@ -101,32 +101,32 @@ class Connection:
             raise self.error
 
     def _on_frame(self, frame: bytes) -> None:
-        if self._ledger.receive(frame, time.monotonic()):
+        if self._pending.receive(frame, time.monotonic()):
             self._absent_s, self.absence = 0.0, None
 
     async def _keep_in_touch(self) -> None:
-        link = self._ledger.link
+        session = self._pending.session
         while not self.error:
-            self._line.look_after(time.monotonic())
-            link.send(m.Ping())
-            self._line.flush_soon()
+            self._socket.look_after(time.monotonic())
+            session.send(m.Ping())
+            self._socket.flush_soon()
             # Counted in naps, so that a loop that was blocked does not take its own silence for the broker's.
-            nap_s = limits.HEARTBEAT_S if link.is_open else _DIAL_S
+            nap_s = limits.HEARTBEAT_S if session.is_open else _DIAL_S
             await asyncio.sleep(nap_s)
             self._note_waiting(nap_s)
 
     def _note_waiting(self, nap_s: float) -> None:
-        waiting = self._ledger.is_waiting
+        waiting = self._pending.is_waiting
         self._absent_s = self._absent_s + nap_s if waiting else 0.0
         if self._absent_s > max(self._connect_timeout_s, nap_s * 4):
             reason = f"no broker answered at {self._address} within {self._connect_timeout_s:g} s"
             self.absence = PoolError(f"{reason}: is `promptmill serve` running there?", "no_broker")
-            self._ledger.fail(self.absence)
+            self._pending.fail(self.absence)
         elif _is_due(self._absent_s, nap_s):
             log.warning("Waiting for the broker at %s", self._address)
-        self._unserved_s = self._unserved_s + nap_s if waiting and self._ledger.unserved else 0.0
+        self._unserved_s = self._unserved_s + nap_s if waiting and self._pending.unserved else 0.0
         if _is_due(self._unserved_s, nap_s):
-            log.warning("Waiting for a worker with %s", ", ".join(m or "any model" for m in self._ledger.unserved))
+            log.warning("Waiting for a worker with %s", ", ".join(m or "any model" for m in self._pending.unserved))
 
 
 def _is_due(waited_s: float, nap_s: float) -> bool:

@@ -8,16 +8,21 @@ import zmq
 
 from promptmill.protocol import addresses, handshake, keys, sockets
 
-from .pending_calls import Ledger
+from .pending_calls import PendingCalls
 
 
 class Inbox:
     """In a pool with keys it has a key of its own, and lets in only the workers that the broker has named."""
 
     def __init__(
-        self, context: zmq.Context[sockets.Socket], ledger: Ledger, on_turn: Callable[[], None], *, has_keys: bool
+        self,
+        context: zmq.Context[sockets.Socket],
+        pending: PendingCalls,
+        on_turn: Callable[[], None],
+        *,
+        has_keys: bool,
     ) -> None:
-        self._context, self._ledger, self._on_turn = context, ledger, on_turn
+        self._context, self._pending, self._on_turn = context, pending, on_turn
         self._secret = keys.new_secret() if has_keys else None
         self._socket: sockets.Watched | None = None
         self._door: sockets.Watched | None = None
@@ -35,11 +40,11 @@ class Inbox:
             except OSError:
                 return  # the outputs come through the broker
         if self._secret and not self._door:
-            door = handshake.Door(self._context, lambda public: public in self._ledger.worker_keys)
-            self._door = sockets.Watched(door.socket, lambda _: door.answer())
-            self._ledger.public = keys.public_of(self._secret)
+            authenticator = handshake.Authenticator(self._context, lambda public: public in self._pending.worker_keys)
+            self._door = sockets.Watched(authenticator.socket, lambda _: authenticator.answer())
+            self._pending.public = keys.public_of(self._secret)
         socket = sockets.bind(self._context, zmq.PULL, listen, self._secret)
-        self._ledger.address = addresses.public_form(sockets.bound_address(socket))
+        self._pending.address = addresses.public_form(sockets.bound_address(socket))
         self._socket = sockets.Watched(socket, self._receive, self._on_turn)
 
     def close(self) -> None:
@@ -51,5 +56,5 @@ class Inbox:
     def _receive(self, socket: sockets.Socket) -> None:
         frame = socket.recv(copy=False)
         # Checked again, since a key may have been revoked while its connection stayed open.
-        if not self._secret or handshake.sender_of(frame) in self._ledger.worker_keys:
-            self._ledger.receive_direct(frame.bytes)
+        if not self._secret or handshake.sender_of(frame) in self._pending.worker_keys:
+            self._pending.receive_direct(frame.bytes)

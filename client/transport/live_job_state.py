@@ -28,7 +28,7 @@ class Counts:
     unfinished_tokens: int = 0
 
 
-class LiveRecord:
+class LiveJobState:
     def __init__(self, model: str | None, priority: int, on_change: Callable[[], None] = lambda: None) -> None:
         self.id, self.token = uuid.uuid4().hex, secrets.token_hex(16)
         self.model, self.priority = model, priority
@@ -48,7 +48,7 @@ class LiveRecord:
         self._out_bytes = self._unread_bytes = 0
         self._done: list[int] = []
         self._aborting: set[int] = set()
-        self._told: tuple[int, bool, bool] | None = None  # unsent, paused and closed
+        self._last_sent: tuple[int, bool, bool] | None = None  # unsent, paused and closed
 
     @property
     def unsent(self) -> int:
@@ -70,7 +70,7 @@ class LiveRecord:
     @property
     def has_said_all(self) -> bool:
         """Whether the broker needs to hear no more until an output comes."""
-        return self._told == (0, False, True) and not (self._done or self._aborting)
+        return self._last_sent == (0, False, True) and not (self._done or self._aborting)
 
     def add(self, rows: list[Row]) -> range:
         indices = range(self.counts.queued, self.counts.queued + len(rows))
@@ -127,9 +127,9 @@ class LiveRecord:
         if len(self._out) <= window - window // 16 and not self.paused:
             requests += self._take(window)
         state = (self.unsent, self.paused, self.closed)
-        if not (requests or self._done or afresh or state != self._told):
+        if not (requests or self._done or afresh or state != self._last_sent):
             return
-        self._told, unsent = state, self.unsent + len(requests)
+        self._last_sent, unsent = state, self.unsent + len(requests)
         for batch in list(limits.batches(requests, body_size)) or [[]]:
             done, self._done = self._done[: limits.WINDOW_ROWS], self._done[limits.WINDOW_ROWS :]
             unsent -= len(batch)

@@ -1,4 +1,4 @@
-"""A client's books: its live jobs and its unanswered calls. It does no I/O and reads no clock."""
+"""Tracks a client's live jobs and its unanswered calls. It does no I/O and reads no clock."""
 
 import secrets
 import uuid
@@ -9,24 +9,24 @@ from itertools import count
 from promptmill.errors import PromptmillError, from_code
 from promptmill.protocol import messages as m
 from promptmill.protocol.codec import ProtocolError, decode
-from promptmill.protocol.session import Dialler
+from promptmill.protocol.session import DiallingSession
 
-from .live_job_state import LiveRecord
+from .live_job_state import LiveJobState
 
 # The broker keeps a call that waits until it can answer, or until its session ends.
 ABANDONED_CALLS = 256
 
 
-class Ledger:
+class PendingCalls:
     def __init__(self, transmit: Callable[[bytes], bool]) -> None:
-        self.link = Dialler(transmit, self._greet)
+        self.session = DiallingSession(transmit, self._greet)
         self.address: str | None = None  # where workers can push to us
         self.public: str | None = None  # the key of that socket
         self.worker_keys: frozenset[str] = frozenset()
-        self.records: dict[str, LiveRecord] = {}
+        self.records: dict[str, LiveJobState] = {}
         self.unserved: list[str] = []
         self._window = 0
-        self._changed: dict[LiveRecord, None] = {}
+        self._changed: dict[LiveJobState, None] = {}
         self._calls: dict[int, tuple[m.Call, Callable[[m.Reply], None]]] = {}
         self._call_ids = count()
         self._abandoned = 0  # in this session
@@ -35,22 +35,22 @@ class Ledger:
     def is_waiting(self) -> bool:
         return bool(self.records or self._calls)
 
-    def open(self, record: LiveRecord) -> None:
+    def open(self, record: LiveJobState) -> None:
         self.records[record.id] = record
         self._announce(record)
         self.touch(record)
 
-    def touch(self, record: LiveRecord) -> None:
+    def touch(self, record: LiveJobState) -> None:
         """It may have something to say at the next flush."""
         self._changed[record] = None
 
-    def tell_aborts(self, record: LiveRecord) -> None:
+    def send_aborts(self, record: LiveJobState) -> None:
         if abort := record.aborts():
-            self.link.send(abort)
+            self.session.send(abort)
 
-    def close(self, record: LiveRecord) -> None:
+    def close(self, record: LiveJobState) -> None:
         if self.records.pop(record.id, None):
-            self.link.send(m.Close(record.id))
+            self.session.send(m.Close(record.id))
 
     def call(self, call: m.Call, on_reply: Callable[[m.Reply], None]) -> int:
         call = replace(call, call=next(self._call_ids))
@@ -61,11 +61,11 @@ class Ledger:
         if self._calls.pop(call_id, None):
             self._abandoned += 1
             if self._abandoned >= ABANDONED_CALLS:
-                self.link.is_open = False
+                self.session.is_open = False
 
     def receive(self, frame: bytes, now: float) -> bool:
         """A frame from the broker. Returns whether it was news."""
-        match message := self.link.receive(frame, now):
+        match message := self.session.receive(frame, now):
             case m.Outputs() if record := self.records.get(message.job):
                 record.receive(message.outputs, message.deltas)
                 self.touch(record)
@@ -80,7 +80,7 @@ class Ledger:
                 for record in self.records.values():
                     record.counts.unfinished_tokens = message.unfinished_tokens.get(record.id, 0)
                     if not record.has_said_all:
-                        self.tell_aborts(record)
+                        self.send_aborts(record)
                         self.touch(record)
         return message is not None
 
@@ -100,10 +100,10 @@ class Ledger:
 
     def flush(self) -> None:
         changed, self._changed = self._changed, {}
-        for record in changed if self.link.is_open else ():
+        for record in changed if self.session.is_open else ():
             if record.id in self.records:
                 for feed in record.feeds(self._window):
-                    self.link.send(feed)
+                    self.session.send(feed)
 
     def fail(self, error: PromptmillError) -> None:
         """End every job and call that is under way."""
@@ -116,21 +116,21 @@ class Ledger:
 
     def _greet(self) -> None:
         self._abandoned = 0
-        self.link.send(m.ClientHello(list(self.records)))
+        self.session.send(m.ClientHello(list(self.records)))
         for record in self.records.values():
             self._announce(record)
             for feed in record.feeds(self._window, afresh=True):
-                self.link.send(feed)
+                self.session.send(feed)
         for call, on_reply in list(self._calls.values()):
             self._ask(call, on_reply)
 
     def _ask(self, call: m.Call, on_reply: Callable[[m.Reply], None]) -> None:
-        self.link.send(call)
+        self.session.send(call)
         # By the time that it is sent again, its job may have been made and deleted, and no id is used twice.
-        if isinstance(call, m.OpenJob) and self.link.is_open:
+        if isinstance(call, m.OpenJob) and self.session.is_open:
             call = replace(call, job=uuid.uuid4().hex)
         self._calls[call.call] = call, on_reply
 
-    def _announce(self, record: LiveRecord) -> None:
+    def _announce(self, record: LiveJobState) -> None:
         route = m.Route(self.address, record.token, self.public) if self.address else None
-        self.link.send(m.Open(record.id, record.model, record.priority, route, record.rank, tenant=record.tenant))
+        self.session.send(m.Open(record.id, record.model, record.priority, route, record.rank, tenant=record.tenant))

@@ -7,15 +7,15 @@ from itertools import count
 from promptmill.broker.core import Broker
 from promptmill.broker.storage.database import SCHEMA
 from promptmill.broker.storage.store import Store
-from promptmill.client.transport.live_job_state import LiveRecord
-from promptmill.client.transport.pending_calls import Ledger as ClientLedger
+from promptmill.client.transport.live_job_state import LiveJobState
+from promptmill.client.transport.pending_calls import PendingCalls
 from promptmill.errors import JobError
 from promptmill.protocol import limits
 from promptmill.protocol import messages as m
 from promptmill.protocol.bodies import Answer, Completion, pack, unpack
 from promptmill.protocol.prefix import prefix_key
 from promptmill.protocol.rows import Row
-from promptmill.worker.request_tracker import Ledger as WorkerLedger
+from promptmill.worker.request_tracker import RequestTracker
 
 
 def prompts(name, how_many):
@@ -63,7 +63,7 @@ class Rig:
             replies = self.broker.flush(self.now)
             for identity, frame in replies:
                 if identity in self.peers:
-                    self.peers[identity].ledger.receive(frame, self.now)
+                    self.peers[identity].tracker.receive(frame, self.now)
             if not (frames or replies):
                 return
 
@@ -90,7 +90,7 @@ class Peer:
         if key:
             self.identity = key.as_member().public.encode() + self.identity
         self.rig.peers[self.identity] = self
-        self.ledger.link.dial(self.rig.now)
+        self.tracker.session.dial(self.rig.now)
         self.rig.settle()
         return self
 
@@ -102,8 +102,8 @@ class Worker(Peer):
     def __init__(self, rig, info, limit):
         super().__init__(rig)
         self.info, self.limit = info, limit
-        self.ledger = WorkerLedger(info, self.transmit, direct=None)
-        self.ledger.runner, self.ledger.state = self, "ready"
+        self.tracker = RequestTracker(info, self.transmit, clients=None)
+        self.tracker.runner, self.tracker.state = self, "ready"
         self.started = []  # every prompt that it was given
         self._running = {}
 
@@ -120,10 +120,10 @@ class Worker(Peer):
             del self._running[request_id]
 
     def flush(self):
-        self.ledger.flush(self.limit, self.rig.now)
+        self.tracker.flush(self.limit, self.rig.now)
 
     def beat(self):
-        self.ledger.heartbeat(len(self._running), 0.0, {}, self.rig.now)
+        self.tracker.heartbeat(len(self._running), 0.0, {}, self.rig.now)
 
     def offer(self, limit):
         self.limit = limit
@@ -133,7 +133,7 @@ class Worker(Peer):
         """The oldest requests, or all that run now."""
         for request_id in list(self._running)[:how_many]:
             completion = Completion(text=self._running.pop(request_id), token_ids=[0] * tokens, finish_reason="stop")
-            self.ledger.finished(request_id, Answer(outputs=[completion], prompt_tokens=1, cached_tokens=0))
+            self.tracker.finished(request_id, Answer(outputs=[completion], prompt_tokens=1, cached_tokens=0))
         self.rig.settle()
 
     def finish_everything(self):
@@ -142,9 +142,9 @@ class Worker(Peer):
 
     def die(self, out_of_memory=False):
         """Its engine dies. Returns the worker that takes its place."""
-        self.ledger.died("it died", out_of_memory=out_of_memory)
+        self.tracker.died("it died", out_of_memory=out_of_memory)
         self.rig.settle()
-        self.ledger.link.send(m.Bye())
+        self.tracker.session.send(m.Bye())
         return self.vanish()
 
     def vanish(self):
@@ -156,17 +156,17 @@ class Worker(Peer):
 class Client(Peer):
     def __init__(self, rig):
         super().__init__(rig)
-        self.ledger = ClientLedger(self.transmit)
+        self.tracker = PendingCalls(self.transmit)
 
     def flush(self):
-        self.ledger.flush()
+        self.tracker.flush()
 
     def beat(self):
-        self.ledger.link.send(m.Ping())
+        self.tracker.session.send(m.Ping())
 
     def call(self, call):
         replies = []
-        self.ledger.call(call, replies.append)
+        self.tracker.call(call, replies.append)
         self.rig.settle()
         (reply,) = replies
         if reply.error:
@@ -174,10 +174,10 @@ class Client(Peer):
         return reply.value
 
     def generate(self, texts, priority=0, max_tokens=0, rank=None):
-        record = LiveRecord(None, priority)
+        record = LiveJobState(None, priority)
         record.add(rows(texts, max_tokens))
         record.closed, record.rank = True, rank
-        self.ledger.open(record)
+        self.tracker.open(record)
         self.rig.settle()
         return record
 

@@ -71,16 +71,16 @@ def test_a_live_job_whose_client_died_with_the_broker_is_dropped_by_the_workers(
     rig.restart_broker()
     rig.wait(limits.SILENCE_S - 1)
     worker.finish(4)
-    assert len(worker.running) == 4 and worker.ledger.owes_outputs
+    assert len(worker.running) == 4 and worker.tracker.owes_outputs
     rig.wait(3)
-    assert not worker.running and not worker.ledger.owes_outputs
+    assert not worker.running and not worker.tracker.owes_outputs
 
 
 def test_a_session_that_has_ended_cannot_be_played_again(rig, client):
     rig.worker()
     job = client.submit(["row"])
     client.call(m.CancelJob(job))
-    client.ledger.link.send(m.Bye())
+    client.tracker.session.send(m.Bye())
     rig.settle()
     client.fall_silent()
     other = rig.client()
@@ -93,7 +93,7 @@ def test_an_open_that_is_sent_again_does_not_revive_a_deleted_jobs_id(rig, clien
     """A worker may still hold outputs under that id, which would pass for the new rows' answers."""
     replies = []
     client.fall_silent()
-    client.ledger.call(m.OpenJob("a" * 32, "shared", None, 0, None, "submit"), replies.append)
+    client.tracker.call(m.OpenJob("a" * 32, "shared", None, 0, None, "submit"), replies.append)
     other = rig.client()
     assert other.open_job("shared") == "a" * 32
     other.call(m.DeleteJob("a" * 32))
@@ -104,12 +104,12 @@ def test_an_open_that_is_sent_again_does_not_revive_a_deleted_jobs_id(rig, clien
 def test_waits_that_timed_out_do_not_pile_up_at_the_broker(rig, client, monkeypatch):
     monkeypatch.setattr("promptmill.broker.jobs.stored.PARKED_A_JOB", 2 * ABANDONED_CALLS)
     job, replies = client.submit(["row"]), []
-    client.ledger.call(m.GetJob(job, wait=True), replies.append)
+    client.tracker.call(m.GetJob(job, wait=True), replies.append)
     for _ in range(3 * ABANDONED_CALLS):
-        call_id = client.ledger.call(m.GetJob(job, wait=True), replies.append)
+        call_id = client.tracker.call(m.GetJob(job, wait=True), replies.append)
         rig.settle()
-        client.ledger.hang_up(call_id)
-        if not client.ledger.link.is_open:
+        client.tracker.hang_up(call_id)
+        if not client.tracker.session.is_open:
             client.join()
     rig.worker().finish()
     assert [reply.error or reply.value["state"] for reply in replies] == ["finished"]
@@ -133,7 +133,7 @@ def test_deleting_a_large_job_takes_many_short_turns_and_goes_on_after_a_restart
     kept, job = client.submit(["kept"]), client.open_job()
     for n in range(10):
         client.call(m.AddRows(job, str(n), b"", rows(["row"]) * 4000))
-    client.ledger.call(m.DeleteJob(job), lambda reply: None)
+    client.tracker.call(m.DeleteJob(job), lambda reply: None)
     rig.broker.receive(*rig.inbox.pop(), rig.now)
     changes = []
     while not changes or rig.broker.has_chores:
@@ -150,8 +150,8 @@ def test_deleting_a_large_job_takes_many_short_turns_and_goes_on_after_a_restart
 
 def test_a_live_call_ends_with_the_causes_only_once_every_worker_has_failed(rig):
     def fail(worker):
-        worker.ledger.state = "failed"
-        worker.ledger.link.send(m.Applied(m.PoolState().id, worker.info.id * 3000))
+        worker.tracker.state = "failed"
+        worker.tracker.session.send(m.Applied(m.PoolState().id, worker.info.id * 3000))
 
     first, second = rig.worker("a", limit=0), rig.worker("b", limit=0)
     call = rig.client().generate(["text"])
@@ -166,8 +166,8 @@ def test_a_live_call_ends_with_the_causes_only_once_every_worker_has_failed(rig)
 
 def test_an_answer_that_cannot_be_packed_is_a_failed_row(rig, client):
     worker, job = rig.worker(), client.submit(["a"])
-    [request_id] = worker.ledger.runs
-    worker.ledger.finished(request_id, {"outputs": [{"text": "\ud83d", "token_ids": [1], "finish_reason": "stop"}]})
+    [request_id] = worker.tracker.runs
+    worker.tracker.finished(request_id, {"outputs": [{"text": "\ud83d", "token_ids": [1], "finish_reason": "stop"}]})
     rig.settle()
     assert client.results(job) == ["engine_error"]
 
@@ -175,7 +175,7 @@ def test_an_answer_that_cannot_be_packed_is_a_failed_row(rig, client):
 def test_an_output_wakes_only_the_readers_who_wait_for_it(rig, client):
     worker, job, replies, queries = rig.worker(limit=500), client.submit(prompts("row", 500)), [], []
     for index in range(500):
-        client.ledger.call(m.ReadRows(job, "input", index, 1, wait=True), replies.append)
+        client.tracker.call(m.ReadRows(job, "input", index, 1, wait=True), replies.append)
     rig.settle()
     rig.database.set_trace_callback(queries.append)
     worker.finish(1)

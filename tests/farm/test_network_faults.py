@@ -24,8 +24,8 @@ def farm(tmp_path_factory):
         address, workers = f"tcp://{broker.address}:5557", []
         for node in nodes:
             with node.entered():
-                pace = ("--step-ms", 20, "--max-num-seqs", 16)
-                workers.append(shell.start("worker", "--broker", address, "--key", keys.file("worker"), *SIM, *pace))
+                speed = ("--step-ms", 20, "--max-num-seqs", 16)
+                workers.append(shell.start("worker", "--broker", address, "--key", keys.file("worker"), *SIM, *speed))
         with broker.entered():
             shell.start("broker", "--bind", address, "--key", keys.file("broker"))
         yield SimpleNamespace(

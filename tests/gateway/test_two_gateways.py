@@ -4,7 +4,7 @@ from promptmill.gateway import documents
 from promptmill.gateway.backend import Backend
 from promptmill.gateway.batches import records
 from promptmill.gateway.batches.driver import Driver
-from promptmill.gateway.batches.file_loader import Intake
+from promptmill.gateway.batches.file_loader import BatchFileLoader
 from promptmill.gateway.settings import Settings
 from tests.gateway.rig import Parts, line
 
@@ -14,8 +14,8 @@ def test_a_job_that_is_opened_after_another_gateway_has_cancelled_its_batch_is_e
     batch = parts.api.when(parts.api.submit([line("a")]), lambda now: now.status == "in_progress")
     parts.kill_gateway()
 
-    async def overtaken(intake):
-        await records.move(intake._backend, intake._batch, "cancelled")
+    async def overtaken(loader):
+        await records.move(loader._backend, loader._batch, "cancelled")
 
     async def read_it_again():
         async with Backend(parts.address, Settings()) as backend:
@@ -26,6 +26,6 @@ def test_a_job_that_is_opened_after_another_gateway_has_cancelled_its_batch_is_e
             await driver.tasks[batch.id]
             return await (await backend.job(batch.id)).status()
 
-    monkeypatch.setattr(Intake, "_choose_model", overtaken)
+    monkeypatch.setattr(BatchFileLoader, "_choose_model", overtaken)
     job = asyncio.run(read_it_again())
     assert job["state"] == "cancelled" and job["expires_at"]

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from promptmill import AccessError, Client, Pool, UsageError
-from promptmill.broker.peers.key_file_watch import KeyWatch
+from promptmill.broker.peers.key_file_watch import KeyFileWatch
 from promptmill.launch.key_folder import KeyFolder
 from promptmill.protocol import keys
 from tests.support import SIM, texts
@@ -133,7 +133,7 @@ def test_the_variable_gives_a_client_its_key_and_leaves_a_private_pool_alone(fol
 
 def test_a_broker_keeps_its_members_while_its_file_is_broken_or_another_pools(folder, tmp_path):
     path, other = folder.file("broker"), KeyFolder(tmp_path / "other")
-    watch, whole = KeyWatch(path), path.read_bytes()
+    watch, whole = KeyFileWatch(path), path.read_bytes()
     members = watch.access.members.keys()
     other.create()
     for content in (whole[:50], other.file("broker").read_bytes()):

@@ -9,7 +9,7 @@ from promptmill.protocol import messages as m
 from promptmill.protocol.codec import decode, encode
 from tests.protocol.samples import SAMPLES
 
-FROM_WORKERS = {"WorkerHello", "Loaded", "Report", "Heartbeat", "Died", "Applied", "Told", "Outputs", "Bye"}
+FROM_WORKERS = {"WorkerHello", "Loaded", "Report", "Heartbeat", "Died", "Applied", "RpcReply", "Outputs", "Bye"}
 FROM_CLIENTS = {
     *(
         "ClientHello",

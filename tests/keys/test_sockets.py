@@ -153,14 +153,14 @@ def test_a_clients_socket_takes_outputs_only_from_a_worker_whose_key_is_listed(f
     with client_of(farm, "ann") as ann, zmq.Context() as context, contextlib.ExitStack() as stack:
         session = stack.enter_context(ann.session())
         session.add(["a", "b"], ENDLESS)
-        ledger = ann._connection._ledger
-        [record] = ledger.records.values()
+        pending = ann._connection._pending
+        [record] = pending.records.values()
         wait_until(lambda: any(job["running"] == 2 for job in ann.status()["jobs"]))
 
         def pusher(name):
             key = name and keys.read(farm.key(name), "client", "worker")
-            push = stack.enter_context(sockets.dialler(context, zmq.PUSH, ledger.address, key, ledger.public))
-            push.connect(ledger.address)
+            push = stack.enter_context(sockets.dialler(context, zmq.PUSH, pending.address, key, pending.public))
+            push.connect(pending.address)
             return push
 
         def forged(ticket):
@@ -170,9 +170,9 @@ def test_a_clients_socket_takes_outputs_only_from_a_worker_whose_key_is_listed(f
         former.send(forged(0))
         assert [output.error.code for output in session.get(30)] == ["forged"]
         assert not any(stranger.poll(100, zmq.POLLOUT) for stranger in strangers)
-        listed = len(ledger.worker_keys)
+        listed = len(pending.worker_keys)
         farm.folder.revoke("former")
-        wait_until(lambda: len(ledger.worker_keys) < listed)
+        wait_until(lambda: len(pending.worker_keys) < listed)
         former.send(forged(1))
         assert session.get(0.3) == []
 
@@ -181,7 +181,7 @@ def test_a_route_with_a_key_that_is_none_costs_only_the_direct_way(farm):
     with client_of(farm, "ann") as ann:
         ann.generate("a")
         [worker] = ready_workers(ann)
-        ann._connection._ledger.public = "#" * 40
+        ann._connection._pending.public = "#" * 40
         assert texts(ann.generate("a b", timeout=30)) == ["a b"]
         assert [each["pid"] for each in ready_workers(ann)] == [worker["pid"]]
 

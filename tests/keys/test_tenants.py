@@ -38,7 +38,7 @@ def test_knowing_a_jobs_id_gives_another_tenant_no_hold_on_it(rig):
             with pytest.raises(JobError, match="deleted, or has expired"):
                 bob.call(dataclasses.replace(sample, job=stored))
         elif isinstance(sample, m.Open | m.Feed | m.Abort | m.Close):
-            bob.ledger.link.send(dataclasses.replace(sample, job=live.id))
+            bob.tracker.session.send(dataclasses.replace(sample, job=live.id))
     rig.settle()
     worker.finish_everything()
     assert (ann.results(stored), ann.status(stored)["expires_at"], live.is_complete) == (["a"], None, True)
@@ -60,19 +60,19 @@ def test_a_tenant_with_one_job_gets_as_much_as_one_with_many(rig, kind):
 
 
 @pytest.mark.parametrize(
-    ("asked", "dialled"),
+    ("requested", "dialled"),
     [
         ("tcp://198.51.100.1:7000", "tcp://192.0.2.7:7000"),
         ("ipc:///run/something", None),
         ("tcp://host:port", None),
     ],
 )
-def test_workers_are_sent_only_to_the_machine_that_a_client_called_from(rig, asked, dialled):
+def test_workers_are_sent_only_to_the_machine_that_a_client_called_from(rig, requested, dialled):
     worker, ann = rig.worker(limit=0, key=rig.keys["worker"]), rig.client(rig.keys["ann"])
-    ann.ledger.address = asked
+    ann.tracker.address = requested
     ann.generate(["a"])
-    link = worker.ledger.link._session
-    rig.broker.receive(worker.identity, encode(m.Report("ready", 1, 0, 0), link.id, link.sent), rig.now)
+    session = worker.tracker.session._counters
+    rig.broker.receive(worker.identity, encode(m.Report("ready", 1, 0, 0), session.id, session.sent), rig.now)
     [assign] = [message for _, frame in rig.broker.flush(rig.now) if isinstance(message := decode(frame)[2], m.Assign)]
     assert (assign.route and assign.route.address) == dialled
 

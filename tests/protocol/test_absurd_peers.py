@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from promptmill.broker.core import Broker
-from promptmill.broker.scheduling.crash_isolation import SCENE_WAIT_S
+from promptmill.broker.scheduling.crash_isolation import RESTART_WAIT_S
 from promptmill.broker.storage.store import Store
 from promptmill.errors import JobError
 from promptmill.protocol import limits
@@ -69,7 +69,7 @@ def others_at_work():
         rig.settle()
         worker.finish_everything()
         if not (record.counts.finished == len(client.results(job)) == 6):
-            rig.wait(SCENE_WAIT_S + 1)
+            rig.wait(RESTART_WAIT_S + 1)
             worker.finish_everything()
         assert client.results(job) == prompts("stored", 6)
         assert [text_of(output.body) for output in sorted(record.read())] == prompts("live", 6)
@@ -119,7 +119,7 @@ def test_a_worker_without_a_model_is_refused():
         hello = m.WorkerHello(m.WorkerInfo("odd", "host", 1, model=""), {}, 0, 0)
         assert "model" in refusal(rig, encode(hello, 1, 0))
         rig.inbox.append((b"odd", encode(m.Report("ready", 1, 0, 0), 1, 1)))
-        assert rig.broker.fleet.models == ["model"]
+        assert rig.broker.registry.models == ["model"]
 
 
 def test_a_live_job_cannot_take_the_id_of_a_stored_job_that_is_at_rest():

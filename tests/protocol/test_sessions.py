@@ -7,7 +7,7 @@ from promptmill.errors import PoolError
 from promptmill.protocol import limits
 from promptmill.protocol import messages as m
 from promptmill.protocol.codec import decode, encode
-from promptmill.protocol.session import Dialler
+from promptmill.protocol.session import DiallingSession
 from tests.protocol.strategies import seeded
 
 PEER = b"peer"
@@ -18,7 +18,7 @@ arrivals = st.lists(st.integers(0, 5), max_size=12)
 class Ends:
     def __init__(self):
         self.peers, self.sent = Peers(), []
-        self.dialler = Dialler(self._transmit, lambda: self.dialler.send(m.ClientHello([])))
+        self.dialler = DiallingSession(self._transmit, lambda: self.dialler.send(m.ClientHello([])))
         self.dialler.dial(0)
 
     def _transmit(self, frame):
@@ -91,7 +91,7 @@ def test_only_the_next_message_breaks_a_silence():
 
 
 def test_a_frame_that_cannot_be_sent_ends_the_session():
-    dialler = Dialler(lambda frame: False, lambda: dialler.send(m.ClientHello([])))
+    dialler = DiallingSession(lambda frame: False, lambda: dialler.send(m.ClientHello([])))
     dialler.dial(0)
     assert not dialler.is_open
 

@@ -1,19 +1,19 @@
 import zmq
 
-from promptmill.client.transport.live_job_state import LiveRecord
-from promptmill.client.transport.pending_calls import Ledger
+from promptmill.client.transport.live_job_state import LiveJobState
+from promptmill.client.transport.pending_calls import PendingCalls
 from promptmill.protocol import limits, sockets
 from tests.broker.rig import rows
 
 
 def test_a_socket_holds_the_greeting_of_a_client_with_the_most_calls_that_it_may_have():
     frames = []
-    ledger = Ledger(lambda frame: frames.append(frame) or True)
+    pending = PendingCalls(lambda frame: frames.append(frame) or True)
     for _ in range(limits.CALLS):
-        record = LiveRecord(None, 0)
+        record = LiveJobState(None, 0)
         record.add(rows(["a"]))
-        ledger.open(record)
-    ledger.link.dial(0.0)
+        pending.open(record)
+    pending.session.dial(0.0)
     assert len(frames) > 2 * limits.CALLS
     with zmq.Context() as context, sockets.dialler(context, zmq.DEALER, "ipc://nobody", None, None) as socket:
         assert socket.sndhwm > 2 * len(frames)

@@ -208,18 +208,18 @@ def test_a_pools_folder_is_never_taken_for_a_runs(shell):
 
 
 def test_an_engine_option_that_changes_the_answers_is_part_of_the_run(tmp_path):
-    def asked(*words):
+    def options(*words):
         source = Input.of_prompts(["a"], ReadOptions(), PromptOptions())
-        return Plan(source, ReadOptions(), PromptOptions(), Recipe(), "m", Settings("m", arguments=list(words))).asked
+        return Plan(source, ReadOptions(), PromptOptions(), Recipe(), "m", Settings("m", arguments=list(words))).options
 
-    assert asked("--chat_template", "t.jinja") == asked("--chat-template=t.jinja") != asked()
-    assert asked("-q", "awq") == asked("--quantization=awq") != asked()
-    assert asked("--hf-overrides.rope_theta", "5") != asked("--hf-overrides.rope_theta", "6")
-    assert asked("--enforce-eager", "--gpu-memory-utilization", "0.5") == asked() == {"--model": "m"}
+    assert options("--chat_template", "t.jinja") == options("--chat-template=t.jinja") != options()
+    assert options("-q", "awq") == options("--quantization=awq") != options()
+    assert options("--hf-overrides.rope_theta", "5") != options("--hf-overrides.rope_theta", "6")
+    assert options("--enforce-eager", "--gpu-memory-utilization", "0.5") == options() == {"--model": "m"}
     (template := tmp_path / "chat.jinja").write_text("one")
-    before = asked("--chat-template", str(template))
+    before = options("--chat-template", str(template))
     template.write_text("another")
-    assert asked("--chat-template", str(template)) != before
+    assert options("--chat-template", str(template)) != before
 
 
 @pytest.mark.slow

@@ -6,9 +6,9 @@ from promptmill.protocol import limits
 
 
 def check_broker(broker):
-    for scheduler in broker.fleet.schedulers.values():
+    for scheduler in broker.registry.schedulers.values():
         _check_workers(scheduler)
-        assert all(scheduler.jobs.get(job.id) is job for job in scheduler.inquiry.waiting), "a suspect has no job"
+        assert all(scheduler.jobs.get(job.id) is job for job in scheduler.isolation.waiting), "a suspect has no job"
         for job in scheduler.jobs.values():
             assert (job.id in broker.live.jobs) != (job.id in broker.stored.feeders), "a job needs exactly one record"
             _check_window(scheduler, job)
@@ -20,7 +20,9 @@ def check_broker(broker):
 def _check_workers(scheduler):
     ready = [worker for worker in scheduler.workers.values() if worker.state == "ready"]
     assert scheduler.ready.total() == len(ready)
-    assert set(scheduler.hungry) == {w for w in ready if w.active < w.limit and w.active_bytes < limits.WINDOW_BYTES}
+    assert set(scheduler.has_credit) == {
+        w for w in ready if w.active < w.limit and w.active_bytes < limits.WINDOW_BYTES
+    }
     by_worker = {
         (job_id, ticket, worker)
         for worker in scheduler.workers.values()
@@ -35,7 +37,7 @@ def _check_window(scheduler, job):
     backlog = job.backlog
     waiting = {entry.request.ticket for entry in chain(backlog.queue, *backlog.lanes.values()) if entry.waiting}
     leased = job.entries.keys() & scheduler.leases.of_job(job.id)
-    places = [*waiting, *leased, *scheduler.inquiry.waiting.get(job, ())]
+    places = [*waiting, *leased, *scheduler.isolation.waiting.get(job, ())]
     assert sorted(places) == sorted(job.entries), "a request must be in exactly one place"
     assert backlog.size == len(waiting)
     assert job.size_bytes == sum(len(entry.request.body) for entry in job.entries.values())
@@ -47,17 +49,17 @@ def leftovers(world):
     if broker is None:
         return ["the broker is down"]
     held = {"live jobs": broker.live.jobs, "stored jobs": broker.stored.records, "feeders": broker.stored.feeders}
-    for model, scheduler in broker.fleet.schedulers.items():
+    for model, scheduler in broker.registry.schedulers.items():
         held[f"windows for {model}"] = scheduler.jobs
         held[f"leases for {model}"] = scheduler.leases.holders
-        held[f"an inquiry for {model}"] = scheduler.inquiry.waiting or scheduler.inquiry.examiner
+        held[f"a crash isolation for {model}"] = scheduler.isolation.waiting or scheduler.isolation.worker_id
         held[f"credit for {model}"] = any(w.active or w.active_bytes for w in scheduler.workers.values())
     for worker in world.workers:
-        if ledger := worker.ledger:
-            held[f"requests at {worker.name}"] = ledger.runs or ledger.active_bytes or worker.engine.running
-            held[f"outputs at {worker.name}"] = ledger.owes_outputs or ledger.held_bytes
+        if tracker := worker.tracker:
+            held[f"requests at {worker.name}"] = tracker.runs or tracker.active_bytes or worker.engine.running
+            held[f"outputs at {worker.name}"] = tracker.owes_outputs or tracker.held_bytes
     for client in world.clients:
-        held[f"calls at {client.name}"] = client.ledger and client.ledger.is_waiting
+        held[f"calls at {client.name}"] = client.tracker and client.tracker.is_waiting
     for table in ("jobs", "batches", "requests", "queue", "strikes", "outputs"):
         held[f"rows in {table}"] = world.broker.database.execute(f"select 1 from {table}").fetchone()
     return [name for name, something in held.items() if something]

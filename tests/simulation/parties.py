@@ -5,11 +5,11 @@ import sqlite3
 from promptmill.broker.core import Broker
 from promptmill.broker.storage.database import SCHEMA
 from promptmill.broker.storage.store import Store
-from promptmill.client.transport.pending_calls import Ledger as ClientLedger
+from promptmill.client.transport.pending_calls import PendingCalls
 from promptmill.protocol import limits
 from promptmill.protocol import messages as m
 from promptmill.protocol.codec import encode
-from promptmill.worker.request_tracker import Ledger as WorkerLedger
+from promptmill.worker.request_tracker import RequestTracker
 
 from .engine import Engine, EngineDiedError
 from .invariants import check_broker
@@ -55,18 +55,18 @@ class BrokerProcess:
 
 
 class Process:
-    """What a worker and a client have in common. Each life has a new identity and a new ledger."""
+    """What a worker and a client have in common. Each life has a new identity and a new tracker."""
 
     def __init__(self, world, name):
         self.world, self.name = world, name
-        self.peer, self.ledger = None, None
+        self.peer, self.tracker = None, None
         self._lives = 0
         self._start_at = world.now + world.random.random()
         self._beat_at = 0.0
 
     def kill(self):
-        if self.ledger:
-            self.ledger, self._start_at = None, self.world.now + self.world.downtime_s()
+        if self.tracker:
+            self.tracker, self._start_at = None, self.world.now + self.world.downtime_s()
             if self.world.random.random() < 0.5:
                 self.world.hung_up.add(self.peer)
 
@@ -78,20 +78,20 @@ class Process:
         return True
 
     def step(self, now):
-        if self.ledger is None:
+        if self.tracker is None:
             if now < self._start_at:
                 return
             self._lives += 1
             self.start(f"{self.name}.{self._lives}".encode(), now)
-        link = self.ledger.link
+        session = self.tracker.session
         for sender, frame in self.world.network.arrivals(self.peer):
             self.receive(sender, frame, now)
         if now >= self._beat_at:
             self._beat_at = now + limits.HEARTBEAT_S
-            link.is_open &= not link.is_silent(now)
+            session.is_open &= not session.is_silent(now)
             self.beat(now)
-        if not link.is_open and self.world.broker.broker:
-            link.dial(now)
+        if not session.is_open and self.world.broker.broker:
+            session.dial(now)
         self.work(now)
 
 
@@ -99,42 +99,44 @@ class WorkerProcess(Process):
     def start(self, peer, now):
         random = self.world.random
         self.peer, self.engine = peer, Engine(self.world)
-        self.ledger = WorkerLedger(m.WorkerInfo(self.name, "host", 1, "model"), self.transmit, Direct(self.world, peer))
+        self.tracker = RequestTracker(
+            m.WorkerInfo(self.name, "host", 1, "model"), self.transmit, Direct(self.world, peer)
+        )
         self._limit = random.choice([1, 3, 8, 20])
         self._ready_at = now + random.random() / 2
         self._drain_until = self._leave_by = None
 
     def drain(self):
-        if self.ledger and self.ledger.state == "ready":
-            self.ledger.state, self._drain_until = "draining", self.world.now + self.world.random.random()
+        if self.tracker and self.tracker.state == "ready":
+            self.tracker.state, self._drain_until = "draining", self.world.now + self.world.random.random()
 
     def receive(self, sender, frame, now):
-        self.ledger.receive(frame, now)
+        self.tracker.receive(frame, now)
 
     def beat(self, now):
-        self.ledger.heartbeat(len(self.ledger.runs), 0.0, {}, now)
+        self.tracker.heartbeat(len(self.tracker.runs), 0.0, {}, now)
 
     def work(self, now):
-        ledger = self.ledger
-        if ledger.state == "loading" and now >= self._ready_at:
-            ledger.runner, ledger.state = self.engine, "ready"
-        if ledger.runner:
+        tracker = self.tracker
+        if tracker.state == "loading" and now >= self._ready_at:
+            tracker.runner, tracker.state = self.engine, "ready"
+        if tracker.runner:
             self._run_engine(now)
-        ledger.flush(self._limit, now)
-        if ledger.state == "dead":
+        tracker.flush(self._limit, now)
+        if tracker.state == "dead":
             self._leave_by = self._leave_by or now + HAND_OVER_S
-            if not ledger.owes_outputs or now >= self._leave_by:
-                ledger.link.send(m.Bye())
+            if not tracker.owes_outputs or now >= self._leave_by:
+                tracker.session.send(m.Bye())
                 self.kill()
 
     def _run_engine(self, now):
         try:
             for request_id, answer in self.engine.step(now):
-                self.ledger.finished(request_id, answer)
+                self.tracker.finished(request_id, answer)
         except EngineDiedError as death:
-            self.ledger.died(death.cause, out_of_memory=death.cause == "out of memory")
-        if self._drain_until and (not self.ledger.runs or now > self._drain_until):
-            self.ledger.abandon()
+            self.tracker.died(death.cause, out_of_memory=death.cause == "out of memory")
+        if self._drain_until and (not self.tracker.runs or now > self._drain_until):
+            self.tracker.abandon()
 
 
 class Direct:
@@ -173,8 +175,8 @@ class ClientProcess(Process):
     def start(self, peer, now):
         # Calls of the last life that came late would be a second user, whom the scripts do not expect.
         self.world.network.lose(BROKER, sender=self.peer or peer)
-        self.peer, self.ledger = peer, ClientLedger(self.transmit)
-        self.ledger.address = self.world.random.choice([peer.decode(), peer.decode(), None, "unreachable"])
+        self.peer, self.tracker = peer, PendingCalls(self.transmit)
+        self.tracker.address = self.world.random.choice([peer.decode(), peer.decode(), None, "unreachable"])
         self._replies.clear()
         for script, call in self.scripts.items():
             if call:
@@ -182,12 +184,12 @@ class ClientProcess(Process):
 
     def receive(self, sender, frame, now):
         if sender == BROKER:
-            self.ledger.receive(frame, now)
+            self.tracker.receive(frame, now)
         else:
-            self.ledger.receive_direct(frame)
+            self.tracker.receive_direct(frame)
 
     def beat(self, now):
-        self.ledger.link.send(m.Ping())
+        self.tracker.session.send(m.Ping())
 
     def work(self, now):
         for script, call in list(self.scripts.items()):
@@ -199,7 +201,7 @@ class ClientProcess(Process):
                     continue
                 if call:
                     self._call(script, call)
-        self.ledger.flush()
+        self.tracker.flush()
 
     def _call(self, script, call):
-        self.ledger.call(call, lambda reply: self._replies.update({script: reply}))
+        self.tracker.call(call, lambda reply: self._replies.update({script: reply}))

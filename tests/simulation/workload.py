@@ -6,7 +6,7 @@ A script is a generator. It yields a call and is given the reply, or yields None
 import uuid
 from itertools import count
 
-from promptmill.client.transport.live_job_state import LiveRecord
+from promptmill.client.transport.live_job_state import LiveJobState
 from promptmill.protocol import messages as m
 from promptmill.protocol.bodies import error_body, pack, unpack
 from promptmill.protocol.rows import Row
@@ -57,29 +57,29 @@ def live_job(world, client, name):
 
 
 def _live_call(world, client, batches):
-    random, ledger = world.random, client.ledger
-    record = LiveRecord(random.choice([None, "model"]), random.randrange(2))
+    random, tracker = world.random, client.tracker
+    record = LiveJobState(random.choice([None, "model"]), random.randrange(2))
     prompts, unsent, seen = [], list(batches), set()
     reads, gives_up = random.choice([1, 1, 0.2]), random.choice([0, 0, 0, 0.05])
-    ledger.open(record)
+    tracker.open(record)
     while not record.is_over and random.random() >= gives_up:
         if unsent and random.random() < 0.4:
             prompts += unsent[0]
             record.add([to_row(world, prompt) for prompt in unsent.pop(0)])
             record.closed = not unsent
-            ledger.touch(record)
+            tracker.touch(record)
         if record.unread and random.random() < reads:
             for output in record.read():
                 assert output.ticket not in seen, f"{prompts[output.ticket]!r} was answered twice"
                 seen.add(output.ticket)
                 check_answer(prompts[output.ticket], output.body)
-            ledger.touch(record)
+            tracker.touch(record)
         yield
-        if client.ledger is not ledger:
+        if client.tracker is not tracker:
             return False
         assert record.error is None, record.error
     assert not record.is_over or len(seen) == len(prompts), "a live job ended with outputs missing"
-    ledger.close(record)
+    tracker.close(record)
     return True
 
 

@@ -34,7 +34,7 @@ KNOBS = [
     ([live], "MIN_WINDOW", [2, live.MIN_WINDOW]),
     ([live_job_state], "UNREAD_ROWS", [3, live_job_state.UNREAD_ROWS]),
     ([crash_isolation], "GROUP", [4, crash_isolation.GROUP]),
-    ([crash_isolation], "SCENE_WAIT_S", [0.0, 3.0]),
+    ([crash_isolation], "RESTART_WAIT_S", [0.0, 3.0]),
     ([core], "ROLL_CALL_S", [0.0, core.ROLL_CALL_S]),
     ([feeder], "PAUSE_S", [0.0, feeder.PAUSE_S]),
     ([job_queue], "FRONT", [1, 2, job_queue.FRONT]),
@@ -110,7 +110,7 @@ class World:
 
     def _kill_worker(self):
         worker = self.random.choice(self.workers)
-        if worker.ledger and worker.engine.may_die_by_chance():
+        if worker.tracker and worker.engine.may_die_by_chance():
             worker.kill()
 
     def _kill_client(self):
@@ -121,7 +121,7 @@ class World:
 
     def _doom(self):
         worker = self.random.choice(self.workers)
-        if worker.ledger:
+        if worker.tracker:
             worker.engine.doom = self.random.choice(["bad luck", "out of memory"])
 
     def _partition(self):

@@ -26,7 +26,7 @@ class Placement:
 
     sharers: int = 1  # engines that divide the memory evenly
     cache_blocks: int | None = None  # known from an earlier start, when the memory could still be measured
-    most_sides: int = 0  # side workers that this one may leave room for
+    max_side_workers: int = 0  # side workers that this one may leave room for
     side_cache_bytes: int | None = None  # set for a side worker
 
 
@@ -54,9 +54,9 @@ class EngineInfo:
     tokenizer: str | None = None
     tokenizer_revision: str | None = None
     cache_blocks: int | None = None
-    sides: int = 0
+    side_workers: int = 0
     side_cache_bytes: int | None = None
-    traits: dict[str, str] = field(default_factory=dict)  # what workers of one model must agree on
+    fingerprint: dict[str, str] = field(default_factory=dict)  # what workers of one model must agree on
     shared_attention: bool = False
     shared_attention_reason: str | None = "the simulated engine has no attention"  # why it is not in use
     is_quick_start: bool = False

@@ -37,7 +37,7 @@ _PORTS_FOR_EACH = 16
 
 
 @dataclass(frozen=True)
-class Seat:
+class WorkerPosition:
     """One worker's place among those of a launcher, which gives it its name and grows the pool itself."""
 
     launcher: str
@@ -82,12 +82,12 @@ class Supervisor:
         logs: Path,
         scratch: Path,
         key: Key | None = None,
-        seat: Seat | None = None,
+        position: WorkerPosition | None = None,
     ) -> None:
-        self._key, self._seat = key, seat
+        self._key, self._position = key, position
         self._settings, self._broker, self._logs, self._scratch = settings, broker, logs, scratch
-        self._name = seat.launcher if seat else f"{socket.gethostname()[:64]}-{uuid.uuid4().hex[:4]}"
-        self._count = seat.number if seat else 0
+        self._name = position.launcher if position else f"{socket.gethostname()[:64]}-{uuid.uuid4().hex[:4]}"
+        self._count = position.number if position else 0
         self._notice_at = time.monotonic() + _SLOW_START_S
         self._slots: list[_Slot] = []
         self._spare: list[_Slot] = []  # places that `scale` may fill
@@ -123,7 +123,7 @@ class Supervisor:
             if not self.mains_are_ready:
                 log.warning("Loading %s. The workers' logs are in %s", self._settings.model, self._logs)
         # A worker that the broker has seen leave may still hold its place here.
-        if self.to_add and not self._seat and not any(slot.is_retired for slot in self._slots):
+        if self.to_add and not self._position and not any(slot.is_retired for slot in self._slots):
             self._grow(self.to_add)
             self.to_add = 0
         for slot in list(self._slots):
@@ -154,17 +154,19 @@ class Supervisor:
     def _plan(self, groups: list[list[str]]) -> None:
         settings = self._settings
         workers = len(groups) if settings.workers == "auto" else settings.workers
-        may_have_sides = settings.workers == "auto" and settings.engine == "vllm" and not self._starts_quickly
-        most_sides = machine.sides_allowed(groups) if may_have_sides else 0
-        for position, gpus in enumerate(groups[:workers]):
-            sharers = len(range(position, workers, len(groups)))
-            first, *others = (self._new_slot(gpus, Placement(sharers, most_sides=most_sides)) for _ in range(sharers))
+        may_have_side_workers = settings.workers == "auto" and settings.engine == "vllm" and not self._starts_quickly
+        max_side_workers = machine.side_workers_allowed(groups) if may_have_side_workers else 0
+        for first_index, gpus in enumerate(groups[:workers]):
+            sharers = len(range(first_index, workers, len(groups)))
+            first, *others = (
+                self._new_slot(gpus, Placement(sharers, max_side_workers=max_side_workers)) for _ in range(sharers)
+            )
             if gpus and settings.engine == "vllm":
                 first.followers = others
                 for slot in others:
                     slot.start_at = None
         # Engines on a GPU have divided its memory, so no more fit there later.
-        if groups[0] and not self._seat:
+        if groups[0] and not self._position:
             self._spare = [self._new_slot(gpus, Placement()) for gpus in groups[workers:]]
             self._slots = [slot for slot in self._slots if slot not in self._spare]
             self._capacity = self._count
@@ -212,7 +214,8 @@ class Supervisor:
             self._broker,
             settings.served_model,
             slot.gpus,
-            0 if self._seat else slot.number,  # seats may have gaps, so the broker picks the lowest free rank
+            # A launcher's positions may have gaps, so the broker picks the lowest free rank.
+            0 if self._position else slot.number,
             self._capacity,
             engine,
             settings.stall_timeout,
@@ -261,14 +264,14 @@ class Supervisor:
             self.info = info
             if slot.gpus and self._settings.engine == "vllm":
                 self._note_first_engine(info)
-        if slot.followers or info.sides:
+        if slot.followers or info.side_workers:
             # From now on others use this GPU, so a restart cannot measure it either.
             for each in (slot, *slot.followers):
                 each.placement = Placement(slot.placement.sharers, cache_blocks=info.cache_blocks)
             for follower in slot.followers:
                 follower.start_at = now
             slot.followers = []
-        for _ in range(info.sides):
+        for _ in range(info.side_workers):
             self._new_slot(slot.gpus, Placement(side_cache_bytes=info.side_cache_bytes))
 
     def _note_first_engine(self, info: EngineInfo) -> None:

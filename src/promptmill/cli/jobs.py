@@ -10,7 +10,7 @@ from promptmill.client.file_jobs import FileJob
 from promptmill.client.sync_client import Client
 from promptmill.errors import JobError, UsageError
 from promptmill.run.dry_run import dry_run
-from promptmill.run.report import tell_notes
+from promptmill.run.report import log_notes
 from promptmill.run.writing import Writer
 
 from .common import duration, with_client
@@ -38,10 +38,10 @@ def submit(client: Client, paths: tuple[str, ...], **options: Any) -> int:
     source, _, _, recipe = requests_from(options, paths)
     if options["dry_run"]:
         return 3 if dry_run(source, recipe, say) else 0
-    tell_notes(source.notes)
+    log_notes(source.notes)
     rows = (recipe.request(row, source) for row in source)
     job = FileJob.submit(client, rows, options["name"], options["ttl"], options["priority"])
-    tell_notes(source.notes)
+    log_notes(source.notes)
     say(job.name)
     return 0
 

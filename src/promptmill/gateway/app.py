@@ -30,8 +30,8 @@ def make_app(broker: str, settings: Settings, on_refusal: Callable[[PromptmillEr
         async with Backend(broker, settings) as backend, asyncio.TaskGroup() as group:
             driver, monitor = Driver(backend), Monitor(backend)
             tasks = [group.create_task(driver.run()), group.create_task(monitor.run(on_refusal))]
-            seats = live.Seats(settings.max_live_requests)
-            yield {"backend": backend, "driver": driver, "monitor": monitor, "seats": seats}
+            slots = live.LiveSlots(settings.max_live_requests)
+            yield {"backend": backend, "driver": driver, "monitor": monitor, "slots": slots}
             for task in tasks:
                 task.cancel()
 

@@ -33,7 +33,7 @@ _STREAM_HEADERS = [
 ]
 
 
-class Seats:
+class LiveSlots:
     """The live requests that this gateway holds."""
 
     def __init__(self, most: int) -> None:
@@ -54,14 +54,14 @@ class Seats:
 class Relay(Response):
     """Sends nothing before the worker's first word, which decides the status."""
 
-    def __init__(self, call: LiveCall, seats: Seats, row: Row, *, stream: bool, hide_usage: bool) -> None:
+    def __init__(self, call: LiveCall, slots: LiveSlots, row: Row, *, stream: bool, hide_usage: bool) -> None:
         super().__init__()
-        self._call, self._seats, self._row = call, seats, row
+        self._call, self._slots, self._row = call, slots, row
         self._stream, self._hide_usage = stream, hide_usage
         self._has_begun = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._seats.take(len(self._row.body))
+        self._slots.take(len(self._row.body))
         relaying = asyncio.create_task(self._relay(scope, receive, send))
         leaving = asyncio.ensure_future(receive())  # the body has been read, so this can only be the disconnect
         leaving.add_done_callback(lambda _: relaying.cancel())
@@ -71,7 +71,7 @@ class Relay(Response):
         finally:
             leaving.cancel()
             self._call.close()
-            self._seats.free(len(self._row.body))
+            self._slots.free(len(self._row.body))
 
     async def _relay(self, scope: Scope, receive: Receive, send: Send) -> None:
         reading = Reading()
@@ -119,7 +119,7 @@ async def answer(backend: TheBackend, request: Request) -> Response:
     hide_usage = stream and path.endswith("completions") and _ask_for_usage(body)
     row = openai_row(path, body, {"stream": True} if stream else {})
     call = backend.live_call(backend.model_for(body.get("model")), PRIORITY + priority)
-    return Relay(call, request.state.seats, row, stream=stream, hide_usage=hide_usage)
+    return Relay(call, request.state.slots, row, stream=stream, hide_usage=hide_usage)
 
 
 def _ask_for_usage(body: Json) -> bool:

@@ -58,7 +58,7 @@ async def metrics(backend: TheBackend, request: Request) -> Response:
         status = await fresh_status(backend)
     except PoolError:
         status = None
-    reading = _Reading(status, request.state.monitor.rates, request.state.seats.taken)
+    reading = _Reading(status, request.state.monitor.rates, request.state.slots.taken)
     return Response(generate_latest(reading), media_type=CONTENT_TYPE_LATEST)
 
 

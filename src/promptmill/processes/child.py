@@ -93,13 +93,13 @@ def as_child() -> Iterator[tuple[dict[str, Any], Callable[..., None]]]:
     spec, parent_path = json.loads(sys.stdin.readline())
     sys.path.extend(entry for entry in parent_path if entry not in sys.path)
 
-    def tell(**report: Any) -> None:
+    def send_to_parent(**report: Any) -> None:
         os.write(pipe, json.dumps(report).encode() + b"\n")
 
     try:
-        yield spec, tell
+        yield spec, send_to_parent
     except PromptmillError as error:
-        tell(failed=error.message, code=error.code)
+        send_to_parent(failed=error.message, code=error.code)
         os._exit(1)
     os._exit(0)  # an engine's threads would hold up a normal exit
 

@@ -13,7 +13,7 @@ from promptmill.errors import PoolError
 
 from . import addresses, handshake, sockets
 from .keys import Key, public_of
-from .session import Dialler
+from .session import DiallingSession
 from .sockets import Socket, Watched
 
 _HANDSHAKES = (
@@ -25,17 +25,17 @@ _HANDSHAKES = (
 _HANG_UPS = 4  # in a row; fewer may be a broker that is restarting
 
 
-class Party(NamedTuple):
-    """Whoever is at this end."""
+class Endpoint(NamedTuple):
+    """The worker or the client that uses the socket: its session and its callbacks."""
 
-    link: Dialler
+    session: DiallingSession
     receive: Callable[[bytes], None]  # raises a PoolError if the broker will never serve it
     flush: Callable[[], None]  # sends what it has gathered
     refused: Callable[[PoolError], None]
 
 
-class Line:
-    """It keeps its identity when it is opened anew."""
+class BrokerSocket:
+    """The socket keeps its identity when it is opened anew, so the broker knows it as the same peer."""
 
     def __init__(self, context: zmq.Context[Socket], address: str, key: Key | None) -> None:
         self._context, self._address, self._key = context, address, key
@@ -48,18 +48,18 @@ class Line:
         self._flush_is_due = False
         self.target: str | None = None
 
-    def open(self, party: Party) -> None:
-        self._party = party
+    def open(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
         self._reopen()
 
     def look_after(self, now: float) -> None:
         """Start afresh if the broker has fallen silent, or a `file:` address now points elsewhere."""
-        link = self._party.link
-        if link.is_open and not link.is_silent(now):
+        session = self._endpoint.session
+        if session.is_open and not session.is_silent(now):
             return
         # A connection to a host that vanished can look alive for hours.
-        if link.is_open or addresses.resolve(self._address) != self.target:
-            link.is_open = False
+        if session.is_open or addresses.resolve(self._address) != self.target:
+            session.is_open = False
             self._reopen()
 
     def send(self, frame: bytes) -> bool:
@@ -94,15 +94,15 @@ class Line:
 
     def _receive(self, socket: Socket) -> None:
         try:
-            self._party.receive(socket.recv())
+            self._endpoint.receive(socket.recv())
         except PoolError as error:
             self._give_up(error)
 
     def _flush(self) -> None:
         self._flush_is_due = False
-        if not self._party.link.is_open and self._watched and self._watched[0].is_writable():
-            self._party.link.dial(time.monotonic())
-        self._party.flush()
+        if not self._endpoint.session.is_open and self._watched and self._watched[0].is_writable():
+            self._endpoint.session.dial(time.monotonic())
+        self._endpoint.flush()
 
     def _note_handshake(self, monitor: Socket) -> None:
         event = recv_monitor_message(monitor)["event"]
@@ -120,6 +120,6 @@ class Line:
             self.target = None  # after some failures ZeroMQ tries no more, so `look_after` starts afresh
 
     def _give_up(self, error: PoolError) -> None:
-        self._party.link.is_open = False
+        self._endpoint.session.is_open = False
         self.close()
-        self._party.refused(error)
+        self._endpoint.refused(error)

@@ -17,7 +17,7 @@ _GREETING, _GREETING_BYTES, _MECHANISM = b"\xff" + bytes(8) + b"\x7f\x03", 64, s
 _PROBE_S = 2.0
 
 
-class Door:
+class Authenticator:
     """Answers for every CURVE server socket of a context. Make it first: without one, any key gets in."""
 
     def __init__(self, context: zmq.Context[Socket], admits: Callable[[str], bool]) -> None:

@@ -22,7 +22,7 @@ from .messages import Message, Refused, Reset
 
 
 @dataclass
-class LinkSession:
+class SessionCounters:
     """One end's count of a session's messages."""
 
     id: int
@@ -47,23 +47,23 @@ class LinkSession:
         return True
 
 
-class Dialler:
+class DiallingSession:
     """A worker's or a client's end. `greet` sends the hello, and then whatever must be said again."""
 
     def __init__(self, transmit: Callable[[bytes], bool], greet: Callable[[], None]) -> None:
         self._transmit = transmit
         self._greet = greet
-        self._session = LinkSession(id=0, heard_at=0.0)
+        self._counters = SessionCounters(id=0, heard_at=0.0)
         self.is_open = False
 
     @property
     def session_id(self) -> int:
-        return self._session.id
+        return self._counters.id
 
     def send(self, message: Message) -> None:
         """Outside a session this drops the message, which the next greeting makes up for."""
         if self.is_open:
-            self.is_open = self._transmit(self._session.wrap(message))
+            self.is_open = self._transmit(self._counters.wrap(message))
 
     def receive(self, frame: bytes, now: float) -> Message | None:
         """The message, if it is the next one. Raises a PoolError if this broker will never serve us."""
@@ -71,20 +71,20 @@ class Dialler:
         message = envelope.message
         if isinstance(message, Refused):
             raise from_code(message.code, f"the broker refused us: {message.reason}", PoolError)
-        if envelope.session != self._session.id or not self.is_open:
+        if envelope.session != self._counters.id or not self.is_open:
             return None
         if not isinstance(message, Reset):
-            if self._session.is_stale(envelope):
+            if self._counters.is_stale(envelope):
                 return None
-            if self._session.accept(envelope, now):
+            if self._counters.accept(envelope, now):
                 return message
         self.dial(now)
         return None
 
     def is_silent(self, now: float) -> bool:
-        return now - self._session.heard_at > limits.SILENCE_S
+        return now - self._counters.heard_at > limits.SILENCE_S
 
     def dial(self, now: float) -> None:
-        self._session = LinkSession(self._session.id + 1, heard_at=now)
+        self._counters = SessionCounters(self._counters.id + 1, heard_at=now)
         self.is_open = True
         self._greet()

@@ -32,7 +32,7 @@ def _new(context: zmq.Context[Socket], kind: int, address: str) -> Socket:
 
 
 def bind(context: zmq.Context[Socket], kind: int, address: str, secret: str | None = None) -> Socket:
-    """With a secret, the context needs a `handshake.Door`."""
+    """With a secret, the context needs a `handshake.Authenticator`."""
     # ZeroMQ would take over another process's ipc path without a word.
     if address.startswith("ipc://"):
         with stdlib_socket.socket(stdlib_socket.AF_UNIX) as probe:
@@ -43,7 +43,7 @@ def bind(context: zmq.Context[Socket], kind: int, address: str, secret: str | No
         socket.router_mandatory = socket.router_handover = True
     if secret:
         socket.curve_server, socket.curve_secretkey = True, secret.encode()
-        # If the door is ever missing, let nobody in.
+        # If the authenticator is ever missing, let nobody in.
         socket.zap_domain, socket.zap_enforce_domain = b"promptmill", True
     try:
         socket.bind(address.replace("//localhost:", "//127.0.0.1:"))

@@ -24,7 +24,7 @@ _BYTES_A_TOKEN = 4
 _UNCAPPED_TOKENS = 2000  # a guess at an answer that has no `max_tokens`
 
 
-class Intake:
+class InputLoader:
     def __init__(self, plan: Plan, state: State, manifest: Manifest, job: FileJob) -> None:
         self._plan, self._state, self._manifest = plan, state, manifest
         self._job = job
@@ -41,7 +41,7 @@ class Intake:
         with tempfile.TemporaryFile(dir=self._state.folder) as spool:
             for retry in self._known_rows(stored):
                 spool.write(pack(retry))
-            if self._plan.asked != self._manifest.asked and next(self._rows, None):
+            if self._plan.options != self._manifest.asked and next(self._rows, None):
                 self._refuse_new_parameters()
             spool.seek(0)
             retries = msgpack.Unpacker(spool, max_buffer_size=limits.MESSAGE_BYTES)
@@ -116,7 +116,7 @@ class Intake:
         )
 
     def _refuse_new_parameters(self) -> None:
-        if changes := differences(self._manifest.asked, self._plan.asked):
+        if changes := differences(self._manifest.asked, self._plan.options):
             raise UsageError(
                 f"the input has new rows, and a retry's parameters are only for failed rows: "
                 f"{'; '.join(changes.values())}. Run it with the earlier values first, and then with --retry-failed"

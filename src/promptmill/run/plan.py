@@ -71,11 +71,11 @@ class Plan:
         return {key: f"{self.output.rstrip('/')}/{key}" for key in self.output_keys.values()} or own
 
     @cached_property
-    def asked(self) -> dict[str, Any]:
+    def options(self) -> dict[str, Any]:
         """Whatever bears on the outputs, which the hardware does not. Defaults are left out."""
         recipe, settings = self.recipe, self.settings
         model = settings.model if settings else self.model
-        asked = {
+        options = {
             "--model": model and (os.path.realpath(model) if Path(model).is_dir() else model),
             "--engine": settings.engine if settings and settings.engine != "vllm" else None,
             **{f"--{name}": settings and settings.argument(name) for name in _ENGINE_OPTIONS_THAT_COUNT},
@@ -94,7 +94,7 @@ class Plan:
             "--truncate-prompt-tokens": recipe.truncate_prompt_tokens,
             "--lora": recipe.lora,
         }
-        return {name: json.loads(json.dumps(value)) for name, value in asked.items() if value is not None}
+        return {name: json.loads(json.dumps(value)) for name, value in options.items() if value is not None}
 
 
 def _with_content(value: str | None) -> Any:

@@ -42,7 +42,7 @@ class Report:
             log.info("The prompts are sent as raw text. This model has a chat template, which --chat applies.")
 
     def update(self, status: dict[str, Any]) -> None:
-        tell_notes(self._plan.source.notes)
+        log_notes(self._plan.source.notes)
         if self._running_since is None and status["state"] != "waiting":
             self._running_since = time.monotonic()
         self._progress.update(self._counts(status), "waiting for a worker" if status["state"] == "waiting" else "")
@@ -82,7 +82,7 @@ class Report:
 _TOKEN_COUNTS = ("prompt_tokens", "cached_tokens", "output_tokens")
 
 
-def tell_notes(notes: list[str]) -> None:
+def log_notes(notes: list[str]) -> None:
     """Reading goes on adding to the list, on another thread."""
     for _ in range(len(notes)):
         log.info("%s", notes.pop(0))

@@ -18,7 +18,7 @@ log = logging.getLogger("promptmill")
 _RETRY_MAY_CHANGE = ("parameter ", "override ", "--seed", "--fail-on", "--truncate-prompt-tokens")
 
 
-def take_up(plan: Plan, state: State) -> Manifest:
+def resume(plan: Plan, state: State) -> Manifest:
     """The manifest of the run to continue, or of a new one. Refuses whatever would lose or mix up rows."""
     try:
         earlier, sizes = state.load(), state.sizes()
@@ -36,14 +36,16 @@ def take_up(plan: Plan, state: State) -> Manifest:
         raise UsageError(f"{path} {reason}; --overwrite replaces it")
     # A run may have died between its first finished row and its note of that.
     if earlier and not plan.restart and (earlier.started or state.has_finished_rows()):
-        if plan.asked != earlier.retried_as:
+        if plan.options != earlier.retried_as:
             _refuse_differences(earlier.asked, plan)
         if not (lost := kept.keys() - ours):
             return earlier
         _refuse_to_lose_rows(plan, state, earlier, min(lost))
         log.warning("The output of the earlier run is gone or has changed, so this one starts over.")
-    replaces = (earlier.replaces or earlier.job) if earlier else None  # a run that has one never made its own
-    manifest = Manifest(asked=plan.asked, served_model=plan.model, replaces=replaces)
+    # A run deletes the job that it replaces before it makes its own. So if the earlier run still names a job to
+    # replace, it never made one, and that older job is the one left to delete.
+    replaces = (earlier.replaces or earlier.job) if earlier else None
+    manifest = Manifest(asked=plan.options, served_model=plan.model, replaces=replaces)
     state.save(manifest)
     state.clear(keep_sizes=[size for key, size in sizes.items() if key in ours])
     return manifest
@@ -86,7 +88,7 @@ def _digest(path: str, lines: int) -> str:
 
 
 def _refuse_differences(before: dict[str, Any], plan: Plan) -> None:
-    changes = differences(before, plan.asked)
+    changes = differences(before, plan.options)
     beyond_a_retry = [change for name, change in changes.items() if not name.startswith(_RETRY_MAY_CHANGE)]
     if refused := beyond_a_retry if plan.retry_failed else list(changes.values()):
         retry = "" if beyond_a_retry else "--retry-failed applies this to the failed rows, "

@@ -1,4 +1,4 @@
-"""One file run, from taking up its state to its summary."""
+"""One file run, from opening or resuming its state to its summary."""
 
 import contextlib
 import logging
@@ -18,11 +18,11 @@ from promptmill.launch.launcher import Launch
 from promptmill.protocol import addresses, keys
 from promptmill.worker.process import HAND_OVER_S
 
-from .input_loader import Intake
+from .input_loader import InputLoader
 from .output_rows import first_layout
 from .plan import Plan
-from .report import Report, tell_notes
-from .resuming import kept_in, take_up
+from .report import Report, log_notes
+from .resuming import kept_in, resume
 from .state import Manifest, State, new_job_name
 from .writing import Writer
 
@@ -38,12 +38,12 @@ def run_file(plan: Plan) -> int:
     files.check_output(plan.output, plan.source.files)
     if plan.order == "finished" and plan.output:
         files.Appender.check(plan.output)
-    tell_notes(plan.source.notes)
+    log_notes(plan.source.notes)
     with contextlib.ExitStack() as stack:
         folder = plan.state_folder()
         state = State(folder or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="promptmill-"))))
         stack.enter_context(state.locked())
-        run = _Run(plan, state, take_up(plan, state))
+        run = _Run(plan, state, resume(plan, state))
         try:
             with run.connected(folder):
                 failed = run.to_the_end()
@@ -106,20 +106,20 @@ class _Run:
         if plan.retry_failed and before["failed"]:
             self._save(retries=manifest.retries + 1)
         self._job.reopen()
-        intake = Intake(plan, self._state, manifest, self._job)
-        intake.check_known(stored=before["total"])
+        loader = InputLoader(plan, self._state, manifest, self._job)
+        loader.check_known(stored=before["total"])
         if plan.retry_failed:
-            self._save(retried_as=plan.asked)
+            self._save(retried_as=plan.options)
 
         def read_the_rest() -> None:
-            intake.add_new()
+            loader.add_new()
             self._job.close()
 
         report, writer = Report(plan, manifest.kept_rows, self._job.status()), self._writer()
         self._threads = [_in_thread(writer.write), _in_thread(read_the_rest)]
         with contextlib.closing(report):
             if not before["total"]:
-                self._size_the_job(intake, self._threads[1])
+                self._size_the_job(loader, self._threads[1])
             if not manifest.started:
                 self._start_workers()
             status = self._watch(report)
@@ -128,7 +128,7 @@ class _Run:
         return int(status["failed"])
 
     def _watch(self, report: Report) -> dict[str, Any]:
-        told_of_engine = False
+        reported_engine = False
         while True:
             done, unfinished = futures.wait(self._threads, _LOOK_S, futures.FIRST_EXCEPTION)
             for thread in done:
@@ -139,8 +139,8 @@ class _Run:
             if not self._manifest.started and (self._plan.broker or status["state"] != "waiting"):
                 self._save(started=True)
             supervisor = self._launch and self._launch.supervisor
-            if supervisor and supervisor.info and not told_of_engine:
-                told_of_engine = True
+            if supervisor and supervisor.info and not reported_engine:
+                reported_engine = True
                 report.engine_is_ready(supervisor.info)
             report.update(status)
             if not unfinished:
@@ -148,11 +148,11 @@ class _Run:
                     raise JobError(f"the job was {status['state']}; the same command resumes it", status["state"])
                 return status
 
-    def _size_the_job(self, intake: Intake, reading: futures.Future[None]) -> None:
+    def _size_the_job(self, loader: InputLoader, reading: futures.Future[None]) -> None:
         """The workers start differently for a small job, so they wait a moment for the end of the input."""
         if self._plan.settings and futures.wait([reading], _SIZING_S).done:
             reading.result()
-            self._plan.settings.job_tokens = intake.tokens
+            self._plan.settings.job_tokens = loader.tokens
 
     def _start_workers(self) -> None:
         launch, settings = self._launch, self._plan.settings

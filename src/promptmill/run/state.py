@@ -43,7 +43,8 @@ class Manifest(BaseModel):
     format: int = FORMAT
     job: str = Field(default_factory=new_job_name)
     replaces: str | None = None  # the job of a run that was given up, which a shared pool may still have
-    asked: dict[str, Any]  # each option that bears on the outputs, by its name on the command line
+    # `Plan.options`: each option that bears on the outputs, by its name on the command line. This name is stored.
+    asked: dict[str, Any]
     started: bool = False  # until a model has loaded there is nothing to lose, so the command may change
     retries: int = 0
     retried_as: dict[str, Any] | None = None  # `asked`, with the parameters of the last retry

@@ -25,7 +25,7 @@ class WiredWorker(Worker):
         self.socket = self.router.context.socket(zmq.DEALER)
         self.socket.routing_id = self.identity
         self.socket.connect(sockets.bound_address(self.router))
-        self.ledger.link.dial(self.rig.now)
+        self.tracker.session.dial(self.rig.now)
 
     def transmit(self, frame):
         return sockets.try_send(self.socket, frame)
@@ -34,7 +34,7 @@ class WiredWorker(Worker):
         self.flush()
         server.turn(self.rig.broker, self.router, self.rig.now)
         while self.socket.poll(0):
-            self.ledger.receive(self.socket.recv(), self.rig.now)
+            self.tracker.receive(self.socket.recv(), self.rig.now)
 
     def hang_up(self):
         self.socket.close(linger=1000)
@@ -79,7 +79,7 @@ def test_its_rows_are_taken_back_at_once(rig, client, job, worker):
 
 def test_its_word_that_the_engine_died_still_counts(rig, client, job, worker):
     def die():
-        worker.ledger.died("it died", out_of_memory=False)
+        worker.tracker.died("it died", out_of_memory=False)
         worker.hang_up()
 
     take_a_turn(rig, worker, die)

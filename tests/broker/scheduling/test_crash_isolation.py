@@ -1,7 +1,7 @@
 import pytest
 
 from promptmill.broker.core import ROLL_CALL_S
-from promptmill.broker.scheduling.crash_isolation import LOAD_WAIT_S, SCENE_WAIT_S, Inquiry
+from promptmill.broker.scheduling.crash_isolation import LOAD_WAIT_S, RESTART_WAIT_S, CrashIsolation
 from promptmill.broker.scheduling.scheduler import LOSSES_A_STRIKE
 from promptmill.errors import JobError
 from promptmill.protocol import messages as m
@@ -36,25 +36,25 @@ def test_a_killer_in_a_live_call_fails_alone(rig, client):
 
 
 def test_suspects_run_where_the_engine_died_while_the_other_workers_carry_on(rig, client):
-    scene, other = rig.worker("scene", 50), rig.worker("other", 50)
+    crashed, other = rig.worker("crashed", 50), rig.worker("other", 50)
     client.submit(prompts("row", 1000))
-    suspects = set(scene.running)
-    examiner = scene.die()
+    suspects = set(crashed.running)
+    isolation_worker = crashed.die()
     for size in (32, 18):
         other.finish()
-        assert len(examiner.running) == size and set(examiner.running) <= suspects
+        assert len(isolation_worker.running) == size and set(isolation_worker.running) <= suspects
         assert len(other.running) == 50 and not suspects & set(other.started)
-        examiner.finish()
-    assert examiner.running and not suspects & set(examiner.running)
+        isolation_worker.finish()
+    assert isolation_worker.running and not suspects & set(isolation_worker.running)
 
 
 def test_suspects_move_to_another_worker_if_theirs_never_returns(rig, client):
-    scene = rig.worker("scene")
+    crashed = rig.worker("crashed")
     client.submit(prompts("row", 4))
     other = rig.worker("other")
-    scene.ledger.died("it died", out_of_memory=False)
-    scene.fall_silent()
-    rig.wait(SCENE_WAIT_S - 1)
+    crashed.tracker.died("it died", out_of_memory=False)
+    crashed.fall_silent()
+    rig.wait(RESTART_WAIT_S - 1)
     assert not other.running
     rig.wait(2)
     assert other.running == ["row 0"]
@@ -72,19 +72,19 @@ def test_strikes_survive_a_restart_of_the_broker(rig, client):
     assert client.results(job) == ["engine_crash", *prompts("row", 7)]
 
 
-def test_an_examiner_that_dials_again_still_runs_its_suspect_alone(rig, client):
+def test_an_isolation_worker_that_dials_again_still_runs_its_suspect_alone(rig, client):
     job = client.submit(["suspect"])
-    examiner = rig.worker().die()
+    isolation_worker = rig.worker().die()
     client.submit(prompts("row", 20))
-    examiner.ledger.link.dial(rig.now)
+    isolation_worker.tracker.session.dial(rig.now)
     # Its hello and its first report arrive in different turns.
     rig.broker.receive(*rig.inbox.pop(), rig.now)
     for _, frame in rig.broker.flush(rig.now):
-        examiner.ledger.receive(frame, rig.now)
+        isolation_worker.tracker.receive(frame, rig.now)
     rig.settle()
-    assert examiner.running == ["suspect"]
-    examiner.finish()
-    assert client.results(job) == ["suspect"] and len(examiner.running) == 8
+    assert isolation_worker.running == ["suspect"]
+    isolation_worker.finish()
+    assert client.results(job) == ["suspect"] and len(isolation_worker.running) == 8
 
 
 def test_running_out_of_memory_halves_concurrency_for_good_and_suspects_no_one(rig, client):
@@ -114,11 +114,11 @@ def test_a_row_that_kills_the_workers_own_process_is_found_too(rig, client):
     assert client.results(job) == ["a", "engine_crash", "b"]
 
 
-def test_workers_that_vanish_with_a_crowd_do_not_count_towards_a_rows_guilt(rig, client):
+def test_workers_that_vanish_with_a_batch_add_no_strike_to_a_row(rig, client):
     job = client.submit(["unlucky"])
     worker = rig.worker().die()
     client.submit(prompts("row", 7))
-    # A restarted broker knows of no inquiry, and so it puts other rows beside the suspect.
+    # A restarted broker does not know that a crash is being isolated, and so it puts other rows beside the suspect.
     rig.restart_broker()
     rig.wait(ROLL_CALL_S)
     assert len(worker.running) == 8
@@ -161,37 +161,37 @@ def test_a_faulty_gpu_fails_no_row_and_slows_no_job(rig, client):
 
 
 def test_a_worker_that_has_cleared_a_suspect_convicts_by_itself(rig, client):
-    scene = rig.worker("scene")
+    crashed = rig.worker("crashed")
     job = client.submit(["killer", "a"])
     other = rig.worker("other")
-    _, deaths = run_until_idle(scene)
+    _, deaths = run_until_idle(crashed)
     assert (deaths, client.results(job), other.started) == ([2, 1, 1], ["engine_crash", "a"], [])
 
 
 def test_a_lone_suspect_has_its_last_try_elsewhere_and_harms_no_row_there(rig, client):
-    scene = rig.worker("scene", limit=1)
+    crashed = rig.worker("crashed", limit=1)
     job = client.submit(["killer"])
     other = rig.worker("other")
     client.submit(prompts("row", 8))
-    scene = scene.die()
-    assert "killer" not in scene.running + other.running
+    crashed = crashed.die()
+    assert "killer" not in crashed.running + other.running
     _, deaths = run_until_idle(other)
     assert (deaths, client.results(job)) == ([1], ["engine_crash"])
 
 
 def test_suspects_move_to_another_worker_if_theirs_never_finishes_loading(rig, client):
-    scene = rig.worker("scene")
+    crashed = rig.worker("crashed")
     client.submit(prompts("row", 4))
     other = rig.worker("other")
-    scene.ledger.died("it died", out_of_memory=False)
+    crashed.tracker.died("it died", out_of_memory=False)
     rig.settle()
-    scene.fall_silent()
-    restarted = Worker(rig, scene.info, 0)
-    restarted.ledger.state = "loading"
+    crashed.fall_silent()
+    restarted = Worker(rig, crashed.info, 0)
+    restarted.tracker.state = "loading"
     restarted.join()
     rig.wait(LOAD_WAIT_S)
     assert not other.running
-    rig.wait(SCENE_WAIT_S + 1)
+    rig.wait(RESTART_WAIT_S + 1)
     assert other.running == ["row 0"]
 
 
@@ -200,24 +200,24 @@ def test_a_killer_that_is_cancelled_does_not_slow_the_job_beside_it(rig, client)
     client.add(job, ["a", "b"])
     call = client.generate(["killer"])
     worker = worker.die()
-    client.ledger.close(call)
+    client.tracker.close(call)
     rig.settle()
     worker.finish_everything()
     assert (client.results(job), client.status(job)["concurrency"]) == (["a", "b"], None)
 
 
-def test_a_crowd_that_kills_the_second_examiner_too_halves_concurrency(rig, client):
+def test_a_batch_that_kills_the_second_isolation_worker_too_halves_concurrency(rig, client):
     job = client.open_job()
     client.add(job, prompts("row", 100))
-    workers = [rig.worker("scene", 100), rig.worker("other", 100)]
+    workers = [rig.worker("crashed", 100), rig.worker("other", 100)]
     while client.status(job)["completed"] < 100:
         workers = [worker.die() if len(worker.running) > 20 else worker.finish() or worker for worker in workers]
     assert (client.results(job), client.status(job)["concurrency"]) == (prompts("row", 100), 50)
 
 
 def stay_down(rig, worker):
-    worker.ledger.died("it died", out_of_memory=False)
-    worker.ledger.link.send(m.Bye())
+    worker.tracker.died("it died", out_of_memory=False)
+    worker.tracker.session.send(m.Bye())
     rig.settle()
     worker.fall_silent()
 
@@ -242,11 +242,11 @@ def test_a_faulty_gpu_beside_a_real_killer_fails_no_good_row(rig, client, positi
     assert client.results(job) == [text.replace("killer", "engine_crash") for text in texts]
 
 
-def test_an_inquiry_whose_job_is_cancelled_leaves_nothing_for_the_next(rig, client):
+def test_a_crash_isolation_whose_job_is_cancelled_leaves_nothing_for_the_next(rig, client):
     job = client.submit(["a", "killer"])
     worker = rig.worker().die()
     while worker.running != ["killer"]:
         worker.finish()
     stay_down(rig, worker)
     client.call(m.CancelJob(job))
-    assert rig.broker.fleet.schedulers["model"].inquiry == Inquiry()
+    assert rig.broker.registry.schedulers["model"].isolation == CrashIsolation()

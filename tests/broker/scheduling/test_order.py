@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from promptmill.client.transport.live_job_state import LiveRecord
+from promptmill.client.transport.live_job_state import LiveJobState
 from promptmill.protocol import messages as m
 from tests.broker.rig import Rig, rows
 from tests.protocol.strategies import seeded
@@ -23,9 +23,9 @@ def started(kind, batches):
     rig = Rig()
     worker, client = rig.worker(limit=0), rig.client()
     if kind == "live":
-        record = LiveRecord(None, 0)
+        record = LiveJobState(None, 0)
         record.add([row for batch in batches for text, max_tokens in batch for row in rows([text], max_tokens)])
-        client.ledger.open(record)
+        client.tracker.open(record)
     else:
         job = client.open_job()
         for batch in batches:

@@ -5,7 +5,7 @@ from itertools import groupby
 import pytest
 
 from promptmill.broker.scheduling import job_queue, side_workers
-from promptmill.client.transport.live_job_state import LiveRecord
+from promptmill.client.transport.live_job_state import LiveJobState
 from promptmill.protocol import messages as m
 from promptmill.protocol.prefix import prefix_key
 from tests.broker.rig import prompts, rows
@@ -180,12 +180,12 @@ def test_a_dispatch_looks_only_at_the_calls_that_are_next(rig, client, monkeypat
     worker, texts = rig.worker(limit=2), prompts("call", 40)
     for text, priority in zip(texts, priorities, strict=True):
         client.generate([text], priority)
-    assert len(rig.broker.fleet.schedulers["model"].in_turn()) == 4
+    assert len(rig.broker.registry.schedulers["model"].in_turn()) == 4
     worker.finish_everything()
     assert worker.started == texts
 
 
-def test_jobs_beyond_the_front_of_the_line_get_their_turns(rig, client, monkeypatch):
+def test_jobs_beyond_the_front_of_the_queue_get_their_turns(rig, client, monkeypatch):
     monkeypatch.setattr(job_queue, "FRONT", 4)
     monkeypatch.setattr(job_queue, "TURN", 3)
     worker = rig.worker(limit=0)
@@ -273,6 +273,6 @@ def test_calls_that_only_wait_cost_their_client_no_work_at_a_pulse(rig, client, 
     rig.worker(limit=0)
     for text in prompts("call", 10):
         client.generate([text])
-    monkeypatch.setattr(LiveRecord, "feeds", lambda *_, **__: pytest.fail("it looked for something to say"))
+    monkeypatch.setattr(LiveJobState, "feeds", lambda *_, **__: pytest.fail("it looked for something to say"))
     rig.wait(2)
     assert len(rig.broker.live.jobs) == 10

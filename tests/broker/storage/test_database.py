@@ -46,7 +46,7 @@ def folder(tmp_path):
 
 
 def test_a_sound_database_opens_with_what_was_committed(folder):
-    assert start_broker(folder).fleet.models == ["model"]
+    assert start_broker(folder).registry.models == ["model"]
 
 
 @pytest.mark.parametrize(
@@ -79,7 +79,7 @@ def test_a_second_broker_is_refused_and_leaves_the_first_unharmed(folder):
         assert contents(folder) == before
         first.execute("insert into models values('another', null)")
         first.commit()
-    assert start_broker(folder).fleet.models == ["model", "another"]
+    assert start_broker(folder).registry.models == ["model", "another"]
 
 
 def test_a_step_of_deleting_a_job_does_not_grow_with_the_job(rig, client):

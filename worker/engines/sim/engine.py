@@ -73,9 +73,9 @@ class SimEngine:
 
     def load(self) -> EngineInfo:
         options = self._options
-        traits = {"engine": "sim", "weights": Path(self._model).name, "max-model-len": str(options.max_model_len)}
+        fingerprint = {"engine": "sim", "weights": Path(self._model).name, "max-model-len": str(options.max_model_len)}
         limits = self._max_model_len, options.max_num_seqs, options.max_num_batched_tokens
-        return EngineInfo(*limits, has_chat_template=False, default_sampling_params={}, traits=traits)
+        return EngineInfo(*limits, has_chat_template=False, default_sampling_params={}, fingerprint=fingerprint)
 
     async def run(self, listener: Listener) -> NoReturn:
         while True:

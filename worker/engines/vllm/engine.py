@@ -24,12 +24,12 @@ from .adapters import Adapters
 from .answers import to_answer
 from .controls import Controls
 from .failure_causes import Log, in_brief, is_refusal
-from .fingerprint import traits_of
+from .fingerprint import fingerprint_of
 from .openai import OpenAIApp
 from .pooling import Pooled
-from .request_preparer import Intake, Prepared, as_request_error
+from .request_preparer import Prepared, RequestPreparer, as_request_error
 
-_INTAKE_ROWS = 64  # prepared together; few enough that the engine soon has the first
+_PREPARE_ROWS = 64  # prepared together; few enough that the engine soon has the first
 _WATCH_S = 0.1
 # The ids that vLLM's server has given to the requests of the OpenAI body which this task serves.
 _server_ids: ContextVar[list[str]] = ContextVar("server_ids")
@@ -53,12 +53,12 @@ class VllmEngine(Controls):
         self._steps = self._running = 0
         self._cache_usage = 0.0
         self._listener: Listener | None = None
-        self._seat: AbstractAsyncContextManager[None] = nullcontext()
+        self._slot: AbstractAsyncContextManager[None] = nullcontext()
 
     def load(self) -> EngineInfo:
         try:
             given = options.Options(self._spec)
-            seats_are_given = given.engine.max_num_seqs is not None
+            slots_are_given = given.engine.max_num_seqs is not None
             graphs_are_given = cuda_graphs.are_given(given.engine)
             is_quick = self._spec.quick_start and not given.say_how_to_compile()
             if is_quick:
@@ -70,9 +70,9 @@ class VllmEngine(Controls):
             elif not graphs_are_given and memory.is_plain(config):
                 cuda_graphs.cover_full_batches(config.compilation_config, config.scheduler_config.max_num_seqs)
             admission.choose(config)
-            sides, side_cache_bytes = memory.fit(config, self._spec.placement)
+            side_workers, side_cache_bytes = memory.fit(config, self._spec.placement)
             self._llm = self._start(config)
-            self._intake = Intake(self._llm, given)
+            self._preparer = RequestPreparer(self._llm, given)
             self._adapters = Adapters(self._llm)
             self._openai = OpenAIApp(self._llm, given, self._adapters)
         except PromptmillError:
@@ -83,23 +83,23 @@ class VllmEngine(Controls):
             traceback.print_exc()
             raise PoolError(cause) from None
         self._log.skip_to_end()
-        seats = memory.seats(config, self._spec.placement, given=seats_are_given)
-        if seats < config.scheduler_config.max_num_seqs:
+        slots = memory.slots(config, self._spec.placement, given=slots_are_given)
+        if slots < config.scheduler_config.max_num_seqs:
             # Kept here, since a `max_num_seqs` of its own would make this engine compile the model again.
-            self._seat = asyncio.Semaphore(seats)
+            self._slot = asyncio.Semaphore(slots)
         self._info = EngineInfo(
             max_model_len=config.model_config.max_model_len,
-            max_num_seqs=seats,
+            max_num_seqs=slots,
             max_num_batched_tokens=config.scheduler_config.max_num_batched_tokens,
-            has_chat_template=self._intake.prompts.has_chat_template(),
-            default_sampling_params=self._intake.default_params,
+            has_chat_template=self._preparer.prompts.has_chat_template(),
+            default_sampling_params=self._preparer.default_params,
             is_pooling=config.model_config.runner_type == "pooling",
             tokenizer=config.model_config.tokenizer,
             tokenizer_revision=config.model_config.tokenizer_revision,
             cache_blocks=config.cache_config.num_gpu_blocks,
-            sides=sides,
+            side_workers=side_workers,
             side_cache_bytes=side_cache_bytes,
-            traits=traits_of(self._llm, given),
+            fingerprint=fingerprint_of(self._llm, given),
             shared_attention_reason=objection,
             is_quick_start=is_quick,
         )
@@ -128,7 +128,7 @@ class VllmEngine(Controls):
 
     async def run(self, listener: Listener) -> NoReturn:
         self._listener = listener
-        self._intake.know_tasks(await self._llm.get_supported_tasks())
+        self._preparer.know_tasks(await self._llm.get_supported_tasks())
         await attention_choice.confirm(self._llm, self._info)
         feeding = asyncio.create_task(self._feed(listener))
         while not (self._llm.errored or feeding.done()):
@@ -188,13 +188,13 @@ class VllmEngine(Controls):
             self._listener.stepped()
 
     async def _feed(self, listener: Listener) -> None:
-        loop, thread = asyncio.get_running_loop(), ThreadPoolExecutor(1, "intake")
+        loop, thread = asyncio.get_running_loop(), ThreadPoolExecutor(1, "prepare")
         while await self._has_input.wait():
-            batch = dict(islice(self._unprepared.items(), _INTAKE_ROWS))
+            batch = dict(islice(self._unprepared.items(), _PREPARE_ROWS))
             if not batch:
                 self._has_input.clear()
                 continue
-            results = await loop.run_in_executor(thread, self._intake.prepare, list(batch.values()))
+            results = await loop.run_in_executor(thread, self._preparer.prepare, list(batch.values()))
             await self.is_running.wait()  # some versions of vLLM refuse requests during a pause
             for request_id, prepared in zip(batch, results, strict=True):
                 if (body := self._unprepared.pop(request_id, None)) is not None:  # unless it was dropped meanwhile
@@ -210,7 +210,7 @@ class VllmEngine(Controls):
             if isinstance(prepared, RequestError):
                 raise prepared
             lora = await self._adapters.get(*body.lora) if body.lora else None
-            async with self._seat:
+            async with self._slot:
                 await self.is_running.wait()  # a pause may have begun while it waited
                 if isinstance(prepared, Prepared):
                     answer = await self._generate(request_id, body, prepared, lora, on_delta)

@@ -9,10 +9,10 @@ from .options import Options
 from .versions import load_chat_template
 
 
-def traits_of(llm: Any, options: Options) -> dict[str, str]:
+def fingerprint_of(llm: Any, options: Options) -> dict[str, str]:
     config, model = llm.vllm_config, llm.model_config
     template = load_chat_template(options.chat_template) or getattr(llm.renderer.tokenizer, "chat_template", None)
-    traits = {
+    fingerprint = {
         "engine": "vllm",
         "weights": weights.digest(model.model, model.revision, config.load_config),
         "dtype": str(model.dtype).removeprefix("torch."),
@@ -28,7 +28,7 @@ def traits_of(llm: Any, options: Options) -> dict[str, str]:
         "tool-call-parser": options.tool_call_parser,
         "enable-lora": config.lora_config is not None,
     }
-    return {name: _as_text(value) for name, value in traits.items() if value}
+    return {name: _as_text(value) for name, value in fingerprint.items() if value}
 
 
 def _digest(data: bytes) -> str:

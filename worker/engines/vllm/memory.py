@@ -21,7 +21,7 @@ SIDE_SEQUENCES = 384
 SIDE_CACHE_BYTES = 6 * GIB
 SIDE_OVERHEAD_BYTES = 2 * GIB  # its context, activations and CUDA graphs
 WEIGHTS_SHARE = 0.08  # of the GPU, all copies together: a larger model fills the GPU by itself
-SIDES_SHARE = 0.3  # of the budget, so that the main worker keeps most of the cache
+SIDE_WORKERS_SHARE = 0.3  # of the budget, so that the main worker keeps most of the cache
 
 
 def fit(config: Any, placement: Placement) -> tuple[int, int | None]:
@@ -39,19 +39,21 @@ def fit(config: Any, placement: Placement) -> tuple[int, int | None]:
         cache.gpu_memory_utilization = 0.01
     elif placement.sharers > 1:
         cache.gpu_memory_utilization = (budget / placement.sharers - CUDA_CONTEXT_BYTES) / total
-    elif placement.most_sides and _may_have_sides(config):
+    elif placement.max_side_workers and _may_have_side_workers(config):
         weights = _weights_bytes(config)
         side_cache = max(SIDE_CACHE_BYTES, _context_bytes(config))
         logits = 6 * 4 * SIDE_SEQUENCES * config.model_config.get_vocab_size()
         side = weights + side_cache + SIDE_OVERHEAD_BYTES + logits
-        sides = int(min(placement.most_sides, total * WEIGHTS_SHARE // weights - 1, budget * SIDES_SHARE // side))
-        if sides > 0:
-            cache.gpu_memory_utilization = (budget - sides * side) / total
-            return sides, side_cache
+        side_workers = int(
+            min(placement.max_side_workers, total * WEIGHTS_SHARE // weights - 1, budget * SIDE_WORKERS_SHARE // side)
+        )
+        if side_workers > 0:
+            cache.gpu_memory_utilization = (budget - side_workers * side) / total
+            return side_workers, side_cache
     return 0, None
 
 
-def seats(config: Any, placement: Placement, *, given: bool) -> int:
+def slots(config: Any, placement: Placement, *, given: bool) -> int:
     """How many requests run at once. Engines on one GPU divide the default: three full batches leave it idler."""
     most: int = config.scheduler_config.max_num_seqs
     if placement.side_cache_bytes:
@@ -84,7 +86,7 @@ def _fit_cpu(config: Any, engines: int) -> None:
     cache.kv_cache_memory_bytes = max(context, min(CPU_CACHE_BYTES, each // 8))
 
 
-def _may_have_sides(config: Any) -> bool:
+def _may_have_side_workers(config: Any) -> bool:
     cache = config.cache_config
     is_sized = cache.kv_cache_memory_bytes or cache.num_gpu_blocks_override
     return is_plain(config) and not (is_sized or config.model_config.enable_sleep_mode)

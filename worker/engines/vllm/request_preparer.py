@@ -27,7 +27,7 @@ class Prepared(NamedTuple):
     parse: Parse | None = None
 
 
-class Intake:
+class RequestPreparer:
     def __init__(self, llm: Any, options: Options) -> None:
         self.prompts = Prompts(llm, options)
         self._parsers = Parsers(llm, options)

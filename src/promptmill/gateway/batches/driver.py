@@ -16,7 +16,7 @@ from .. import documents
 from ..backend import Backend
 from ..documents import Document
 from . import records
-from .file_loader import Intake, UnusableFileError
+from .file_loader import BatchFileLoader, UnusableFileError
 from .results import Results
 
 log = logging.getLogger("promptmill")
@@ -71,7 +71,7 @@ class Driver:
     async def _load(self, backend: Backend, batch: Document) -> Document:
         try:
             async with self._reading:
-                await Intake(backend, batch).load()
+                await BatchFileLoader(backend, batch).load()
         except UnusableFileError as unusable:
             return await records.move(backend, batch, "failed", errors=records.errors(*unusable.errors))
         except JobError as error:

@@ -35,7 +35,7 @@ class _Request(NamedTuple):
     fault: PromptmillError | None = None
 
 
-class Intake:
+class BatchFileLoader:
     def __init__(self, backend: Backend, batch: Document) -> None:
         self._backend, self._batch, self._settings = backend, batch, backend.settings
         self._endpoint: str = batch.value["endpoint"]

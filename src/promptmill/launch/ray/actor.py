@@ -16,7 +16,7 @@ from promptmill.protocol import addresses
 from promptmill.protocol.keys import Key
 from promptmill.worker.engines import EngineInfo
 from promptmill.worker.supervision.settings import Settings
-from promptmill.worker.supervision.supervisor import Seat, Supervisor
+from promptmill.worker.supervision.supervisor import Supervisor, WorkerPosition
 
 _REPORT_S = 0.25
 _POLL_S = 0.02
@@ -36,8 +36,8 @@ class Report:
 
 
 class WorkerActor:
-    def __init__(self, settings: Settings, broker: str, key: Key | None, seat: Seat) -> None:
-        self._settings, self._broker, self._key, self._seat = settings, broker, key, seat
+    def __init__(self, settings: Settings, broker: str, key: Key | None, position: WorkerPosition) -> None:
+        self._settings, self._broker, self._key, self._position = settings, broker, key, position
         self._life = uuid.uuid4().hex
         self._scratch = addresses.private_folder()
         self._supervisor: Supervisor | None = None
@@ -79,4 +79,4 @@ class WorkerActor:
     def _start(self) -> Supervisor:
         gpus = ray.get_runtime_context().get_accelerator_ids()["GPU"]
         settings = replace(self._settings, launcher="local", workers=1, gpus=gpus)
-        return Supervisor(settings, self._broker, self._scratch, self._scratch, self._key, self._seat)
+        return Supervisor(settings, self._broker, self._scratch, self._scratch, self._key, self._position)

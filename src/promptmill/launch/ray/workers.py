@@ -19,7 +19,7 @@ from promptmill.protocol.keys import Key
 from promptmill.worker.engines import EngineInfo
 from promptmill.worker.process import HAND_OVER_S
 from promptmill.worker.supervision.settings import MOST_WORKERS, Settings
-from promptmill.worker.supervision.supervisor import FAILED_STARTS, Seat
+from promptmill.worker.supervision.supervisor import FAILED_STARTS, WorkerPosition
 
 from . import cluster
 from .actor import Report, WorkerActor
@@ -32,7 +32,7 @@ _STOP_S = 15.0
 
 @dataclass(eq=False)
 class _Member:
-    seat: Seat
+    position: WorkerPosition
     actor: Any
     call: Any  # its `look_after` that is under way
     is_extra: bool  # `scale` asked for it, so the others go on if it cannot start
@@ -98,7 +98,7 @@ class RayWorkers:
                 self._give_up(member, PoolError(f"Ray could not run the worker: {str(error).strip()}"))
             else:
                 self._on_report(member, report)
-        self._tell_of_waiting()
+        self._warn_of_waiting()
 
     def drain(self) -> None:
         """Go on polling until `has_stopped`."""
@@ -112,8 +112,8 @@ class RayWorkers:
             self._remove(list(self._members))
 
     def _add(self, *, is_extra: bool) -> None:
-        taken = {member.seat.number for member in self._members}
-        seat = Seat(self._name, min(set(range(len(taken) + 1)) - taken))
+        taken = {member.position.number for member in self._members}
+        position = WorkerPosition(self._name, min(set(range(len(taken) + 1)) - taken))
         options = {
             "num_cpus": 1,
             "num_gpus": self._gpus,
@@ -122,15 +122,15 @@ class RayWorkers:
             # Ray would kill the worker's guardian along with the worker, and leave the engine holding its GPUs.
             "runtime_env": {"env_vars": {"RAY_kill_child_processes_on_worker_exit": "false"}},
         }
-        actor = ray.remote(**options)(WorkerActor).remote(self._settings, self._broker, self._key, seat)
-        self._members.append(_Member(seat, actor, actor.look_after.remote(False), is_extra))
+        actor = ray.remote(**options)(WorkerActor).remote(self._settings, self._broker, self._key, position)
+        self._members.append(_Member(position, actor, actor.look_after.remote(False), is_extra))
 
     def _on_report(self, member: _Member, report: Report) -> None:
         last, member.report, member.heard_at = member.report, report, time.monotonic()
         for warning in report.warnings:
             log.warning("On %s: %s", report.host, warning)
         if last and last.life != report.life:
-            log.warning("Ray has restarted worker %s, on %s", member.seat.id, report.host)
+            log.warning("Ray has restarted worker %s, on %s", member.position.id, report.host)
             member.failed_starts = 0 if last.info else member.failed_starts + 1
         if report.info:
             member.has_run, self.info = True, self.info or report.info
@@ -160,7 +160,7 @@ class RayWorkers:
             return
         if not ((member.has_run or member.is_extra) and any(other.has_run for other in self._members)):
             raise error
-        log.warning("Going on without worker %s: %s", member.seat.id, error.message)
+        log.warning("Going on without worker %s: %s", member.position.id, error.message)
 
     def _remove(self, members: list[_Member]) -> None:
         self._members = [member for member in self._members if member not in members]
@@ -169,7 +169,7 @@ class RayWorkers:
         for member in members:
             ray.kill(member.actor)
 
-    def _tell_of_waiting(self) -> None:
+    def _warn_of_waiting(self) -> None:
         is_slow = any(time.monotonic() - member.heard_at > _SLOW_PLACING_S for member in self._members)
         unplaced = sum(not member.is_placed for member in self._members) if is_slow else 0
         if unplaced > self._unplaced:

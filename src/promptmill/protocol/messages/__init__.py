@@ -1,6 +1,6 @@
 """Every message, by who sends it.
 
-Within a session (see `link`) messages arrive once and in order. A session may end at any moment, and
+Within a session (see `protocol.session`) messages arrive once and in order. A session may end at any moment, and
 the next one opens with the dialler's whole state, so each message must be safe to act on twice.
 """
 
@@ -13,8 +13,8 @@ from .workers import *
 
 ALL: tuple[type[Message], ...] = (
     *(Reset, Refused, Outputs, Abort, Bye),
-    *(WorkerHello, Loaded, Report, Heartbeat, Died, Applied, Told),
-    *(Assign, Release, Forget, SetState, Ask, WorkerPulse),
+    *(WorkerHello, Loaded, Report, Heartbeat, Died, Applied, RpcReply),
+    *(Assign, Release, Forget, SetState, RpcRequest, WorkerPulse),
     *(ClientHello, Ping, Open, Feed, Close),
     *(ClientPulse, WorkerKeys, Stopped, Reply),
     *(CheckToken, GetState, ChangeState, AskWorkers),

@@ -36,7 +36,7 @@ class WorkerHello(Message):
 class Loaded(Message):
     """Whatever bears on its engine's answers, which the workers of one model must agree on."""
 
-    traits: Annotated[dict[Name, Text], Field(max_length=64)]
+    fingerprint: Annotated[dict[Name, Text], Field(max_length=64)]
 
 
 @dataclass
@@ -57,8 +57,8 @@ class Applied(Message):
 
 
 @dataclass
-class Told(Message):
-    ask: Count
+class RpcReply(Message):
+    rpc_id: Count
     value: Blob
     error: Text | None
 
@@ -123,8 +123,8 @@ class SetState(Message):
 
 
 @dataclass
-class Ask(Message):
-    ask: Count
+class RpcRequest(Message):
+    rpc_id: Count
     method: Method
     arguments: Blob
 
