@@ -6,24 +6,15 @@ from unittest.mock import patch
 
 import numpy as np
 
-from promptmill.client.jobs.encoding import encode_row
-from promptmill.protocol.order import in_running_order
-from promptmill.protocol.rows import Request
 from promptmill.worker.engines.sim import batching
 
 from .results import PUBLISHED, median_seconds, read
 from .workloads import Item, Workloads
 
 CONSTANTS = ("STEP_S", "TOKEN_S", "CACHE_READ_S")
-# `LLM` is here for `docs` alone, where its order of the prompts makes another workload of them.
-CASES = [("docs", "llm"), ("docs", "pool"), ("docs-chat", "pool"), ("chat", "pool"), ("short", "pool")]
+# The times are those of `LLM`, since the simulated engine has no shared attention.
+CASES = ["docs", "docs-chat:sorted", "chat", "short"]
 LIMITS = {"max_num_seqs": 1024, "max_num_batched_tokens": 16_384, "kv_tokens": 417_904}  # as in the measured engine
-
-
-def as_the_pool_orders(items: list[Item]) -> list[Item]:
-    rows = (encode_row(item.text, {"max_tokens": item.output_tokens}, {}) for item in items)
-    requests = [Request(index, row.key, row.max_tokens, row.body) for index, row in enumerate(rows)]
-    return [items[request.ticket] for request in in_running_order(requests)]
 
 
 def simulated_seconds(items: list[Item]) -> float:
@@ -52,17 +43,20 @@ def main() -> None:
     workloads = Workloads(parser.parse_args().data, 1.0)
     runs = read(PUBLISHED / "8b.jsonl")
 
-    orders = {"llm": list, "pool": as_the_pool_orders}
-    amounts = np.array([work(orders[system](workloads.get(case))) for case, system in CASES])
-    measured = np.array([median_seconds(runs["8b", case, system]) for case, system in CASES])
+    def items_of(case: str) -> list[Item]:
+        name, _, way = case.partition(":")
+        return sorted(workloads.get(name), key=lambda item: item.text) if way else workloads.get(name)
+
+    amounts = np.array([work(items_of(case)) for case in CASES])
+    measured = np.array([median_seconds(runs["8b", case, "llm"]) for case in CASES])
     current = [getattr(batching, name) for name in CONSTANTS]
     best = np.linalg.lstsq(amounts / measured[:, None], np.ones(len(CASES)), rcond=None)[0]
 
     for title, constants in (("Current", current), ("Least squares", best)):
         print(f"{title}:", ", ".join(f"{name} = {value:.3g}" for name, value in zip(CONSTANTS, constants, strict=True)))
-        print("| Case | System | Measured | Simulated | Error |\n|---|---|---|---|---|")
-        for (case, system), real, simulated in zip(CASES, measured, amounts @ constants, strict=True):
-            print(f"| {case} | {system} | {real:.1f} s | {simulated:.1f} s | {simulated / real - 1:+.0%} |")
+        print("| Case | Measured | Simulated | Error |\n|---|---|---|---|")
+        for case, real, simulated in zip(CASES, measured, amounts @ constants, strict=True):
+            print(f"| {case} | {real:.1f} s | {simulated:.1f} s | {simulated / real - 1:+.0%} |")
         print()
 
 

@@ -45,6 +45,8 @@ def measure(turn: dict[str, Any]) -> None:
         if "" in runners and cases:
             # Kernels that are compiled at first use are then ready in every engine.
             runners[""](workloads.get("short")[: max(11, round(1000 * turn["scale"]))])
+        if "" in runners and any(case.startswith("top-p") for case in cases):
+            runners[""](workloads.get("top-p")[:1000])
         for case in cases:
             name, _, way = case.partition(":")
             items = workloads.get(name)

@@ -94,7 +94,8 @@ def test_logprobs_equal_vllms_while_groups_form_split_and_are_preempted(case, tm
 
         assert steps > 100
         assert preemptions > 5
-        assert statistics.mean(difference) < 1.5 * statistics.mean(rounding) < statistics.mean(wrong_prefix)
+        # vLLM decodes and scores with one kernel, so it agrees with itself a little better than a second kernel can.
+        assert statistics.mean(difference) < 2 * statistics.mean(rounding) < statistics.mean(wrong_prefix) / 5
         assert max(difference + unshared) < 2.5 * max(rounding)
         [refusal] = ours.collective_rpc("check_with_a_merge_that_does_nothing")
         assert "shared attention differed from it by" in refusal

@@ -1,6 +1,6 @@
 """When engines start without compiling the model: for a small job, the first time that a configuration runs.
 
-Compiling takes about a minute, and then saves a tenth or so of each step. Its result is cached, so a second
+Compiling takes half a minute or more, and then makes each step a little faster. Its result is cached, so a second
 start of the same configuration always compiles: whoever has come back twice will probably come back again.
 """
 
@@ -13,7 +13,7 @@ from pathlib import Path
 
 from .settings import Settings
 
-# An 8B model needs about a minute and a half for these, so even one five times as slow gains by not compiling.
+# An 8B model on an H100 needs one to three minutes for these, which is too short for compiling to pay.
 SMALL_JOB_TOKENS = 2_000_000
 
 
