@@ -5,26 +5,13 @@ import json
 from typing import Any
 
 from promptmill.client.jobs.outputs import PoolingOutput
-from promptmill.files import Layout
 from promptmill.protocol.bodies import Answer, Completion, Logprobs, unpack, unpack_value
 from promptmill.protocol.openai import output_line
 from promptmill.protocol.origins import FROM_FILES, FileRow, Origin
 
-from .plan import Plan
 from .requests import POOLED_KEYS
 
 OutputRow = dict[str, Any]
-
-
-def first_layout(plan: Plan) -> Layout:
-    """The keys that the command line calls for. Rows may call for more."""
-    recipe = plan.recipe
-    for_chats = None if plan.source.has_raw_text else plan.settings
-    return Layout(
-        source=len(plan.source.files) > 1 and not plan.output_keys,
-        reasoning=bool(for_chats and for_chats.argument("reasoning-parser")),
-        tool_calls=bool(for_chats and for_chats.argument("tool-call-parser")),
-    ).widened(recipe.output_keys(recipe.params | recipe.overrides, plan.source))
 
 
 def to_output_row(index: int, body: bytes, metadata: bytes, origin: Origin) -> OutputRow:

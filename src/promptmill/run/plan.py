@@ -70,6 +70,16 @@ class Plan:
         own = {self.output.partition("?")[0].rpartition("/")[2]: self.output}
         return {key: f"{self.output.rstrip('/')}/{key}" for key in self.output_keys.values()} or own
 
+    def first_layout(self) -> files.Layout:
+        """The keys that the command line calls for. Rows may call for more."""
+        recipe = self.recipe
+        for_chats = None if self.source.has_raw_text else self.settings
+        return files.Layout(
+            source=len(self.source.files) > 1 and not self.output_keys,
+            reasoning=bool(for_chats and for_chats.argument("reasoning-parser")),
+            tool_calls=bool(for_chats and for_chats.argument("tool-call-parser")),
+        ).widened(recipe.output_keys(recipe.params | recipe.overrides, self.source))
+
     @cached_property
     def options(self) -> dict[str, Any]:
         """Whatever bears on the outputs, which the hardware does not. Defaults are left out."""

@@ -19,7 +19,6 @@ from promptmill.protocol import addresses, keys
 from promptmill.worker.process import HAND_OVER_S
 
 from .input_loader import InputLoader
-from .output_rows import first_layout
 from .plan import Plan
 from .report import Report, log_notes
 from .resuming import kept_in, resume
@@ -177,7 +176,7 @@ class _Run:
         return Writer(
             self._job,
             plan.outputs,
-            layout=first_layout(plan).widened(manifest.kept_keys),
+            layout=plan.first_layout().widened(manifest.kept_keys),
             columns=plan.source.columns,
             order="finished" if plan.order == "finished" else "input",
             cancelled_is_error=True,
