@@ -1,4 +1,4 @@
-"""Clients. `AsyncClient` does the work, and `Client` runs one on a thread of its own.
+"""Clients. `ClientCore` does the work, and `Client` and `AsyncClient` are its two public faces.
 
-They are built on `jobs`, which is built on `transport`. The package may import `protocol`, but no broker or worker.
+It is built on `jobs`, which is built on `transport`. The package may import `protocol`, but no broker or worker.
 """

@@ -14,10 +14,10 @@ from promptmill.protocol.bodies import unpack_value
 from promptmill.protocol.params import SamplingParams
 
 from . import scaling
+from .core import ClientCore
 from .jobs.encoding import pack_fields
 from .lora import LoRARequest, as_seen_by_workers, check_lora
 from .options import check_seconds, check_text
-from .transport.connection import Connection
 
 log = logging.getLogger("promptmill")
 
@@ -31,16 +31,12 @@ _INFO_KEYS = (
 class Controls:
     """Each takes `model`, which is needed only where the pool has several."""
 
-    model: str | None
-    _connect_timeout: float
-
-    @property
-    def _connection(self) -> Connection:
-        raise NotImplementedError
+    def __init__(self, core: ClientCore) -> None:
+        self._core, self._tokenizers = core, dict[str | None, Any]()
 
     async def status(self) -> dict[str, Any]:
         """The pool's `workers` and `jobs`, as `promptmill status --json` prints them."""
-        return dict(await self._connection.call(m.GetStatus()))
+        return await self._core.status()
 
     # State that the pool keeps, and that a worker takes on when it joins
 
@@ -204,12 +200,19 @@ class Controls:
     async def detokenize(self, token_ids: Sequence[int], *, model: str | None = None) -> str:
         return str(await self._look_up("detokenize", model, {"token_ids": token_ids}))
 
+    async def get_tokenizer(self, *, model: str | None = None) -> Any:
+        """The model's tokenizer, loaded in this process by transformers."""
+        if model not in self._tokenizers:
+            info = await self.model_info(model=model)
+            self._tokenizers[model] = await asyncio.to_thread(_load_tokenizer, info, self._core.trust_remote_code)
+        return self._tokenizers[model]
+
     async def _state(self, model: str | None) -> Any:
         return await self._control(m.GetState(model))
 
     async def _look_up(self, method: m.LookUp, model: str | None, arguments: dict[str, Any] | None = None) -> Any:
         """It waits for a first worker as long as it would for the broker."""
-        deadline = time.monotonic() + self._connect_timeout
+        deadline = time.monotonic() + self._core.connect_timeout
         while True:
             try:
                 return (await self._ask(method, model, arguments, any_one=True))[0]
@@ -239,14 +242,28 @@ class Controls:
 
     async def _control(self, call: m.ModelCall, timeout_s: float | None = None) -> Any:
         check_text("model", call.model)
-        call.model = call.model or self.model
-        reply = asyncio.ensure_future(self._connection.call(call, timeout_s))
+        call.model = call.model or self._core.model
+        reply = asyncio.ensure_future(self._core.connection.call(call, timeout_s))
         try:
             while not (await asyncio.wait([reply], timeout=_NOTICE_S))[0]:
                 log.warning("Still waiting for the workers; `promptmill status` shows what each is doing")
             return reply.result()
         finally:
             reply.cancel()
+
+
+def _load_tokenizer(info: Mapping[str, Any], trust_remote_code: bool) -> Any:
+    if info["tokenizer"] is None:
+        raise UsageError(f"{info['name']} has no tokenizer; `tokenize` and `detokenize` still work")
+    try:
+        from transformers import AutoTokenizer
+    except ImportError:
+        raise UsageError("get_tokenizer needs transformers; `tokenize` and `detokenize` work without it") from None
+    try:
+        revision = info["tokenizer_revision"]
+        return AutoTokenizer.from_pretrained(info["tokenizer"], revision=revision, trust_remote_code=trust_remote_code)
+    except (OSError, ValueError) as error:
+        raise PoolError(f"cannot load the tokenizer {info['tokenizer']} on this machine: {error}") from None
 
 
 def _checked_mode(mode: Any) -> m.PauseMode:

@@ -6,19 +6,18 @@ from typing import Any, Self
 
 from promptmill.errors import UsageError
 
-from .async_client import AsyncClient
+from .blocking_core import BlockingCore
 from .jobs.encoding import ParamsLike, Prompts
 from .jobs.outputs import RequestOutput, read_output
 from .options import check_seconds
-from .transport.background_loop import Background
 
 
 class Session:
     """Any thread may add, get and abort. Leaving the `with` block cancels what is unfinished."""
 
-    def __init__(self, client: AsyncClient, background: Background, options: Mapping[str, Any]) -> None:
-        self._client, self._background, self._options = client, background, options
-        self._call = client._new_call(options)
+    def __init__(self, core: BlockingCore, options: Mapping[str, Any]) -> None:
+        self._core, self._background, self._options = core, core.background, options
+        self._call = core.live_call(options)
 
     def __enter__(self) -> Self:
         return self
@@ -34,7 +33,7 @@ class Session:
 
     def add(self, prompts: Prompts, params: ParamsLike | Iterable[ParamsLike] = None) -> list[int]:
         """Returns their indices. It never waits for `get`, so the caller bounds how much is queued."""
-        rows = list(self._client._live_rows(prompts, params, self._options))
+        rows = list(self._core.live_rows(prompts, params, self._options))
         return list(self._background.call(lambda: self._call.add(rows)))
 
     def get(self, timeout: float | None = None) -> list[RequestOutput]:

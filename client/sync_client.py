@@ -1,23 +1,25 @@
-"""The client for blocking programs: a thin layer over `AsyncClient`."""
+"""The client for blocking programs: it runs the core on a thread of its own."""
 
 import atexit
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from itertools import cycle
 from typing import Any, Self, Unpack
 
-from promptmill.errors import PromptmillError, UsageError
+from promptmill.errors import UsageError
 from promptmill.protocol.bodies import unpack
 from promptmill.protocol.keys import KeyLike
-from promptmill.protocol.rows import Output
 
-from .async_client import AsyncClient, progress_for
+from .blocking_core import BlockingCore
+from .controls import Controls
+from .job_handles import Job
 from .jobs.encoding import ParamsLike, Prompt, Prompts
 from .jobs.outputs import PoolingRequestOutput, RequestOutput, read_output
-from .jobs.stored import AsyncJob, Order
+from .jobs.stored import StoredJob
 from .options import CallOptions, ChatOptions, RequestOptions, ScoreOptions, StreamOptions, check_options
+from .prompts_call import PromptsCall
 from .session import Session
-from .transport.background_loop import Background, blocking
+from .transport.background_loop import blocking
 
 Conversation = Sequence[Mapping[str, Any]]
 
@@ -41,22 +43,20 @@ class Client:
         *,
         seed: int | None = None,
     ) -> None:
-        self._async = AsyncClient(address, model, key, listen, connect_timeout, seed=seed)
-        self._background = Background()
-        self._run = self._background.run
+        self._core = BlockingCore(address, model, key, listen, connect_timeout, seed).__enter__()
+        self._async, self._background = Controls(self._core), self._core.background
         atexit.register(self.close)
-        self._connection = self._background.call(lambda: self._async._connection)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.address!r}, model={self.model!r})"
 
     @property
     def address(self) -> str:
-        return self._async.address
+        return self._core.address
 
     @property
     def model(self) -> str | None:
-        return self._async.model
+        return self._core.model
 
     def __enter__(self) -> Self:
         return self
@@ -67,9 +67,7 @@ class Client:
     def close(self) -> None:
         """Cancels the live calls. Stored jobs go on."""
         atexit.unregister(self.close)
-        if self._background.is_usable:
-            self._run(self._async.close())
-            self._background.stop()
+        self._core.__exit__()
 
     # Live calls
 
@@ -116,12 +114,12 @@ class Client:
     ) -> Iterator[RequestOutput]:
         """Outputs that each hold the newly generated tokens. Raises if the request fails."""
         check_options(options, StreamOptions)
-        return self._background.iterate(self._async._generate(prompt, sampling_params, "0", "DELTA", None, options))
+        return self._background.iterate(self._core.stream(prompt, sampling_params, "0", "DELTA", None, options))
 
     def session(self, **options: Unpack[RequestOptions]) -> Session:
         """A job to `add` to and `get` from while it runs."""
         check_options(options, RequestOptions)
-        return Session(self._async, self._background, options)
+        return Session(self._core, options)
 
     def embed(
         self, prompts: Prompts, pooling_params: ParamsLike | Iterable[ParamsLike] = None, **options: Unpack[CallOptions]
@@ -172,24 +170,13 @@ class Client:
     def _outputs(
         self, prompts: Prompts, params: Any, options: Mapping[str, Any], read: Callable[[int, bytes], Any] = read_output
     ) -> Iterator[Any]:
-        call, progress = self._async._new_call(options), progress_for(options)
-
-        # A passage to the loop's thread and back is a large part of a small call, so there are few.
-        async def start() -> list[Output] | None:
-            await self._async._feed(call, prompts, params, options)
-            return await call.next_outputs(progress.look_every_s)
-
+        call = PromptsCall(self._core, prompts, params, options)
         try:
-            outputs = self._run(start())
-            while outputs is not None:
-                for output in outputs:
-                    yield read(output.ticket, output.body)
-                progress.update(call.record.counts)
-                outputs = None if call.record.is_over else self._run(call.next_outputs(progress.look_every_s))
-            progress.finish(call.record.counts)
+            while not call.is_over:
+                yield from call.read(self._background.run(call.step()), read)
         finally:
-            self._background.call_soon(call.close)
-            progress.close()
+            self._background.call_soon(call.live.close)
+            call.progress.close()
 
     # Stored jobs
 
@@ -201,91 +188,57 @@ class Client:
         metadata: Any = None,
         ttl: float | timedelta | None = None,
         **options: Unpack[RequestOptions],
-    ) -> "Job":
+    ) -> Job:
         """Store a job and return it. The same name with the same content is the same job."""
-        return self._job(self._run(self._async.submit(prompts, sampling_params, name, metadata, ttl, **options)))
+        return self._job(self._core.submit_prompts(prompts, sampling_params, name, metadata, ttl, options))
 
     def open_job(
         self, name: str, *, ttl: float | timedelta | None = None, model: str | None = None, priority: int = 0
-    ) -> "Job":
+    ) -> Job:
         """The job of this name, made if need be, which any number of producers may add to until it is closed."""
-        return self._job(self._run(self._async.open_job(name, ttl=ttl, model=model, priority=priority)))
+        return self._job(self._core.open_job(name, "open_job", ttl, model, priority))
 
-    def job(self, name: str) -> "Job":
-        return self._job(self._run(self._async.job(name)))
+    def job(self, name: str) -> Job:
+        """The stored job of this name. Raises a JobError if there is none."""
+        return self._job(self._core.find_job(name))
 
-    def jobs(self) -> list["Job"]:
+    def jobs(self) -> list[Job]:
         """The stored jobs, oldest first."""
-        return [self._job(job) for job in self._run(self._async.jobs())]
+        return [Job(job, self._core.seed, self._background) for job in self._background.run(self._core.jobs())]
 
     # Controls and look-ups
 
-    status = blocking(AsyncClient.status)
-    model_info = blocking(AsyncClient.model_info)
-    tokenize = blocking(AsyncClient.tokenize)
-    detokenize = blocking(AsyncClient.detokenize)
-    get_tokenizer = blocking(AsyncClient.get_tokenizer)
-    get_default_sampling_params = blocking(AsyncClient.get_default_sampling_params)
-    get_supported_tasks = blocking(AsyncClient.get_supported_tasks)
-    is_tracing_enabled = blocking(AsyncClient.is_tracing_enabled)
-    check_health = blocking(AsyncClient.check_health)
-    pause_generation = blocking(AsyncClient.pause_generation)
-    resume_generation = blocking(AsyncClient.resume_generation)
-    is_paused = blocking(AsyncClient.is_paused)
-    sleep = blocking(AsyncClient.sleep)
-    wake_up = blocking(AsyncClient.wake_up)
-    is_sleeping = blocking(AsyncClient.is_sleeping)
-    reload_weights = blocking(AsyncClient.reload_weights)
-    get_weight_version = blocking(AsyncClient.get_weight_version)
-    add_lora = blocking(AsyncClient.add_lora)
-    remove_lora = blocking(AsyncClient.remove_lora)
-    list_loras = blocking(AsyncClient.list_loras)
-    reset_prefix_cache = blocking(AsyncClient.reset_prefix_cache)
-    reset_mm_cache = blocking(AsyncClient.reset_mm_cache)
-    collective_rpc = blocking(AsyncClient.collective_rpc)
-    start_profile = blocking(AsyncClient.start_profile)
-    stop_profile = blocking(AsyncClient.stop_profile)
-    do_log_stats = blocking(AsyncClient.do_log_stats)
-    scale = blocking(AsyncClient.scale)
-    scale_elastic_ep = blocking(AsyncClient.scale_elastic_ep)
+    status = blocking(Controls.status)
+    model_info = blocking(Controls.model_info)
+    tokenize = blocking(Controls.tokenize)
+    detokenize = blocking(Controls.detokenize)
+    get_tokenizer = blocking(Controls.get_tokenizer)
+    get_default_sampling_params = blocking(Controls.get_default_sampling_params)
+    get_supported_tasks = blocking(Controls.get_supported_tasks)
+    is_tracing_enabled = blocking(Controls.is_tracing_enabled)
+    check_health = blocking(Controls.check_health)
+    pause_generation = blocking(Controls.pause_generation)
+    resume_generation = blocking(Controls.resume_generation)
+    is_paused = blocking(Controls.is_paused)
+    sleep = blocking(Controls.sleep)
+    wake_up = blocking(Controls.wake_up)
+    is_sleeping = blocking(Controls.is_sleeping)
+    reload_weights = blocking(Controls.reload_weights)
+    get_weight_version = blocking(Controls.get_weight_version)
+    add_lora = blocking(Controls.add_lora)
+    remove_lora = blocking(Controls.remove_lora)
+    list_loras = blocking(Controls.list_loras)
+    reset_prefix_cache = blocking(Controls.reset_prefix_cache)
+    reset_mm_cache = blocking(Controls.reset_mm_cache)
+    collective_rpc = blocking(Controls.collective_rpc)
+    start_profile = blocking(Controls.start_profile)
+    stop_profile = blocking(Controls.stop_profile)
+    do_log_stats = blocking(Controls.do_log_stats)
+    scale = blocking(Controls.scale)
+    scale_elastic_ep = blocking(Controls.scale_elastic_ep)
 
-    def _fail(self, error: PromptmillError) -> None:
-        """For whoever started the pool, when it stops."""
-        self._background.call_soon(lambda: self._connection.fail(error))
-
-    def _job(self, job: AsyncJob) -> "Job":
-        return Job(job, self._background)
-
-
-class Job:
-    """A job in the broker's store. It lasts until it is deleted or expires, whatever becomes of this client."""
-
-    def __init__(self, job: AsyncJob, background: Background) -> None:
-        self._async, self._background = job, background
-        self.name = job.name
-
-    def __repr__(self) -> str:
-        return f"Job({self.name!r})"
-
-    add = blocking(AsyncJob.add)
-    close = blocking(AsyncJob.close)
-    status = blocking(AsyncJob.status)
-    wait = blocking(AsyncJob.wait)
-    cancel = blocking(AsyncJob.cancel)
-    retry = blocking(AsyncJob.retry)
-    delete = blocking(AsyncJob.delete)
-    trim = blocking(AsyncJob.trim)
-    result = blocking(AsyncJob.result)
-
-    def results(
-        self, order: Order = "input", timeout: float | None = None, *, after: int | None = None, partial: bool = False
-    ) -> Iterator[RequestOutput]:
-        """Every output, waiting for each as needed; with `partial`, only those that there are now.
-
-        In "finished" order, `after` continues from an output's `cursor`.
-        """
-        for page in self._background.iterate(self._async._pages(order, timeout, after, partial)):
-            yield from map(self._async._read, page)
+    def _job(self, finding: Coroutine[Any, Any, StoredJob]) -> Job:
+        return Job(self._background.run(finding), self._core.seed, self._background)
 
 
 def _chat_prompts(conversations: object) -> list[dict[str, Any]]:

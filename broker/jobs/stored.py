@@ -159,7 +159,7 @@ class StoredJobs:
             raise JobError(f"job {record.name!r} is {record.halted or 'closed'}, and takes no more rows", "job_closed")
         if record.total + len(call.rows) > limits.JOB_ROWS:
             raise JobError(f"a job holds at most {limits.JOB_ROWS:,} rows", "too_large")
-        if record.origin == "run":  # an open job may be a queue that outlives its model's weights
+        if call.same_weights:  # not always, since an open job may be a queue that outlives its model's weights
             self._refuse_other_weights(record)
         first, feeder = record.total, self.feeders.get(record.id)
         segments = feeder.segments_for(call.rows, bulk=call.bulk) if feeder else [0] * len(call.rows)

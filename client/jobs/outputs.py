@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from promptmill.errors import RequestError
-from promptmill.protocol.bodies import Answer, Completion, Logprobs, unpack, unpack_value
+from promptmill.protocol.bodies import Answer, Completion, Logprobs, unpack
 
 if TYPE_CHECKING:
     from numpy import ndarray
@@ -129,11 +129,11 @@ class PoolingRequestOutput(_Output[PoolingOutput]):
             self.error = RequestError("the request was aborted", "aborted")
 
 
-def read_output(index: int, body: bytes, cursor: int | None = None, metadata: bytes = b"") -> Any:
+def read_output(index: int, body: bytes, cursor: int | None = None, metadata: Any = None) -> Any:
     """Of the class that its content calls for."""
     answer: Answer = unpack(body)
     kind = PoolingRequestOutput if "data" in answer else RequestOutput
-    return kind(index, answer, cursor, unpack_value(metadata) if metadata else None)
+    return kind(index, answer, cursor, metadata)
 
 
 def _completion(index: int, sample: Completion, answer: Answer) -> CompletionOutput:

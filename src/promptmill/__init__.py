@@ -19,6 +19,7 @@ from .errors import (
 
 if TYPE_CHECKING:
     from .client.async_client import AsyncClient
+    from .client.job_handles import AsyncJob, Job
     from .client.jobs.outputs import (
         CompletionOutput,
         Logprob,
@@ -27,10 +28,9 @@ if TYPE_CHECKING:
         RequestOutput,
         WeightVersionSpan,
     )
-    from .client.jobs.stored import AsyncJob
     from .client.lora import LoRARequest
     from .client.session import Session
-    from .client.sync_client import Client, Job
+    from .client.sync_client import Client
     from .pool import Pool
     from .protocol.params import PoolingParams, RequestOutputKind, SamplingParams, StructuredOutputsParams
 
@@ -67,7 +67,7 @@ _HOMES = (
     "protocol.params",
     "client.jobs.outputs",
     "client.lora",
-    "client.jobs.stored",
+    "client.job_handles",
     "client.async_client",
     "client.sync_client",
     "pool",

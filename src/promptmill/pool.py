@@ -55,8 +55,8 @@ class Pool(Client):
             supervisor = launch.start_workers(settings, address, keys.own(key, "worker"))
             launch.wait_until(lambda: supervisor.mains_are_ready)
             super().__init__(address, settings.served_model, self.key_file, listen=listen, seed=seed)
-            self._async._trust_remote_code = bool(engine_options.get("trust_remote_code"))
-            launch.on_error = self._fail
+            self._core.trust_remote_code = bool(engine_options.get("trust_remote_code"))
+            launch.on_error = self._core.fail
         except BaseException:
             launch.stop()
             raise

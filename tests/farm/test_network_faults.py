@@ -99,7 +99,7 @@ def test_a_partition_that_outlasts_every_session_and_heals(farm, client):
     with both_kinds_of_job(client), contextlib.ExitStack() as faults:
         for host in farm.network.hosts:
             faults.enter_context(host.dropping(EVERYTHING))
-        wait_until(lambda: not client._connection.is_open)
+        wait_until(lambda: not client._core.connection.is_open)
     wait_until(lambda: len(ready_workers(client)) == 2, 60)
     assert not any("Restarting" in worker.stderr for worker in farm.workers)
 

@@ -194,3 +194,24 @@ def test_the_results_command_writes_a_batchs_own_lines_and_python_points_to_it(a
 def test_openais_client_is_told_not_to_repeat_a_conflict(api):
     refusal = api.http.post(f"/v1/batches/{api.ended(api.submit([line('a')])).id}/cancel")
     assert (refusal.status_code, refusal.headers["X-Should-Retry"]) == (409, "false")
+
+
+def test_a_file_runs_over_http_as_it_does_from_disk_and_the_dashboard_names_the_same_lines(shell):
+    api = serve(shell).wait_for_a_worker()
+    lines = [line("lower") | {"method": "post"}, b"", line("get") | {"method": "GET"}, b"", line("none") | {"body": 1}]
+    batch = api.ended(api.submit(lines))
+    (shell.folder / "in.jsonl").write_bytes(api.openai.files.content(batch.input_file_id).content)
+    shell.run("submit", "in.jsonl", "--broker", api.broker, "--name", "from-disk")
+    from_disk = read_rows(shell.run("results", "from-disk", "--broker", api.broker, status=3).stdout)
+    over_http = api.lines(batch.output_file_id) + api.lines(batch.error_file_id)
+    for rows in (from_disk, over_http):
+        assert rows[0]["response"]["status_code"] == 200
+        assert [row["error"]["message"].partition("line ")[2] for row in rows[1:]] == [
+            "3: a batch line's method must be POST",
+            "5: a batch line needs a body that is a JSON object",
+        ]
+    jobs = api.http.get("/dashboard/state").json()["jobs"]
+    assert len(jobs) == 2
+    for job in jobs:
+        failures = api.http.get(f"/dashboard/jobs/{job['id']}/failures").json()["rows"]
+        assert [(each["where"][-6:], each["custom_id"]) for each in failures] == [("line 3", "get"), ("line 5", "none")]

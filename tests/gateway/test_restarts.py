@@ -3,6 +3,7 @@ import contextlib
 import os
 import signal
 import sqlite3
+from contextlib import aclosing
 
 import openai
 import pytest
@@ -91,11 +92,11 @@ def test_the_job_of_a_batch_expires_though_its_gateway_died_just_after_ending_it
     parts.kill_gateway()
 
     async def end_it_and_no_more():
-        async with Backend(parts.address, Settings()) as backend:
+        async with aclosing(Backend(parts.address, Settings())) as backend:
             await records.move(backend, await documents.get(backend, "batch", batch.id), "expired")
 
     async def active():
-        async with Backend(parts.address, Settings()) as backend:
+        async with aclosing(Backend(parts.address, Settings())) as backend:
             return await records.active(backend)
 
     asyncio.run(end_it_and_no_more())

@@ -1,4 +1,5 @@
 import asyncio
+from contextlib import aclosing
 
 from promptmill.gateway import documents
 from promptmill.gateway.backend import Backend
@@ -18,13 +19,13 @@ def test_a_job_that_is_opened_after_another_gateway_has_cancelled_its_batch_is_e
         await records.move(loader._backend, loader._batch, "cancelled")
 
     async def read_it_again():
-        async with Backend(parts.address, Settings()) as backend:
-            await (await backend.job(batch.id)).delete()
+        async with aclosing(Backend(parts.address, Settings())) as backend:
+            await (await backend.find_job(batch.id)).delete()
             await records.move(backend, await documents.get(backend, "batch", batch.id), "validating")
             driver = Driver(backend)
             driver.take_on(batch.id)
             await driver.tasks[batch.id]
-            return await (await backend.job(batch.id)).status()
+            return await (await backend.find_job(batch.id)).status()
 
     monkeypatch.setattr(BatchFileLoader, "_choose_model", overtaken)
     job = asyncio.run(read_it_again())

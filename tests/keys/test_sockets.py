@@ -153,7 +153,7 @@ def test_a_clients_socket_takes_outputs_only_from_a_worker_whose_key_is_listed(f
     with client_of(farm, "ann") as ann, zmq.Context() as context, contextlib.ExitStack() as stack:
         session = stack.enter_context(ann.session())
         session.add(["a", "b"], ENDLESS)
-        pending = ann._connection._pending
+        pending = ann._core.connection._pending
         [record] = pending.records.values()
         wait_until(lambda: any(job["running"] == 2 for job in ann.status()["jobs"]))
 
@@ -181,7 +181,7 @@ def test_a_route_with_a_key_that_is_none_costs_only_the_direct_way(farm):
     with client_of(farm, "ann") as ann:
         ann.generate("a")
         [worker] = ready_workers(ann)
-        ann._connection._pending.public = "#" * 40
+        ann._core.connection._pending.public = "#" * 40
         assert texts(ann.generate("a b", timeout=30)) == ["a b"]
         assert [each["pid"] for each in ready_workers(ann)] == [worker["pid"]]
 

@@ -80,14 +80,18 @@ listen_options = together(
 )
 
 
-def with_client(command: Callable[..., Any]) -> Callable[..., Any]:
+def with_client(command: Callable[..., Any], *, only_core: bool = False) -> Callable[..., Any]:
     """Takes the options that say how to reach the pool, and gives the command a client in their place."""
 
     @functools.wraps(command)
     def run(broker: str, key: Path | None, connect_timeout: float, model: str | None = None, **rest: Any) -> Any:
-        from promptmill.client.sync_client import Client  # a broker has no use for it
+        from promptmill.client import blocking_core, sync_client  # a broker has no use for them
 
-        with Client(broker, model, key, connect_timeout=connect_timeout) as client:
+        kind = blocking_core.BlockingCore if only_core else sync_client.Client
+        with kind(broker, model, key, connect_timeout=connect_timeout) as client:
             return command(client, **rest)
 
     return client_options(run)
+
+
+with_core = functools.partial(with_client, only_core=True)  # for commands that deal in encoded rows

@@ -6,14 +6,14 @@ from typing import Any
 import click
 
 from promptmill import files
-from promptmill.client.file_jobs import FileJob
+from promptmill.client.blocking_core import BlockingCore
 from promptmill.client.sync_client import Client
 from promptmill.errors import JobError, UsageError
 from promptmill.run.dry_run import dry_run
 from promptmill.run.report import log_notes
 from promptmill.run.writing import Writer
 
-from .common import duration, with_client
+from .common import duration, with_client, with_core
 from .request_options import request_options, requests_from
 from .terminal import say
 
@@ -27,8 +27,8 @@ log = logging.getLogger("promptmill")
 @click.option("--priority", type=int, default=0, help="Lower goes first.")
 @click.option("--ttl", type=duration, metavar="TIME", help="Delete the job after this long, such as 7d.")
 @request_options
-@with_client
-def submit(client: Client, paths: tuple[str, ...], **options: Any) -> int:
+@with_core
+def submit(core: BlockingCore, paths: tuple[str, ...], **options: Any) -> int:
     """Store a job on a running pool, print its name, and return.
 
     \b
@@ -40,7 +40,9 @@ def submit(client: Client, paths: tuple[str, ...], **options: Any) -> int:
         return 3 if dry_run(source, recipe, say) else 0
     log_notes(source.notes)
     rows = (recipe.request(row, source) for row in source)
-    job = FileJob.submit(client, rows, options["name"], options["ttl"], options["priority"])
+    job = core.blocking_job(
+        core.submit_rows(rows, options["name"], "submit_file", options["ttl"], None, options["priority"])
+    )
     log_notes(source.notes)
     say(job.name)
     return 0
@@ -52,8 +54,8 @@ def submit(client: Client, paths: tuple[str, ...], **options: Any) -> int:
 @click.option("--partial", is_flag=True, help="Write what has finished, and do not wait.")
 @click.option("--follow", is_flag=True, help="Write each output as it finishes.")
 @click.option("--overwrite", is_flag=True, help="Replace the output if it exists.")
-@with_client
-def results(client: Client, name: str, output: str | None, partial: bool, follow: bool, overwrite: bool) -> int:
+@with_core
+def results(core: BlockingCore, name: str, output: str | None, partial: bool, follow: bool, overwrite: bool) -> int:
     """Wait for a job, and write its outputs in input order.
 
     \b
@@ -69,7 +71,7 @@ def results(client: Client, name: str, output: str | None, partial: bool, follow
         files.Appender.check(output)
     if output and not overwrite and files.output_exists(output):
         raise UsageError(f"{output} exists; --overwrite replaces it")
-    job = FileJob.find(client, name)
+    job = core.blocking_job(core.find_job(name))
     status = job.status()
     if status["waiting_for"] and not partial:
         log.info("Job %s is waiting for %s.", name, status["waiting_for"])

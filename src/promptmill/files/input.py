@@ -8,11 +8,12 @@ from functools import partial
 from typing import Any, Self
 
 from promptmill.errors import UsageError
+from promptmill.files.batch_lines import batch_request, is_batch_line
 from promptmill.files.cells import RowError
 from promptmill.files.columns import LIKELY_COLUMNS, PROMPT_COLUMNS, find, fold
 from promptmill.files.input_paths import resolve
 from promptmill.files.options import PromptOptions, ReadOptions
-from promptmill.files.prompts import Prompt, PromptMaker, batch_request, is_batch_line
+from promptmill.files.prompts import Prompt, PromptMaker
 from promptmill.files.readers import open_table
 from promptmill.files.repeats import RepeatedIds
 from promptmill.files.row_params import RowParams

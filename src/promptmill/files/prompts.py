@@ -130,23 +130,6 @@ class PromptMaker:
         return extras
 
 
-def is_batch_line(cells: Cells) -> bool:
-    return "body" in cells and ("custom_id" in cells or ("method" in cells and "url" in cells))
-
-
-def batch_request(cells: Cells) -> Prompt:
-    """The request in a line of an OpenAI batch file."""
-    if not isinstance(cells.get("custom_id"), str):
-        raise RowError("a batch line needs a custom_id that is a string")
-    if str(cells.get("method", "POST")).upper() != "POST":
-        raise RowError("a batch line's method must be POST")
-    if not isinstance(cells.get("url"), str):
-        raise RowError("a batch line needs a url, such as /v1/chat/completions")
-    if not isinstance(body := parsed(cells.get("body")), dict):
-        raise RowError("a batch line needs a body that is a JSON object")
-    return {"url": cells["url"], "body": body}
-
-
 def _try_template(template: Template, head: list[Cells]) -> None:
     """A template that fits none of the first rows is a mistake in the template."""
     faults = []

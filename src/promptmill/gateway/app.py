@@ -27,7 +27,7 @@ def make_app(broker: str, settings: Settings, on_refusal: Callable[[PromptmillEr
 
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[dict[str, Any]]:
-        async with Backend(broker, settings) as backend, asyncio.TaskGroup() as group:
+        async with contextlib.aclosing(Backend(broker, settings)) as backend, asyncio.TaskGroup() as group:
             driver, monitor = Driver(backend), Monitor(backend)
             tasks = [group.create_task(driver.run()), group.create_task(monitor.run(on_refusal))]
             slots = live.LiveSlots(settings.max_live_requests)

@@ -3,11 +3,13 @@
 import copy
 import secrets
 import time
+from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
 from fastapi import Depends, Request
 
-from promptmill.client.async_client import AsyncClient
+from promptmill.client.controls import Controls
+from promptmill.client.core import ClientCore
 from promptmill.client.jobs.live import LiveCall
 from promptmill.protocol import messages as m
 from promptmill.protocol.keys import digest_of
@@ -16,17 +18,19 @@ from .bodies import Json
 from .settings import Settings
 
 
-class Backend(AsyncClient):
+class Backend(ClientCore):
+    """A core that can act for any tenant, and that fails at once while the broker is known to be absent."""
+
     def __init__(self, broker: str, settings: Settings) -> None:
         super().__init__(broker, key=settings.key, connect_timeout=settings.connect_timeout)
-        self.settings = settings
+        self.settings, self.controls = settings, Controls(self)
         self.adapters: dict[str, str] = {}  # each one's model, by the last status
         self.tenant: str | None = None  # None is the admin, who sees everything
 
     def acting_for(self, tenant: str | None) -> Self:
         """A view on the same connection, which the broker treats as that tenant's client."""
         view = copy.copy(self)
-        view._opened, view.tenant = self._connection, tenant
+        view._connection, view.tenant = self.connection, tenant  # noqa: SLF001, since it is a copy of this object
         return view
 
     async def for_token(self, token: str) -> Self:
@@ -36,11 +40,11 @@ class Backend(AsyncClient):
     async def call(self, call: m.Call, timeout_s: float | None = None) -> Any:
         self._check_broker()
         call.tenant = self.tenant
-        return await self._connection.call(call, timeout_s)
+        return await super().call(call, timeout_s)
 
-    def live_call(self, model: str | None, priority: int) -> LiveCall:
+    def live_call(self, options: Mapping[str, Any]) -> LiveCall:
         self._check_broker()
-        call = LiveCall(self._connection, model, priority, None)
+        call = super().live_call(options)
         call.record.tenant = self.tenant
         return call
 
@@ -56,8 +60,8 @@ class Backend(AsyncClient):
 
     def _check_broker(self) -> None:
         """Once it is known to be absent, nobody waits for it but the monitor, which notices its return."""
-        if self.errored:
-            raise type(self.dead_error)(self.dead_error.message, self.dead_error.code)
+        if error := self.error:
+            raise type(error)(error.message, error.code)
 
 
 def new_id(prefix: str) -> str:

@@ -118,7 +118,7 @@ async def answer(backend: TheBackend, request: Request) -> Response:
     stream = stream and path.endswith(("completions", "responses"))
     hide_usage = stream and path.endswith("completions") and _ask_for_usage(body)
     row = openai_row(path, body, {"stream": True} if stream else {})
-    call = backend.live_call(backend.model_for(body.get("model")), PRIORITY + priority)
+    call = backend.live_call({"model": backend.model_for(body.get("model")), "priority": PRIORITY + priority})
     return Relay(call, request.state.slots, row, stream=stream, hide_usage=hide_usage)
 
 

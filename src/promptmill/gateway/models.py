@@ -56,14 +56,14 @@ async def retrieve(backend: TheBackend, name: str) -> Json:
 @router.post("/tokenize")
 async def tokenize(backend: TheBackend, request: Tokenize) -> Json:
     model = backend.model_for(request.model)
-    tokens = await backend.tokenize(request.prompt, request.add_special_tokens, model=model)
+    tokens = await backend.controls.tokenize(request.prompt, request.add_special_tokens, model=model)
     return {"count": len(tokens), "max_model_len": await _max_model_len(backend, model), "tokens": tokens}
 
 
 @router.post("/detokenize")
 async def detokenize(backend: TheBackend, request: Detokenize) -> Json:
-    return {"prompt": await backend.detokenize(request.tokens, model=backend.model_for(request.model))}
+    return {"prompt": await backend.controls.detokenize(request.tokens, model=backend.model_for(request.model))}
 
 
 async def _max_model_len(backend: Backend, model: str | None) -> int:
-    return int((await backend.model_info(model=model))["max_model_len"])
+    return int((await backend.controls.model_info(model=model))["max_model_len"])

@@ -4,7 +4,6 @@ from typing import Literal, NamedTuple, TypedDict
 
 # `Client.submit`, `Client.open_job`, `promptmill submit`, `promptmill run`, and a batch over HTTP.
 Origin = Literal["submit", "open_job", "submit_file", "run", "http"]
-FROM_FILES = ("submit_file", "run")
 
 
 class FileRow(NamedTuple):
@@ -19,5 +18,7 @@ class FileRow(NamedTuple):
 
 
 class BatchRow(TypedDict):
+    """Of a batch over HTTP."""
+
     custom_id: str | None
     line: int

@@ -9,7 +9,7 @@ from itertools import islice
 import msgpack
 
 from promptmill import files
-from promptmill.client.file_jobs import FileJob
+from promptmill.client.blocking_core import BlockingJob
 from promptmill.errors import JobError, UsageError
 from promptmill.protocol import limits
 from promptmill.protocol.bodies import pack
@@ -25,7 +25,7 @@ _UNCAPPED_TOKENS = 2000  # a guess at an answer that has no `max_tokens`
 
 
 class InputLoader:
-    def __init__(self, plan: Plan, state: State, manifest: Manifest, job: FileJob) -> None:
+    def __init__(self, plan: Plan, state: State, manifest: Manifest, job: BlockingJob) -> None:
         self._plan, self._state, self._manifest = plan, state, manifest
         self._job = job
         self._rows = iter(plan.source)
@@ -45,7 +45,8 @@ class InputLoader:
                 self._refuse_new_parameters()
             spool.seek(0)
             retries = msgpack.Unpacker(spool, max_buffer_size=limits.MESSAGE_BYTES)
-            self._job.retry_rows((index, Row(*row)) for index, row in retries)
+            for batch in limits.batches(((index, Row(*row)) for index, row in retries), lambda each: row_size(each[1])):
+                self._job.retry_rows([*batch])
 
     def _known_rows(self, stored: int) -> Iterator[tuple[int, Row]]:
         """Yields those that are to be retried."""
@@ -61,8 +62,7 @@ class InputLoader:
                 next_failed = next(failed, None)
             if start + len(rows) > stored:
                 self._refuse_new_parameters()
-                have = max(0, stored - start)
-                self._job.add_rows(start + have, [self._request(row) for row in rows[have:]])
+                self._job.load([self._request(row) for row in rows], start, same_weights=True)
 
     def add_new(self) -> None:
         """Store the rest of the input."""
@@ -80,7 +80,7 @@ class InputLoader:
             self._refuse_new_parameters()
             self._state.add_chunk(Chunk(len(rows), self._digest(rows)))
             try:
-                self._job.add_rows(self._read - self._first, requests)
+                self._job.load(requests, self._read - self._first, same_weights=True)
             except JobError as error:
                 if error.code == "conflict":  # the pool has other weights, and took none of them
                     self._state.drop_last_chunk()

@@ -4,31 +4,28 @@ import contextlib
 import json
 from typing import Any
 
+from promptmill.client.jobs.finished_rows import FinishedRow
 from promptmill.client.jobs.outputs import PoolingOutput
-from promptmill.protocol.bodies import Answer, Completion, Logprobs, unpack, unpack_value
-from promptmill.protocol.openai import output_line
-from promptmill.protocol.origins import FROM_FILES, FileRow, Origin
+from promptmill.protocol.bodies import Completion, Logprobs, unpack_value
 
 from .requests import POOLED_KEYS
 
 OutputRow = dict[str, Any]
 
 
-def to_output_row(index: int, body: bytes, metadata: bytes, origin: Origin) -> OutputRow:
-    answer: Answer = unpack(body)
-    extra: Any = unpack_value(metadata, str) if metadata else None
-    if origin == "http":
-        return output_line(index, extra["custom_id"], f"line {extra['line']}", answer) | {"openai_batch": True}
-    if origin in FROM_FILES:
-        row = FileRow(*extra)
-        given, record = json.loads(row.input), dict.fromkeys(row.keys) | {"output_file": row.output_file}
+def to_output_row(finished: FinishedRow) -> OutputRow:
+    """With the keys of `files.Layout`, and with `output_file` for a row that came from a file."""
+    answer = finished.answer()
+    if row := finished.file_row():
+        record: OutputRow = dict.fromkeys(row.keys) | {"output_file": row.output_file}
         if "openai_batch" in row.keys:
-            return record | output_line(row.row, given.get("custom_id"), row.where, answer)
-        record |= {"index": row.row, "input": given} | ({"source": row.source} if row.source else {})
+            return record | finished.as_batch_line(answer)
+        record |= {"index": row.row, "input": json.loads(row.input)} | ({"source": row.source} if row.source else {})
         where, parse = f"{row.where}: ", "parsed" in row.keys
     else:
-        given = {"prompt": answer.get("prompt"), "metadata": json.loads(json.dumps(extra, default=repr))}
-        record = {"index": index, "input": {name: value for name, value in given.items() if value is not None}}
+        metadata = unpack_value(finished.metadata, str) if finished.metadata else None
+        given = {"prompt": answer.get("prompt"), "metadata": json.loads(json.dumps(metadata, default=repr))}
+        record = {"index": finished.position, "input": {k: value for k, value in given.items() if value is not None}}
         where, parse = "", False
     if "error" in answer:
         code, message = answer["error"]

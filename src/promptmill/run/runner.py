@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from promptmill import files
-from promptmill.client.file_jobs import FileJob
-from promptmill.client.sync_client import Client
+from promptmill.client.blocking_core import BlockingCore
 from promptmill.errors import JobError, PromptmillError, Terminated
 from promptmill.launch.launcher import Launch
 from promptmill.protocol import addresses, keys
@@ -77,8 +76,8 @@ class _Run:
                 self._bound = self._launch.start_broker(plan.bind, plan.address_file, plan.key)
             stack.callback(lambda: futures.wait(self._threads[:1], 5))  # the writer removes its draft
             key = plan.key if plan.broker else keys.own(plan.key, "admin")
-            self._client = stack.enter_context(
-                Client(
+            self._core = core = stack.enter_context(
+                BlockingCore(
                     plan.broker or addresses.local_form(self._bound),
                     plan.model,
                     key,
@@ -86,9 +85,11 @@ class _Run:
                 )
             )
             if self._launch:
-                self._launch.on_error = self._client._fail
+                self._launch.on_error = core.fail
             self._delete_the_job_before()
-            self._job = FileJob.for_run(self._client, self._manifest.job, plan.priority, self._manifest.kept_weights)
+            self._job = core.blocking_job(
+                core.open_job(self._manifest.job, "run", priority=plan.priority, weights=self._manifest.kept_weights)
+            )
             try:
                 yield
             except Terminated:
@@ -166,7 +167,7 @@ class _Run:
         if not (plan.bind and plan.settings):
             return
         while (elapsed := time.monotonic() - started) < plan.settings.drain_timeout + HAND_OVER_S:
-            states = {worker["state"] for worker in self._client.status()["workers"]}
+            states = {worker["state"] for worker in self._core.background.run(self._core.status())["workers"]}
             if not states or (elapsed > _SIGNAL_S and "draining" not in states):
                 return
             time.sleep(_LOOK_S)
@@ -199,11 +200,11 @@ class _Run:
     def _delete_the_job_before(self) -> None:
         if self._manifest.replaces:
             with contextlib.suppress(JobError):
-                self._client.job(self._manifest.replaces).delete()
+                self._core.blocking_job(self._core.find_job(self._manifest.replaces)).delete()
             self._save(replaces=None)
 
     def _leave_shared_pool(self, *, resumable: bool) -> None:
-        if self._plan.broker and self._job.is_reachable:
+        if self._plan.broker and self._core.connection.is_open:
             with contextlib.suppress(PromptmillError):
                 self._job.cancel() if resumable and not self.is_only_in_output else self._job.delete()
 

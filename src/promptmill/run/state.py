@@ -18,9 +18,10 @@ from pydantic import BaseModel, Field, TypeAdapter
 
 from promptmill import files
 from promptmill.broker.storage import database
-from promptmill.broker.storage.store import Store
+from promptmill.client.blocking_core import BlockingCore
 from promptmill.durable import replace_file
 from promptmill.errors import StateError
+from promptmill.launch.launcher import Launch
 
 FORMAT = 1
 _MANIFEST, _CHUNKS, _SIZES, _LOCK = "manifest.json", "chunks.txt", "sizes.txt", "lock"
@@ -140,10 +141,13 @@ class State:
         return os.path.relpath(Path(path).resolve(), self.folder.resolve())
 
     def has_finished_rows(self) -> bool:
+        """Only a broker can read the store, so one is started to be asked."""
         if not (self.folder / database.FILE).exists():
             return False
-        with database.open_database(self.folder) as connection:
-            return any(record.completed or record.kills for record in Store(connection).records())
+        with contextlib.ExitStack() as stack:
+            stack.callback((launch := Launch(self.folder)).stop)
+            core = stack.enter_context(BlockingCore(launch.start_broker()))
+            return any(job.as_found["completed"] for job in core.background.run(core.jobs()))
 
     def remove_store(self) -> None:
         for path in self.folder.glob(f"{database.FILE}*"):

@@ -6,7 +6,7 @@ from itertools import chain, groupby
 from typing import Literal
 
 from promptmill import files
-from promptmill.client.file_jobs import FileJob
+from promptmill.client.blocking_core import BlockingJob
 from promptmill.errors import JobError, StateError
 
 from .output_rows import OutputRow, to_output_row
@@ -20,7 +20,7 @@ class _LayoutGrewError(Exception):
 class Writer:
     """Where there are several output files, rows name theirs in `output_file`."""
 
-    job: FileJob
+    job: BlockingJob
     paths: dict[str, str]  # none for standard output
     layout: files.Layout
     columns: Sequence[str] = ()
@@ -101,8 +101,8 @@ class Writer:
     def _pages(self) -> Iterator[list[OutputRow]]:
         """Each widens the layout as it needs."""
         for rows in self.job.pages(self.order, partial=self.partial):
-            if self.cancelled_is_error and any(cursor is None for _, cursor, _, _ in rows):
+            if self.cancelled_is_error and any(row.cursor is None for row in rows):
                 raise JobError("the job was cancelled; the same command resumes it", "cancelled")
-            page = [to_output_row(index, body, metadata, self.job.origin) for index, _, body, metadata in rows]
+            page = [to_output_row(row) for row in rows]
             self.layout = self.layout.widened({key for record in page for key in record})
             yield page

@@ -73,8 +73,8 @@ def test_outputs_bypass_the_broker_unless_the_client_does_not_listen(pool):
 
 def test_a_client_that_workers_cannot_reach_is_served_through_the_broker(pool):
     with Client(pool.address) as client:
-        client._background.call(lambda: client._connection._inbox.open("auto", pool.address))
-        os.unlink(client._connection._pending.address.removeprefix("ipc://"))  # noqa: PTH108
+        client._background.call(lambda: client._core.connection._inbox.open("auto", pool.address))
+        os.unlink(client._core.connection._pending.address.removeprefix("ipc://"))  # noqa: PTH108
         before = relayed(pool)
         assert texts(client.generate(sentences(10))) == sentences(10)
         assert relayed(pool) == before + 10
@@ -84,7 +84,7 @@ def test_an_output_without_the_jobs_token_is_ignored(pool):
     with ThreadPoolExecutor() as threads, zmq.Context() as context, context.socket(zmq.PUSH) as stranger:
         call = threads.submit(pool.generate, "a b", SamplingParams(ignore_eos=True, max_tokens=2000))
         [job] = wait_until(lambda: [job for job in pool.status()["jobs"] if job["running"]])
-        stranger.connect(pool._connection._pending.address)
+        stranger.connect(pool._core.connection._pending.address)
         stranger.send(b"not a message")
         stranger.send(codec.encode(Outputs(job["id"], [error_output(0, "forged", "no")], "a guess")))
         assert len(call.result()[0].outputs[0].token_ids) == 2000
@@ -231,8 +231,9 @@ def test_lazy_arguments_that_call_the_client_never_hang_it(pool):
     prompts = ["a b c", "d e"]
     params = (SamplingParams(max_tokens=len(pool.tokenize(prompt)) - 1) for prompt in prompts)
     assert texts(pool.generate(prompts, params, timeout=30)) == ["a b", "d"]
+    assert texts(pool.generate(prompts, lora_request=(pool.status() and None for _ in prompts))) == prompts
     with pytest.raises(UsageError, match="give it as a list"):
-        pool.generate(prompts, lora_request=(pool.status() and None for _ in prompts))
+        pool.submit(prompts, lora_request=(pool.status() and None for _ in prompts))
 
 
 def test_arguments_of_the_wrong_type_raise_our_own_error(pool):

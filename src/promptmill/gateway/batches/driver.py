@@ -10,7 +10,6 @@ import logging
 import time
 
 from promptmill.errors import JobError, PoolError, WaitTimeoutError
-from promptmill.protocol import messages as m
 
 from .. import documents
 from ..backend import Backend
@@ -82,17 +81,16 @@ class Driver:
 
     async def _wait(self, backend: Backend, batch: Document) -> Document:
         try:
-            job = await backend.call(m.FindJob(batch.id))
-            if job["state"] in ("running", "waiting"):
-                left_s = max(0.0, batch.value["expires_at"] - time.time())
-                job = await backend.call(m.GetJob(job["id"], wait=True), left_s)
+            job = await backend.find_job(batch.id)
+            if (state := job.as_found["state"]) in ("running", "waiting"):
+                state = (await job.wait(max(0.0, batch.value["expires_at"] - time.time())))["state"]
         except WaitTimeoutError:
             return await records.move(backend, batch, "finalizing", _ending="expired")
         except JobError:
             return await records.move(backend, batch, "failed", errors=records.errors(_GONE))
-        if job["state"] == "cancelled":
+        if state == "cancelled":
             return await records.move(backend, batch, "cancelling")
-        if job["state"] == "stopped":
+        if state == "stopped":
             errors = records.errors(_STOPPED)
             return await records.move(backend, batch, "finalizing", _ending="failed", errors=errors)
         return await records.move(backend, batch, "finalizing", _ending="completed")
@@ -104,7 +102,7 @@ class Driver:
             return await records.move(backend, batch, ending)
         if job is None:
             return await records.move(backend, batch, "failed", errors=records.errors(_GONE))
-        job = await backend.call(m.CancelJob(job["id"]))  # no change to one that has finished
+        await job.cancel()  # no change to one that has finished
         async with self._writing:
             fields = await Results(backend, batch, ending).write(job)
         return await records.move(backend, batch, ending, **fields)
@@ -112,5 +110,5 @@ class Driver:
     async def _retire_job(self, backend: Backend, batch: Document) -> None:
         """Also one that this gateway opened just as another ended the batch."""
         if job := await records.job_of(backend, batch):
-            await backend.call(m.CancelJob(job["id"]))
-            await backend.call(m.ExpireJob(job["id"], min(_KEEP_JOB_S, batch.value["_lifetime_s"] or _KEEP_JOB_S)))
+            await job.cancel()
+            await job.expire(min(_KEEP_JOB_S, batch.value["_lifetime_s"] or _KEEP_JOB_S))

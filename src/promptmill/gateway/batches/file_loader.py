@@ -1,13 +1,13 @@
 """From a batch's input file to the rows of its job. Doing it again, as after a crash, adds no row twice."""
 
 import asyncio
-import uuid
 from collections.abc import AsyncIterator
 from typing import NamedTuple
 
 from promptmill.client.jobs.encoding import failed_row, openai_row
-from promptmill.errors import PromptmillError
-from promptmill.protocol import messages as m
+from promptmill.errors import JobError, PromptmillError
+from promptmill.files.batch_lines import batch_request
+from promptmill.files.cells import RowError
 from promptmill.protocol.openai import ALIASES
 from promptmill.protocol.origins import BatchRow
 from promptmill.protocol.rows import Row
@@ -41,15 +41,21 @@ class BatchFileLoader:
         self._endpoint: str = batch.value["endpoint"]
 
     async def load(self) -> None:
-        opening = m.OpenJob(uuid.uuid4().hex, self._batch.id, await self._choose_model(), 0, None, "http")
-        job = await self._backend.call(opening)
+        """Make the job if need be, store the lines that it lacks, and close it."""
+        try:
+            job = await self._backend.open_job(self._batch.id, "http", model=await self._choose_model())
+        except JobError as error:
+            if error.code != "conflict":  # an earlier try may have chosen another model, when the pool had others
+                raise
+            job = await self._backend.find_job(self._batch.id)
+        position = 0
         async for lines in self._lines():
-            rows = await asyncio.to_thread(self._rows, lines, job["model"])
-            await self._backend.call(m.AddRows(job["id"], f"line {lines[0].number}", b"", rows, bulk=True))
+            await job.load((self._row(self._read(line), job.as_found["model"]) for line in lines), position)
+            position += len(lines)
             # A cancel that came before the job existed has stopped nothing.
             if (await documents.get(self._backend, "batch", self._batch.id)).version != self._batch.version:
                 return
-        await self._backend.call(m.CloseJob(job["id"]))
+        await job.close()
 
     def _lines(self) -> AsyncIterator[list[Line]]:
         chunks = documents.chunks(self._backend, self._batch.value["input_file_id"])
@@ -75,9 +81,6 @@ class BatchFileLoader:
             raise UnusableFileError(errors)
         return named[0]
 
-    def _rows(self, lines: list[Line], model: str | None) -> list[Row]:
-        return [self._row(self._read(line), model) for line in lines]
-
     def _row(self, request: _Request, model: str | None) -> Row:
         origin = BatchRow(custom_id=request.custom_id, line=request.line)
         if request.fault:
@@ -94,17 +97,14 @@ class BatchFileLoader:
             fields = read_object(line.data, "line")
             custom_id = _custom_id(fields)
             return _Request(line.number, custom_id, self._body(fields))
-        except PromptmillError as fault:
-            return _Request(line.number, custom_id, {}, fault.with_traceback(None))
+        except (PromptmillError, RowError) as fault:
+            return _Request(line.number, custom_id, {}, ApiError(str(fault), getattr(fault, "code", "invalid_request")))
 
     def _body(self, fields: Json) -> Json:
-        url, body = fields.get("url"), fields.get("body")
-        if fields.get("method", "POST") != "POST":
-            raise ApiError("method: it must be POST")
-        if not isinstance(url, str) or ALIASES.get(url, url) != self._endpoint:
+        request = batch_request(fields)
+        if ALIASES.get(request["url"], request["url"]) != self._endpoint:
             raise ApiError(f"url: it must be the batch's endpoint, {self._endpoint}")
-        if not isinstance(body, dict):
-            raise ApiError("body: give a JSON object")
+        body: Json = request["body"]
         check_body(body, allow_media_urls=self._settings.allow_media_urls)
         return body
 

@@ -1,10 +1,11 @@
 """A batch's record: OpenAI's object, with a few fields of ours. Its rows are in the stored job named like it."""
 
 import time
+from collections.abc import Mapping
 from typing import Any
 
+from promptmill.client.jobs.stored import StoredJob
 from promptmill.errors import JobError
-from promptmill.protocol import messages as m
 
 from .. import documents
 from ..backend import Backend
@@ -31,9 +32,9 @@ async def put_away(backend: Backend, batch: Document) -> None:
     await documents.put(backend, batch, "ended")
 
 
-async def job_of(backend: Backend, batch: Document) -> Json | None:
+async def job_of(backend: Backend, batch: Document) -> StoredJob | None:
     try:
-        return dict(await backend.acting_for(batch.tenant).call(m.FindJob(batch.id)))
+        return await backend.acting_for(batch.tenant).find_job(batch.id)
     except JobError:
         return None
 
@@ -41,18 +42,18 @@ async def job_of(backend: Backend, batch: Document) -> Json | None:
 async def halt(backend: Backend, batch: Document) -> None:
     """Cancel its job, which wakes whoever waits for that."""
     if job := await job_of(backend, batch):
-        await backend.call(m.CancelJob(job["id"]))
+        await job.cancel()
 
 
 async def public(backend: Backend, batch: Document) -> Json:
     """With its job's counts, until it has its final ones."""
     value = {key: item for key, item in batch.value.items() if not key.startswith("_")}
     if value["status"] not in ENDED and (job := await job_of(backend, batch)):
-        value |= figures(job)
+        value |= figures(job.as_found)
     return value
 
 
-def figures(job: Json, reasoning_tokens: int = 0) -> Json:
+def figures(job: Mapping[str, Any], reasoning_tokens: int = 0) -> Json:
     return {
         "model": job["model"],
         "request_counts": {key: job[key] for key in ("total", "completed", "failed")},

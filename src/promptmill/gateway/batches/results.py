@@ -3,20 +3,15 @@
 import asyncio
 import contextlib
 import json
-from typing import Any
 
-from promptmill.protocol import messages as m
-from promptmill.protocol.bodies import Answer, unpack
-from promptmill.protocol.openai import output_line
-from promptmill.protocol.origins import BatchRow
+from promptmill.client.jobs.finished_rows import FinishedRow
+from promptmill.client.jobs.stored import StoredJob
 
 from ..backend import Backend
 from ..bodies import Json
 from ..documents import Document
 from ..drafts import Draft
 from . import records
-
-_PAGE_ROWS = 1024
 
 
 class Results:
@@ -25,34 +20,32 @@ class Results:
         self._key = batch.id.removeprefix("batch_")
         self._reasoning_tokens = 0
 
-    async def write(self, job: Json) -> Json:
+    async def write(self, job: StoredJob) -> Json:
         """Returns the fields that the batch gains."""
         drafts = {kind: Draft(self._backend, f"file-{self._key}-{kind}") for kind in ("output", "error")}
-        start = 0
-        while start is not None:
-            rows, start = await self._backend.call(m.ReadRows(job["id"], "input", start, _PAGE_ROWS, wait=True))
+        status = await job.status()
+        async for rows in job.pages():
             for kind, data in (await asyncio.to_thread(self._lines, rows)).items():
                 await drafts[kind].write(data)
         # The lines that never ran are in the error file, so they count as failed.
-        fields = records.figures(job | {"failed": job["total"] - job["completed"]}, self._reasoning_tokens)
+        fields = records.figures(status | {"failed": status["total"] - status["completed"]}, self._reasoning_tokens)
         for kind, draft in drafts.items():
             if draft.size_bytes:
                 await draft.publish(f"{self._batch.id}_{kind}.jsonl", "batch_output", self._batch.value["_lifetime_s"])
                 fields[f"{kind}_file_id"] = draft.id
         return fields
 
-    def _lines(self, rows: list[Any]) -> dict[str, bytes]:
+    def _lines(self, rows: list[FinishedRow]) -> dict[str, bytes]:
         lines: dict[str, list[str]] = {"output": [], "error": []}
-        for index, _, body, metadata in rows:
-            line = self._line(f"{self._key}_{index}", unpack(body), unpack(metadata))
+        for line in map(self._line, rows):
             succeeded = line["response"] and line["response"]["status_code"] < 400
             lines["output" if succeeded else "error"].append(json.dumps(line) + "\n")
         return {kind: "".join(its).encode() for kind, its in lines.items()}
 
-    def _line(self, key: str, answer: Answer, row: BatchRow) -> Json:
-        if "error" in answer and answer["error"][0] == "cancelled":
+    def _line(self, row: FinishedRow) -> Json:
+        if "error" in (answer := row.answer()) and answer["error"][0] == "cancelled":
             answer["error"] = f"batch_{self._ending}", f"the batch ended as {self._ending} before this line finished"
-        line = output_line(key, row["custom_id"], f"line {row['line']}", answer)
+        line = row.as_batch_line(answer, f"{self._key}_")
         with contextlib.suppress(KeyError, TypeError, AttributeError):
             usage = line["response"]["body"]["usage"]
             details = usage.get("completion_tokens_details") or usage["output_tokens_details"]

@@ -3,15 +3,14 @@
 import contextlib
 import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from fastapi import APIRouter, Query, Request
 from fastapi import Path as InPath
 from fastapi.responses import FileResponse
 
+from promptmill.client.jobs.finished_rows import FinishedRow
 from promptmill.protocol import limits
-from promptmill.protocol import messages as m
-from promptmill.protocol.bodies import Answer, unpack, unpack_value
 
 from ..backend import TheBackend
 from ..bodies import Json
@@ -52,26 +51,28 @@ async def failures(
     job_id: Annotated[str, InPath(pattern=r"^[0-9a-f]{32}$")],
     start: Annotated[int, Query(ge=0, le=limits.JOB_ROWS)] = 0,
 ) -> Json:
-    failed = await backend.call(m.ListFailed(job_id, start))
-    found = []
-    for index in failed[:_FAILURES_A_PAGE]:
-        rows, _ = await backend.call(m.ReadRows(job_id, "input", index, 1, wait=False))
-        found += [_failure(index, unpack(body), metadata) for row, _, body, metadata in rows if row == index]
+    job = await backend.job_with_id(job_id)
+    failed = await anext(job.failed_pages(start), list[int]())
+    found = [_failure(row) for index in failed[:_FAILURES_A_PAGE] if (row := await job.row(index, wait=False))]
     return {"rows": found, "next": failed[_FAILURES_A_PAGE] if len(failed) > _FAILURES_A_PAGE else None}
 
 
-def _failure(index: int, answer: Answer, metadata: bytes) -> Json:
+def _failure(row: FinishedRow) -> Json:
+    answer, given, file_row = row.answer(), row.given(), row.file_row()
     code, message = answer.get("error", ("", "it has been retried since"))
     if "response" in answer:
         code, message = f"HTTP {answer['response'][0]}", answer["response"][1]
         with contextlib.suppress(ValueError, KeyError, TypeError):
             message = str(json.loads(message)["error"]["message"])
-    origin: Any = unpack_value(metadata) if metadata else None
-    custom_id = origin.get("custom_id") if isinstance(origin, dict) else None
-    message = message[:2000].encode(errors="backslashreplace").decode()
+    custom_id = given.get("custom_id") if isinstance(given, dict) else None
     return {
-        "index": index,
-        "custom_id": custom_id if isinstance(custom_id, str) else None,
+        "where": file_row.where if file_row else f"index {row.position}",
+        "custom_id": _as_text(custom_id) if isinstance(custom_id, str) else None,
         "code": code,
-        "message": message,
+        "message": _as_text(message),
     }
+
+
+def _as_text(text: str) -> str:
+    """A user's text may be of any length, and may have lone surrogates."""
+    return text[:2000].encode(errors="backslashreplace").decode()

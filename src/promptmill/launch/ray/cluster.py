@@ -22,7 +22,7 @@ def join() -> str:
     if not ray.is_initialized():
         _check_head(os.environ.get("RAY_ADDRESS") or "auto")
         # Ray has no public way to keep its notices off standard output, where a run's rows go.
-        ray._private.worker._worker_logs_enabled = False
+        ray._private.worker._worker_logs_enabled = False  # noqa: SLF001
         on_terminate = signal.getsignal(signal.SIGTERM)
         try:
             ray.init(address="auto", logging_level=logging.ERROR, log_to_driver=False)

@@ -78,7 +78,7 @@ class OpenJob(Call):
     model: Text | None
     priority: Priority
     ttl_s: Seconds | None
-    origin: Origin  # so that one kind of producer does not add to another's job
+    origin: Origin  # the broker only stores and shows it
     weights: Text | None = None  # the digest of those that made the rows which it continues
 
 
@@ -106,6 +106,7 @@ class AddRows(JobCall):
     rows: list[Row]
     bulk: bool = False  # a part of a list or a file, with more close behind
     keep_key: bool = True  # false if it is only there to make sending again safe
+    same_weights: bool = False  # refuse them if other weights than the pool's made the job's outputs so far
 
 
 @dataclass

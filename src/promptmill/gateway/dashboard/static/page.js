@@ -98,7 +98,7 @@ async function showFailures(node, job, start) {
   if (start === 0) rows.replaceChildren();
   for (const failure of page.rows) {
     const row = rows.insertRow();
-    for (const key of ["index", "custom_id", "code", "message"]) row.insertCell().textContent = failure[key] ?? "–";
+    for (const key of ["where", "custom_id", "code", "message"]) row.insertCell().textContent = failure[key] ?? "–";
   }
   more.hidden = page.next === null;
   more.onclick = () => showFailures(node, job, page.next);

@@ -1,0 +1,56 @@
+"""The core and its stored jobs, for blocking code. Neither is public."""
+
+from collections.abc import Coroutine, Iterator
+from typing import Any, Self
+
+from promptmill.errors import PromptmillError
+
+from .core import ClientCore
+from .jobs.finished_rows import FinishedRow
+from .jobs.stored import Order, StoredJob
+from .transport.background_loop import Background, blocking
+
+
+class BlockingCore(ClientCore):
+    """A core with an event loop on a thread of its own. `background.run` waits for any of its coroutines."""
+
+    def __enter__(self) -> Self:
+        self.background = Background()
+        self.background.call(lambda: self.connection)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self.background.is_usable:
+            self.background.run(self.aclose())
+            self.background.stop()
+
+    def fail(self, error: PromptmillError) -> None:
+        """End every call with this error. Whoever started the pool does so when it stops."""
+        self.background.call_soon(lambda: self.connection.fail(error))
+
+    def blocking_job(self, finding: Coroutine[Any, Any, StoredJob]) -> "BlockingJob":
+        """Wait for `find_job`, `open_job` or `submit_rows`."""
+        return BlockingJob(self.background.run(finding), self.background)
+
+
+class BlockingJob:
+    """A `StoredJob` whose methods block."""
+
+    def __init__(self, job: StoredJob, background: Background) -> None:
+        self._async, self._background, self.name = job, background, job.name
+
+    load = blocking(StoredJob.load)
+    close = blocking(StoredJob.close)
+    reopen = blocking(StoredJob.reopen)
+    status = blocking(StoredJob.status)
+    cancel = blocking(StoredJob.cancel)
+    delete = blocking(StoredJob.delete)
+    retry_rows = blocking(StoredJob.retry_rows)
+
+    def failed_rows(self) -> Iterator[int]:
+        """Their indices, in order."""
+        return (index for page in self._background.iterate(self._async.failed_pages()) for index in page)
+
+    def pages(self, order: Order, *, partial: bool) -> Iterator[list[FinishedRow]]:
+        """As `StoredJob.pages`."""
+        return self._background.iterate(self._async.pages(order, partial=partial))
