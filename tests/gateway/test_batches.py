@@ -7,7 +7,7 @@ from openai.types import CreateEmbeddingResponse
 from openai.types.chat import ChatCompletion
 
 from promptmill import Client, JobError
-from tests.gateway.rig import CHAT, line, said
+from tests.gateway.rig import CHAT, line, said, serve
 from tests.support import read_rows, wait_until
 
 JSON = {"content-type": "application/json"}
