@@ -67,8 +67,9 @@ def test_every_python_example(shell):
         code = code.replace("http://127.0.0.1:8000", api.url)
         if code.startswith("async "):
             code = f"async def main():\n{textwrap.indent(code, '    ')}\nasyncio.run(main())"
+        (answers := shell.folder / "answers.jsonl").unlink(missing_ok=True)  # An earlier example may have left it.
         printed = shell.python("-c", PRELUDE + code).stdout
-        assert printed.strip() or read_rows(shell.folder / "answers.jsonl"), code
+        assert printed.strip() or (answers.exists() and read_rows(answers)), code
 
 
 def test_every_link_leads_somewhere():
