@@ -1,13 +1,17 @@
 """Finding and comparing weight files, which needs no engine."""
 
 import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from huggingface_hub import hf_hub_download
 
 from promptmill import PoolError
 from promptmill.worker.engines.vllm import weights
+from tests.support import MODEL
 
+COMMIT = "abc1" * 10
 SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
 
 
@@ -34,9 +38,20 @@ def test_a_checkpoint_that_is_still_being_saved_is_refused(tmp_path, absent):
 def test_a_copy_has_the_same_digest_also_in_a_download_folder_and_a_fine_tune_has_another(tmp_path):
     original = checkpoint(tmp_path / "original")
     repository = tmp_path / "downloads/models--lab--model"
-    shutil.copytree(original, repository / "snapshots/abc")
+    shutil.copytree(original, repository / "snapshots" / COMMIT)
     (repository / "refs").mkdir()
-    (repository / "refs/main").write_text("abc")
-    for revision in (None, "abc"):
+    (repository / "refs/main").write_text(COMMIT)
+    for revision in (None, COMMIT):
         assert digest("lab/model", revision, str(repository.parent)) == digest(original)
     assert digest(checkpoint(tmp_path / "tuned", b"Weights")) != digest(original)
+
+
+@pytest.mark.vllm
+def test_a_model_is_found_in_the_hubs_cache_though_only_some_of_its_files_are_there():
+    folder = Path(hf_hub_download(MODEL, "model.safetensors")).parent
+    assert digest(MODEL) == digest(MODEL, folder.name) == digest(folder)
+
+
+@pytest.mark.parametrize("model", ["lab/absent", "s3://bucket/a/model"])
+def test_weights_that_are_not_on_this_machine_are_known_by_their_name(tmp_path, model):
+    assert digest(model, "v2", str(tmp_path)) == f"{model}@v2"

@@ -40,11 +40,10 @@ def digest(model: str, revision: str | None, loading: Any) -> str:
         return "dummy"
     files = _files(Path(model))
     if not files:
-        with contextlib.suppress(OSError):
-            cache = loading.download_dir or huggingface_hub.constants.HF_HUB_CACHE
-            repository = Path(cache, f"models--{model.replace('/', '--')}")
-            name = repository / "refs" / (revision or "main")
-            files = _files(repository / "snapshots" / (name.read_text().strip() if name.exists() else name.name))
+        with contextlib.suppress(OSError, ValueError):  # It raises ValueError for a name that is not a repository's.
+            # With no file allowed, it finds the snapshot even if that has only the files that vLLM needs.
+            where = {"revision": revision, "cache_dir": loading.download_dir, "allow_patterns": []}
+            files = _files(Path(huggingface_hub.snapshot_download(model, local_files_only=True, **where)))
     if not files:
         return f"{model}@{revision or 'main'}"
     return hashlib.sha256(b"".join(map(_samples, files))).hexdigest()[:12]
