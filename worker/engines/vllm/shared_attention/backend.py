@@ -97,7 +97,8 @@ class SharedAttentionImpl(flash_attn.FlashAttentionImpl):  # type: ignore[misc]
         keys, values = self.keys_and_values(kv_cache)
         scales = None
         if is_quantized_kv_cache(self.kv_cache_dtype):
-            scales = [each.expand(rows, self.num_kv_heads) for each in (layer._q_scale, layer._k_scale, layer._v_scale)]
+            own = layer._q_scale, layer._k_scale, layer._v_scale  # noqa: SLF001, as vLLM's own backends read them
+            scales = [each.expand(rows, self.num_kv_heads) for each in own]
         plan.attend(step.whole_table, query, keys, values, self.scale, scales)
         _, lse = flash_attn_varlen_func(
             q=query[:tokens],

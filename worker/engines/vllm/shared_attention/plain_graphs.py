@@ -3,6 +3,9 @@
 Our two kernels cost about 5 µs a layer even when they have nothing to do, which is over 1% of a small step.
 """
 
+# vLLM has no public way to choose which graphs it captures, so this sets its manager's `_capture_descs`.
+# ruff: noqa: SLF001
+
 from typing import Any, NamedTuple
 
 from vllm.config import CompilationMode, CUDAGraphMode
