@@ -1,9 +1,7 @@
 """How much memory an engine takes: on a CPU, on a shared GPU, and beside side workers."""
 
 import os
-from typing import Any
-
-from vllm.platforms import current_platform
+from typing import Any, NamedTuple
 
 from promptmill.errors import PoolError
 
@@ -24,33 +22,46 @@ WEIGHTS_SHARE = 0.08  # of the GPU, all copies together: a larger model fills th
 SIDE_WORKERS_SHARE = 0.3  # of the budget, so that the main worker keeps most of the cache
 
 
+class GpuShare(NamedTuple):
+    """What an engine may take of its GPU, and what it leaves for side workers."""
+
+    utilization: float
+    cache_bytes: int | None = None  # None leaves it to the user's option, or else to vLLM's measuring
+    side_workers: int = 0
+    side_cache_bytes: int | None = None  # for each of them
+
+
 def fit(config: Any, placement: Placement) -> tuple[int, int | None]:
     """Set the cache's size. Returns how many side workers it left room for, and each one's cache in bytes."""
-    cache = config.cache_config
+    from vllm.platforms import current_platform  # Imported here, so that the sizing needs no vLLM.
+
     if current_platform.is_cpu():
         _fit_cpu(config, placement.sharers)
         return 0, None
-    total = current_platform.get_device_total_memory()
-    budget = total * cache.gpu_memory_utilization
+    cache, share = config.cache_config, gpu_share(current_platform.get_device_total_memory(), config, placement)
+    cache.gpu_memory_utilization = share.utilization
+    if share.cache_bytes:
+        cache.kv_cache_memory_bytes, cache.num_gpu_blocks_override = share.cache_bytes, placement.cache_blocks
+    return share.side_workers, share.side_cache_bytes
+
+
+def gpu_share(total_bytes: int, config: Any, placement: Placement) -> GpuShare:
+    """An engine's share of a GPU with `total_bytes`, by the model and the options in `config`, which it only reads."""
+    cache = config.cache_config
+    budget = total_bytes * cache.gpu_memory_utilization
     if placement.side_cache_bytes or placement.cache_blocks:
-        # Either of these keeps vLLM from measuring. The utilization is then only checked against free memory.
-        cache.kv_cache_memory_bytes = cache.kv_cache_memory_bytes or placement.side_cache_bytes or int(budget)
-        cache.num_gpu_blocks_override = placement.cache_blocks
-        cache.gpu_memory_utilization = 0.01
-    elif placement.sharers > 1:
-        cache.gpu_memory_utilization = (budget / placement.sharers - CUDA_CONTEXT_BYTES) / total
-    elif placement.max_side_workers and _may_have_side_workers(config):
-        weights = _weights_bytes(config)
-        side_cache = max(SIDE_CACHE_BYTES, _context_bytes(config))
+        # A size in bytes keeps vLLM from measuring. The utilization is then only checked against free memory.
+        return GpuShare(0.01, cache.kv_cache_memory_bytes or placement.side_cache_bytes or int(budget))
+    if placement.sharers > 1:
+        return GpuShare((budget / placement.sharers - CUDA_CONTEXT_BYTES) / total_bytes)
+    if placement.max_side_workers and _may_have_side_workers(config):
+        weights, side_cache = _weights_bytes(config), max(SIDE_CACHE_BYTES, _context_bytes(config))
         logits = 6 * 4 * SIDE_SEQUENCES * config.model_config.get_vocab_size()
         side = weights + side_cache + SIDE_OVERHEAD_BYTES + logits
-        side_workers = int(
-            min(placement.max_side_workers, total * WEIGHTS_SHARE // weights - 1, budget * SIDE_WORKERS_SHARE // side)
-        )
-        if side_workers > 0:
-            cache.gpu_memory_utilization = (budget - side_workers * side) / total
-            return side_workers, side_cache
-    return 0, None
+        room = min(total_bytes * WEIGHTS_SHARE // weights - 1, budget * SIDE_WORKERS_SHARE // side)
+        if (side_workers := min(placement.max_side_workers, int(room))) > 0:
+            return GpuShare((budget - side_workers * side) / total_bytes, None, side_workers, side_cache)
+    return GpuShare(cache.gpu_memory_utilization)
 
 
 def slots(config: Any, placement: Placement, *, given: bool) -> int:
@@ -58,7 +69,7 @@ def slots(config: Any, placement: Placement, *, given: bool) -> int:
     most: int = config.scheduler_config.max_num_seqs
     if placement.side_cache_bytes:
         return min(most, SIDE_SEQUENCES)
-    if given or current_platform.is_cpu():
+    if given or config.device_config.device_type == "cpu":
         return most
     return min(most, max(FEWEST_SEQUENCES, most // placement.sharers))
 
