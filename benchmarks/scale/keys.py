@@ -39,7 +39,7 @@ def with_keys(setup: Setup) -> Iterator[Figure]:
 def _rates(prompts: list[str], folder: KeyFolder | None) -> dict[str, float]:
     """The client is a tenant, so each of its requests is confined as well as encrypted."""
     broker_key, client_key = (folder.file(name) if folder else None for name in ("broker", "client"))
-    settings = Settings("sim", engine="sim", workers=2, options={"step_ms": 0})
+    settings = Settings.of("sim", {"step_ms": 0}, engine="sim", workers=2)
     launch = Launch()
     try:
         address = launch.start_broker("tcp://127.0.0.1:*", key=broker_key)

@@ -8,6 +8,7 @@ from statistics import median, quantiles
 from promptmill import Pool
 from promptmill.protocol.bodies import Answer, Body, pack
 from promptmill.worker.engines import EngineSpec
+from promptmill.worker.engines.options import EngineOptions
 from promptmill.worker.engines.sim.engine import SimEngine
 
 from .figures import Figure, Setup
@@ -50,7 +51,7 @@ class _Answers(asyncio.Queue[Answer]):
 
 
 async def _engine_times_ms(prompts: list[str]) -> list[float]:
-    engine, answers = SimEngine(EngineSpec("sim", "sim", options={"step_ms": STEP_MS})), _Answers()
+    engine, answers = SimEngine(EngineSpec("sim", "sim", EngineOptions(keywords={"step_ms": STEP_MS}))), _Answers()
     running, times_ms = asyncio.create_task(engine.run(answers)), []
     for number, prompt in enumerate(prompts):
         await asyncio.sleep(_PAUSE_S)

@@ -9,6 +9,7 @@ from promptmill.protocol.bodies import Answer
 from promptmill.protocol.rows import body_size
 from promptmill.worker.credit import Credit
 from promptmill.worker.engines import EngineSpec
+from promptmill.worker.engines.options import EngineOptions
 from promptmill.worker.engines.sim.engine import SimEngine
 from promptmill.worker.request_tracker import RequestTracker
 
@@ -34,7 +35,7 @@ class _Relay:
 class VirtualWorker:
     def __init__(self, name: str, machine: Machine, clock: Clock, transmit: Callable[[bytes], bool]) -> None:
         self._clock, self._slowdown = clock, machine.slowdown
-        self._engine = SimEngine(EngineSpec("sim", MODEL, options=machine.options.model_dump()))
+        self._engine = SimEngine(EngineSpec("sim", MODEL, EngineOptions(keywords=machine.options.model_dump())))
         self._credit = Credit(self._engine.load())
         self._tracker = RequestTracker(m.WorkerInfo(name, "virtual", 0, MODEL), transmit, _Relay())
         self._tracker.runner, self._tracker.state = self._engine, "ready"

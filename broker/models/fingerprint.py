@@ -32,11 +32,11 @@ def difference(newcomer: Worker, others: Iterable[Worker], *, weights_were_repla
     staying = (w for w in others if w.fingerprint and w is not newcomer and w.state not in ("draining", "dead"))
     if (other := next(staying, None)) is None:
         return None
-    names = sorted((newcomer.fingerprint | other.fingerprint).keys() - ({WEIGHTS} if weights_were_replaced else set()))
+    # A worker reports every field that it knows, also an unset one. So one that it lacks is unknown, and matches.
     unlike = [
-        f"{name} {newcomer.fingerprint.get(name, 'unset')} where they have {other.fingerprint.get(name, 'unset')}"
-        for name in names
-        if newcomer.fingerprint.get(name) != other.fingerprint.get(name)
+        f"{name} {value} where they have {other.fingerprint[name]}"
+        for name, value in sorted(newcomer.fingerprint.items())
+        if other.fingerprint.get(name, value) != value and not (name == WEIGHTS and weights_were_replaced)
     ]
     if not unlike:
         return None

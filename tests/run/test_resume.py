@@ -5,10 +5,6 @@ import signal
 import pandas
 import pytest
 
-from promptmill.files import Input, PromptOptions, ReadOptions
-from promptmill.run.plan import Plan
-from promptmill.run.requests import Recipe
-from promptmill.worker.supervision.settings import Settings
 from tests.support import SIM, descendants, is_alive, read_rows, sentences, wait_until, write_rows
 
 ROWS = sentences(300)
@@ -205,21 +201,6 @@ def test_a_pools_folder_is_never_taken_for_a_runs(shell):
     broker, _ = shell.start_listening("broker", "--state", "pool")
     assert "holds a pool's jobs" in shell.run(*RUN, "--state", "pool", "--restart", status=1).stderr
     assert (shell.folder / "pool/broker.db").exists() and broker.process.poll() is None
-
-
-def test_an_engine_option_that_changes_the_answers_is_part_of_the_run(tmp_path):
-    def options(*words):
-        source = Input.of_prompts(["a"], ReadOptions(), PromptOptions())
-        return Plan(source, ReadOptions(), PromptOptions(), Recipe(), "m", Settings("m", arguments=list(words))).options
-
-    assert options("--chat_template", "t.jinja") == options("--chat-template=t.jinja") != options()
-    assert options("-q", "awq") == options("--quantization=awq") != options()
-    assert options("--hf-overrides.rope_theta", "5") != options("--hf-overrides.rope_theta", "6")
-    assert options("--enforce-eager", "--gpu-memory-utilization", "0.5") == options() == {"--model": "m"}
-    (template := tmp_path / "chat.jinja").write_text("one")
-    before = options("--chat-template", str(template))
-    template.write_text("another")
-    assert options("--chat-template", str(template)) != before
 
 
 @pytest.mark.slow

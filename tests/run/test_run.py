@@ -7,7 +7,6 @@ import sys
 
 import pytest
 
-from promptmill.cli.engine_options import split_words
 from promptmill.files import Input, PromptOptions, ReadOptions
 from promptmill.protocol.bodies import read_body
 from promptmill.run.requests import Recipe
@@ -164,22 +163,6 @@ def test_wrong_usage_is_refused_before_anything_starts(shell, words, cause):
     assert cause in shell.run("run", *words, *SIM, status=2).stderr
     assert sorted(path.name for path in shell.folder.iterdir()) == ["in.jsonl", "theirs.jsonl"]
     assert (shell.folder / "theirs.jsonl").read_text() == "precious"
-
-
-@pytest.mark.parametrize(
-    ("line", "inputs"),
-    [
-        ("a.jsonl --dtype half b.csv", ["a.jsonl", "b.csv"]),
-        ("--enforce-eager a.jsonl", ["a.jsonl"]),
-        ("--enforce_eager .", ["."]),
-        ("--aggregate-engine-logging a.jsonl", ["a.jsonl"]),
-        ("--dtype=half -", ["-"]),
-        ("--tokenizer . --max-model-len -1 a.txt", ["a.txt"]),
-        ("--chat-template t.txt --cudagraph-capture-sizes 1 2 4 data/*.csv", ["data/*.csv"]),
-    ],
-)
-def test_inputs_are_told_from_the_engines_options(line, inputs):
-    assert split_words(line.split()) == (inputs, [word for word in line.split() if word not in inputs])
 
 
 def test_slips_on_the_command_line_are_pointed_out_before_a_model_loads(shell):

@@ -3,6 +3,7 @@
 import pytest
 
 from promptmill.worker.engines import EngineSpec
+from promptmill.worker.engines.options import EngineOptions
 from promptmill.worker.supervision import quick_start
 from promptmill.worker.supervision.settings import Settings
 from tests.support import MODEL, write_rows
@@ -43,7 +44,7 @@ def test_the_second_start_of_a_configuration_compiles():
 def test_any_compile_option_of_the_users_wins(arguments, options, is_given):
     from promptmill.worker.engines.vllm.options import Options
 
-    assert Options(EngineSpec("vllm", MODEL, arguments, options)).say_how_to_compile() == is_given
+    assert Options(EngineSpec("vllm", MODEL, EngineOptions(tuple(arguments), options))).say_how_to_compile() == is_given
 
 
 @pytest.mark.vllm

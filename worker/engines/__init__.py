@@ -1,6 +1,6 @@
 """What a worker needs of an engine. Two engines do it: vLLM, and a simulated one.
 
-An engine may import `protocol` and `worker.machine`, but nothing else of the worker, and not the other engine.
+An engine may import `protocol`, `fingerprint` and `worker.machine`, but no more of the worker, nor the other engine.
 """
 
 from collections.abc import Sequence
@@ -9,6 +9,8 @@ from typing import Any, NamedTuple, NoReturn, Protocol
 
 from promptmill.errors import PoolError
 from promptmill.protocol.bodies import Answer, Body
+
+from .options import EngineOptions
 
 
 class EngineDeadError(PoolError):
@@ -34,8 +36,9 @@ class Placement:
 class EngineSpec:
     kind: str
     model: str
-    arguments: list[str] = field(default_factory=list)  # from a command line
-    options: dict[str, Any] = field(default_factory=dict)  # from Python
+    options: EngineOptions = field(default_factory=EngineOptions)
+    served_model: str | None = None  # None is the same as `model`
+    parallel_sizes: dict[str, int] = field(default_factory=dict)  # by vLLM's names, such as `tensor_parallel_size`
     placement: Placement = field(default_factory=Placement)
     number: int = 0  # among this machine's workers
     log: str | None = None  # where this process's output goes

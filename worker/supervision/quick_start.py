@@ -5,13 +5,11 @@ start of the same configuration always compiles: whoever has come back twice wil
 """
 
 import contextlib
-import hashlib
-import importlib.metadata
-import json
 import os
 from pathlib import Path
 
 from .settings import Settings
+from .vllm_environment import cache_file
 
 # An 8B model on an H100 needs one to three minutes for these, which is too short for compiling to pay.
 SMALL_JOB_TOKENS = 2_000_000
@@ -32,10 +30,5 @@ def note_start(settings: Settings) -> None:
 
 
 def _mark(settings: Settings) -> Path:
-    """It is kept beside vLLM's compile cache, so that it goes when that is emptied."""
-    caches = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"))
-    root = Path(os.environ.get("VLLM_CACHE_ROOT", caches / "vllm")).expanduser()
-    versions = [build.version for build in importlib.metadata.distributions(name="vllm")]
-    configuration = [versions, settings.model, settings.arguments, settings.engine_spec().options]
-    digest = hashlib.sha256(json.dumps(configuration, sort_keys=True, default=str).encode())
-    return root / "promptmill_starts" / digest.hexdigest()[:32]
+    spec = settings.engine_spec()
+    return cache_file("promptmill_starts", spec.model, spec.options.words, spec.options.keywords, spec.parallel_sizes)

@@ -3,18 +3,18 @@
 import importlib.util
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from promptmill.errors import PoolError, UsageError
 
 from ..engines import EngineSpec
+from ..engines.options import EngineOptions
 from ..machine import visible_gpus, vllm_is_for_cpu
 
-_SHORT_OPTIONS = {"-q": "--quantization"}
+_PARALLEL_SIZES = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size")
 MOST_WORKERS = 1024
 
 
@@ -33,13 +33,14 @@ class Settings:
     drain_timeout: float = 20.0
     shared_attention: bool = True
     job_tokens: int | None = None  # about how many tokens the workers will read and write, if that is known
-    arguments: list[str] = field(default_factory=list)
-    options: dict[str, Any] = field(default_factory=dict)
+    engine_options: EngineOptions = field(default_factory=EngineOptions)
 
     @classmethod
-    def of(cls, model: str | os.PathLike[str], options: Mapping[str, Any], **ours: Any) -> Self:
-        """Sorts keyword arguments into our own settings and the engine's options."""
-        names = {each.name for each in fields(cls)} - {"model", "job_tokens", "arguments", "options"}
+    def of(
+        cls, model: str | os.PathLike[str], options: Mapping[str, Any], words: Sequence[str] = (), **ours: Any
+    ) -> Self:
+        """Sorts keyword arguments into our own settings and the engine's options. `words` are all the engine's."""
+        names = {each.name for each in fields(cls)} - {"model", "job_tokens", "engine_options"}
         ours |= {name: value for name, value in options.items() if name in names}
         if "tp" in options:
             if ours.get("tensor_parallel_size", 1) not in (1, options["tp"]):
@@ -51,7 +52,8 @@ class Settings:
             listed = gpus.split(",") if isinstance(gpus, str) else map(str, gpus)
             ours["gpus"] = [name.strip() for name in listed if name.strip()]
         rest = {name: value for name, value in options.items() if name not in names | {"tp"}}
-        return cls(os.fspath(model) if isinstance(model, os.PathLike) else model, options=rest, **ours)
+        model = os.fspath(model) if isinstance(model, os.PathLike) else model
+        return cls(model, engine_options=EngineOptions(tuple(words), rest), **ours)
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, str) or not self.model:
@@ -62,7 +64,7 @@ class Settings:
             raise UsageError(f"launcher: {self.launcher!r} is neither 'local' nor 'ray'")
         if self.launcher == "ray" and self.gpus is not None:
             raise UsageError("gpus: Ray chooses the GPUs, so give only the number of workers")
-        for name in ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"):
+        for name in _PARALLEL_SIZES:
             if not isinstance(getattr(self, name), int) or getattr(self, name) < 1:
                 raise UsageError(f"{name}: give a whole number from 1")
         if self.workers != "auto" and not (isinstance(self.workers, int) and 0 <= self.workers <= MOST_WORKERS):
@@ -72,15 +74,12 @@ class Settings:
                 raise UsageError(f"{name}: give a number of seconds")
         if not isinstance(self.shared_attention, bool):
             raise UsageError("shared_attention: give True or False")
-        for name, value in self.options.items():
+        for name, value in self.engine_options.keywords.items():
             try:
                 json.dumps(value, default=os.fspath)
             except TypeError:
                 raise UsageError(f"{name}: give text, numbers, lists and dicts, not {type(value).__name__}") from None
-        expert_parallel = self.options.get("enable_expert_parallel") or any(
-            word.replace("_", "-") in ("--enable-expert-parallel", "-ep") for word in self.arguments
-        )
-        if self.data_parallel_size > 1 and not expert_parallel:
+        if self.data_parallel_size > 1 and not self.engine_options.by_name().get("enable-expert-parallel"):
             self.workers, self.data_parallel_size = 0 if self.workers == 0 else self.data_parallel_size, 1
         if self.engine == "sim":
             from ..engines.sim.engine import read_options
@@ -111,23 +110,17 @@ class Settings:
     def gpus_for_each(self) -> int:
         return self.tensor_parallel_size * self.pipeline_parallel_size * self.data_parallel_size
 
-    def argument(self, name: str) -> str | None:
-        """An engine option's value on the command line, in any of vLLM's spellings: `-q awq`, `--name.key=1`."""
-        words, values = [*self.arguments, ""], {}
-        for word, following in pairwise(words):
-            flag, equals, value = word.partition("=")
-            option, dot, key = _SHORT_OPTIONS.get(flag, flag).partition(".")
-            if option.replace("_", "-") == f"--{name}":
-                values[key] = f"{key}{dot and '='}{value if equals else following}"
-        return " ".join(values[key] for key in sorted(values)) or None
-
     def engine_spec(self) -> EngineSpec:
-        options = dict(self.options)
-        if self.engine == "vllm":
-            for name in ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"):
-                options[name] = getattr(self, name)
-            options["served_model_name"] = [self.served_model]
-        return EngineSpec(self.engine, self.model, self.arguments, options, shared_attention=self.shared_attention)
+        """What every engine of this machine is started with."""
+        sizes = {name: getattr(self, name) for name in _PARALLEL_SIZES}
+        return EngineSpec(
+            self.engine,
+            self.model,
+            self.engine_options,
+            self.served_model,
+            sizes,
+            shared_attention=self.shared_attention,
+        )
 
     def gpu_groups(self) -> list[list[str]]:
         """The GPUs of each engine. With no GPU, there is one empty group."""

@@ -222,9 +222,8 @@ class Supervisor:
             settings.drain_timeout,
             self._key,
         )
-        env = (
-            environment(settings, slot.gpus, slot.placement.sharers, self._scratch) if settings.engine == "vllm" else {}
-        )
+        processes = slot.placement.sharers * settings.tensor_parallel_size * settings.pipeline_parallel_size
+        env = environment(slot.gpus, processes, self._scratch) if settings.engine == "vllm" else {}
         # vLLM takes the first free port from this one on, and binds it later. Engines that start together would clash.
         if (port := os.environ.get("VLLM_PORT", "")).isdecimal():
             env["VLLM_PORT"] = str(int(port) + _PORTS_FOR_EACH * slot.number)

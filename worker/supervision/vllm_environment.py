@@ -1,15 +1,23 @@
-"""The environment of a vLLM worker's process. It must be set before torch is imported."""
+"""vLLM, from a process that does not import it: a worker's environment, its cache folder, and its options."""
 
+import contextlib
+import functools
+import hashlib
 import importlib.metadata
+import json
 import os
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
+from promptmill.processes.child import findable
+
 from .. import machine
-from .settings import Settings
 
 
-def environment(settings: Settings, gpus: list[str], sharers: int, scratch: Path) -> dict[str, str]:
+def environment(gpus: list[str], processes: int, scratch: Path) -> dict[str, str]:
+    """The variables to set before torch is imported. Without `gpus`, so many `processes` divide the cores."""
     defaults = {
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_HOST_IP": "127.0.0.1",  # an engine never spans machines
@@ -27,7 +35,6 @@ def environment(settings: Settings, gpus: list[str], sharers: int, scratch: Path
     if gpus:
         forced["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
     else:
-        processes = sharers * settings.tensor_parallel_size * settings.pipeline_parallel_size
         # Compiling takes minutes on a CPU, and without a C++ compiler it kills the engine.
         defaults["TORCH_COMPILE_DISABLE"] = "1"
         defaults["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"
@@ -36,6 +43,33 @@ def environment(settings: Settings, gpus: list[str], sharers: int, scratch: Path
         paths = [str(Path(__file__).parents[1] / "engines" / "vllm" / "cpu_site"), os.environ.get("PYTHONPATH")]
         forced["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     return {name: value for name, value in defaults.items() if name not in os.environ} | forced
+
+
+def cache_file(folder: str, *key: object) -> Path:
+    """A file for `key` and this version of vLLM. It is in vLLM's cache folder, so that it goes when that is emptied."""
+    root = os.environ.get("VLLM_CACHE_ROOT", Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "vllm"))
+    digest = hashlib.sha256(json.dumps([machine.vllm_builds(), *key], sort_keys=True, default=str).encode())
+    return Path(root, folder, digest.hexdigest()[:32]).expanduser()
+
+
+@functools.cache
+def options_with_values() -> list[str] | None:
+    """The options that vLLM's parser wants a value for, or None if vLLM cannot be imported on this machine.
+
+    The import takes many seconds, so it happens in a process of its own, and once for each version of vLLM.
+    """
+    file, names = cache_file("promptmill_options"), None
+    with contextlib.suppress(OSError, ValueError):
+        return list(json.loads(file.read_text()))
+    # If only the cache cannot be written, the names are still returned.
+    with contextlib.suppress(OSError, subprocess.CalledProcessError), tempfile.TemporaryDirectory() as scratch:
+        command = [sys.executable, "-P", "-m", "promptmill.worker.engines.vllm.list_value_options"]
+        env = findable(os.environ | environment([], 1, Path(scratch)))
+        printed = subprocess.check_output(command, env=env, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        names = json.loads(printed.splitlines()[-1])  # vLLM logs to standard output too.
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(json.dumps(names))
+    return names
 
 
 def _torchvision_cannot_load() -> bool:

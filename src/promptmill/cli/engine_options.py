@@ -2,14 +2,16 @@
 
 import difflib
 import glob
+import os
 import re
 from collections.abc import Sequence
-from pathlib import Path
 
 import click
 
 from promptmill.errors import UsageError
+from promptmill.worker.engines.options import OPTION
 from promptmill.worker.supervision.settings import Settings
+from promptmill.worker.supervision.vllm_environment import options_with_values
 
 from .common import Options, together
 
@@ -18,8 +20,6 @@ EPILOG = """Any other option goes to the engine as `vllm serve` takes it, such a
 --gpu-memory-utilization (which is for each GPU, and is divided among its workers)."""
 
 _DATA_FILE = re.compile(r"\.(jsonl|ndjson|json|csv|tsv|parquet|txt)(\.gz)?$", re.IGNORECASE)
-_SWITCH = re.compile(r"--(no|enable|disable|enforce|trust|skip|async)[-_]|.*=")
-_TAKES_A_FILE = re.compile(r".*(template|config|path|file|dir|plugin)$")
 
 
 def _workers(text: str) -> int | str:
@@ -54,22 +54,21 @@ _OURS = (
 )
 
 
-def split_words(words: Sequence[str]) -> tuple[list[str], list[str]]:
-    """The inputs, and the engine's options. Only vLLM knows which of those take a value, so this goes by looks."""
+def split_words(words: Sequence[str], *, for_vllm: bool = True) -> tuple[list[str], list[str]]:
+    """The inputs, and the engine's options with their values.
+
+    A word that cannot be an input stays with the option before it, for the engine's parser to take or to refuse.
+    So vLLM is asked only about an option that a possible input follows. The simulated engine's all take a value.
+    """
     inputs: list[str] = []
     engine: list[str] = []
-    takes_value = in_option = False
-    for word in words:
-        if re.match(r"--?[A-Za-z]", word):
-            engine.append(word)
-            takes_value, in_option = not _SWITCH.match(word), True
-            continue
-        if takes_value:
-            is_input = word == "-" or bool(_DATA_FILE.search(word) and not _TAKES_A_FILE.match(engine[-1]))
-        else:
-            is_input = not in_option or _could_be_input(word)
-        (inputs if is_input else engine).append(word)
-        takes_value, in_option = False, not is_input
+    target = inputs
+    for before, word in zip(["", *words], words, strict=False):
+        if OPTION.match(word):
+            target = engine
+        elif _could_be_input(word) and not (_is_bare_option(before) and (not for_vllm or _takes_value(before, word))):
+            target = inputs
+        target.append(word)
     return inputs, engine
 
 
@@ -78,7 +77,7 @@ def settings_from(options: Options, words: list[str], *, will_start: bool = True
         raise UsageError("give --model: a name on the Hugging Face Hub, or a folder")
     _refuse_misspellings(words)
     given = {name: options[name] for name in _OURS if options[name] is not None}
-    settings = Settings.of(options["model"], given, arguments=words)
+    settings = Settings.of(options["model"], given, words)
     if will_start:
         settings.check_can_start()
     return settings
@@ -93,7 +92,20 @@ def refuse_engine_options(options: Options, words: list[str]) -> None:
 
 
 def _could_be_input(word: str) -> bool:
-    return word == "-" or "://" in word or bool(_DATA_FILE.search(word)) or glob.has_magic(word) or Path(word).exists()
+    is_pattern = glob.has_magic(word) and not word.startswith(("{", '["'))  # JSON has brackets too.
+    # `Path.exists` would raise for a value that is too long to be a file's name.
+    return word == "-" or "://" in word or bool(_DATA_FILE.search(word)) or is_pattern or os.path.exists(word)  # noqa: PTH110
+
+
+def _is_bare_option(word: str) -> bool:
+    return bool(OPTION.match(word)) and "=" not in word
+
+
+def _takes_value(option: str, word: str) -> bool:
+    if (names := options_with_values()) is None:
+        # Only the workers have vLLM, as on a Ray cluster. Their parser refuses the option if this guess is wrong.
+        return word != "-" and not _DATA_FILE.search(word)
+    return option.partition(".")[0].replace("_", "-") in names
 
 
 def _refuse_misspellings(words: list[str]) -> None:

@@ -55,7 +55,7 @@ def run(words: tuple[str, ...], **options: Any) -> int:
     Exit status: 0 every row succeeded; 3 some rows failed; 1 could not finish;
     2 wrong usage; 130 or 143 interrupted.
     """
-    paths, engine_words = split_words(words)
+    paths, engine_words = split_words(words, for_vllm=options["engine"] != "sim" and not options["broker"])
     output = None if options["output"] == "-" else options["output"]
     settings = None
     if options["broker"]:

@@ -121,7 +121,8 @@ def worker(words: tuple[str, ...], **options: Any) -> None:
 
 
 def _settings(options: Options, words: tuple[str, ...]) -> Settings:
-    stray, engine_words = split_words(words)
+    # With --model given, no word after an option is meant for us, so vLLM need not be asked.
+    stray, engine_words = split_words(words, for_vllm=options["engine"] != "sim" and options["model"] is None)
     if stray and options["model"] is None:  # as in `vllm serve MODEL`
         options["model"] = stray.pop(0)
     if stray:

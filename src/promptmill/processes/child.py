@@ -37,7 +37,7 @@ class Child:
                 stdout=output,
                 stderr=output,
                 pass_fds=[writer],
-                env=_findable({**os.environ, **env}),
+                env=findable({**os.environ, **env}),
                 start_new_session=True,
             )
         os.close(writer)
@@ -104,7 +104,7 @@ def as_child() -> Iterator[tuple[dict[str, Any], Callable[..., None]]]:
     os._exit(0)  # an engine's threads would hold up a normal exit
 
 
-def _findable(env: dict[str, str]) -> dict[str, str]:
+def findable(env: dict[str, str]) -> dict[str, str]:
     """The parent may have found this package through a path that it added itself."""
     home = str(Path(__file__).parents[2])
     if home != sysconfig.get_path("purelib"):

@@ -9,17 +9,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from promptmill import files
+from promptmill import files, fingerprint
 from promptmill.worker.supervision.settings import Settings
 
 from .requests import Recipe
 
 # These names are stored, so they are spelt out.
 _PROMPT_OPTIONS = ("column", "template", "image-column", "system", "tools", "keep-columns")
-_ENGINE_OPTIONS_THAT_COUNT = (
-    *("revision", "quantization", "hf-overrides", "tokenizer", "default-chat-template-kwargs"),
-    *("generation-config", "override-generation-config", "reasoning-parser", "tool-call-parser"),
-)
 _ENGINE_FILES = ("chat-template", "config")
 
 
@@ -73,11 +69,11 @@ class Plan:
     def first_layout(self) -> files.Layout:
         """The keys that the command line calls for. Rows may call for more."""
         recipe = self.recipe
-        for_chats = None if self.source.has_raw_text else self.settings
+        for_chats = {} if self.source.has_raw_text else self._engine_fields
         return files.Layout(
             source=len(self.source.files) > 1 and not self.output_keys,
-            reasoning=bool(for_chats and for_chats.argument("reasoning-parser")),
-            tool_calls=bool(for_chats and for_chats.argument("tool-call-parser")),
+            reasoning=bool(for_chats.get("reasoning-parser")),
+            tool_calls=bool(for_chats.get("tool-call-parser")),
         ).widened(recipe.output_keys(recipe.params | recipe.overrides, self.source))
 
     @cached_property
@@ -87,9 +83,10 @@ class Plan:
         model = settings.model if settings else self.model
         options = {
             "--model": model and (os.path.realpath(model) if Path(model).is_dir() else model),
-            "--engine": settings.engine if settings and settings.engine != "vllm" else None,
-            **{f"--{name}": settings and settings.argument(name) for name in _ENGINE_OPTIONS_THAT_COUNT},
-            **{f"--{name}": _with_content(settings.argument(name) if settings else None) for name in _ENGINE_FILES},
+            **{
+                f"--{name}": _with_content(value) if name in _ENGINE_FILES else value
+                for name, value in self._engine_fields.items()
+            },
             "--order": self.order if self.order != "input" else None,
             "--task": recipe.task if recipe.task != "generate" else None,
             "--raw": self.prompt.chat is False or None,
@@ -106,9 +103,14 @@ class Plan:
         }
         return {name: json.loads(json.dumps(value)) for name, value in options.items() if value is not None}
 
+    @property
+    def _engine_fields(self) -> dict[str, Any]:
+        given = self.settings.engine_options.by_name() | {"engine": self.settings.engine} if self.settings else {}
+        return fingerprint.select(fingerprint.RESUME, given)
 
-def _with_content(value: str | None) -> Any:
+
+def _with_content(value: Any) -> Any:
     """A file may be edited under the same name."""
-    with contextlib.suppress(OSError, ValueError):
+    with contextlib.suppress(OSError, ValueError, TypeError):
         return value and {"file": value, "sha256": hashlib.sha256(Path(value).read_bytes()).hexdigest()[:32]}
     return value

@@ -3,12 +3,14 @@
 import hashlib
 import json
 import logging
+import re
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from promptmill import files
+from promptmill import files, fingerprint
 from promptmill.errors import StateError, UsageError
+from promptmill.worker.engines.options import EngineOptions
 
 from .plan import Plan
 from .state import Kept, Manifest, Size, State
@@ -16,6 +18,7 @@ from .state import Kept, Manifest, Size, State
 log = logging.getLogger("promptmill")
 
 _RETRY_MAY_CHANGE = ("parameter ", "override ", "--seed", "--fail-on", "--truncate-prompt-tokens")
+_JSON_FIELDS = ("hf-overrides", "default-chat-template-kwargs", "override-generation-config")
 
 
 def resume(plan: Plan, state: State) -> Manifest:
@@ -36,6 +39,8 @@ def resume(plan: Plan, state: State) -> Manifest:
         raise UsageError(f"{path} {reason}; --overwrite replaces it")
     # A run may have died between its first finished row and its note of that.
     if earlier and not plan.restart and (earlier.started or state.has_finished_rows()):
+        for stored in filter(None, (earlier.asked, earlier.retried_as)):
+            _bring_up_to_date(stored, earlier.fingerprint_fields, plan)
         if plan.options != earlier.retried_as:
             _refuse_differences(earlier.asked, plan)
         if not (lost := kept.keys() - ours):
@@ -45,7 +50,8 @@ def resume(plan: Plan, state: State) -> Manifest:
     # A run deletes the job that it replaces before it makes its own. So if the earlier run still names a job to
     # replace, it never made one, and that older job is the one left to delete.
     replaces = (earlier.replaces or earlier.job) if earlier else None
-    manifest = Manifest(asked=plan.options, served_model=plan.model, replaces=replaces)
+    fields = list(fingerprint.select(fingerprint.RESUME, {}))
+    manifest = Manifest(asked=plan.options, fingerprint_fields=fields, served_model=plan.model, replaces=replaces)
     state.save(manifest)
     state.clear(keep_sizes=[size for key, size in sizes.items() if key in ours])
     return manifest
@@ -65,6 +71,20 @@ def differences(before: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:
         for name in sorted(before.keys() | now.keys())
         if before.get(name) != now.get(name)
     }
+
+
+def _bring_up_to_date(stored: dict[str, Any], known: list[str], plan: Plan) -> None:
+    """Puts the engine's options that an earlier release stored into today's form, so that they can be compared."""
+    values = {name: stored.pop(f"--{name}", None) for name in fingerprint.select(fingerprint.RESUME, {})}
+    for name in _JSON_FIELDS:
+        # These were stored as they were typed: as JSON, or as dotted keys in the form `a.b=1 c=2`.
+        if isinstance(text := values[name], str):
+            dotted = [f"--{name}.{part}" for part in re.split(r" (?=[\w.+-]+=)", text) if re.match(r"[\w.+-]+=", part)]
+            is_json = text.strip().startswith("{") and text.strip().endswith("}")
+            values[name] = EngineOptions((f"--{name}={text}", *([] if is_json else dotted))).by_name()[name]
+    # A field that the earlier release did not compare is unknown, so it matches whatever is given now.
+    values |= {name: plan.options.get(f"--{name}") for name in values.keys() - known}
+    stored |= {f"--{name}": value for name, value in fingerprint.select(fingerprint.RESUME, values).items() if value}
 
 
 def _is_ours(path: str, size: Size, kept: Kept | None, state: State) -> bool:

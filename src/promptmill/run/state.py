@@ -46,6 +46,12 @@ class Manifest(BaseModel):
     replaces: str | None = None  # the job of a run that was given up, which a shared pool may still have
     # `Plan.options`: each option that bears on the outputs, by its name on the command line. This name is stored.
     asked: dict[str, Any]
+    # The fields of the fingerprint that `asked` accounts for. The default is for a manifest that has no such list.
+    fingerprint_fields: list[str] = [
+        *("engine", "revision", "quantization", "hf-overrides", "tokenizer", "chat-template", "config"),
+        *("default-chat-template-kwargs", "generation-config", "override-generation-config"),
+        *("reasoning-parser", "tool-call-parser"),
+    ]
     started: bool = False  # until a model has loaded there is nothing to lose, so the command may change
     retries: int = 0
     retried_as: dict[str, Any] | None = None  # `asked`, with the parameters of the last retry

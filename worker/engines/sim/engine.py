@@ -41,10 +41,10 @@ def read_options(spec: EngineSpec) -> SimOptions:
     for name in SimOptions.model_fields:
         parser.add_argument(f"--{name.replace('_', '-')}", f"--{name}", default=argparse.SUPPRESS)
     try:
-        parsed, unknown = parser.parse_known_args(spec.arguments)
-        if unknown := unknown or sorted(spec.options.keys() - SimOptions.model_fields.keys()):
+        parsed, unknown = parser.parse_known_args(spec.options.words)
+        if unknown := unknown or sorted(spec.options.keywords.keys() - SimOptions.model_fields.keys()):
             raise UsageError(f"the simulated engine has no option {unknown[0]}")
-        return SimOptions(**vars(parsed) | spec.options)
+        return SimOptions(**vars(parsed) | spec.options.keywords)
     except argparse.ArgumentError as error:
         raise UsageError(str(error)) from None
     except ValidationError as error:

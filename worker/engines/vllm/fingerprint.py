@@ -1,8 +1,11 @@
-"""What bears on an engine's answers, in a form that is the same on every machine."""
+"""An engine's values for the fields of the fingerprint, in a form that is the same on every machine."""
 
 import hashlib
 import json
+from pathlib import Path
 from typing import Any
+
+from promptmill.fingerprint import JOIN, select
 
 from . import weights
 from .options import Options
@@ -10,25 +13,32 @@ from .versions import load_chat_template
 
 
 def fingerprint_of(llm: Any, options: Options) -> dict[str, str]:
+    """Every field that the workers of one model must agree on."""
     config, model = llm.vllm_config, llm.model_config
     template = load_chat_template(options.chat_template) or getattr(llm.renderer.tokenizer, "chat_template", None)
-    fingerprint = {
-        "engine": "vllm",
+    # Where vLLM works a value out, that counts, so `--dtype auto` is the same as the type that it stands for.
+    resolved = {
         "weights": weights.digest(model.model, model.revision, config.load_config),
         "dtype": str(model.dtype).removeprefix("torch."),
         "quantization": model.quantization,
         "kv-cache-dtype": config.cache_config.cache_dtype,
         "max-model-len": model.max_model_len,
         "runner": model.runner_type,
-        "hf-overrides": model.hf_overrides,
+        "convert": model.convert_type,
+        "pooler-config": model.pooler_config,
         "chat-template": template and _digest(json.dumps(template, sort_keys=True).encode()),
-        "default-chat-template-kwargs": options.chat_template_kwargs,
         "generation-config": model.get_diff_sampling_param(),
         "reasoning-parser": config.structured_outputs_config.reasoning_parser,
-        "tool-call-parser": options.tool_call_parser,
         "enable-lora": config.lora_config is not None,
+        # A folder may have another path on each machine.
+        **{
+            name: _digest(b"".join(file.read_bytes() for file in sorted(Path(path).glob("*.json"))))
+            for name in ("tokenizer", "hf-config-path")
+            if (path := options.by_name.get(name)) and Path(path).is_dir()
+        },
     }
-    return {name: _as_text(value) for name, value in fingerprint.items() if value}
+    values = select(JOIN, options.by_name | resolved) | {"engine": "vllm"}
+    return {name: _as_text(value or "unset") for name, value in values.items()}
 
 
 def _digest(data: bytes) -> str:

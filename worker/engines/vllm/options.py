@@ -1,5 +1,6 @@
 """From the user's options to vLLM's configuration, through vLLM's own parser."""
 
+import copy
 import dataclasses
 import difflib
 import os
@@ -34,36 +35,42 @@ class Options:
     """The engine's options, and those of the server around it, which bear on chats and OpenAI bodies."""
 
     def __init__(self, spec: EngineSpec) -> None:
-        self._spec = spec
+        self._words = list(spec.options.words)
+        ours = {"model": spec.model, "served_model_name": [spec.served_model or spec.model], **spec.parallel_sizes}
+        self._keywords: dict[str, Any] = spec.options.keywords | ours
         types = {field.name: field.type for field in dataclasses.fields(AsyncEngineArgs)}
-        parsed, rest = _parse(AsyncEngineArgs.add_cli_args, spec.arguments) if spec.arguments else ({}, [])
+        # The compile options start as None, so that one which is given with its default value can be seen.
+        unset = dict.fromkeys(_COMPILE_OPTIONS)
+        parsed, rest = _parse(AsyncEngineArgs.add_cli_args, self._words, unset) if self._words else ({}, [])
+        self._typed: dict[str, Any] = {
+            name: value for name, value in (parsed | self._keywords).items() if value is not None or name not in unset
+        }
         # The server's modules take seconds to import, so they are asked only about what the engine does not know.
-        given = vars(self.server) if rest or spec.options.keys() - types.keys() else parsed | spec.options
+        given = vars(self.server) if rest or self._keywords.keys() - types.keys() else self._typed
         self.tool_call_parser: str | None = given.get("tool_call_parser")
         self.chat_template: str | None = given.get("chat_template")
         self.chat_template_kwargs: dict[str, Any] = given.get("default_chat_template_kwargs") or {}
         # With vLLM's fixed seed, every worker would draw the same samples.
         seed = given["seed"] + spec.number if given.get("seed") else secrets.randbits(31)
-        ours = {"model": spec.model, "seed": seed, "disable_log_stats": False}
         engine = {name: _as_config(value, types[name]) for name, value in given.items() if name in types}
-        self.engine = AsyncEngineArgs(**engine | ours)
+        # This is a copy, since vLLM fills in the dicts and configurations that it is handed.
+        self.by_name = {name.replace("_", "-"): copy.deepcopy(value) for name, value in (given | engine).items()}
+        self.engine = AsyncEngineArgs(**engine | {"seed": seed, "disable_log_stats": False})
 
     def say_how_to_compile(self) -> bool:
         """Whether the user gave any option for compiling or for CUDA graphs, even with its default value."""
-        words, unset = self._spec.arguments, dict.fromkeys(_COMPILE_OPTIONS)
-        typed = _parse(AsyncEngineArgs.add_cli_args, words, unset)[0] if words else {}
-        return any((typed | self._spec.options).get(name) is not None for name in _COMPILE_OPTIONS)
+        return not self._typed.keys().isdisjoint(_COMPILE_OPTIONS)
 
     @cached_property
     def server(self) -> Namespace:
         from vllm.entrypoints.cli.serve import make_arg_parser
 
-        parsed, rest = _parse(make_arg_parser, self._spec.arguments)
+        parsed, rest = _parse(make_arg_parser, self._words)
         if rest:
             _refuse(rest[0].partition("=")[0], [f"--{name.replace('_', '-')}" for name in parsed])
-        if unknown := sorted(self._spec.options.keys() - parsed.keys()):
+        if unknown := sorted(self._keywords.keys() - parsed.keys()):
             _refuse(unknown[0], parsed)
-        server = Namespace(**parsed | self._spec.options | {"model": self._spec.model})
+        server = Namespace(**parsed | self._keywords)
         for name, instead in _ONLY_FOR_VLLMS_SERVER.items():
             if getattr(server, name, None):
                 raise UsageError(f"--{name.replace('_', '-')} would have no effect here: {instead}")
