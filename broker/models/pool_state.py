@@ -5,7 +5,7 @@ If none can, the workers go back to the state before, so a bad path cannot take 
 """
 
 import uuid
-from collections import deque
+from collections import defaultdict, deque
 from dataclasses import asdict, dataclass, field, replace
 
 from pydantic import TypeAdapter
@@ -48,17 +48,18 @@ class Controls:
     def __init__(self, store: Store, registry: ModelRegistry, peers: Peers) -> None:
         self._store, self._registry, self._peers = store, registry, peers
         states = {name: _STATE.validate_json(state) for name, state in store.states().items()}
-        self._models = {name: _Model(state, state) for name, state in states.items()}
+        self._models: defaultdict[str, _Model] = defaultdict(lambda: _Model(m.PoolState(), m.PoolState()))
+        self._models.update({name: _Model(state, state) for name, state in states.items()})
 
     def state_of(self, model: str) -> m.PoolState:
-        return self._model(model).stored
+        return self._models[model].stored
 
     def answer(self, client: bytes, call: m.GetState | m.ChangeState) -> None:
         try:
             name = self._registry.choose_model(call.model, must_be_known=True)
             if name not in self._registry.models:
                 raise JobError("no worker has joined this pool yet", "no_worker")
-            model = self._model(name)
+            model = self._models[name]
             if len(model.waiting) >= CHANGES_WAITING:
                 raise JobError(f"{CHANGES_WAITING} controls are already waiting", "overloaded")
         except JobError as error:
@@ -71,14 +72,14 @@ class Controls:
 
     def gate(self, worker: Worker, report: m.Report) -> m.Report:
         """A report from before the worker had the current state offers no credit."""
-        is_behind = report.state_id != self._model(worker.info.model).wanted.id
+        is_behind = report.state_id != self._models[worker.info.model].wanted.id
         if is_behind and report.state in ("ready", "paused", "asleep"):
             return replace(report, state="updating", limit=0)
         return report
 
     def worker_joined(self, worker: Worker) -> None:
         """Call this before the scheduler has it."""
-        model = self._model(worker.info.model)
+        model = self._models[worker.info.model]
         if not worker.info.side:
             taken = {w.info.rank for w in self._workers(worker.info.model) if not w.info.side}
             wish = model.ranks.get(worker.info.id, worker.info.rank)
@@ -88,11 +89,11 @@ class Controls:
         self._peers.send(worker.peer, m.SetState(model.wanted, worker.info.rank))
 
     def worker_left(self, worker: Worker) -> None:
-        if change := self._model(worker.info.model).tried:
+        if change := self._models[worker.info.model].tried:
             change.awaited.discard(worker.info.id)
 
     def applied(self, worker: Worker, applied: m.Applied) -> None:
-        model = self._model(worker.info.model)
+        model = self._models[worker.info.model]
         if applied.state_id != model.wanted.id:
             return
         worker.error = applied.error
@@ -147,11 +148,6 @@ class Controls:
 
     def _workers(self, name: str) -> list[Worker]:
         return list(self._registry.schedulers[name].workers.values())
-
-    def _model(self, name: str) -> _Model:
-        if name not in self._models:
-            self._models[name] = _Model(m.PoolState(), m.PoolState())
-        return self._models[name]
 
 
 def changed(state: m.PoolState, call: m.ChangeState) -> m.PoolState:
