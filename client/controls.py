@@ -266,8 +266,7 @@ def _load_tokenizer(info: Mapping[str, Any], trust_remote_code: bool) -> Any:
         raise PoolError(f"cannot load the tokenizer {info['tokenizer']} on this machine: {error}") from None
 
 
-def _checked_mode(mode: Any) -> m.PauseMode:
+def _checked_mode(mode: m.PauseMode) -> m.PauseMode:
     if mode not in ("abort", "wait", "keep"):
         raise UsageError("mode: give 'abort', 'wait' or 'keep'")
-    checked: m.PauseMode = mode
-    return checked
+    return mode

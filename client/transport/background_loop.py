@@ -79,10 +79,8 @@ class Background:
             self._loop.call_soon_threadsafe(function)
 
     def iterate(self, items: AsyncGenerator[T, None]) -> Iterator[T]:
-        async def following() -> list[T]:
-            async for item in items:
-                return [item]
-            return []
+        async def following() -> T | None:
+            return await anext(items, None)
 
         async def close() -> None:
             # After Ctrl-C it may still be running, and then the cancellation closes it.
@@ -90,8 +88,8 @@ class Background:
                 await items.aclose()
 
         try:
-            while item := self.run(following()):
-                yield item[0]
+            while (item := self.run(following())) is not None:
+                yield item
         finally:
             self.call_soon(lambda: self._loop.create_task(close()))
 
