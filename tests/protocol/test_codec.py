@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from promptmill.protocol import limits
 from promptmill.protocol import messages as m
-from promptmill.protocol.codec import VERSION, ProtocolError, VersionError, decode, encode
+from promptmill.protocol.codec import VERSION, ProtocolError, decode, encode
 from tests.protocol.samples import JOB, SAMPLES
 from tests.protocol.strategies import instances, seeded, values
 
@@ -80,7 +80,7 @@ def test_decoding_stops_at_the_first_bad_item(message):
 
 
 def test_another_version_is_refused_with_what_to_do():
-    with pytest.raises(VersionError, match="install the same release"):
+    with pytest.raises(ProtocolError, match="install the same release"):
         decode(msgpack.packb([VERSION + 1, "anything"]))
 
 

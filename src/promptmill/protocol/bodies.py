@@ -93,18 +93,17 @@ def unpack(packed: bytes) -> Any:
     return msgpack.unpackb(packed, strict_map_key=False)
 
 
-def unpack_value(packed: bytes, as_key: Callable[[Any], Hashable] | None = None) -> Any:
-    """For a user's own data, where a key may have been a tuple."""
-    key_of = as_key or _hashable
-    return msgpack.unpackb(
-        packed, strict_map_key=False, object_pairs_hook=lambda pairs: {key_of(key): value for key, value in pairs}
-    )
-
-
 def _hashable(key: Any) -> Hashable:
     if isinstance(key, dict):
         return _hashable(list(key.items()))
     return tuple(map(_hashable, key)) if isinstance(key, list | tuple) else key
+
+
+def unpack_value(packed: bytes, as_key: Callable[[Any], Hashable] = _hashable) -> Any:
+    """For a user's own data, where a key may have been a tuple."""
+    return msgpack.unpackb(
+        packed, strict_map_key=False, object_pairs_hook=lambda pairs: {as_key(key): value for key, value in pairs}
+    )
 
 
 def read_body(packed: bytes) -> Body:

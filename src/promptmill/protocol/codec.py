@@ -20,10 +20,6 @@ class ProtocolError(PoolError):
     code = "protocol_error"
 
 
-class VersionError(ProtocolError):
-    pass
-
-
 class Envelope(NamedTuple):
     session: int
     number: int
@@ -46,7 +42,7 @@ def decode(frame: bytes) -> Envelope:
         raise ProtocolError(f"the message is not msgpack ({type(error).__name__})") from None
     match parts:
         case [int(version), *_] if version != VERSION:
-            raise VersionError(
+            raise ProtocolError(
                 f"protocol version {version} met version {VERSION}: "
                 "install the same release of promptmill on every machine"
             )
