@@ -24,4 +24,12 @@ with as_child() as (spec, send_to_parent):
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     signal.signal(signal.SIGINT, lambda *_: stop.set())
     address_file, key = (Path(spec[name]) if spec[name] else None for name in ("address_file", "key"))
-    serve(spec["bind"], Path(spec["state"]), stop, lambda address: send_to_parent(ready=address), address_file, key)
+    serve(
+        spec["bind"],
+        Path(spec["state"]),
+        stop,
+        lambda address: send_to_parent(ready=address),
+        address_file,
+        key,
+        outlasts_full_disk=spec["outlasts_full_disk"],
+    )

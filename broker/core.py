@@ -105,12 +105,12 @@ class Broker:
             self.controls.advance()
             self._rpc.advance()
             for scheduler in list(self.registry.schedulers.values()):
-                if scheduler.has_credit:
+                if scheduler.has_credit and not self._store.disk_is_full:
                     self.stored.top_up(scheduler, now)
                 scheduler.dispatch(now)
         self._follow_instructions()
         self.stored.answer_parked(now)
-        self.has_chores = self.stored.sweep() or self._store.documents.sweep(now)
+        self.has_chores = self.stored.sweep() or self._store.documents.sweep(now) or self._store.shrink()
         self._store.commit()
         frames, self._peers.outbox = self._peers.outbox, []
         return frames
@@ -169,6 +169,8 @@ class Broker:
                 self._rpc.on_reply(worker, message)
             case m.Outputs() if message.job in self.live.jobs:
                 self.live.relay(message)
+            case m.Outputs() if self._store.disk_is_full:
+                pass  # the worker keeps them, and sends them again to the broker that starts once there is room
             case m.Outputs() if feeder := self.stored.feeders.get(message.job):
                 self.stored.finish(feeder.job, message.outputs, worker)
             case m.Outputs():

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import sqlite3
 import threading
 import time
 from collections.abc import Callable
@@ -17,10 +18,12 @@ from .core import Broker
 from .peers.access import Access
 from .peers.key_file_watch import KeyFileWatch
 from .storage.database import open_database
+from .storage.reserve import Reserve
 from .storage.store import Store
 
 _IDLE_MS = 50
 _KEYS_EVERY_S = 0.25
+_FILES_EVERY_S = 1.0
 _DRAIN_S = 0.02  # the longest that it reads before it answers
 _DONTWAIT, _MORE = int(zmq.DONTWAIT), int(zmq.SNDMORE)
 
@@ -32,8 +35,13 @@ def serve(
     on_ready: Callable[[str], None],
     address_file: Path | None,
     key: Path | None,
+    *,
+    outlasts_full_disk: bool = True,
 ) -> None:
-    """Run until `stop` is set. `on_ready` gets the address that was bound."""
+    """Run until `stop` is set. `on_ready` gets the address that was bound.
+
+    Without `outlasts_full_disk`, no space is set aside, and a full disk raises a StateError.
+    """
     watch = KeyFileWatch(key) if key else None
     with (
         open_database(state) as database,
@@ -43,7 +51,14 @@ def serve(
     ):
         # Expiry needs the date, but a clock that is set must not make every peer look silent.
         epoch = time.time() - time.monotonic()
-        broker = Broker(Store(database), epoch + time.monotonic(), watch.access if watch else Access())
+        reserve = Reserve(state, database) if outlasts_full_disk else None
+
+        def start_from_disk() -> Broker:
+            """To its peers this is a restart, so they say again whatever was not committed."""
+            store = Store(database, disk_is_full=bool(reserve and reserve.disk_is_full))
+            return Broker(store, epoch + time.monotonic(), watch.access if watch else Access())
+
+        broker = start_from_disk()
 
         def follow_keys() -> None:
             if watch:
@@ -59,7 +74,7 @@ def serve(
         on_ready(address)
         gc.freeze()
         gc.set_threshold(50_000)
-        poller, keys_at = zmq.Poller(), 0.0
+        poller, keys_at, files_at = zmq.Poller(), 0.0, 0.0
         poller.register(socket, zmq.POLLIN)
         poller.register(authenticator.socket, zmq.POLLIN)
         while not stop.is_set():
@@ -71,7 +86,18 @@ def serve(
             if busy_from > keys_at:
                 keys_at = busy_from + _KEYS_EVERY_S
                 follow_keys()
-            turn(broker, socket, epoch + busy_from)
+            if busy_from > files_at:
+                files_at = busy_from + _FILES_EVERY_S
+                _bind_again_if_removed(socket, address)
+                if reserve and reserve.look_for_room():
+                    broker = start_from_disk()
+            try:
+                turn(broker, socket, epoch + busy_from)
+            except sqlite3.OperationalError as error:
+                if reserve is None:
+                    raise
+                reserve.recover_from(error)
+                broker = start_from_disk()
             period = time.monotonic() - idle_from
             busy = 1 - (busy_from - idle_from) / period
             broker.registry.broker_load += (busy - broker.registry.broker_load) * min(1.0, period)
@@ -107,6 +133,17 @@ def _read(broker: Broker, socket: sockets.Socket, now: float) -> None:
             broker.receive(peer, frame.bytes, now)
         elif peer.startswith(handshake.sender_of(frame).encode()):
             broker.receive(peer, frame.bytes, now, handshake.host_of(frame))
+
+
+def _bind_again_if_removed(socket: sockets.Socket, address: str) -> None:
+    """Once a cleaner has removed an ipc socket's file, the peers that are connected stay, but no other can join."""
+    if (
+        address.startswith("ipc://")
+        and not address.startswith("ipc://@")
+        and not Path(address.removeprefix("ipc://")).exists()
+    ):
+        with contextlib.suppress(zmq.ZMQError):  # its folder has yet to be made again
+            socket.bind(address)
 
 
 def _write_address(path: Path, address: str) -> None:

@@ -52,6 +52,20 @@ def stop_and_see_nothing_left(running, tree, number=signal.SIGKILL):
     assert [file for file in files if file.exists()] == []
 
 
+def kill_ours_and_see_the_engines_end(running):
+    """All of promptmill's own processes die at once, so no guardian is left to end vLLM's."""
+    tree = descendants(running.pid)
+    ours = [each for each in tree if {"promptmill.worker", "promptmill.broker", "-I"} & set(each.cmdline())]
+    files = shared_memory(tree)
+    # Frozen processes can neither guard nor notice that their parent has gone.
+    for process in [each for each in tree if "resource_tracker" not in " ".join(each.cmdline())]:
+        process.suspend()
+    for process in [running.process, *ours]:
+        process.kill()
+    wait_until(lambda: not any(map(is_alive, tree)), 10)
+    assert [file for file in files if file.exists()] == []
+
+
 def ready_workers(client):
     return [worker for worker in client.status()["workers"] if worker["state"] == "ready"]
 
@@ -119,16 +133,16 @@ class Shell(contextlib.ExitStack):
         assert "Traceback" not in done.stderr
         return done
 
-    def start(self, *words):
-        running = Running([sys.executable, "-m", "promptmill", *map(str, words)], self.folder, self.env)
+    def start(self, *words, prefix=()):
+        running = Running([*prefix, sys.executable, "-m", "promptmill", *map(str, words)], self.folder, self.env)
         self.callback(running.close)
         return running
 
-    def start_listening(self, command, *words, bind="tcp://127.0.0.1:*"):
+    def start_listening(self, command, *words, bind="tcp://127.0.0.1:*", prefix=()):
         """`serve` or `broker`, with its address."""
         file = self.folder / "address"
         file.unlink(missing_ok=True)
-        running = self.start(command, "--bind", bind, "--address-file", file, *words)
+        running = self.start(command, "--bind", bind, "--address-file", file, *words, prefix=prefix)
         wait_until(lambda: file.exists() or running.process.poll() is not None)
         assert file.exists(), running.stderr
         return running, file.read_text().strip()

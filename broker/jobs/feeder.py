@@ -29,6 +29,7 @@ class Feeder:
         self._started = False
         self._segments: dict[int, int] = {}  # of the tickets in the window
         self._families: dict[bytes, int] = {}  # the segment of each
+        self.damaged: list[int] = []  # tickets in the window that must fail before they are dispatched
         self._strikes = store.strikes(record)
         self._first_added_at: float | None = None
         self._gather_until = 0.0
@@ -121,5 +122,6 @@ class Feeder:
 
     def _feed(self, found: list[tuple[int, Request]]) -> None:
         self._segments.update({request.ticket: segment for segment, request in found})
+        self.damaged += [request.ticket for _, request in found if not request.body]
         self._registry.of(self.job).feed(self.job, [request for _, request in found], self._strikes)
         self.recount()

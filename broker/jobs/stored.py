@@ -7,7 +7,7 @@ from promptmill.errors import JobError
 from promptmill.protocol import limits
 from promptmill.protocol import messages as m
 from promptmill.protocol.keys import ADMIN
-from promptmill.protocol.rows import ABORTED, INDEX_MASK, Output
+from promptmill.protocol.rows import ABORTED, FAILED, INDEX_MASK, Output
 
 from ..models import fingerprint
 from ..models.registry import ModelRegistry
@@ -17,7 +17,7 @@ from ..scheduling.crash_isolation import KILLS_A_JOB
 from ..scheduling.scheduler import Scheduler
 from ..scheduling.state import Job, Worker
 from ..status import describe_stored, state_of
-from ..storage.store import Store, StoredJob
+from ..storage.store import DAMAGED, Store, StoredJob
 from . import output_pages
 from .feeder import Feeder
 
@@ -25,6 +25,7 @@ PARKED_A_JOB = 65_536
 _JOBS_A_ROUND = 64
 _READ_AHEAD_ROWS = 1024
 _NOT_YET = object()
+_DISK_IS_FULL = "the broker's disk is full: make room on it, or delete a job"
 
 
 class StoredJobs:
@@ -83,6 +84,8 @@ class StoredJobs:
                 del parked[key]
 
     def _answer(self, call: m.Call, now: float) -> Any:
+        if self._store.disk_is_full and self._takes_space(call):
+            raise JobError(_DISK_IS_FULL, "disk_full")
         if isinstance(call, m.DocumentCall):
             return self._store.documents.answer(call, now)
         if isinstance(call, m.OpenJob):
@@ -123,6 +126,13 @@ class StoredJobs:
                 return None
         self._update(record)
         return self.describe(record)
+
+    def _takes_space(self, call: m.Call) -> bool:
+        if isinstance(call, m.OpenJob):
+            return (call.tenant or ADMIN, call.name) not in self._by_name
+        if isinstance(call, m.PutDocument):
+            return call.version == 0
+        return isinstance(call, m.AddRows | m.RetryRows | m.PutChunk)
 
     def _find(self, tenant: str | None, name: str) -> StoredJob:
         """An admin finds its own jobs first, and then any tenant's, also as TENANT/NAME."""
@@ -195,7 +205,10 @@ class StoredJobs:
 
     def describe(self, record: StoredJob) -> dict[str, Any]:
         feeder = self.feeders.get(record.id)
-        return describe_stored(record, feeder.job if feeder else None, self._registry, self._limited_by.get(record.id))
+        job = describe_stored(record, feeder.job if feeder else None, self._registry, self._limited_by.get(record.id))
+        if feeder and self._store.disk_is_full:
+            job |= {"state": "waiting", "waiting_for": "room on the broker's disk"}
+        return job
 
     # Running
 
@@ -209,6 +222,9 @@ class StoredJobs:
             wanted = scheduler.room() // len(feeders) + LOOKAHEAD
             size_bytes = limits.WINDOW_BYTES * max(1, len(scheduler.workers)) // len(feeders)
             feeder.top_up(wanted, _READ_AHEAD_ROWS // len(feeders), size_bytes, now)
+            if damaged := feeder.damaged:
+                feeder.damaged = []
+                self.finish(feeder.job, [Output(ticket, FAILED, 0, 0, 0, DAMAGED) for ticket in damaged])
 
     def finish(self, job: Job, outputs: list[Output], sender: Worker | None = None) -> None:
         # Text that a pause or a sleep cut short is never a row's output.

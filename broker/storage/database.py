@@ -10,7 +10,7 @@ from promptmill.errors import StateError
 from promptmill.protocol.rows import FAILED
 
 FILE = "broker.db"
-FORMAT = 1
+FORMAT = 2
 _APPLICATION_ID = int.from_bytes(b"PMil")
 
 SCHEMA = f"""
@@ -31,13 +31,13 @@ create table batches(
 create index passing_batches on batches(expires_at) where expires_at is not null;
 create table requests(
     address integer primary key, ticket integer, segment integer, key blob, max_tokens integer,
-    metadata blob, body blob
+    metadata blob, body blob, metadata_crc integer, body_crc integer
 );
 create table queue(
     job integer, segment integer, key blob, row integer, primary key(job, segment, key, row)
 ) without rowid;
 create table strikes(job integer, ticket integer, strikes integer, primary key(job, ticket)) without rowid;
-create table outputs(address integer primary key, request integer unique, outcome integer, body blob);
+create table outputs(address integer primary key, request integer unique, outcome integer, body blob, body_crc integer);
 create index failures on outputs(request) where outcome = {FAILED};
 create table documents(
     id text primary key, tenant text, shelf text, label text, version integer, expires_at real, value blob
@@ -48,6 +48,13 @@ create index labels on documents(shelf, label, id);
 create index expiries on documents(expires_at) where expires_at is not null;
 create table chunks(document text, number integer, data blob, primary key(document, number));
 """
+
+# From each earlier format to the next. The rows that format 1 stored have no checksums, and are taken as they are.
+_MIGRATIONS = {
+    1: """alter table requests add column metadata_crc integer;
+          alter table requests add column body_crc integer;
+          alter table outputs add column body_crc integer;""",
+}
 
 
 @contextlib.contextmanager
@@ -64,12 +71,14 @@ def open_database(folder: Path) -> Iterator[sqlite3.Connection]:
         with contextlib.closing(sqlite3.connect(path, timeout=2)) as db:
             # Exclusive comes first: WAL then needs no shared memory, which network file systems lack.
             db.execute("pragma locking_mode = exclusive")
-            _check_format(db, path)
+            stored_format = _check_format(db, path)
             db.executescript(
                 """pragma journal_mode = wal; pragma synchronous = full; pragma cache_size = -16384;
                    pragma wal_autocheckpoint = 8192; pragma journal_size_limit = 67108864;
                    begin exclusive; commit;"""
             )
+            for old in range(stored_format, FORMAT):
+                db.executescript(f"begin; {_MIGRATIONS[old]} pragma user_version = {old + 1}; commit;")
             yield db
     except sqlite3.DatabaseError as error:
         raise StateError(_explain(error, path)) from None
@@ -80,7 +89,8 @@ def _create(path: Path) -> None:
     draft = path.with_suffix(f".{os.getpid()}.new")
     try:
         with contextlib.closing(sqlite3.connect(draft)) as db:
-            db.executescript(f"begin; {SCHEMA} commit;")
+            # Incremental vacuum lets the file shrink on a full disk.
+            db.executescript(f"pragma auto_vacuum = incremental; begin; {SCHEMA} commit;")
         if not path.exists():
             draft.rename(path)
     finally:
@@ -88,13 +98,14 @@ def _create(path: Path) -> None:
             draft.unlink()
 
 
-def _check_format(db: sqlite3.Connection, path: Path) -> None:
+def _check_format(db: sqlite3.Connection, path: Path) -> int:
     (application,) = db.execute("pragma application_id").fetchone()
     (version,) = db.execute("pragma user_version").fetchone()
-    if application != _APPLICATION_ID:
+    if application != _APPLICATION_ID or version < 1:
         raise sqlite3.DatabaseError("it is not a promptmill database")
     if version > FORMAT:
         raise StateError(f"{path} has format {version}, and this release reads up to {FORMAT}: upgrade promptmill")
+    return int(version)
 
 
 def _explain(error: sqlite3.DatabaseError, path: Path) -> str:
@@ -102,7 +113,7 @@ def _explain(error: sqlite3.DatabaseError, path: Path) -> str:
     if name.startswith(("SQLITE_BUSY", "SQLITE_LOCKED")):
         return f"{path.parent} is in use by another broker"
     if name.startswith("SQLITE_IOERR") and name.endswith("LOCK"):
-        return f"the file system of {path.parent} cannot lock files: use another state folder"
+        return f"the file system of {path.parent} cannot lock files: give --state a folder on a local disk"
     if name.startswith(("SQLITE_FULL", "SQLITE_IOERR")):
         return (
             f"cannot write to {path} ({error}): the disk is probably full. "

@@ -2,6 +2,8 @@
 
 Writes gather in one transaction until `commit`. A row's place in a table is its *address*: the job's
 number in the high bits, and the row's index (or, for an output, its cursor) in the low ones.
+
+SQLite does not notice a changed byte inside a value, so each body and each row's metadata has a CRC beside it.
 """
 
 import sqlite3
@@ -9,8 +11,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from operator import attrgetter
 from typing import Any, Literal, NamedTuple
+from zlib import crc32
 
 from promptmill.protocol import limits
+from promptmill.protocol.bodies import error_body
 from promptmill.protocol.messages import AddRows
 from promptmill.protocol.rows import CUT, FAILED, INDEX_BITS, INDEX_MASK, Output, Request, Row
 
@@ -18,6 +22,8 @@ from .documents import Documents
 
 PASSING_KEY_S = 24 * 3600  # longer than a client goes on sending one batch again
 _SWEEP_ROWS = 2000
+_SWEEP_ROWS_WHEN_FULL = 100  # each step must fit the little space that the reserve has freed
+DAMAGED = error_body("damaged", "this row was damaged on the disk: its stored bytes do not match their checksum")
 
 
 @dataclass(eq=False)
@@ -79,8 +85,9 @@ class Stored(NamedTuple):
 
 
 class Store:
-    def __init__(self, connection: sqlite3.Connection) -> None:
-        self._db = connection
+    def __init__(self, connection: sqlite3.Connection, *, disk_is_full: bool = False) -> None:
+        self._db, self.disk_is_full = connection, disk_is_full
+        self._sweep_rows = _SWEEP_ROWS_WHEN_FULL if disk_is_full else _SWEEP_ROWS
         self.documents = Documents(connection)
         self._changed: dict[StoredJob, None] = {}
 
@@ -89,6 +96,15 @@ class Store:
             self._db.executemany(_SAVE_RECORD, map(_as_row, self._changed))
             self._changed.clear()
         self._db.commit()
+
+    def shrink(self) -> bool:
+        """On a full disk, give a few unused pages back to the file system. Returns whether there may be more."""
+        if not self.disk_is_full:
+            return False
+        (before,) = self._db.execute("pragma page_count").fetchone()
+        self.commit()
+        self._db.executescript(f"pragma incremental_vacuum({self._sweep_rows})")
+        return bool(self._db.execute("pragma page_count").fetchone()[0] < before)
 
     def save(self, record: StoredJob) -> None:
         self._changed[record] = None
@@ -129,7 +145,7 @@ class Store:
 
     def forget_passing_keys(self, now: float) -> None:
         """Or else a job that is fed and trimmed for months would grow all the same."""
-        query = f"select job, key from batches where expires_at <= ? limit {_SWEEP_ROWS}"
+        query = f"select job, key from batches where expires_at <= ? limit {self._sweep_rows}"
         if expired := self._db.execute(query, (now,)).fetchall():
             self._db.executemany("delete from batches where job = ? and key = ?", expired)
 
@@ -137,8 +153,21 @@ class Store:
         """Each row comes with its ticket and its segment."""
         base = record.base
         self._db.executemany(
-            "replace into requests values(?,?,?,?,?,?,?)",
-            [(base + (t & INDEX_MASK), t, s, r.key, r.max_tokens, r.metadata, r.body) for t, s, r in rows],
+            "replace into requests values(?,?,?,?,?,?,?,?,?)",
+            [
+                (
+                    base + (t & INDEX_MASK),
+                    t,
+                    s,
+                    r.key,
+                    r.max_tokens,
+                    r.metadata,
+                    r.body,
+                    crc32(r.metadata),
+                    crc32(r.body),
+                )
+                for t, s, r in rows
+            ],
         )
         self._db.executemany(
             "insert into queue values(?,?,?,?)",
@@ -162,9 +191,9 @@ class Store:
         return [self._db.execute("select ticket from requests where address = ?", at).fetchone()[0] for at in addresses]
 
     def queued_after(self, record: StoredJob, place: Place, count: int) -> list[tuple[int, Request]]:
-        """The next unfinished requests in running order, each with its segment."""
+        """The next unfinished requests in running order, each with its segment. A damaged one has an empty body."""
         return self._requests(
-            """select r.segment, ticket, r.key, max_tokens, body
+            """select r.segment, ticket, r.key, max_tokens, body_crc, body
                from queue q cross join requests r on r.address = ? + q.row
                where job = ? and (q.segment, q.key, q.row) > (?,?,?) order by q.segment, q.key, q.row limit ?""",
             (record.base, record.number, *place, count),
@@ -173,13 +202,16 @@ class Store:
     def unfinished(self, record: StoredJob, ticket: int) -> list[tuple[int, Request]]:
         """The request with this ticket, unless it has an output."""
         return self._requests(
-            """select segment, ticket, key, max_tokens, body from requests
+            """select segment, ticket, key, max_tokens, body_crc, body from requests
                where address = ?1 and ticket = ?2 and not exists (select 1 from outputs where request = ?1)""",
             (record.base + (ticket & INDEX_MASK), ticket),
         )
 
     def _requests(self, query: str, values: tuple[Any, ...]) -> list[tuple[int, Request]]:
-        return [(row[0], Request._make(row[1:])) for row in self._batch(query, values)]
+        return [
+            (segment, Request(ticket, key, max_tokens, body if _is_sound(body, crc) else b""))
+            for segment, ticket, key, max_tokens, crc, body in self._batch(query, values)
+        ]
 
     def _batch(self, query: str, values: tuple[Any, ...], blobs: int = 1) -> list[Any]:
         """As many of a query's rows as fit one message. Its last `blobs` columns are the large ones."""
@@ -216,8 +248,11 @@ class Store:
             return
         base, first = record.base, record.base + record.last_cursor + 1
         self._db.executemany(
-            "insert into outputs values(?,?,?,?)",
-            [(first + n, base + (o.ticket & INDEX_MASK), o.outcome, o.body) for n, o in enumerate(outputs)],
+            "insert into outputs values(?,?,?,?,?)",
+            [
+                (first + n, base + (o.ticket & INDEX_MASK), o.outcome, o.body, crc32(o.body))
+                for n, o in enumerate(outputs)
+            ],
         )
         _, outcomes, prompt_tokens, cached_tokens, output_tokens, _ = zip(*outputs, strict=True)
         record.last_cursor += len(outputs)
@@ -235,7 +270,8 @@ class Store:
     def by_index(self, record: StoredJob, start: int, count: int) -> list[Stored]:
         """Rows from this index on, with or without an output. Trimmed ones are absent."""
         return self._stored(
-            """select r.address - ?1, o.address - ?1, o.body, metadata
+            record,
+            """select r.address - ?1, o.address - ?1, o.body_crc, metadata_crc, o.body, metadata
                from requests r left join outputs o on o.request = r.address
                where r.address between ?1 + ?2 and ?1 + ?3 order by r.address limit ?4""",
             (record.base, start, INDEX_MASK, count),
@@ -243,14 +279,33 @@ class Store:
 
     def by_cursor(self, record: StoredJob, start: int, count: int) -> list[Stored]:
         return self._stored(
-            """select r.address - ?1, o.address - ?1, o.body, metadata
+            record,
+            """select r.address - ?1, o.address - ?1, o.body_crc, metadata_crc, o.body, metadata
                from outputs o cross join requests r on r.address = o.request
                where o.address between ?1 + ?2 and ?1 + ?3 order by o.address limit ?4""",
             (record.base, start, INDEX_MASK, count),
         )
 
-    def _stored(self, query: str, values: tuple[int, ...]) -> list[Stored]:
-        return [Stored._make(row) for row in self._batch(query, values, blobs=2)]
+    def _stored(self, record: StoredJob, query: str, values: tuple[int, ...]) -> list[Stored]:
+        rows = []
+        for index, cursor, body_crc, metadata_crc, body, metadata in self._batch(query, values, blobs=2):
+            has_metadata = _is_sound(metadata, metadata_crc)
+            is_damaged = body is not None and not (has_metadata and _is_sound(body, body_crc))
+            if is_damaged and body != DAMAGED:
+                self._fail_as_damaged(record, cursor)
+            rows.append(Stored(index, cursor, DAMAGED if is_damaged else body, metadata if has_metadata else b""))
+        return rows
+
+    def _fail_as_damaged(self, record: StoredJob, cursor: int) -> None:
+        """It is a failed row from now on, so a retry runs it again."""
+        address = record.base + cursor
+        (outcome,) = self._db.execute("select outcome from outputs where address = ?", (address,)).fetchone()
+        query = f"update outputs set outcome = {FAILED}, body = ?, body_crc = ? where address = ?"
+        self._db.execute(query, (DAMAGED, crc32(DAMAGED), address))
+        if outcome != FAILED:
+            record.completed, record.failed = record.completed - 1, record.failed + 1
+            record.cut_off -= outcome == CUT
+            self.save(record)
 
     def failed_from(self, record: StoredJob, start: int) -> list[int]:
         query = f"""select request - ?1 from outputs indexed by failures where outcome = {FAILED}
@@ -261,26 +316,29 @@ class Store:
         """Queue a failed row again, under its next generation. False if it has not failed."""
         address = record.base + (index & INDEX_MASK)
         found = self._db.execute(
-            f"""select ticket, key, max_tokens, r.body, metadata, r.body = o.body
+            f"""select ticket, key, max_tokens, r.body, metadata, r.body_crc, metadata_crc, r.body = o.body
                 from requests r cross join outputs o on o.request = r.address
                 where r.address = ? and outcome = {FAILED}""",
             (address,),
         ).fetchone()
-        # A row that never was a request has its error for a body, and only a new form can help it.
-        if found is None or (new is None and found[-1]):
+        if found is None:
+            return False
+        ticket, key, max_tokens, body, metadata, body_crc, metadata_crc, is_its_error = found
+        # Only a new form can help a damaged request, or a row that never was one and has its error for a body.
+        if new is None and (is_its_error or not (_is_sound(body, body_crc) and _is_sound(metadata, metadata_crc))):
             return False
         self._db.execute("delete from outputs where request = ?", (address,))
         record.failed -= 1
-        self._put(record, [(found[0] + (1 << INDEX_BITS), segment, new or Row(*found[1:5]))])
+        self._put(record, [(ticket + (1 << INDEX_BITS), segment, new or Row(key, max_tokens, body, metadata))])
         return True
 
     def trim(self, record: StoredJob, cursor: int) -> bool:
         """Free some rows up to this cursor. Returns whether there may be more."""
         query = "select address, request from outputs where address between ? and ? limit ?"
-        rows = self._db.execute(query, (record.base, record.base + cursor, _SWEEP_ROWS)).fetchall()
+        rows = self._db.execute(query, (record.base, record.base + cursor, self._sweep_rows)).fetchall()
         self._db.executemany("delete from outputs where address = ?", [row[:1] for row in rows])
         self._db.executemany("delete from requests where address = ?", [row[1:] for row in rows])
-        return len(rows) == _SWEEP_ROWS
+        return len(rows) == self._sweep_rows
 
     def sweep(self, record: StoredJob) -> bool:
         """Remove some of a deleted job. Returns whether there is more."""
@@ -294,11 +352,16 @@ class Store:
             ("strikes", "job, ticket", by_job),
         ):
             # Not `where ... in (select ...)`, for which older versions of SQLite scan the whole job each time.
-            rows = self._db.execute(f"select {key} from {table} where {where} limit {_SWEEP_ROWS}").fetchall()
+            rows = self._db.execute(f"select {key} from {table} where {where} limit {self._sweep_rows}").fetchall()
             marks = ",".join("?" for _ in key.split(","))
             self._db.executemany(f"delete from {table} where ({key}) = ({marks})", rows)
-            if len(rows) == _SWEEP_ROWS:
+            if len(rows) == self._sweep_rows:
                 return True
         self._changed.pop(record, None)
         self._db.execute("delete from jobs where number = ?", (record.number,))
         return False
+
+
+def _is_sound(data: bytes, crc: int | None) -> bool:
+    """A flipped bit in SQLite's own header may also turn bytes into text."""
+    return crc is None or (isinstance(data, bytes) and crc32(data) == crc)

@@ -26,11 +26,16 @@ class FinishedRow(NamedTuple):
 
     def file_row(self) -> FileRow | None:
         """Where in a file it came from. None for a row that a program added."""
+        if self.origin not in ("submit_file", "run", "http"):
+            return None
+        if not self.metadata:  # it was damaged on the disk, and the row has failed for that
+            keys = ["openai_batch"] if self.origin == "http" else []
+            return FileRow(self.position, None, "", f"row {self.position}", "{}", keys)
         if self.origin == "http":
             line = unpack(self.metadata)
             given = json.dumps({"custom_id": line["custom_id"]})
             return FileRow(self.position, None, "", f"line {line['line']}", given, ["openai_batch"])
-        return FileRow(*unpack(self.metadata)) if self.origin in ("submit_file", "run") else None
+        return FileRow(*unpack(self.metadata))
 
     def given(self) -> Any:
         """Its columns, or the metadata that a program gave it."""

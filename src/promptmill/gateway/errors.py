@@ -19,9 +19,16 @@ STATUSES = {
     "conflict": 409,
     "too_large": 413,
     "overloaded": 429,
+    "disk_full": 507,
     **dict.fromkeys(("no_broker", "no_worker", "worker_lost", "aborted", "closed", "timeout"), 503),
 }
-_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+_TYPES = {
+    401: "authentication_error",
+    429: "rate_limit_error",
+    500: "server_error",
+    503: "server_error",
+    507: "server_error",
+}
 
 
 class ApiError(PromptmillError):

@@ -1,13 +1,12 @@
 """A broker as a child process, and workers on this machine or on Ray, looked after by a thread."""
 
 import logging
-import shutil
 import signal
 import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from promptmill.errors import PoolError, PromptmillError, StateError
 from promptmill.processes.child import Child, describe_exit
@@ -17,6 +16,7 @@ from promptmill.worker.supervision.settings import Settings
 from promptmill.worker.supervision.supervisor import Supervisor
 
 from .key_folder import KeyFolder
+from .scratch_folder import ScratchFolder
 
 if TYPE_CHECKING:
     from .ray.workers import RayWorkers
@@ -29,8 +29,8 @@ _POLL_S = 0.02
 class BrokerProcess:
     """It is restarted if something kills it, but not if it stops with a reason."""
 
-    def __init__(self, bind: str, state: Path, address_file: Path | None, key: Path | None, logs: Path) -> None:
-        self._spec = {"bind": bind, "state": state, "address_file": address_file, "key": key}
+    def __init__(self, spec: dict[str, Any], logs: Path) -> None:
+        self._spec = spec
         self._log = logs / "broker.log"
         self._child: Child | None = Child("promptmill.broker", self._spec, self._log)
         self.address: str | None = None
@@ -63,10 +63,15 @@ class BrokerProcess:
 
 
 class Launch:
-    """Call `start_broker`, `start_workers` or both, and always `stop`."""
+    """Call `start_broker`, `start_workers` or both, and always `stop`.
 
-    def __init__(self, state: Path | None = None) -> None:
-        self._scratch = addresses.private_folder()
+    A broker with a `state` folder outlasts a full disk, unless it is to `stop_on_full_disk`.
+    """
+
+    def __init__(self, state: Path | None = None, *, stop_on_full_disk: bool = False) -> None:
+        self._scratch_folder = ScratchFolder()
+        self._scratch = self._scratch_folder.path
+        self._outlasts_full_disk = bool(state) and not stop_on_full_disk
         self._state = state.absolute() if state else self._scratch
         self.logs = self._state / "logs"
         self.supervisor: Supervisor | RayWorkers | None = None
@@ -86,6 +91,7 @@ class Launch:
         if key is None and not insecure:
             folder = KeyFolder(self._scratch / "keys")
             folder.create()
+            self._scratch_folder.keep(self._scratch / "keys")
             key = folder.file("broker")
         return bind or f"tcp://{host}:*", key
 
@@ -94,7 +100,8 @@ class Launch:
         self._make_logs()
         with self._lock:
             bind = bind or f"ipc://{self._scratch}/broker"
-            self._broker = broker = BrokerProcess(bind, self._state, address_file, key, self.logs)
+            spec = {"bind": bind, "state": self._state, "address_file": address_file, "key": key}
+            self._broker = broker = BrokerProcess(spec | {"outlasts_full_disk": self._outlasts_full_disk}, self.logs)
         self.wait_until(lambda: broker.address is not None)
         assert broker.address
         return broker.address
@@ -127,10 +134,7 @@ class Launch:
         self._stopping.set()
         self._thread.join()
         # An error names a log, which must still be there to read.
-        names_log = self.error and str(self._scratch) in self.error.message
-        if not names_log:
-            shutil.rmtree(self._scratch, ignore_errors=True)
-        shutil.rmtree(self._scratch / "keys", ignore_errors=True)
+        self._scratch_folder.close(keep_logs=bool(self.error and str(self._scratch) in self.error.message))
 
     def _make_logs(self) -> None:
         try:
@@ -143,6 +147,7 @@ class Launch:
         try:
             while not self._stopping.wait(_POLL_S):
                 with self._lock:
+                    self._scratch_folder.restore()
                     if self._broker:
                         self._broker.poll()
                     if self.supervisor:

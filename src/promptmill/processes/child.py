@@ -29,6 +29,7 @@ class Child:
         self._unread = b""
         self.failure: PromptmillError | None = None
         self.heard_at = time.monotonic()
+        log.parent.mkdir(parents=True, exist_ok=True)  # a cleaner may have removed it during a long run
         with log.open("ab") as output:
             self._process = subprocess.Popen(
                 # -P, so that a file in the working folder cannot shadow a library.

@@ -61,8 +61,9 @@ class Driver:
             await records.put_away(owner, batch)
         except PoolError:
             pass  # it is taken on again once the broker is back
-        except Exception:
-            log.exception("Could not go on with %s; trying again", batch_id)
+        except Exception as error:
+            if not (isinstance(error, JobError) and error.code == "disk_full"):  # the broker has said so
+                log.exception("Could not go on with %s; trying again", batch_id)
             await asyncio.sleep(10 * _LOOK_S)
         finally:
             del self.tasks[batch_id]
@@ -74,6 +75,8 @@ class Driver:
         except UnusableFileError as unusable:
             return await records.move(backend, batch, "failed", errors=records.errors(*unusable.errors))
         except JobError as error:
+            if error.code == "disk_full":
+                raise  # the batch is tried again later
             if error.code != "job_closed":  # which only means that the job was cancelled
                 errors = records.errors({"code": error.code, "message": error.message})
                 return await records.move(backend, batch, "finalizing", _ending="failed", errors=errors)

@@ -3,7 +3,6 @@
 import logging
 import logging.handlers
 import queue
-import shutil
 import socket
 import time
 import uuid
@@ -12,11 +11,12 @@ from dataclasses import dataclass, replace
 import ray
 
 from promptmill.errors import PoolError, PromptmillError
-from promptmill.protocol import addresses
 from promptmill.protocol.keys import Key
 from promptmill.worker.engines import EngineInfo
 from promptmill.worker.supervision.settings import Settings
 from promptmill.worker.supervision.supervisor import Supervisor, WorkerPosition
+
+from ..scratch_folder import ScratchFolder
 
 _REPORT_S = 0.25
 _POLL_S = 0.02
@@ -39,7 +39,7 @@ class WorkerActor:
     def __init__(self, settings: Settings, broker: str, key: Key | None, position: WorkerPosition) -> None:
         self._settings, self._broker, self._key, self._position = settings, broker, key, position
         self._life = uuid.uuid4().hex
-        self._scratch = addresses.private_folder()
+        self._scratch = ScratchFolder()
         self._supervisor: Supervisor | None = None
         self._keep_log = False
         self._warnings: queue.SimpleQueue[logging.LogRecord] = queue.SimpleQueue()
@@ -54,13 +54,14 @@ class WorkerActor:
                 supervisor.drain()
             deadline = time.monotonic() + _REPORT_S
             while time.monotonic() < deadline:
+                self._scratch.restore()
                 supervisor.poll()
                 time.sleep(_POLL_S)
         except (PromptmillError, OSError) as error:
             report.error = (
                 error if isinstance(error, PromptmillError) else PoolError(f"cannot start a process: {error}")
             )
-            self._keep_log = str(self._scratch) in report.error.message
+            self._keep_log = str(self._scratch.path) in report.error.message
             return report
         while not self._warnings.empty():
             report.warnings.append(self._warnings.get().getMessage())
@@ -73,10 +74,9 @@ class WorkerActor:
         """Once this returns, the GPUs' memory is free."""
         if self._supervisor:
             self._supervisor.kill()
-        if not self._keep_log:
-            shutil.rmtree(self._scratch, ignore_errors=True)
+        self._scratch.close(keep_logs=self._keep_log)
 
     def _start(self) -> Supervisor:
         gpus = ray.get_runtime_context().get_accelerator_ids()["GPU"]
         settings = replace(self._settings, launcher="local", workers=1, gpus=gpus)
-        return Supervisor(settings, self._broker, self._scratch, self._scratch, self._key, self._position)
+        return Supervisor(settings, self._broker, self._scratch.path, self._scratch.path, self._key, self._position)
