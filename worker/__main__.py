@@ -7,6 +7,7 @@ import signal
 from pydantic import TypeAdapter
 
 from promptmill.processes.child import as_child
+from promptmill.processes.death_signal import tie_descendants_to_their_parents
 
 from .process import Worker, WorkerSpec
 
@@ -19,9 +20,10 @@ def main() -> None:
 
         # Or else a signal to one of the engine's forked processes would wake this one's handler.
         os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
+        tie_descendants_to_their_parents()
         # Not asyncio.run, which would wait for the tasks of an engine that may be hung.
         asyncio.new_event_loop().run_until_complete(work())
 
 
-if __name__ == "__main__":  # an engine that spawns its processes imports this module again
+if __name__ == "__main__":
     main()

@@ -237,6 +237,7 @@ def _load_in_background(spec: EngineSpec, wait_for_leave: Callable[[], None]) ->
             future.set_result((engine, engine.load()))
         except Exception as error:
             future.set_exception(error)
+        threading.Event().wait()  # the kernel kills the engine's processes when the thread that started them ends
 
     threading.Thread(target=load, name="load", daemon=True).start()
     return future

@@ -49,7 +49,7 @@ class StateError(PromptmillError):
 
 
 class Terminated(BaseException):
-    """To SIGTERM what KeyboardInterrupt is to Ctrl-C. Only the command line raises it."""
+    """To SIGTERM and SIGHUP what KeyboardInterrupt is to Ctrl-C. Only the command line raises it."""
 
 
 class WaitTimeoutError(PromptmillError, TimeoutError):

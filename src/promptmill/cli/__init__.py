@@ -5,7 +5,6 @@ import io
 import logging
 import os
 import re
-import signal
 import sys
 from typing import NoReturn
 
@@ -13,6 +12,7 @@ import click
 
 from promptmill.errors import PromptmillError, Terminated, UsageError
 
+from .signals import flush_briefly, on_termination
 from .terminal import StandardErrorHandler
 
 # Each is imported when it is used, so that a command starts quickly.
@@ -62,7 +62,7 @@ def main() -> NoReturn:
     log = logging.getLogger("promptmill")
     log.addHandler(StandardErrorHandler())
     log.setLevel(logging.INFO)
-    signal.signal(signal.SIGTERM, _terminate)
+    on_termination()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # the locale may be ASCII
     try:
@@ -70,6 +70,8 @@ def main() -> NoReturn:
             promptmill.main([_spelt_out(word) for word in sys.argv[1:]], prog_name="promptmill", standalone_mode=False)
             or 0
         )
+        lost_output = _flush()
+        status = status or lost_output
     except click.ClickException as error:
         error.show()
         status = error.exit_code
@@ -80,20 +82,20 @@ def main() -> NoReturn:
         status = 130
     except Terminated:
         status = 143
-    for stream in (sys.stdout, sys.stderr):
-        try:
-            stream.flush()
-        except OSError:
-            status = status or 1
+    finally:
+        flush_briefly()
     os._exit(status)  # a thread may still be waiting for standard input, which would abort a normal exit
+
+
+def _flush() -> int:
+    """Wait for the reader to take the last of the output. Returns 1 if it cannot be written."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        return 1
+    return 0
 
 
 def _spelt_out(word: str) -> str:
     """click would read vLLM's `-cc.mode=3` as a row of one-letter options, with `-o de=3` among them."""
     return _SHORT_CONFIG.sub(lambda found: f"--{_CONFIGS[found[1]]}-config", word)
-
-
-def _terminate(*_: object) -> None:
-    # Slurm may send it more than once, and the drain should go on.
-    signal.signal(signal.SIGTERM, lambda *_: None)
-    raise Terminated

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import signal
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -19,6 +18,7 @@ from promptmill.worker.supervision.settings import Settings
 from .common import PATH, Options, broker_address, check_bind, key_option, listen_options, was_typed
 from .engine_options import EPILOG, PASS_ON, engine_options, settings_from, split_words
 from .gateway import bind_gateway, gateway_options, start_gateway
+from .signals import on_termination
 
 log = logging.getLogger("promptmill")
 
@@ -82,7 +82,7 @@ def broker(bind: str, state: Path, address_file: Path | None, key: Path | None, 
     """
     check_bind(bind, key, insecure=insecure)
     stop = threading.Event()
-    signal.signal(signal.SIGTERM, lambda *_: stop.set())
+    on_termination(stop.set)
     server.serve(bind, state, stop, lambda address: log.info("The broker is at %s", address), address_file, key)
 
 

@@ -9,6 +9,7 @@ from tests.support import (
     EXACT_FLAGS,
     MODEL,
     descendants,
+    kill_ours_and_see_the_engines_end,
     read_rows,
     stop_and_see_nothing_left,
     wait_until,
@@ -41,7 +42,7 @@ def test_tensor_parallel_workers_give_the_same_tokens_and_die_with_their_parent(
 
     tree = descendants(server.pid)
     assert len(named(tree, "Worker_TP")) == 2
-    stop_and_see_nothing_left(server, tree)
+    kill_ours_and_see_the_engines_end(server)
 
 
 @pytest.mark.slow
