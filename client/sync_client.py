@@ -13,7 +13,7 @@ from promptmill.protocol.keys import KeyLike
 from .blocking_core import BlockingCore
 from .controls import Controls
 from .job_handles import Job
-from .jobs.encoding import ParamsLike, Prompt, Prompts
+from .jobs.encoding import ParamsLike, Prompt, Prompts, refuse_tables
 from .jobs.outputs import PoolingRequestOutput, RequestOutput, read_output
 from .jobs.stored import StoredJob
 from .options import CallOptions, ChatOptions, RequestOptions, ScoreOptions, StreamOptions, check_options
@@ -144,6 +144,8 @@ class Client:
     ) -> list[PoolingRequestOutput]:
         """One query against each document, or each query against its own. Each output has `outputs.score`."""
         check_options(options, ScoreOptions)
+        refuse_tables("queries", queries)
+        refuse_tables("documents", documents)
         if not (isinstance(queries, Iterable) and isinstance(documents, Iterable)):
             raise UsageError("queries, documents: give each as a string or a list of them")
         left, right = ([side] if isinstance(side, str) else list(side) for side in (queries, documents))
@@ -244,6 +246,7 @@ class Client:
 def _chat_prompts(conversations: object) -> list[dict[str, Any]]:
     if isinstance(conversations, str | Mapping) or not isinstance(conversations, Iterable):
         raise UsageError("conversations: give a list of messages, or a list of such lists")
+    refuse_tables("conversations", conversations)
     given = list(conversations)
     return [{"messages": turns} for turns in ([given] if given and isinstance(given[0], Mapping) else given)]
 

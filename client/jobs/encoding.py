@@ -61,6 +61,21 @@ def is_one_prompt(prompts: object) -> bool:
     return isinstance(prompts, str | Mapping)
 
 
+def refuse_tables(name: str, given: Any) -> None:
+    """Going through a table gives the names of its columns, which would run as if they were prompts."""
+    if isinstance(given, Mapping):
+        lists = [given[key] for key in given.keys() & {"messages", "prompt_token_ids", "multi_modal_data"}]
+        is_prompt = any(not (isinstance(each, list) and each and isinstance(each[0], list)) for each in lists)
+        has_columns = all(isinstance(each, Sized) and not isinstance(each, str | bytes) for each in given.values())
+        is_table = bool(given) and has_columns and not is_prompt
+    else:
+        is_table = hasattr(type(given), "columns") or hasattr(type(given), "column_names")
+    if is_table:
+        raise UsageError(
+            f'{name}: this {type(given).__name__} holds columns. Give one of them, such as table["prompt"], or a list'
+        )
+
+
 def rows_of(
     prompts: Prompts,
     params: ParamsLike | Iterable[ParamsLike],
@@ -110,6 +125,7 @@ def _check_count(name: str, values: Any, prompts: Any) -> None:
 
 def _pair_up(prompts: Prompts, params: Any, kind: type[Params]) -> Iterator[tuple[Any, Any]]:
     """Each prompt with its parameters. Whatever is wrong with the call as a whole is raised at once."""
+    refuse_tables("prompts", prompts)
     many: Any = [prompts] if is_one_prompt(prompts) else prompts
     if isinstance(many, bytes) or not isinstance(many, Iterable):
         raise UsageError(f"prompts: give a prompt or an iterable of them, not {type(prompts).__name__}")
@@ -218,6 +234,8 @@ def _limit_of(max_tokens: Any) -> int:
 def _body(prompt: Any, options: Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(prompt, str):
         return {"prompt": prompt, **options}
+    if hasattr(prompt, "as_py"):  # an item of an Arrow array
+        return _body(prompt.as_py(), options)
     if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
         raise RequestError('outside `chat`, give a conversation as {"messages": [...]}')
     if hasattr(prompt, "tolist") or isinstance(prompt, list | tuple):
@@ -258,6 +276,8 @@ def _within_limit(packed: bytes, more_bytes: int) -> bytes:
 def _plain(value: Any) -> Any:
     if isinstance(value, int):
         raise OverflowError("the number does not fit 64 bits")
+    if hasattr(value, "as_py"):
+        return value.as_py()
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, os.PathLike):
