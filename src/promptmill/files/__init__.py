@@ -15,6 +15,7 @@ from promptmill.files.output_paths import (
     output_exists,
     output_names,
     output_size,
+    output_stamp,
 )
 from promptmill.files.storage import is_url
 from promptmill.files.text import read_small_file
@@ -37,5 +38,6 @@ __all__ = [
     "output_exists",
     "output_names",
     "output_size",
+    "output_stamp",
     "read_small_file",
 ]

@@ -1,5 +1,6 @@
 """JSON Lines that grow as rows finish, and that a later run can continue."""
 
+import hashlib
 import os
 from itertools import islice
 from pathlib import Path
@@ -25,11 +26,15 @@ class Appender:
         self.check(path)
         self.layout = layout
         self._failure = f"cannot write {path}"
+        self._path, self._digest = Path(path), hashlib.sha256()  # of all that the file should hold
         self._is_at_end = False
         with storage.failing_as(PromptmillError, self._failure):
             self._file = Path(path).open("ab", buffering=0)  # noqa: SIM115
             self._old = Path(path).open("rb")  # noqa: SIM115
-            self.rows = sum(1 for _ in islice(self._old, keep_rows))
+            self.rows = 0
+            for line in islice(self._old, keep_rows):
+                self._digest.update(line)
+                self.rows += 1
             sync_folder(Path(path).resolve().parent)
 
     @staticmethod
@@ -48,12 +53,20 @@ class Appender:
     def write(self, record: dict[str, Any]) -> None:
         """Readers see the row at once."""
         line = strict_json.dump_line(self.layout.fill(record))
+        self._digest.update(line)
         with storage.failing_as(PromptmillError, self._failure):
             if not self._is_at_end and (old := self._old.readline(len(line))) != line:
                 self._cut(self._old.tell() - len(old))
             while line and self._is_at_end:
                 line = line[self._file.write(line) :]
         self.rows += 1
+
+    def is_intact(self) -> bool:
+        """Whether the file that is now at the path has exactly these rows. An editor may have saved over it."""
+        if not self._path.exists():
+            return False
+        with storage.failing_as(PromptmillError, f"cannot check {self._path}"), self._path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").digest() == self._digest.digest()
 
     def __enter__(self) -> Self:
         return self

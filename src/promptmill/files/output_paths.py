@@ -45,6 +45,17 @@ def output_size(path: str) -> int:
         return int(store.size(inner))
 
 
+def output_stamp(path: str) -> tuple[int, ...] | None:
+    """It changes when the file is written to or replaced, and is None if there is none. A URL has only its size."""
+    if not output_exists(path):
+        return None
+    if storage.is_url(path):
+        return (output_size(path),)
+    with storage.failing_as(UsageError, f"cannot reach {path}"):
+        status = Path(path).stat()
+    return status.st_size, status.st_mtime_ns
+
+
 def output_names(folder: str, input_files: Sequence[str]) -> dict[str, str]:
     """Each input file's output in `folder`: its path below the inputs' common folder.
 

@@ -1,5 +1,6 @@
 """A file that appears whole or not at all."""
 
+import errno
 import os
 import shutil
 import tempfile
@@ -39,6 +40,8 @@ def staged(path: str) -> Iterator[IO[bytes]]:
             yield stream
             stream.flush()
             os.fsync(stream.fileno())
+            if not os.path.samestat(partial.stat(), os.fstat(stream.fileno())):
+                raise FileExistsError(errno.EEXIST, "another process is writing it too")
         partial.replace(target)
         sync_folder(target.parent)
     finally:

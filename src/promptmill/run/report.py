@@ -76,7 +76,9 @@ class Report:
 
     def _counts(self, status: dict[str, Any]) -> Counts:
         finished = self._kept_rows + status["completed"] + status["failed"]
-        return Counts(self._kept_rows + status["total"], finished, status["output_tokens"], status["unfinished_tokens"])
+        # The tokens are this run's alone, like the seconds that a reader divides them by.
+        tokens = status["output_tokens"] - self._before["output_tokens"]
+        return Counts(self._kept_rows + status["total"], finished, tokens, status["unfinished_tokens"])
 
 
 _TOKEN_COUNTS = ("prompt_tokens", "cached_tokens", "output_tokens")

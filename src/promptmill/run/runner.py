@@ -18,10 +18,11 @@ from promptmill.protocol import addresses, keys
 from promptmill.worker.process import HAND_OVER_S
 
 from .input_loader import InputLoader
+from .locks import lock_output
 from .plan import Plan
 from .report import Report, log_notes
 from .resuming import kept_in, resume
-from .state import Manifest, State, new_job_name
+from .state import Manifest, State, UnsavedState, new_job_name
 from .writing import Writer
 
 log = logging.getLogger("promptmill")
@@ -39,8 +40,12 @@ def run_file(plan: Plan) -> int:
     log_notes(plan.source.notes)
     with contextlib.ExitStack() as stack:
         folder = plan.state_folder()
-        state = State(folder or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="promptmill-"))))
-        stack.enter_context(state.locked())
+        if folder:
+            state = State(folder)
+            stack.enter_context(state.locked())
+        else:
+            state = UnsavedState(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="promptmill-"))))
+        stack.enter_context(lock_output([*plan.outputs.values()]))
         run = _Run(plan, state, resume(plan, state))
         try:
             with run.connected(folder):
@@ -61,6 +66,7 @@ class _Run:
             plan.model = plan.settings.served_model_name = manifest.served_model or plan.model
         self._launch: Launch | None = None
         self._threads: list[futures.Future[None]] = []
+        self._stamps = {name: files.output_stamp(path) for name, path in plan.outputs.items()}
         self.is_only_in_output = False
 
     @contextlib.contextmanager
@@ -69,7 +75,8 @@ class _Run:
         plan = self._plan
         with contextlib.ExitStack() as stack:
             if plan.broker is None:
-                self._launch = Launch(folder)
+                # A run holds GPUs, and nobody is there to make room.
+                self._launch = Launch(folder, stop_on_full_disk=True)
                 stack.callback(self._launch.stop)
                 if plan.settings and plan.settings.launcher == "ray":
                     plan.bind, plan.key = self._launch.open_to_ray(plan.bind, plan.key, insecure=plan.insecure)
@@ -101,6 +108,7 @@ class _Run:
     def to_the_end(self) -> int:
         plan, manifest = self._plan, self._manifest
         before = self._job.status()
+        self._state.check_chunks(manifest.kept_rows + before["total"])
         if not manifest.started and before["total"]:
             self._start_workers()
         if plan.retry_failed and before["failed"]:
@@ -183,6 +191,7 @@ class _Run:
             cancelled_is_error=True,
             kept_rows={key: kept.rows for key, kept in manifest.kept.items()},
             note_size=self._state.note_size,
+            stamps=self._stamps,
         )
 
     def _finish(self, writer: Writer, status: dict[str, Any]) -> None:

@@ -5,10 +5,9 @@ row, they are only in its output, and the store is removed.
 """
 
 import contextlib
-import fcntl
+import errno
 import json
 import os
-import shutil
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,6 +21,8 @@ from promptmill.client.blocking_core import BlockingCore
 from promptmill.durable import replace_file
 from promptmill.errors import StateError
 from promptmill.launch.launcher import Launch
+
+from .locks import lock_file
 
 FORMAT = 1
 _MANIFEST, _CHUNKS, _SIZES, _LOCK = "manifest.json", "chunks.txt", "sizes.txt", "lock"
@@ -85,19 +86,28 @@ class State:
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         self._refuse_another_use()
-        with self._writing():
-            self.folder.mkdir(parents=True, exist_ok=True)
-            lock = (self.folder / _LOCK).open("a")
-        with lock:
-            try:
-                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except (BlockingIOError, PermissionError):
-                raise StateError(f"another run is using {self.folder}") from None
-            try:
-                yield
-            finally:
-                if [path.name for path in self.folder.iterdir()] == [_LOCK]:
-                    shutil.rmtree(self.folder, ignore_errors=True)
+        with contextlib.ExitStack() as stack:
+            with self._writing():
+                self.folder.mkdir(parents=True, exist_ok=True)
+                stack.callback(self._remove_if_empty)
+                self._lock(stack)
+            yield
+
+    def _lock(self, stack: contextlib.ExitStack) -> None:
+        try:
+            stack.enter_context(lock_file(self.folder / _LOCK))
+        except BlockingIOError:
+            raise StateError(f"another run is using {self.folder}") from None
+        except OSError as error:
+            if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
+                raise
+            raise StateError(
+                f"the file system of {self.folder} cannot lock files: give --state a folder on a local disk"
+            ) from None
+
+    def _remove_if_empty(self) -> None:
+        with contextlib.suppress(OSError):
+            self.folder.rmdir()
 
     def _refuse_another_use(self) -> None:
         owners = {database.FILE: "a pool's jobs", **{name: f"someone else's {name}" for name in (_CHUNKS, _SIZES)}}
@@ -127,6 +137,11 @@ class State:
     def chunks(self) -> list[Chunk]:
         return self._read_log(_CHUNKS, Chunk)
 
+    def check_chunks(self, known_rows: int) -> None:
+        """Without a digest for each row that the job or the output has, rows would repeat or drop out."""
+        if (listed := sum(chunk.rows for chunk in self.chunks())) < known_rows:
+            raise self._damaged(f"{_CHUNKS} is missing or cut short, and lists {listed:,} of its {known_rows:,} rows")
+
     def add_chunk(self, chunk: Chunk) -> None:
         """Before its rows are stored, so that the store never holds a row that a resume cannot check."""
         self._log(_CHUNKS, chunk)
@@ -151,7 +166,7 @@ class State:
         if not (self.folder / database.FILE).exists():
             return False
         with contextlib.ExitStack() as stack:
-            stack.callback((launch := Launch(self.folder)).stop)
+            stack.callback((launch := Launch(self.folder, stop_on_full_disk=True)).stop)
             core = stack.enter_context(BlockingCore(launch.start_broker()))
             return any(job.as_found["completed"] for job in core.background.run(core.jobs()))
 
@@ -173,17 +188,16 @@ class State:
         path = self.folder / name
         if not path.exists():
             return []
-        whole, newline, torn = path.read_bytes().rpartition(b"\n")
+        whole = path.read_bytes().rpartition(b"\n")[0]  # what a torn last line announced never happened
         try:
-            entries = TypeAdapter(list[kind]).validate_python([*map(json.loads, whole.splitlines())])  # type: ignore[valid-type]
+            return TypeAdapter(list[kind]).validate_python([*map(json.loads, whole.splitlines())])  # type: ignore[valid-type]
         except ValueError:
             raise self._damaged(f"{name} is not readable") from None
-        if torn:  # what it announced never happened
-            os.truncate(path, len(whole + newline))
-        return entries
 
     def _log(self, name: str, entry: tuple[Any, ...]) -> None:
-        with self._writing(), (self.folder / name).open("ab") as file:
+        with self._writing(), (self.folder / name).open("a+b") as file:
+            if (size := file.tell()) and os.pread(file.fileno(), 1, size - 1) != b"\n":
+                file.truncate((self.folder / name).read_bytes().rfind(b"\n") + 1)
             file.write(_line(entry))
             file.flush()
             os.fsync(file.fileno())
@@ -197,6 +211,19 @@ class State:
             yield
         except OSError as error:
             raise StateError(f"cannot write to the state folder {self.folder}: {error.strerror}") from None
+
+
+class UnsavedState(State):
+    """For a run that cannot be resumed. It writes nothing, so it does not mind if a cleaner removes its folder."""
+
+    def save(self, manifest: Manifest) -> None:
+        """Nobody would read it."""
+
+    def drop_last_chunk(self) -> None:
+        """None was written."""
+
+    def _log(self, name: str, entry: tuple[Any, ...]) -> None:
+        pass
 
 
 class _Versioned(BaseModel):

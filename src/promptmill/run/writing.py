@@ -1,5 +1,6 @@
 """Follows a stored job, and writes its outputs: to one file, to a file for each input, or as they come."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, groupby
@@ -11,6 +12,10 @@ from promptmill.errors import JobError, StateError
 
 from .output_rows import OutputRow, to_output_row
 
+log = logging.getLogger("promptmill")
+
+_APPEND_TRIES = 3
+
 
 class _LayoutGrewError(Exception):
     """A row has a key that the rows before it were written without."""
@@ -18,7 +23,10 @@ class _LayoutGrewError(Exception):
 
 @dataclass
 class Writer:
-    """Where there are several output files, rows name theirs in `output_file`."""
+    """Where there are several output files, rows name theirs in `output_file`.
+
+    `write` returns only once it has checked that each file is as it wrote it, since a run then deletes its store.
+    """
 
     job: BlockingJob
     paths: dict[str, str]  # none for standard output
@@ -29,6 +37,7 @@ class Writer:
     cancelled_is_error: bool = False
     kept_rows: dict[str, int] = field(default_factory=dict)  # rows of the old file that stay
     note_size: Callable[[str, str, int | None], None] = lambda name, path, size: None  # None just before it changes
+    stamps: dict[str, tuple[int, ...] | None] = field(default_factory=dict)  # of each file as we last left or found it
     rows: dict[str, int] = field(default_factory=dict)  # how many each has in the end
 
     def write(self) -> None:
@@ -48,15 +57,29 @@ class Writer:
                     output.write(record)
 
     def _append_to(self, name: str, path: str) -> None:
-        pages = self._pages()
+        for _ in range(_APPEND_TRIES):
+            appender = self._try_appending(name, path)
+            if appender.is_intact():
+                return self._wrote(name, appender.rows)
+            if self.kept_rows.get(name):
+                break  # its first rows are in no store, so they cannot be written again
+            log.warning("%s was changed while rows were appended to it, so it is written again.", path)
+            self.stamps.pop(name, None)
+        raise _changed(path)
+
+    def _try_appending(self, name: str, path: str) -> files.Appender:
+        pages, kept_rows = self._pages(), self.kept_rows.get(name, 0)
         first = next(pages)
+        self._refuse_to_write_over_changes(name)
         self.note_size(name, path, None)
-        with files.Appender(path, self.layout, self.kept_rows.get(name, 0)) as appender:
+        with files.Appender(path, self.layout, kept_rows) as appender:
+            if appender.rows < kept_rows:
+                raise _lost_rows(path)
             for page in chain([first], pages):
                 appender.layout = self.layout
                 for record in page:
                     appender.write(record)
-        self._wrote(name, appender.rows)
+        return appender
 
     def _to_files(self) -> None:
         while True:
@@ -66,29 +89,45 @@ class Writer:
                 continue
 
     def _try_files(self) -> None:
-        unwritten, first = dict(self.paths), next(iter(self.paths))
-        for name, records in groupby(
-            self._alike(), key=lambda record: record["output_file"] if len(self.paths) > 1 else first
-        ):
+        unwritten, last = dict(self.paths), next(iter(self.paths))
+
+        def file_of(record: OutputRow) -> str:
+            """A row that was damaged on the disk may not know its file, and stays with the row before it."""
+            nonlocal last
+            if len(self.paths) > 1:
+                last = record["output_file"] or last
+            return last
+
+        for name, records in groupby(self._alike(), key=file_of):
             self._write_file(name, unwritten.pop(name), records)
         for name, path in unwritten.items():
             if self.kept_rows.get(name):
                 self.rows[name] = self.kept_rows[name]
             else:
                 self._write_file(name, path, iter(()))
+        for name, path in self.paths.items():
+            if files.output_stamp(path) != self.stamps[name]:
+                raise _changed(path)
 
     def _write_file(self, name: str, path: str, records: Iterator[OutputRow]) -> None:
         kept_rows = self.kept_rows.get(name, 0)
         with files.open_output(path, self.layout, self.columns, keep_rows=kept_rows) as output:
             if output.rows < kept_rows:
-                raise StateError(f"{path} has lost rows that are only there. Put it back as it was, or give --restart")
+                raise _lost_rows(path)
             for record in records:
                 output.write(record)
+            self._refuse_to_write_over_changes(name)
             self.note_size(name, path, None)
         self._wrote(name, output.rows)
 
+    def _refuse_to_write_over_changes(self, name: str) -> None:
+        """A file that has appeared or changed since the run began may hold the only copy of another run's rows."""
+        path = self.paths[name]
+        if name in self.stamps and files.output_stamp(path) not in (self.stamps[name], None):
+            raise _changed(path)
+
     def _wrote(self, name: str, rows: int) -> None:
-        self.rows[name] = rows
+        self.rows[name], self.stamps[name] = rows, files.output_stamp(self.paths[name])
         self.note_size(name, self.paths[name], files.output_size(self.paths[name]))
 
     def _alike(self) -> Iterator[OutputRow]:
@@ -106,3 +145,14 @@ class Writer:
             page = [to_output_row(row) for row in rows]
             self.layout = self.layout.widened({key for record in page for key in record})
             yield page
+
+
+def _changed(path: str) -> StateError:
+    return StateError(
+        f"something else changed {path} during the run. No stored row was deleted: put the file back as it was and "
+        "run the same command again, or add --overwrite to replace it"
+    )
+
+
+def _lost_rows(path: str) -> StateError:
+    return StateError(f"{path} has lost rows that are only there. Put it back as it was, or give --restart")
