@@ -88,7 +88,7 @@ def test_a_file_is_never_held_in_memory(open_input, name, line):
 
 
 def test_importing_the_package_loads_no_heavy_library():
-    code = "import sys, promptmill.files; print({'chardet', 'pyarrow', 'fsspec'} & set(sys.modules))"
+    code = "import sys, promptmill.files; print({'charset_normalizer', 'pyarrow', 'fsspec'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 

@@ -232,7 +232,9 @@ def test_any_table_that_the_csv_module_writes_is_read_back(open_input, rows, del
     writer = csv.DictWriter(stream := io.StringIO(), ["id", "prompt"], delimiter=delimiter, quoting=quoting)
     writer.writeheader()
     writer.writerows(rows)
-    assert [row.input for row in open_input("a.csv", stream.getvalue().encode(encoding))] == rows
+    # Lines of one cell that each have a tab could also be rows, so such a file needs the option.
+    quoting = "csv" if delimiter == "\t" and any("\t" in cell for row in rows for cell in row.values()) else None
+    assert [row.input for row in open_input("a.csv", stream.getvalue().encode(encoding), quoting=quoting)] == rows
 
 
 @seeded

@@ -15,6 +15,7 @@ from promptmill.run.requests import Recipe
 
 from .common import PATH, Options, together
 
+_READ_OPTIONS = ("format", "encoding", "delimiter", "quoting", "limit", "shard")
 _SCHEMA_KEYWORDS = {"type", "properties", "items", "enum", "const", "pattern", "anyOf", "oneOf", "allOf", "$ref"}
 
 
@@ -49,6 +50,7 @@ request_options = together(
     option("--format", type=click.Choice(files.FORMATS), help="Where the guess is wrong."),
     option("--encoding", metavar="NAME", help="Where the guess is wrong."),
     option("--delimiter", metavar="CHAR", help="Where the guess is wrong."),
+    option("--quoting", type=click.Choice(files.QUOTINGS), help="Whether quotes enclose cells, or are text (none)."),
     option("--column", metavar="NAME", help="The column that holds the prompt."),
     option("--template", metavar="TEXT", help='The prompt, with columns in braces: "Summarise: {text}".'),
     option("--template-file", type=PATH, help="The same, from a file."),
@@ -83,14 +85,17 @@ class Requests(NamedTuple):
     recipe: Recipe
 
 
-def requests_from(options: Options, paths: Sequence[str], output: str | None = None) -> Requests:
+def requests_from(
+    options: Options, paths: Sequence[str], output: str | None = None, *, legacy: bool = False
+) -> Requests:
+    """The input that the options describe, already checked. `legacy` reads it as release 0.1 did."""
     paths = [*paths, *options["input_files"]]
     if bool(paths) == bool(options["prompts"]):
         raise UsageError("give either input files (- is standard input) or --prompt")
     if options["template"] is not None and options["template_file"]:
         raise UsageError("give only one of --template and --template-file")
     recipe = _recipe(options)
-    read = files.ReadOptions(**{name: options[name] for name in ("format", "encoding", "delimiter", "limit", "shard")})
+    read = files.ReadOptions(**{name: options[name] for name in _READ_OPTIONS}, legacy=legacy)
     tools = _read_json("--tools", options["tools"], list) if options["tools"] else None
     template_file = options["template_file"]
     prompt = files.PromptOptions(

@@ -6,7 +6,7 @@ It knows no socket and no engine, and may import only `errors` and `durable`.
 from promptmill.files.appender import Appender
 from promptmill.files.input import Input, InputRow
 from promptmill.files.layout import Layout
-from promptmill.files.options import FORMATS, TASKS, PromptOptions, ReadOptions
+from promptmill.files.options import FORMATS, QUOTINGS, TASKS, PromptOptions, ReadOptions
 from promptmill.files.output import OutputFile, open_output
 from promptmill.files.output_paths import (
     check_output,
@@ -22,6 +22,7 @@ from promptmill.files.text import read_small_file
 
 __all__ = [
     "FORMATS",
+    "QUOTINGS",
     "TASKS",
     "Appender",
     "Input",

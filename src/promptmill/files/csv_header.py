@@ -26,11 +26,13 @@ class Header:
     share_fitting: float  # of the rows below it, those that have as many cells
 
 
-def find_header(lines: Sequence[str], delimiters: str, wanted: Collection[str]) -> Header | None:
+def find_header(
+    lines: Sequence[str], delimiters: str, wanted: Collection[str], quotes_are_text: bool = False
+) -> Header | None:
     """The reading of `lines` that looks most like a table. `wanted` are folded names likely in a header."""
     if lines and (hint := re.fullmatch(r'"?sep=(.)"?\s*', lines[0])):  # Excel's way to name the delimiter
         lines, delimiters = ["\n", *lines[1:]], hint[1] if len(delimiters) > 1 else delimiters
-    headers = [header for mark in delimiters if (header := _header_under(mark, lines, wanted))]
+    headers = [header for mark in delimiters if (header := _header_under(mark, lines, wanted, quotes_are_text))]
     return max(
         headers, key=lambda header: (header.is_recognised, len(header.cells) > 1, header.share_fitting), default=None
     )
@@ -50,8 +52,10 @@ def is_sentence(cell: str) -> bool:
     return len(cell.split()) > 3 or cell.rstrip().endswith(tuple(".?!:\u3002\uff1f"))
 
 
-def _header_under(delimiter: str, lines: Sequence[str], wanted: Collection[str]) -> Header | None:
-    reader = csv.reader(lines, delimiter=delimiter)
+def _header_under(
+    delimiter: str, lines: Sequence[str], wanted: Collection[str], quotes_are_text: bool
+) -> Header | None:
+    reader = csv.reader(lines, delimiter=delimiter, quoting=csv.QUOTE_NONE if quotes_are_text else csv.QUOTE_MINIMAL)
     rows = [(reader.line_num, cells) for cells in reader if "".join(cells).strip()]
     if not rows:
         return None

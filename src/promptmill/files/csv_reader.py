@@ -3,28 +3,39 @@
 import csv
 from collections.abc import Collection, Iterator
 from functools import partial
-from itertools import chain, islice
 
 from promptmill.errors import UsageError
 from promptmill.files import formulas, text
 from promptmill.files.columns import PROMPT_COLUMNS, UNNAMED, fold
 from promptmill.files.csv_header import NO_DELIMITER, Header, find_header, is_sentence
+from promptmill.files.head import put_back, take_head
+from promptmill.files.options import ReadOptions
 from promptmill.files.table import Cells, NumberedCells, Table
+from promptmill.files.tsv_quoting import TsvQuoting
 
 _HEAD_LINES = 200
 _RESULT_COLUMNS = {"index", "error.code", "error.message"}
+_REFUSING_LINES = 100  # these are all read before the model loads, so doubt about them can still refuse the file
+
+_SplitRows = Iterator[tuple[int, list[str] | str]]  # each row's first line number, with its cells or its fault
 
 
-def read_csv(lines: Iterator[str], delimiters: str, wanted: Collection[str]) -> Table:
+def read_csv(lines: Iterator[str], delimiters: str, wanted: Collection[str], options: ReadOptions) -> Table:
+    """The table in `lines`, whose delimiter is one of `delimiters` and whose header may have a `wanted` name."""
     csv.field_size_limit(max(csv.field_size_limit(), text.MAX_CHARS))
-    head = list(islice(lines, _HEAD_LINES))
-    header = find_header(head, delimiters, wanted)
+    head = take_head(lines, _HEAD_LINES, None if options.legacy else len)
+    header = find_header(head, delimiters, wanted, options.quoting == "none")
     if header is None:
         if any(line.strip(delimiters + " \n") for line in lines):
             raise UsageError(f"there is no header in the first {_HEAD_LINES} lines")
         return Table("CSV", iter(()))
     names = _column_names(header, wanted)
-    records = _records(chain(head[header.last_line :], lines), header, names)
+    is_guessed = header.delimiter == "\t" and options.quoting is None and not options.legacy
+    guess = TsvQuoting(head[header.last_line - 1 :], len(names)) if is_guessed else None
+    quotes_are_text = guess.quotes_are_text if guess else options.quoting == "none"
+    body = put_back(head[header.last_line :], lines)
+    rows = _split_unquoted(body, header) if quotes_are_text else _split(body, header, guess, options.legacy)
+    records = _records(rows, header, names)
     if _RESULT_COLUMNS.issubset(names):
         records = ((number, _unguarded(cells)) for number, cells in records)
     kind = {",": "CSV", "\t": "TSV"}.get(header.delimiter, f"CSV separated by {header.delimiter!r}")
@@ -32,6 +43,8 @@ def read_csv(lines: Iterator[str], delimiters: str, wanted: Collection[str]) -> 
     table = Table(kind if len(names) > 1 else "CSV of one column", records, columns=columns)
     if len(names) == 1 and not header.is_recognised:
         table.notes.append(f"{names[0]!r} is taken as a header; if it is a prompt, give --format text")
+    if guess and quotes_are_text:
+        table.notes.append("its quotes are read as text; if they enclose cells, give --quoting csv")
     if header.title_rows:
         table.notes.append(f"the header is on line {header.last_line}, and what is above it is skipped")
     return table
@@ -56,15 +69,15 @@ def _column_names(header: Header, wanted: Collection[str]) -> list[str]:
     return names
 
 
-def _records(lines: Iterator[str], header: Header, names: list[str]) -> Iterator[NumberedCells]:
+def _records(rows: _SplitRows, header: Header, names: list[str]) -> Iterator[NumberedCells]:
     width = len(names)
     # In a list of words under `word`, that word may come again.
     header_cells = header.cells if width > 1 or fold(names[0]) in PROMPT_COLUMNS else None
     unnamed = [name for name in names if name.startswith(UNNAMED)]
-    for number, cells in _split(lines, header):
+    for number, cells in rows:
         if isinstance(cells, str):
             yield number, cells
-        elif not cells or cells == header_cells or not (cells[0].strip() or "".join(cells).strip()):
+        elif not cells or cells == header_cells:
             continue  # an empty row, or the header again where `cat` joined two files
         elif len(cells) != width and (fault := _misfit(cells, names)):
             yield number, fault
@@ -83,8 +96,15 @@ def _misfit(cells: list[str], names: list[str]) -> str | None:
     return None if all(name.startswith(UNNAMED) for name in names[len(cells) :]) else counts
 
 
-def _split(lines: Iterator[str], header: Header) -> Iterator[tuple[int, list[str] | str]]:
-    """Each row's first line number, with its cells or its fault."""
+def _split_unquoted(lines: Iterator[str], header: Header) -> _SplitRows:
+    delimiter = header.delimiter if len(header.cells) > 1 else NO_DELIMITER
+    for number, line in enumerate(lines, header.last_line + 1):
+        yield number, text.fault_in(line) or _unless_blank(line.removesuffix("\n").split(delimiter))
+
+
+def _split(lines: Iterator[str], header: Header, guess: TsvQuoting | None, legacy: bool) -> _SplitRows:
+    # In a table of one column, pandas and the csv module write an empty cell as "", so that it is no blank line.
+    empty_cell = ('""\n', '""') if len(header.cells) == 1 and not legacy else ()
     delimiter = header.delimiter if len(header.cells) > 1 else NO_DELIMITER
     is_padded = len(header.cells) > 1 and all(cell.startswith(" ") for cell in header.cells[1:])
     split = partial(csv.reader, delimiter=delimiter, skipinitialspace=is_padded, strict=True)
@@ -116,11 +136,31 @@ def _split(lines: Iterator[str], header: Header) -> Iterator[tuple[int, list[str
                 # An open quote swallows the rows after it. They are read again, so this one fails alone.
                 again += reversed(taken[1:])
                 yield number, _literal_tsv_row(line, header) or 'a quote is not closed, or not doubled as ""'
+                continue
+            if guess and guess.may_be_rows(taken):
+                again += reversed(taken[1:])
+                yield number, _unclear_quote(number, len(taken), header)
             else:
-                yield number, text.fault_in("".join(taken)) or cells
+                yield number, text.fault_in("".join(taken)) or _unless_blank(cells)
                 number += len(taken) - 1
         else:
+            cells = cells if line in empty_cell else _unless_blank(cells)
             yield number, cells if line.isascii() else text.fault_in(line) or cells
+
+
+def _unless_blank(cells: list[str]) -> list[str]:
+    return cells if cells and (cells[0].strip() or "".join(cells).strip()) else []
+
+
+def _unclear_quote(number: int, line_count: int, header: Header) -> str:
+    """The fault of a row whose quote may or may not join the next lines to it. Near the top, it refuses the file."""
+    fault = (
+        f"a quote joins the lines up to {number + line_count - 1} into one row, but each also looks like a row. "
+        "If quotes are text in this file, give --quoting none; if they enclose cells, give --quoting csv"
+    )
+    if number - header.last_line <= _REFUSING_LINES:
+        raise UsageError(f"line {number}: {fault}")
+    return fault
 
 
 def _literal_tsv_row(line: str, header: Header) -> list[str] | str | None:

@@ -17,13 +17,15 @@ from promptmill.files.prompts import Prompt, PromptMaker
 from promptmill.files.readers import open_table
 from promptmill.files.repeats import RepeatedIds
 from promptmill.files.row_params import RowParams
-from promptmill.files.source import Source
+from promptmill.files.source import Source, size_chars
 from promptmill.files.storage import can_reopen
 from promptmill.files.table import Cells, NumberedCells, Table
 from promptmill.files.template import Template, names_in
 
 _FILES_DESCRIBED = 3
-_HEADS_HELD = 8  # the others are read again, since a thousand files' first rows may not fit in memory
+# The first rows of a few files are held if they are small. The others are read again, to bound the memory.
+_HEADS_HELD = 8
+_HELD_CHARS = 2**20
 
 
 @dataclass(slots=True)
@@ -116,7 +118,7 @@ class Input:
         self.notes = notes
         self.has_raw_text = False
         self._read, self._options = read, options
-        looks = [_Look.at(source, hold=number < _HEADS_HELD) for number, source in enumerate(sources)]
+        looks = [_Look.at(source, read, hold=number < _HEADS_HELD) for number, source in enumerate(sources)]
         looks = [look for look in looks if look.has_rows]
         seen = list(dict.fromkeys(name for look in looks for name in look.table.columns))
         self.is_openai_batch = _is_batch(looks, options)
@@ -147,7 +149,7 @@ class Input:
         if self.is_openai_batch:
             notes = [f"read as {table.kind}; the lines are OpenAI batch requests"]
         else:
-            head = look.head or _Look.at(source, hold=True).head
+            head = look.head or _usable(source.look(legacy=self._read.legacy)[1])
             with source.named_errors():
                 maker = PromptMaker(options, self._template, source.name, table, head)
                 params = RowParams(options, table.columns)
@@ -174,9 +176,9 @@ class _Look:
     head: list[Cells]  # empty unless it is held
 
     @classmethod
-    def at(cls, source: Source, *, hold: bool) -> Self:
-        table, records = source.look()
-        head = [cells for _, cells in records if isinstance(cells, dict) and cells]
+    def at(cls, source: Source, read: ReadOptions, *, hold: bool) -> Self:
+        table, records = source.look(legacy=read.legacy)
+        head = _usable(records)
         if records and not head:
             number, fault = records[0]
             raise UsageError(
@@ -184,7 +186,12 @@ class _Look:
                 f"({table.unit} {number}: {fault or 'empty'}). For another format, give --format"
             )
         is_batch = 2 * sum(map(is_batch_line, head)) >= len(head)
-        return cls(source, table, bool(head), is_batch, head if hold or not source.can_reopen else [])
+        is_held = not source.can_reopen or (hold and sum(map(size_chars, head)) <= _HELD_CHARS)
+        return cls(source, table, bool(head), is_batch, head if is_held else [])
+
+
+def _usable(records: list[NumberedCells]) -> list[Cells]:
+    return [cells for _, cells in records if isinstance(cells, dict) and cells]
 
 
 def _header_names(options: PromptOptions) -> set[str]:

@@ -9,6 +9,7 @@ from typing import Any
 from promptmill.errors import UsageError
 from promptmill.files import text
 from promptmill.files.columns import fold
+from promptmill.files.head import put_back
 from promptmill.files.table import Cells, NumberedCells, Table
 
 MAX_DEPTH = 64
@@ -39,7 +40,7 @@ def read_json(lines: Iterator[str], wanted: Collection[str]) -> Table:
         if len(filled) == 5:
             break
     if _is_json_lines(filled, wanted):
-        return read_json_lines(chain(head, lines))
+        return read_json_lines(put_back(head, lines))
     rows = _document_rows(_whole(chain(head, lines)), wanted)
     return Table("JSON", enumerate(map(_checked_cells, rows), 1), unit="row")
 

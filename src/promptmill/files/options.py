@@ -8,6 +8,7 @@ from typing import Any
 from promptmill.errors import UsageError
 
 FORMATS = ("jsonl", "json", "csv", "tsv", "parquet", "text")
+QUOTINGS = ("csv", "none")
 TASKS = ("generate", "embed", "classify", "score")
 
 
@@ -20,10 +21,14 @@ class ReadOptions:
     delimiter: str | None = None
     limit: int | None = None
     shard: tuple[int, int] | None = None  # (I, N): the rows whose index modulo N is I
+    quoting: str | None = None  # "csv" lets quotes enclose a cell, and with "none" they are text
+    legacy: bool = False  # read as release 0.1 did, for a run that it began
 
     def __post_init__(self) -> None:
         if self.format not in (None, *FORMATS):
             raise UsageError(f"--format must be one of {', '.join(FORMATS)}, not {self.format!r}")
+        if self.quoting not in (None, *QUOTINGS):
+            raise UsageError(f"--quoting must be one of {', '.join(QUOTINGS)}, not {self.quoting!r}")
         if self.delimiter in ("\\t", "tab"):
             object.__setattr__(self, "delimiter", "\t")
         if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):

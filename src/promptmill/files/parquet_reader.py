@@ -7,26 +7,41 @@ from promptmill.errors import UsageError
 from promptmill.files.storage import require
 from promptmill.files.table import NumberedCells, Table
 
-_BATCH_ROWS = 256
+_BATCH_BYTES = 2**20
+_BATCH_ROWS = 64  # few enough that large rows after small ones are no great surprise
 
 
-def read_parquet(stream: IO[bytes]) -> Table:
-    parquet = require("pyarrow.parquet", "parquet", "Parquet")
-    file = parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
+def read_parquet(stream: IO[bytes], *, skip_null_rows: bool) -> Table:
+    """The file's rows. One that is all nulls is a row too, so that the output lines up with the input."""
+    file = open_parquet(stream)
     schema = file.schema_arrow
     if len(set(schema.names)) < len(schema.names):
         raise UsageError("two columns have the same name; rename one")
     binary = frozenset(field.name for field in schema if any("binary" in leaf for leaf in _leaves(field.type)))
-    return Table("Parquet", _records(file), "row", columns=schema.names, binary_columns=binary, pads_with_null=True)
+    records = _records(file, skip_null_rows)
+    return Table("Parquet", records, "row", columns=schema.names, binary_columns=binary, pads_with_null=True)
 
 
-def _records(file: Any) -> Iterator[NumberedCells]:
-    number = 0
-    for batch in file.iter_batches(_BATCH_ROWS, use_threads=False):
-        names = batch.schema.names
+def open_parquet(stream: IO[bytes]) -> Any:
+    """A `ParquetFile` that reads a page at a time, and not a whole row group."""
+    parquet = require("pyarrow.parquet", "parquet", "Parquet")
+    return parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
+
+
+def small_batches(file: Any) -> Iterator[Any]:
+    """A file's record batches, each sized by the one before. Its metadata hides how large repeated values are."""
+    for batch in file.iter_batches(1, use_threads=False):
+        fitting = _BATCH_BYTES * batch.num_rows // max(1, batch.get_total_buffer_size())
+        file.reader.set_batch_size(max(1, min(fitting, 2 * batch.num_rows, _BATCH_ROWS)))
+        yield batch
+
+
+def _records(file: Any, skip_null_rows: bool) -> Iterator[NumberedCells]:
+    number, names = 0, file.schema_arrow.names
+    for batch in small_batches(file):
         for values in zip(*map(_values, batch.columns), strict=True):
             number += 1
-            if values.count(None) < len(names):
+            if not skip_null_rows or values.count(None) < len(names):
                 yield number, dict(zip(names, values))  # noqa: B905
 
 

@@ -133,6 +133,7 @@ class PromptMaker:
 def _try_template(template: Template, head: list[Cells]) -> None:
     """A template that fits none of the first rows is a mistake in the template."""
     faults = []
+    head = [cells for cells in head if any(value is not None for value in cells.values())]
     for cells in head:
         try:
             template.render(cells)

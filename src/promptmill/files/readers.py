@@ -1,6 +1,5 @@
 """Opening one input file with the reader for its format."""
 
-import codecs
 import io
 import re
 import shutil
@@ -13,6 +12,7 @@ from promptmill.files import storage
 from promptmill.files.csv_header import DELIMITERS, looks_like_table
 from promptmill.files.csv_reader import read_csv
 from promptmill.files.json_reader import looks_like_json, read_json, read_json_lines
+from promptmill.files.legacy import legacy_encoding
 from promptmill.files.options import ReadOptions
 from promptmill.files.parquet_reader import read_parquet
 from promptmill.files.table import Table
@@ -53,21 +53,22 @@ def open_table(name: str, options: ReadOptions, wanted: Collection[str]) -> Iter
             yield _text_table(stream, format, options, wanted)
         elif storage.can_reopen(name) and not storage.is_web(name) and not storage.is_gzip(name):
             with storage.open_stored(name) as stored:
-                yield read_parquet(stored)
+                yield read_parquet(stored, skip_null_rows=options.legacy)
         else:
             # Parquet is read from its end, which a pipe or a download cannot give first.
             with tempfile.TemporaryFile() as copy:
                 shutil.copyfileobj(stream, copy)
-                yield read_parquet(copy)
+                yield read_parquet(copy, skip_null_rows=options.legacy)
 
 
 def _text_table(stream: io.BufferedReader, format: str | None, options: ReadOptions, wanted: Collection[str]) -> Table:
     head = stream.peek()
+    detect = legacy_encoding if options.legacy else detect_encoding
     if options.format is None and format in (None, "text"):
-        sample = head.decode(options.encoding or detect_encoding(head, is_json=False), "replace")
+        sample = head.decode(options.encoding or detect(head, is_json=False), "replace")
         format = _guess_format(re.sub("\r\n?", "\n", sample.lstrip(BOM)), options, wanted)
     is_json = format in ("json", "jsonl")
-    encoding = options.encoding or detect_encoding(head, is_json)
+    encoding = options.encoding or detect(head, is_json)
     lines = read_lines(stream, encoding)
     if format != "text" and head.startswith(b"```"):
         lines = without_fence(lines)
@@ -77,8 +78,8 @@ def _text_table(stream: io.BufferedReader, format: str | None, options: ReadOpti
         table = read_text(lines)
     else:
         delimiters = "\t,;|" if format == "tsv" else DELIMITERS
-        table = read_csv(lines, options.delimiter or delimiters, wanted)
-    if options.encoding is None and not codecs.lookup(encoding).name.startswith("utf-8"):
+        table = read_csv(lines, options.delimiter or delimiters, wanted, options)
+    if options.encoding is None and encoding != "utf-8":
         table.notes.append(f"not UTF-8, so read as {encoding}; if that is wrong, give --encoding")
     return table
 

@@ -2,13 +2,18 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from itertools import chain, islice
 
 from promptmill.errors import UsageError
+from promptmill.files.head import put_back, take_head
 from promptmill.files.storage import STDIN, failing_as
 from promptmill.files.table import NumberedCells, Table
 
 HEAD_ROWS = 100
+
+
+def size_chars(record: object) -> int:
+    """About how much memory a record takes."""
+    return len(repr(record))
 
 
 class Source:
@@ -20,15 +25,16 @@ class Source:
         self._held = ExitStack()
         self._rest: Iterator[NumberedCells] = iter(())
 
-    def look(self) -> tuple[Table, list[NumberedCells]]:
+    def look(self, *, legacy: bool) -> tuple[Table, list[NumberedCells]]:
         """The table, with the columns of its first rows, and those rows. A pipe stays open after this."""
         with self.named_errors(), ExitStack() as stack:
             table = stack.enter_context(self._open_table())
-            head = list(islice(table.records, HEAD_ROWS))
+            # The first rows decide which columns are used, and release 0.1 looked at as many whatever their size.
+            head = take_head(table.records, HEAD_ROWS, None if legacy else size_chars)
             seen = (name for _, cells in head if isinstance(cells, dict) for name in cells)
             table.columns = list(dict.fromkeys([*table.columns, *seen]))
             if not self.can_reopen:
-                self._held, self._rest = stack.pop_all(), chain(head, table.records)
+                self._held, self._rest = stack.pop_all(), put_back(head, table.records)
             table.records = iter(())
             return table, head
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from promptmill.errors import UsageError
+from promptmill.files.storage import HEAD_BYTES
 from promptmill.files.table import NumberedCells, Table
 
 MAX_CHARS = 128 * 2**20  # of a line, a cell, or a JSON document
@@ -16,16 +17,27 @@ UNDECODABLE = "\udcff"
 TOO_LONG = "\udcfe\n"
 codecs.register_error("promptmill.mark", lambda error: (UNDECODABLE, error.end))
 
-_UNICODE = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+_UNICODE = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32"]
 
 
 def detect_encoding(head: bytes, is_json: bool) -> str:
-    """JSON is Unicode by its standard, so one bad byte in it does not make it Windows-1252."""
-    import chardet
+    """The encoding of a file that starts with `head`. Where none fits it is UTF-8, and the bad lines fail."""
+    from charset_normalizer import from_bytes
 
+    # JSON is Unicode by its standard, so one bad byte in it does not make it Windows-1252.
     candidates = _UNICODE if is_json else [*_UNICODE, "cp1252"]
-    found = chardet.detect(head, include_encodings=candidates, no_match_encoding="utf-8")["encoding"]
-    return "utf-8" if found is None or found == "ascii" else found
+    # A charset that the text declares belongs to some prompt's HTML, and not to the file.
+    matches = from_bytes(_whole_characters(head), cp_isolation=candidates, preemptive_behaviour=False)
+    # The library ranks Windows-1252 above UTF-8 for a text such as "5 €", although both fit.
+    fitting = [match.encoding for match in matches]
+    return "utf-8" if not fitting or "utf_8" in fitting else codecs.lookup(fitting[0]).name
+
+
+def _whole_characters(head: bytes) -> bytes:
+    """A long file's head may end inside a character. In each candidate, one ends after two aligned ASCII bytes."""
+    if len(head) != HEAD_BYTES:
+        return head
+    return head[: next((end for end in range(HEAD_BYTES, 0, -4) if head[end - 2 : end].isascii()), HEAD_BYTES)]
 
 
 def read_small_file(path: Path) -> str:
