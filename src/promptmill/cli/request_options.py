@@ -16,6 +16,11 @@ from promptmill.run.requests import Recipe
 from .common import PATH, Options, together
 
 _READ_OPTIONS = ("format", "encoding", "delimiter", "quoting", "limit", "shard")
+_PROMPT_OPTIONS = (
+    *("column", "messages_column", "image_column", "keep_columns", "task", "chat"),
+    *("system", "system_column", "system_template", "drop_last_answer", "continue_last_answer"),
+)
+_ESCAPES = {"n": "a line break", "t": "a tab", "r": "a carriage return"}
 _SCHEMA_KEYWORDS = {"type", "properties", "items", "enum", "const", "pattern", "anyOf", "oneOf", "allOf", "$ref"}
 
 
@@ -52,11 +57,16 @@ request_options = together(
     option("--delimiter", metavar="CHAR", help="Where the guess is wrong."),
     option("--quoting", type=click.Choice(files.QUOTINGS), help="Whether quotes enclose cells, or are text (none)."),
     option("--column", metavar="NAME", help="The column that holds the prompt."),
+    option("--messages-column", metavar="NAME", help="The column that holds a chat, also if it is written as text."),
     option("--template", metavar="TEXT", help='The prompt, with columns in braces: "Summarise: {text}".'),
     option("--template-file", type=PATH, help="The same, from a file."),
     option("--image-column", metavar="NAME", help="The column that holds an image, its path or its URL."),
     option("--chat/--raw", default=None, help="Send text as a user's turn, or as it is. [default: raw]"),
     option("--system", metavar="TEXT", help="A system message. Implies --chat."),
+    option("--system-column", metavar="NAME", help="The column that holds each row's system message."),
+    option("--system-template", metavar="TEXT", help='A system message with columns in braces: "You are a {role}".'),
+    option("--drop-last-answer", is_flag=True, help="Leave out the assistant's answer at the end of a chat."),
+    option("--continue-last-answer", is_flag=True, help="Have the model go on with that answer."),
     option("--tools", type=PATH, help="A JSON file with a list of tools."),
     option("--task", type=click.Choice(files.TASKS), default="generate", help="score reads `query` and `document`."),
     option("--lora", metavar="PATH", help="Run every row with this LoRA adapter."),
@@ -99,7 +109,7 @@ def requests_from(
     tools = _read_json("--tools", options["tools"], list) if options["tools"] else None
     template_file = options["template_file"]
     prompt = files.PromptOptions(
-        **{name: options[name] for name in ("column", "image_column", "chat", "system", "keep_columns", "task")},
+        **{name: options[name] for name in _PROMPT_OPTIONS},
         template=files.read_small_file(template_file).removesuffix("\n") if template_file else options["template"],
         tools=tools,
         param_columns=options["param_columns"] or (),
@@ -107,7 +117,28 @@ def requests_from(
     source = (
         files.Input(paths, read, prompt, output) if paths else files.Input.of_prompts(options["prompts"], read, prompt)
     )
+    source.notes += _escape_notices(options)
     return Requests(source, read, prompt, recipe)
+
+
+def _escape_notices(options: Options) -> list[str]:
+    """Between ordinary quotes, a shell passes `\\n` on as two characters."""
+    typed = {
+        "--stop": options["stop"],
+        "--prompt": options["prompts"],
+        **{f"--{name.replace('_', '-')}": [options[name] or ""] for name in ("template", "system", "system_template")},
+    }
+    notices = []
+    for name, texts in typed.items():
+        # In longer texts, the other escapes are more likely LaTeX, as in \times and \right.
+        letters = _ESCAPES if name == "--stop" else "n"
+        found = [letter for letter in letters for text in texts if f"\\{letter}" in text and "\n" not in text]
+        if found:
+            notices.append(
+                f"{name} has a backslash and the letter {found[0]}, which are taken as typed; "
+                f"for {_ESCAPES[found[0]]}, put $ before single quotes in bash or zsh, as in $'\\{found[0]}'"
+            )
+    return notices
 
 
 def _recipe(options: Options) -> Recipe:

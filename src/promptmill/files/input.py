@@ -12,6 +12,7 @@ from promptmill.files.batch_lines import batch_request, is_batch_line
 from promptmill.files.cells import RowError
 from promptmill.files.columns import LIKELY_COLUMNS, PROMPT_COLUMNS, find, fold
 from promptmill.files.input_paths import resolve
+from promptmill.files.notices import Notices
 from promptmill.files.options import PromptOptions, ReadOptions
 from promptmill.files.prompts import Prompt, PromptMaker
 from promptmill.files.readers import open_table
@@ -20,7 +21,7 @@ from promptmill.files.row_params import RowParams
 from promptmill.files.source import Source, size_chars
 from promptmill.files.storage import can_reopen
 from promptmill.files.table import Cells, NumberedCells, Table
-from promptmill.files.template import Template, names_in
+from promptmill.files.template import Template, Templates, names_in
 
 _FILES_DESCRIBED = 3
 # The first rows of a few files are held if they are small. The others are read again, to bound the memory.
@@ -54,6 +55,7 @@ class _Plan:
     make_prompt: Callable[[Cells], Prompt]
     make_params: Callable[[Cells], dict[str, Any]]
     binary_columns: frozenset[str]
+    maker: PromptMaker | None  # batch lines have none
 
 
 class Input:
@@ -79,7 +81,9 @@ class Input:
         source = Source("--prompt", lambda: nullcontext(Table("", iter(records), unit="prompt")), True)
         self = cls.__new__(cls)
         self._prepare([source], read, prompt, [])
-        self.files, self.notes = [], []
+        self.files = []
+        # There is no file, so how it was read goes unsaid.
+        self.notes[:] = [note for note in self.notes if not note.startswith(f"{source.label}: read as")]
         return self
 
     def __iter__(self) -> Iterator[InputRow]:
@@ -105,6 +109,8 @@ class Input:
                             prompt, params, fault = make_prompt(cells), make_params(cells), None
                         except RowError as error:
                             prompt, params, fault = None, {}, f"{place} {line}: {error}"
+                        if prompt and plan.maker:
+                            self._notices.see_row(cells, prompt, plan.maker, plan.source.label)
                         yield InputRow(index, name, line, cells, kept, prompt, params, fault, place)
                     if index + 1 == limit:
                         return
@@ -123,8 +129,9 @@ class Input:
         seen = list(dict.fromkeys(name for look in looks for name in look.table.columns))
         self.is_openai_batch = _is_batch(looks, options)
         # Over the columns of all the files, so that a file which lacks one is refused and not sent "{name}".
-        self._template = Template(options.template, seen) if options.template is not None and seen else None
-        notes += self._template.notes if self._template else []
+        self._templates = _templates(options, seen)
+        notes += [note for template in self._templates if template for note in template.notes]
+        self._notices = Notices(options, notes)
         self._keep: list[str] | None = None
         if self.is_openai_batch:
             self._keep = ["custom_id"]
@@ -139,6 +146,7 @@ class Input:
             for note, count in self._said.items()
             if count > _FILES_DESCRIBED
         ]
+        self._notices.see_options(seen)
         if not looks:
             notes.append("the input has no rows")
 
@@ -146,23 +154,33 @@ class Input:
         source, table, options = look.source, look.table, self._options
         make_prompt: Callable[[Cells], Prompt] = batch_request
         make_params: Callable[[Cells], dict[str, Any]] = _no_params
+        maker: PromptMaker | None = None
+        head: list[Cells] = []
         if self.is_openai_batch:
             notes = [f"read as {table.kind}; the lines are OpenAI batch requests"]
         else:
             head = look.head or _usable(source.look(legacy=self._read.legacy)[1])
             with source.named_errors():
-                maker = PromptMaker(options, self._template, source.name, table, head)
+                maker = PromptMaker(options, self._templates, source.name, table, head)
                 params = RowParams(options, table.columns)
             make_prompt, make_params = maker.make, params.of
             notes = [f"read as {table.kind}; {maker.describe(table.columns)}", *params.notes()]
-            if not (self.has_raw_text or options.wants_chat):
-                self.has_raw_text = any(_is_raw_text(maker, cells) for cells in head)
         for note in notes + table.notes:
             self._said[note] += 1
             if self._said[note] <= _FILES_DESCRIBED:
                 self.notes.append(f"{source.label}: {note}")
+        if maker:
+            self._see_head(head, maker, source)
         place = f"{source.label}: {table.unit}" if len(self.files) > 1 else table.unit
-        return _Plan(source, place, make_prompt, make_params, table.binary_columns)
+        return _Plan(source, place, make_prompt, make_params, table.binary_columns, maker)
+
+    def _see_head(self, head: list[Cells], maker: PromptMaker, source: Source) -> None:
+        """Give the notices that a file's first rows call for now, before a model loads."""
+        for cells in head:
+            with suppress(RowError):
+                prompt = maker.make(cells, with_images=False)
+                self.has_raw_text = self.has_raw_text or "prompt" in prompt
+                self._notices.see_row(cells, prompt, maker, source.label)
 
 
 @dataclass(frozen=True)
@@ -196,27 +214,29 @@ def _usable(records: list[NumberedCells]) -> list[Cells]:
 
 def _header_names(options: PromptOptions) -> set[str]:
     """The names by which a table's header is told from a title above it."""
-    named = {options.column or "", options.image_column or "", *names_in(options.template or "")}
+    named = {options.prompt_column or "", options.image_column or "", *names_in(options.template or "")}
+    named |= {options.system_column or "", *names_in(options.system_template or "")}
     usual = ("query", "document") if options.task == "score" else (*PROMPT_COLUMNS, *LIKELY_COLUMNS)
-    is_told = options.column is not None or options.template is not None
+    is_told = options.prompt_column is not None or options.template is not None
     return {fold(name) for name in (named if is_told else named.union(usual))} - {""}
 
 
 def _is_batch(looks: list[_Look], options: PromptOptions) -> bool:
-    if options.column is not None or options.template is not None:
+    if options.prompt_column is not None or options.template is not None:
         return False
     kinds = {look.is_batch: look.source.label for look in looks}
     if len(kinds) > 1:
         raise UsageError(f"{kinds[True]} has OpenAI batch lines and {kinds[False]} has not; run them apart")
-    if True in kinds and (options.system is not None or options.tools or options.image_column):
-        raise UsageError("OpenAI batch lines are whole requests; leave out --system, --tools and --image-column")
+    if True in kinds and options.chat_options:
+        raise UsageError(f"OpenAI batch lines are whole requests; leave out {' and '.join(options.chat_options)}")
     return True in kinds
 
 
-def _is_raw_text(maker: PromptMaker, cells: Cells) -> bool:
-    with suppress(RowError):
-        return "prompt" in maker.make(cells)
-    return False
+def _templates(options: PromptOptions, columns: Sequence[str]) -> Templates:
+    def template(source: str | None, makes: str) -> Template | None:
+        return Template(source, columns, makes) if source is not None and columns else None
+
+    return Templates(template(options.template, "prompt"), template(options.system_template, "system message"))
 
 
 def _no_params(_: Cells) -> dict[str, Any]:

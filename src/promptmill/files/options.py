@@ -11,6 +11,15 @@ FORMATS = ("jsonl", "json", "csv", "tsv", "parquet", "text")
 QUOTINGS = ("csv", "none")
 TASKS = ("generate", "embed", "classify", "score")
 
+_SYSTEM = ("system", "system_column", "system_template")
+_LAST_ANSWER = ("drop_last_answer", "continue_last_answer")
+_MAKE_A_CHAT = (*_SYSTEM, "tools", "image_column")
+_ALTERNATIVES = {
+    ("column", "messages_column", "template"): "what the prompt is",
+    _SYSTEM: "what the system message is",
+    _LAST_ANSWER: "what becomes of a chat's last answer",
+}
+
 
 @dataclass(frozen=True)
 class ReadOptions:
@@ -56,18 +65,38 @@ class PromptOptions:
     task: str = "generate"
     param_columns: Sequence[str] = ()
     keep_columns: Sequence[str] | None = None  # None keeps them all
+    messages_column: str | None = None
+    system_column: str | None = None
+    system_template: str | None = None
+    drop_last_answer: bool = False
+    continue_last_answer: bool = False
 
     def __post_init__(self) -> None:
         if self.task not in TASKS:
             raise UsageError(f"--task must be one of {', '.join(TASKS)}, not {self.task!r}")
-        if self.column is not None and self.template is not None:
-            raise UsageError("--column and --template each say what the prompt is; give only one")
-        if self.chat is False and self.wants_chat:
-            raise UsageError("--system, --tools and --image-column need a chat template; leave out --raw")
-        if self.task == "score" and self.wants_chat:
-            raise UsageError("--task score takes none of --chat, --system, --tools and --image-column")
+        for names, what in _ALTERNATIVES.items():
+            if len(given := self._given(names)) > 1:
+                raise UsageError(f"{' and '.join(given)} each say {what}; give only one")
+        if self.chat is False and (given := self._given((*_MAKE_A_CHAT, "messages_column"))):
+            raise UsageError(f"{given[0]} needs a chat template; leave out --raw")
+        if self.task == "score" and (given := self._given(("chat",)) + self.chat_options):
+            raise UsageError(f"--task score reads no chats; leave out {' and '.join(given)}")
 
     @property
     def wants_chat(self) -> bool:
         """Whether text is sent as a user's turn."""
-        return bool(self.chat or self.system is not None or self.tools or self.image_column)
+        return bool(self.chat or self._given(_MAKE_A_CHAT))
+
+    @property
+    def chat_options(self) -> list[str]:
+        """Those of the options for the parts of a chat that were given, as they are typed."""
+        return self._given((*_MAKE_A_CHAT, "messages_column", *_LAST_ANSWER))
+
+    @property
+    def prompt_column(self) -> str | None:
+        """The column that was named as the prompt's, by either option."""
+        return self.messages_column if self.column is None else self.column
+
+    def _given(self, names: Sequence[str]) -> list[str]:
+        given = [name for name in names if getattr(self, name) not in (None, False, [])]
+        return [f"--{name.replace('_', '-')}" for name in given]

@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from promptmill.errors import UsageError
+from promptmill.files import chats
 from promptmill.files.cells import RowError, is_unset, parsed, without_nulls
 from promptmill.files.columns import LIKELY_COLUMNS, PROMPT_COLUMNS, find, fold, is_row_number, listed, matching
 from promptmill.files.images import image_parts
 from promptmill.files.options import PromptOptions
+from promptmill.files.system_message import SystemMessage
 from promptmill.files.table import Cells, Table
-from promptmill.files.template import Template
+from promptmill.files.template import Template, Templates
 
 Prompt = dict[str, Any]
 _SAY_WHICH = "Name it with --column NAME, or combine several with --template"
@@ -19,9 +21,10 @@ class PromptMaker:
     """Makes the prompts of one file. What is unclear in `head`, the file's first rows, is refused."""
 
     def __init__(
-        self, options: PromptOptions, template: Template | None, source: str, table: Table, head: list[Cells]
+        self, options: PromptOptions, templates: Templates, source: str, table: Table, head: list[Cells]
     ) -> None:
-        columns = table.columns
+        columns, template = table.columns, templates.prompt
+        self._system = SystemMessage(options, templates.system, columns)
         self._options, self._template, self._source = options, template, source
         self._pads_with_null = table.pads_with_null
         self._wants_chat = options.wants_chat
@@ -32,16 +35,23 @@ class PromptMaker:
         self._query = find("query", columns, "--task score") if options.task == "score" else None
         self._candidates = [] if template else self._choose(table, head)
         # With no column named, a row far down may still be a chat among texts.
-        may_vary = options.column is None and self._query is None
+        may_vary = options.prompt_column is None and self._query is None
         self._others = [name for name in PROMPT_COLUMNS if may_vary and name not in self._candidates]
         self._keys = (*self._candidates, *self._others)
         # The one column whose text is the whole prompt, where nothing else needs a look.
         is_plain = len(self._candidates) == 1 and not (self._wants_chat or self._query)
-        is_text = is_plain and fold(self._candidates[0]) not in ("messages", "prompt_token_ids")
+        is_text = is_plain and not self._holds_lists(self._candidates[0])
         self._plain = self._candidates[0] if is_text else None
         self._not_plain = frozenset([*self._others, *self._chat_columns.values()])
-        if template:
-            _try_template(template, head)
+        self.prompt_columns = self._keys if template is None else ()
+        self.columns = {*self._candidates, *self._system.columns, *(template.columns if template else ())}
+        for option, each in (("--template", template), ("--system-template", templates.system)):
+            if each:
+                _try_template(option, each, head)
+
+    def holds_chats(self, column: str) -> bool:
+        """Whether the text in this one of `prompt_columns` is read as a conversation."""
+        return self._options.messages_column is not None or fold(column) == "messages"
 
     def describe(self, columns: Sequence[str]) -> str:
         if self._template:
@@ -51,9 +61,11 @@ class PromptMaker:
         if self._query:
             return f"the query is column {self._query!r} and the document is {what}"
         extras = [name for name in (self._image, *self._chat_columns.values()) if name and name in columns]
-        return f"the prompt is {what}" + (f", with {listed(extras)}" if extras else "")
+        system = f"; the system message comes from {listed(self._system.columns)}" if self._system.columns else ""
+        return f"the prompt is {what}" + (f", with {listed(extras)}" if extras else "") + system
 
-    def make(self, cells: Cells) -> Prompt:
+    def make(self, cells: Cells, *, with_images: bool = True) -> Prompt:
+        """The row's prompt, or a `RowError`. Leaving out the images saves reading them."""
         if self._plain:
             text = cells.get(self._plain)
             if type(text) is str and text and self._not_plain.isdisjoint(cells):
@@ -61,26 +73,34 @@ class PromptMaker:
         content = self._template.render(cells) if self._template else self._content(cells)
         if self._query:
             return _pair(cells.get(self._query), content)
-        images = image_parts(cells.get(self._image), self._source) if self._image else []
+        images = image_parts(cells.get(self._image), self._source) if self._image and with_images else []
         if not content and not images:
             raise RowError("the prompt is empty")
-        extras = self._chat_extras(cells)
+        extras, system = self._chat_extras(cells), self._system.of(cells)
         if isinstance(content, str):
             if not self._wants_chat and (self._options.chat is False or not extras):
                 return {"prompt": content}
             content = [{"role": "user", "content": content}]
         elif not isinstance(content[0], dict):
-            if self._options.system is not None or images:
+            if system is not None or images:
                 raise RowError("token ids cannot take a system prompt or an image")
             return {"prompt_token_ids": content}
-        if self._options.system is not None and content[0].get("role") not in ("system", "developer"):
-            content = [{"role": "system", "content": self._options.system}, *content]
-        return {"messages": _with_images(content, images) if images else content, **extras}
+        if self._options.drop_last_answer:
+            content = chats.without_last_answer(content)
+        if system is not None and content[0].get("role") not in ("system", "developer"):
+            content = [{"role": "system", "content": system}, *content]
+        messages = _with_images(content, images) if images else content
+        return (chats.continuing(messages) if self._options.continue_last_answer else {"messages": messages}) | extras
+
+    def _holds_lists(self, column: str) -> bool:
+        return self.holds_chats(column) or fold(column) == "prompt_token_ids"
 
     def _choose(self, table: Table, head: list[Cells]) -> list[str]:
         columns = table.columns
         if self._options.column is not None:
             return [find(self._options.column, columns, "--column")]
+        if self._options.messages_column is not None:
+            return [find(self._options.messages_column, columns, "--messages-column")]
         if self._query:
             return [find("document", columns, "--task score")]
         found = [column for column in columns if fold(column) in PROMPT_COLUMNS]
@@ -89,6 +109,7 @@ class PromptMaker:
         if found:
             return found
         own = [column for column in columns if not is_row_number(column) and column != self._image]
+        own = [column for column in own if column not in self._system.columns] or own
         found = own if len(own) == 1 else [column for column in own if fold(column) in LIKELY_COLUMNS]
         if len(found) != 1:
             advice = ". If each line is a prompt, give --format text" if table.kind.startswith("CSV") else ""
@@ -107,15 +128,17 @@ class PromptMaker:
         if not filled:
             return next((cells[name] for name in self._candidates if isinstance(cells.get(name), str)), "")
         name, value = filled[0], cells[filled[0]]
-        if fold(name) in ("messages", "prompt_token_ids"):
-            value = parsed(value)
+        if self._holds_lists(name):
+            value = chats.parsed_messages(value)
         elif isinstance(value, str):
             return value
         if isinstance(value, list):
             if fold(name) != "prompt_token_ids" and all(isinstance(item, dict) for item in value):
                 return without_nulls(value) if self._pads_with_null else value
-            if fold(name) != "messages" and all(type(item) is int for item in value):
+            if not self.holds_chats(name) and all(type(item) is int for item in value):
                 return value
+        if self.holds_chats(name):
+            raise RowError(f"{name} must be a list of objects, each with a role and content")
         raise RowError(_wrong_type(name, value))
 
     def _chat_extras(self, cells: Cells) -> dict[str, Any]:
@@ -130,7 +153,7 @@ class PromptMaker:
         return extras
 
 
-def _try_template(template: Template, head: list[Cells]) -> None:
+def _try_template(option: str, template: Template, head: list[Cells]) -> None:
     """A template that fits none of the first rows is a mistake in the template."""
     faults = []
     head = [cells for cells in head if any(value is not None for value in cells.values())]
@@ -140,7 +163,7 @@ def _try_template(template: Template, head: list[Cells]) -> None:
         except RowError as error:
             faults.append(error)
     if head and len(faults) == len(head):
-        raise UsageError(f"--template fits none of the first rows. In the first, {faults[0]}")
+        raise UsageError(f"{option} fits none of the first rows. In the first, {faults[0]}")
 
 
 def _pair(query: Any, document: Any) -> Prompt:
@@ -152,8 +175,6 @@ def _pair(query: Any, document: Any) -> Prompt:
 
 
 def _wrong_type(name: str, value: Any) -> str:
-    if fold(name) == "messages":
-        return f"{name} must be a list of objects, each with a role and content"
     if fold(name) == "prompt_token_ids":
         return f"{name} must be a list of whole numbers"
     field = name + ("[0]" if isinstance(value, list) else ".FIELD" if isinstance(value, dict) else "")

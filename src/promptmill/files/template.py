@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from promptmill.errors import UsageError
 from promptmill.files.cells import RowError, parsed
@@ -50,7 +51,9 @@ class _Field:
 
 
 class Template:
-    def __init__(self, source: str, columns: Sequence[str]) -> None:
+    """A text with columns in braces. `makes` is what its messages call the result."""
+
+    def __init__(self, source: str, columns: Sequence[str], makes: str = "prompt") -> None:
         self._parts: list[str | _Field] = []
         self._left_as_typed: set[str] = set()
         self.notes = [f"the template's {found} keeps its outer braces" for found in _DOUBLED.findall(source)]
@@ -69,7 +72,7 @@ class Template:
         self._left_as_typed -= set(columns)
         if not self.columns:
             raise UsageError(
-                f"the template names no column, so every prompt would be the same. The columns are "
+                f"the template names no column, so every {makes} would be the same. The columns are "
                 f"{listed(columns)}; write one in braces, as in {{{columns[0]}}}"
             )
 
@@ -80,6 +83,13 @@ class Template:
                 "give every row that column"
             )
         return "".join([part if isinstance(part, str) else part.fill(cells) for part in self._parts])
+
+
+class Templates(NamedTuple):
+    """Those of a run's templates that it has."""
+
+    prompt: Template | None
+    system: Template | None
 
 
 def _root(typed: str) -> str:
