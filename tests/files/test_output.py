@@ -191,3 +191,9 @@ def test_an_output_that_cannot_work_is_refused_at_the_start(path, cause, monkeyp
     check_output("new/", ["in.jsonl"])
     with pytest.raises(UsageError, match=cause):
         check_output(path, ["in.jsonl"])
+
+
+def test_embeddings_go_to_parquet_as_float32():
+    write("o.parquet", [{"embedding": [0.5, -0.25]}, FAILED], Layout(embedding=True))
+    column = pq.read_table("o.parquet")["embedding"]
+    assert (str(column.type.value_type), column.to_pylist()) == ("float", [[0.5, -0.25], None])

@@ -24,6 +24,7 @@ class Layout:
     probs: bool = False
     score: bool = False
     openai_batch: bool = False
+    float64: bool = False  # adds no key: embeddings go to Parquet as release 0.1 wrote them, in a run that it began
 
     @cached_property
     def keys(self) -> tuple[str, ...]:
