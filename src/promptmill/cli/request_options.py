@@ -107,10 +107,12 @@ def requests_from(
     recipe = _recipe(options)
     read = files.ReadOptions(**{name: options[name] for name in _READ_OPTIONS}, legacy=legacy)
     tools = _read_json("--tools", options["tools"], list) if options["tools"] else None
-    template_file = options["template_file"]
+    template = options["template"]
+    if options["template_file"]:
+        template = files.read_small_file(options["template_file"], legacy=legacy).removesuffix("\n")
     prompt = files.PromptOptions(
         **{name: options[name] for name in _PROMPT_OPTIONS},
-        template=files.read_small_file(template_file).removesuffix("\n") if template_file else options["template"],
+        template=template,
         tools=tools,
         param_columns=options["param_columns"] or (),
     )

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from promptmill.errors import UsageError
+from promptmill.files.legacy import legacy_encoding
 from promptmill.files.storage import HEAD_BYTES
 from promptmill.files.table import NumberedCells, Table
 
@@ -40,11 +41,12 @@ def _whole_characters(head: bytes) -> bytes:
     return head[: next((end for end in range(HEAD_BYTES, 0, -4) if head[end - 2 : end].isascii()), HEAD_BYTES)]
 
 
-def read_small_file(path: Path) -> str:
-    """A template or a schema, as whichever editor saved it."""
+def read_small_file(path: Path, *, legacy: bool = False) -> str:
+    """A template or a schema, as whichever editor saved it. `legacy` reads it as release 0.1 did."""
+    detect = legacy_encoding if legacy else detect_encoding
     try:
         data = path.read_bytes()
-        return io.TextIOWrapper(io.BytesIO(data), detect_encoding(data, path.suffix == ".json")).read().lstrip(BOM)
+        return io.TextIOWrapper(io.BytesIO(data), detect(data, path.suffix == ".json")).read().lstrip(BOM)
     except (OSError, UnicodeError) as error:
         raise UsageError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
 

@@ -60,6 +60,7 @@ class Manifest(BaseModel):
     kept: dict[str, Kept] = {}  # by the file's name, within the output folder if there is one
     kept_keys: list[str] = []  # the optional keys that those rows have
     kept_weights: str | None = None  # the digest of the weights that made them
+    legacy_reading: bool = True  # release 0.1 began it, and wrote no such field; see `ReadOptions.legacy`
 
     @property
     def kept_rows(self) -> int:
