@@ -4,7 +4,7 @@
 
 The baseline is another checkout of promptmill, and runs only at scale 1, since its memory may grow with the rows.
 Each figure is one process's peak resident memory (VmHWM), read every 20 ms until that process ends.
-At scale 10 a case needs about 20 GB in $TMPDIR, which is freed afterwards.
+At scale 10 a case needs up to 45 GB in $TMPDIR, which is freed afterwards.
 """
 
 import argparse

@@ -153,3 +153,15 @@ def test_run_and_submit_take_the_options_and_give_the_notices_alike(shell):
     job = shell.run("submit", "in.jsonl", "--broker", broker, *options).stdout.strip()
     assert shell.run("results", job, "--broker", broker).stdout == ran
     assert [(row["text"], row["prompt_tokens"]) for row in read_rows(ran)] == [(ASK["content"], 8)]
+
+
+def test_a_resume_refuses_an_option_that_would_change_the_prompts(shell):
+    write_rows(shell.folder / "in.jsonl", [{"rules": "Be exact.", "messages": [ASK, ANSWER]}])
+    command = ["run", "in.jsonl", "-o", "out.jsonl", *SIM]
+    shell.run(*command)
+    for options in (
+        ["--messages-column=messages", "--system-column=rules", "--drop-last-answer"],
+        ["--system-template={rules}", "--continue-last-answer"],
+    ):
+        refusal = shell.run(*command, *options, status=2).stderr
+        assert all(f"{option.partition('=')[0]} was not given" in refusal for option in options)

@@ -127,7 +127,9 @@ def of_a_run(shell):
     for row in read_rows(done.stdout):
         yield from keys("output row", row)
     yield from (
-        f"key output row.{field.name}" for field in dataclasses.fields(files.Layout) if field.name != "openai_batch"
+        f"key output row.{field.name}"
+        for field in dataclasses.fields(files.Layout)
+        if field.type is bool and field.name != "openai_batch"
     )
     yield from keys("progress", json.loads(re.search('{"type".*', done.stderr)[0]))
 

@@ -9,7 +9,8 @@ import click
 
 from promptmill.errors import UsageError
 from promptmill.run.dry_run import dry_run
-from promptmill.run.plan import Plan
+from promptmill.run.plan import Plan, state_beside
+from promptmill.run.resuming import needs_legacy_reading
 from promptmill.run.runner import run_file
 
 from .common import PATH, check_bind, key_option, listen_options, was_typed
@@ -73,7 +74,13 @@ def run(words: tuple[str, ...], **options: Any) -> int:
     on_ray = options["launcher"] == "ray"  # which makes keys if there are none
     if options["bind"]:
         check_bind(options["bind"], options["key"], insecure=options["insecure"] or on_ray)
-    requests = requests_from(options, paths, output)
+    may_resume = not (options["restart"] or options["dry_run"])
+    legacy = may_resume and needs_legacy_reading(options["state"] or state_beside(output), output)
+    requests = requests_from(options, paths, output, legacy=legacy)
+    if legacy:
+        requests.source.notes.append(
+            "Release 0.1 began this run, so its input is read as it was then; --restart reads it by today's rules."
+        )
     if options["dry_run"]:
         return SOME_ROWS_FAILED if dry_run(requests.source, requests.recipe, say) else 0
     same_name = ("broker", "bind", "address_file", "priority", "state", "order", "overwrite", "restart", "retry_failed")

@@ -24,7 +24,7 @@ class Layout:
     probs: bool = False
     score: bool = False
     openai_batch: bool = False
-    float64: bool = False  # adds no key: embeddings go to Parquet as release 0.1 wrote them, in a run that it began
+    embedding_type: str = "float32"  # of its numbers in Parquet
 
     @cached_property
     def keys(self) -> tuple[str, ...]:
@@ -38,11 +38,12 @@ class Layout:
 
     @property
     def flags(self) -> list[str]:
-        return [field.name for field in fields(self) if getattr(self, field.name)]
+        return [field.name for field in fields(self) if getattr(self, field.name) is True]
 
     def widened(self, keys: Collection[str]) -> Self:
         """With a flag set for each of these keys that has one."""
-        return replace(self, **{field.name: True for field in fields(self) if field.name in keys})
+        flags: dict[str, Any] = {field.name: True for field in fields(self) if field.name in keys}
+        return replace(self, **flags)
 
     def fill(self, record: dict[str, Any]) -> dict[str, Any]:
         """The record with exactly these keys, in order."""

@@ -18,7 +18,6 @@ _SHAPES: dict[str, Shape] = {
     "index": "int64",
     "prompt_tokens": "int64",
     "output_tokens": "int64",
-    "embedding": ["float32"],
     "probs": ["double"],
     "score": "double",
     "error": {"code": "string", "message": "string"},
@@ -61,8 +60,8 @@ class ParquetWriter:
         shapes = {key: _SHAPES.get(key, "string") for key in layout.keys}
         if "input" in shapes:
             shapes["input"] = self._inputs or "null"
-        if layout.embedding and layout.float64:
-            shapes["embedding"] = ["double"]
+        if "embedding" in shapes:
+            shapes["embedding"] = [layout.embedding_type]
         width = _width(shapes)
         is_wide, most_rows = width > _WIDE_COLUMNS, min(_ROW_GROUP_ROWS, 1 + _ROW_GROUP_CELLS // width)
         schema = self._arrow.schema(list(self._type(shapes, is_wide)))

@@ -15,7 +15,10 @@ from promptmill.worker.supervision.settings import Settings
 from .requests import Recipe
 
 # These names are stored, so they are spelt out.
-_PROMPT_OPTIONS = ("column", "template", "image-column", "system", "tools", "keep-columns")
+_PROMPT_OPTIONS = (
+    *("column", "messages-column", "template", "image-column", "tools", "keep-columns"),
+    *("system", "system-column", "system-template"),
+)
 _ENGINE_FILES = ("chat-template", "config")
 
 
@@ -44,11 +47,7 @@ class Plan:
 
     def state_folder(self) -> Path | None:
         """None if the run cannot be resumed, since there is no file to come back to."""
-        if self.state or self.output is None or files.is_device(self.output):
-            return self.state
-        if files.is_url(self.output):
-            return Path(f"{self.output.partition('?')[0].rstrip('/').rpartition('/')[2]}.state")
-        return Path(f"{os.path.abspath(self.output)}.state")  # noqa: PTH100, which leaves links alone
+        return self.state or state_beside(self.output)
 
     @cached_property
     def output_keys(self) -> dict[str, str]:
@@ -74,6 +73,7 @@ class Plan:
             source=len(self.source.files) > 1 and not self.output_keys,
             reasoning=bool(for_chats.get("reasoning-parser")),
             tool_calls=bool(for_chats.get("tool-call-parser")),
+            embedding_type="float64" if self.read.legacy else "float32",
         ).widened(recipe.output_keys(recipe.params | recipe.overrides, self.source))
 
     @cached_property
@@ -92,6 +92,8 @@ class Plan:
             "--raw": self.prompt.chat is False or None,
             "--shard": self.read.shard,
             "--chat": self.prompt.chat or None,
+            "--drop-last-answer": self.prompt.drop_last_answer or None,
+            "--continue-last-answer": self.prompt.continue_last_answer or None,
             "--param-columns": self.prompt.param_columns or None,
             **{f"--{name}": getattr(self.prompt, name.replace("-", "_")) for name in _PROMPT_OPTIONS},
             **{f"parameter {name}": value for name, value in recipe.params.items()},
@@ -107,6 +109,15 @@ class Plan:
     def _engine_fields(self) -> dict[str, Any]:
         given = self.settings.engine_options.by_name() | {"engine": self.settings.engine} if self.settings else {}
         return fingerprint.select(fingerprint.RESUME, given)
+
+
+def state_beside(output: str | None) -> Path | None:
+    """The state folder of a run that names none."""
+    if output is None or files.is_device(output):
+        return None
+    if files.is_url(output):
+        return Path(f"{output.partition('?')[0].rstrip('/').rpartition('/')[2]}.state")
+    return Path(f"{os.path.abspath(output)}.state")  # noqa: PTH100, which leaves links alone
 
 
 def _with_content(value: Any) -> Any:

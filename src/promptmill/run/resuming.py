@@ -52,9 +52,29 @@ def resume(plan: Plan, state: State) -> Manifest:
     replaces = (earlier.replaces or earlier.job) if earlier else None
     fields = list(fingerprint.select(fingerprint.RESUME, {}))
     manifest = Manifest(asked=plan.options, fingerprint_fields=fields, served_model=plan.model, replaces=replaces)
+    manifest.legacy_reading = plan.read.legacy
     state.save(manifest)
     state.clear(keep_sizes=[size for key, size in sizes.items() if key in ours])
     return manifest
+
+
+def needs_legacy_reading(folder: Path | None, output: str | None) -> bool:
+    """Whether `resume` will go on with a run that release 0.1 began, and not start over.
+
+    This is asked before the input is opened, since a pipe cannot be read twice.
+    """
+    if folder is None:
+        return False
+    state = State(folder)
+    if (earlier := state.load()) is None or not earlier.legacy_reading:
+        return False
+    with state.locked():
+        sizes = state.sizes()
+        for key, kept in earlier.kept.items():
+            path = f"{output.rstrip('/')}/{key}" if output and files.is_output_folder(output) else output
+            if not (path and key in sizes and files.output_exists(path) and _is_ours(path, sizes[key], kept, state)):
+                return False
+        return earlier.started or state.has_finished_rows()
 
 
 def kept_in(plan: Plan, key: str, rows: int) -> Kept:
