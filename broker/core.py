@@ -14,6 +14,7 @@ from promptmill.protocol.session import SessionCounters
 
 from . import status
 from .jobs.live import LiveJobs
+from .jobs.overview import summarize_jobs
 from .jobs.stored import StoredJobs
 from .models import fingerprint
 from .models.pool_state import Controls
@@ -215,6 +216,9 @@ class Broker:
                 self._rpc.start(peer, message)
             case m.GetStatus():
                 self._peers.send(peer, m.Reply(message.call, self._status(message.tenant)))
+            case m.GetOverview():
+                jobs = summarize_jobs(self.stored, self.live, self.registry, message.tenant)
+                self._peers.send(peer, m.Reply(message.call, self._describe_pool() | jobs))
             case m.CheckToken():
                 self._peers.send(peer, self.access.check_token(message))
             case m.Call():
@@ -292,10 +296,12 @@ class Broker:
     def _status(self, tenant: str | None) -> dict[str, Any]:
         stored = [self.stored.describe(r) for r in self.stored.records.values() if tenant in (None, r.tenant)]
         live = [live.job for live in self.live.jobs.values() if tenant in (None, live.job.tenant)]
+        return self._describe_pool() | {"jobs": stored + [status.describe_live(job, self.registry) for job in live]}
+
+    def _describe_pool(self) -> dict[str, Any]:
         return {
             "models": [status.describe_model(name, self.controls.state_of(name)) for name in self.registry.models],
             "workers": [status.describe_worker(worker) for worker in self._workers.values()],
-            "jobs": stored + [status.describe_live(job, self.registry) for job in live],
             "totals": self.registry.totals.describe()
             | {"retries": sum(s.retries for s in self.registry.schedulers.values())},
             "broker": {"load": round(self.registry.broker_load, 3), "relayed_outputs": self.live.relayed},

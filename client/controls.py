@@ -168,7 +168,7 @@ class Controls:
         if await self.is_sleeping(model=model):
             raise PoolError("wake the pool before scaling it, since no engine starts during a sleep", "control_failed")
         name = (await self.model_info(model=model))["name"]
-        await scaling.scale(self.status, self._ask, name, workers, drain_timeout)
+        await scaling.scale(self._core.overview, self._ask, name, workers, drain_timeout)
 
     async def scale_elastic_ep(
         self, new_data_parallel_size: int, drain_timeout: float = 300, *, model: str | None = None

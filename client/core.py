@@ -75,7 +75,11 @@ class ClientCore:
 
     async def status(self) -> dict[str, Any]:
         """The whole pool's, as far as this client's key may see it."""
-        return dict(await self.connection.call(m.GetStatus()))
+        return dict(await self.call(m.GetStatus()))
+
+    async def overview(self, timeout_s: float | None = None) -> dict[str, Any]:
+        """The status with its jobs in sum. Whatever polls the pool asks for this, since `status` lists every job."""
+        return dict(await self.call(m.GetOverview(), timeout_s))
 
     # Live jobs
 

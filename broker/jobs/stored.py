@@ -20,6 +20,7 @@ from ..status import describe_stored, state_of
 from ..storage.store import DAMAGED, Store, StoredJob
 from . import output_pages
 from .feeder import Feeder
+from .job_index import JobIndex
 
 PARKED_A_JOB = 65_536
 _JOBS_A_ROUND = 64
@@ -37,6 +38,7 @@ class StoredJobs:
         self.records = {record.id: record for record in records if record.name is not None}
         self._by_name = {(record.tenant, record.name): record for record in self.records.values()}
         self.feeders: dict[str, Feeder] = {}  # of the jobs that may still run something
+        self.index = JobIndex()
         self._limited_by: dict[str, str] = {}
         # Calls that wait for their job to change.
         self._parked: dict[str, dict[tuple[bytes, int], m.Call]] = {}
@@ -261,7 +263,7 @@ class StoredJobs:
 
     def expire(self, now: float) -> None:
         self._store.forget_passing_keys(now)
-        for record in [r for r in self.records.values() if r.expires_at is not None and r.expires_at <= now]:
+        while record := self.index.pop_expired(now):
             self._delete(record)
 
     def sweep(self) -> bool:
@@ -281,6 +283,7 @@ class StoredJobs:
 
     def _settle(self, record: StoredJob) -> None:
         """Give a job to the scheduler or take it away, as its state now asks."""
+        self.index.note(record)
         runs = state_of(record) == "running"
         if runs and record.id not in self.feeders:
             self.feeders[record.id] = Feeder(record, self._store, self._registry)

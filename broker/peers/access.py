@@ -10,7 +10,7 @@ from promptmill.protocol.keys import PUBLIC_CHARS, BrokerKey, Member
 
 _CLIENTS_MAY_SEND = (
     *(m.ClientHello, m.Ping, m.Bye, m.Open, m.Feed, m.Abort, m.Close),
-    *(m.GetStatus, m.GetState, m.OpenJob, m.FindJob, m.JobCall),
+    *(m.GetStatus, m.GetOverview, m.GetState, m.OpenJob, m.FindJob, m.JobCall),
 )
 
 

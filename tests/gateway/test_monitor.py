@@ -7,7 +7,10 @@ from promptmill.gateway import monitor
 
 def test_a_status_that_is_too_large_for_a_message_does_not_stop_the_gateway(monkeypatch):
     """A real one would take 256 MiB of jobs."""
-    replies = [{"totals": dict.fromkeys(monitor.Rates._fields[1:], 0), "jobs": []}, JobError("large", "too_large")]
+    replies = [
+        {"totals": dict.fromkeys(monitor.Rates._fields[1:], 0), "running_jobs": []},
+        JobError("large", "too_large"),
+    ]
     refusals = []
 
     async def status():
@@ -21,6 +24,6 @@ def test_a_status_that_is_too_large_for_a_message_does_not_stop_the_gateway(monk
         await asyncio.wait([asyncio.create_task(watching.run(refusals.append))])
 
     monkeypatch.setattr(monitor, "_EVERY_S", 0)
-    watching = monitor.Monitor(SimpleNamespace(status=status))
+    watching = monitor.Monitor(SimpleNamespace(watch=status))
     asyncio.run(until_the_replies_end())
     assert (len(watching.history), refusals) == (1, [])

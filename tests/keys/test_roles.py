@@ -20,6 +20,7 @@ FROM_CLIENTS = {
         "Abort",
         "Close",
         "GetStatus",
+        "GetOverview",
         "GetState",
         "OpenJob",
         "FindJob",

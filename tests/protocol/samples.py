@@ -33,6 +33,7 @@ SAMPLES = [
     m.Stopped(JOB, "stopped", "why"),
     m.Reply(1, {"rows": [1, None, b"x"]}, ("code", "message")),
     m.GetStatus(call=1),
+    m.GetOverview(),
     m.OpenJob(JOB, "name", None, 0, 60.0, "submit"),
     m.FindJob("name"),
     m.GetJob(JOB, True),

@@ -24,7 +24,7 @@ class Backend(ClientCore):
     def __init__(self, broker: str, settings: Settings) -> None:
         super().__init__(broker, key=settings.key, connect_timeout=settings.connect_timeout)
         self.settings, self.controls = settings, Controls(self)
-        self.adapters: dict[str, str] = {}  # each one's model, by the last status
+        self.adapters: dict[str, str] = {}  # each one's model, by the last overview
         self.tenant: str | None = None  # None is the admin, who sees everything
 
     def acting_for(self, tenant: str | None) -> Self:
@@ -48,11 +48,20 @@ class Backend(ClientCore):
         call.record.tenant = self.tenant
         return call
 
-    async def status(self) -> Json:
-        status = await super().status()
+    async def overview(self, timeout_s: float | None = None) -> Json:
+        overview = await super().overview(timeout_s)
+        self._note_adapters(overview)
+        return overview
+
+    async def watch(self) -> Json:
+        """The overview, for the monitor. It waits for an absent broker, and so notices its return."""
+        overview: Json = await self.connection.call(m.GetOverview())
+        self._note_adapters(overview)
+        return overview
+
+    def _note_adapters(self, overview: Json) -> None:
         self.adapters.clear()  # in place, since the views share it
-        self.adapters.update({name: model["name"] for model in status["models"] for name in model["loras"]})
-        return status
+        self.adapters.update({name: model["name"] for model in overview["models"] for name in model["loras"]})
 
     def model_for(self, name: str | None) -> str | None:
         """A request may name an adapter in place of its model."""

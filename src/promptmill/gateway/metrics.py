@@ -15,7 +15,7 @@ from promptmill.protocol import messages as m
 
 from .backend import Backend, TheBackend
 from .bodies import Json
-from .monitor import Rates, backlog
+from .monitor import Rates
 
 router = APIRouter()
 
@@ -36,9 +36,9 @@ _WORKER_GAUGES = {
 }
 
 
-async def fresh_status(backend: Backend) -> Json:
+async def fresh_overview(backend: Backend) -> Json:
     try:
-        return dict(await backend.call(m.GetStatus(), _PATIENCE_S))
+        return await backend.overview(_PATIENCE_S)
     except WaitTimeoutError:
         raise PoolError(f"the broker did not answer within {_PATIENCE_S:g} s", "no_broker") from None
 
@@ -46,7 +46,7 @@ async def fresh_status(backend: Backend) -> Json:
 @router.get("/health")
 async def health(backend: TheBackend, ready: bool = False) -> Json:
     """A pool with no worker is healthy, since it takes batches. `ready` asks for a worker as well."""
-    workers = sum(worker["state"] == "ready" for worker in (await fresh_status(backend))["workers"])
+    workers = sum(worker["state"] == "ready" for worker in (await fresh_overview(backend))["workers"])
     if ready and not workers:
         raise PoolError("no worker is ready", "no_worker")
     return {"status": "ok", "ready_workers": workers}
@@ -55,7 +55,7 @@ async def health(backend: TheBackend, ready: bool = False) -> Json:
 @router.get("/metrics")
 async def metrics(backend: TheBackend, request: Request) -> Response:
     try:
-        status = await fresh_status(backend)
+        status = await fresh_overview(backend)
     except PoolError:
         status = None
     reading = _Reading(status, request.state.monitor.rates, request.state.slots.taken)
@@ -73,13 +73,13 @@ class _Reading(Collector):
         yield _gauge("live_requests", "Live HTTP requests in this gateway", [], {(): self.live_requests})
         if (status := self.status) is None:
             return  # a backlog of 0 would tell an autoscaler to stop every worker
-        waiting = {(model,): count for model, count in backlog(status).items()}
+        waiting = {(model,): count for model, count in (status["backlog"] or {"": 0}).items()}
         yield _gauge("backlog_requests", "Requests that wait or run", ["model"], waiting)
         yield _gauge("output_tokens_per_second", "Over the last five seconds", [], {(): self.rates.output_tokens})
         yield _gauge("broker_load", "The share of its time that it is busy", [], {(): status["broker"]["load"]})
         for key, (name, meaning) in _COUNTERS.items():
             yield CounterMetricFamily(f"promptmill_{name}", meaning, status["totals"][key])
-        jobs = Counter(job["state"] for job in status["jobs"] if job["kind"] == "stored")
+        jobs = Counter(status["job_counts"])
         yield _gauge("jobs", "Stored jobs", ["state"], {(state,): jobs[state] for state in _JOB_STATES})
         workers = {(worker["id"], worker["model"]): worker for worker in status["workers"]}
         states = {(*key, s): w["state"] == s for key, w in workers.items() for s in get_args(m.WorkerState)}

@@ -8,7 +8,6 @@ from fastapi import APIRouter
 from pydantic import BaseModel, Field
 
 from promptmill.errors import JobError, PoolError
-from promptmill.protocol import messages as m
 
 from .backend import Backend, TheBackend
 from .bodies import Json
@@ -32,7 +31,7 @@ class Detokenize(BaseModel):
 
 @router.get("/v1/models")
 async def list_models(backend: TheBackend) -> Json:
-    status = await backend.call(m.GetStatus())
+    status = await backend.overview()
     loaded = {worker["model"] for worker in status["workers"] if worker["state"] not in ("loading", "dead")}
     cards: list[Json] = []
     for model in status["models"]:

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -41,7 +41,7 @@ class Monitor:
     async def run(self, on_refusal: Callable[[PoolError], None]) -> None:
         while True:
             try:
-                self._note(await self._backend.status(), time.monotonic())
+                self._note(await self._backend.watch(), time.monotonic())
             except JobError as error:
                 log.warning("Cannot read the pool's status: %s", error.message)
             except PoolError as error:
@@ -65,20 +65,10 @@ class Monitor:
         rates = [(totals[name] - before[name]) / (now - then or 1) for name in Rates._fields[1:]]
         self.history.append(Rates(time.time(), *(round(rate, 2) for rate in rates)))
         earlier, self._progress = self._progress, {}
-        for job in status["jobs"]:
-            if job["kind"] == "stored" and job["state"] == "running":
-                samples = self._progress[job["id"]] = earlier.get(job["id"], deque(maxlen=_JOB_SAMPLES))
-                samples.append((now, job["completed"] + job["failed"]))
+        for job in status["running_jobs"]:
+            samples = self._progress[job["id"]] = earlier.get(job["id"], deque(maxlen=_JOB_SAMPLES))
+            samples.append((now, job["completed"] + job["failed"]))
 
 
 def unfinished(job: Json) -> int:
     return int(job["total"] - job["completed"] - (job["failed"] or 0))
-
-
-def backlog(status: Json) -> dict[str, int]:
-    """For each model, the requests that wait or run."""
-    counts = Counter({model["name"]: 0 for model in status["models"]})
-    for job in status["jobs"]:
-        if job["state"] in ("running", "waiting"):
-            counts[job["model"] or ""] += unfinished(job)
-    return dict(counts) or {"": 0}

@@ -175,7 +175,7 @@ class _Run:
         if not (plan.bind and plan.settings):
             return
         while (elapsed := time.monotonic() - started) < plan.settings.drain_timeout + HAND_OVER_S:
-            states = {worker["state"] for worker in self._core.background.run(self._core.status())["workers"]}
+            states = {worker["state"] for worker in self._core.background.run(self._core.overview())["workers"]}
             if not states or (elapsed > _SIGNAL_S and "draining" not in states):
                 return
             time.sleep(_LOOK_S)

@@ -63,7 +63,7 @@ class BatchFileLoader:
 
     async def _choose_model(self) -> str | None:
         """The first that the pool has, so that a slip in line 1 fails only line 1. Failing that, the first named."""
-        known = {model["name"] for model in (await self._backend.status())["models"]}
+        known = {model["name"] for model in (await self._backend.overview())["models"]}
         named: list[str | None] = []
         errors: list[Json] = []
         async for lines in self._lines():

@@ -14,8 +14,8 @@ from promptmill.protocol import limits
 
 from ..backend import TheBackend
 from ..bodies import Json
-from ..metrics import fresh_status
-from ..monitor import Monitor, backlog
+from ..metrics import fresh_overview
+from ..monitor import Monitor
 
 router = APIRouter()
 
@@ -32,15 +32,15 @@ async def page() -> FileResponse:
 @router.get("/dashboard/state")
 async def state(backend: TheBackend, request: Request, since: float = 0) -> Json:
     monitor: Monitor = request.state.monitor
-    status = await fresh_status(backend)
-    stored = [job for job in status["jobs"] if job["kind"] == "stored"]
+    status = await fresh_overview(backend)
+    stored = [dict(job.as_found) for job in await backend.jobs()]
     stored.sort(key=lambda job: (job["state"] not in ("running", "waiting"), -job["created_at"]))
     return {
         **{key: status[key] for key in ("models", "workers", "totals")},
         "jobs": [job | {"seconds_left": monitor.seconds_left(job)} for job in stored[:_JOBS_SHOWN]],
         "stored_jobs": len(stored),
-        "live_calls": len(status["jobs"]) - len(stored),
-        "backlog": sum(backlog(status).values()),
+        "live_calls": status["live_calls"],
+        "backlog": sum(status["backlog"].values()),
         "history": [rates._asdict() for rates in monitor.history if rates.time > since],
     }
 

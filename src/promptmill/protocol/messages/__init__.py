@@ -18,7 +18,7 @@ ALL: tuple[type[Message], ...] = (
     *(ClientHello, Ping, Open, Feed, Close),
     *(ClientPulse, WorkerKeys, Stopped, Reply),
     *(CheckToken, GetState, ChangeState, AskWorkers),
-    *(GetStatus, OpenJob, FindJob, GetJob, AddRows, CloseJob, ReadRows),
+    *(GetStatus, GetOverview, OpenJob, FindJob, GetJob, AddRows, CloseJob, ReadRows),
     *(ListFailed, RetryRows, TrimJob, CancelJob, DeleteJob, ExpireJob),
     *(GetDocument, PutDocument, ListDocuments, DeleteDocument, PutChunk, GetChunk),
 )

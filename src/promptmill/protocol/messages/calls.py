@@ -29,6 +29,11 @@ class GetStatus(Call):
 
 
 @dataclass
+class GetOverview(Call):
+    """The status with its jobs in sum, which costs the same however many are over."""
+
+
+@dataclass
 class CheckToken(Call):
     """Answered with the tenant that a bearer token stands for, which is None for an admin's."""
 
