@@ -16,6 +16,7 @@ from .batches import routes as batches
 from .batches.driver import Driver
 from .errors import handle_errors
 from .guard import Guard
+from .memory import MemoryBudget, return_freed_memory
 from .monitor import Monitor
 from .settings import Settings
 
@@ -29,9 +30,9 @@ def make_app(broker: str, settings: Settings, on_refusal: Callable[[PromptmillEr
     async def lifespan(_: FastAPI) -> AsyncIterator[dict[str, Any]]:
         async with contextlib.aclosing(Backend(broker, settings)) as backend, asyncio.TaskGroup() as group:
             driver, monitor = Driver(backend), Monitor(backend)
-            tasks = [group.create_task(driver.run()), group.create_task(monitor.run(on_refusal))]
-            slots = live.LiveSlots(settings.max_live_requests)
-            yield {"backend": backend, "driver": driver, "monitor": monitor, "slots": slots}
+            tasks = [group.create_task(work) for work in (driver.run(), monitor.run(on_refusal), return_freed_memory())]
+            slots, budget = live.LiveSlots(settings.max_live_requests), MemoryBudget(settings.max_held_bytes)
+            yield {"backend": backend, "driver": driver, "monitor": monitor, "slots": slots, "budget": budget}
             for task in tasks:
                 task.cancel()
 

@@ -1,5 +1,6 @@
 """The gateway's client of the pool, and how a route gets it."""
 
+import asyncio
 import copy
 import secrets
 import time
@@ -17,6 +18,8 @@ from promptmill.protocol.keys import digest_of
 from .bodies import Json
 from .settings import Settings
 
+_TRANSFERS_AT_ONCE = 8
+
 
 class Backend(ClientCore):
     """A core that can act for any tenant, and that fails at once while the broker is known to be absent."""
@@ -25,6 +28,8 @@ class Backend(ClientCore):
         super().__init__(broker, key=settings.key, connect_timeout=settings.connect_timeout)
         self.settings, self.controls = settings, Controls(self)
         self.adapters: dict[str, str] = {}  # each one's model, by the last overview
+        # A chunk on its way to or from the broker exists several times over. No client is waited for under this.
+        self.transfers = asyncio.Semaphore(_TRANSFERS_AT_ONCE)
         self.tenant: str | None = None  # None is the admin, who sees everything
 
     def acting_for(self, tenant: str | None) -> Self:

@@ -61,9 +61,12 @@ def as_page(objects: list[Json], limit: int) -> Json:
 
 async def chunks(backend: Backend, document_id: str) -> AsyncIterator[bytes]:
     for number in count():
-        if (data := await backend.call(m.GetChunk(document_id, number))) is None:
+        async with backend.transfers:
+            data = await backend.call(m.GetChunk(document_id, number))
+        if data is None:
             return
         yield data
+        del data  # before the next one comes
 
 
 def _read(row: list[Any]) -> Document:

@@ -1,6 +1,7 @@
 """/v1/files. A file's name is only ever a value: its content is kept under its id, in the broker's database."""
 
 import time
+from collections.abc import AsyncIterator
 from typing import Annotated, Literal
 from urllib.parse import quote
 
@@ -19,6 +20,7 @@ router = APIRouter(prefix="/v1/files")
 
 Purpose = Literal["batch", "assistants", "fine-tune", "vision", "user_data", "evals"]
 _NAME_CHARS = 1024
+_PART_BYTES = 64 * 1024
 _DISCARDED_S = 86_400
 
 
@@ -30,10 +32,13 @@ async def create(
     lifetime_s: Annotated[int | None, Form(alias="expires_after[seconds]", ge=1, le=records.LONGEST_S)] = None,
 ) -> Json:
     draft = Draft(backend, new_id("file-"))
-    while data := await file.read(CHUNK_BYTES):
-        await draft.write(data)
     name = (file.filename or "upload")[:_NAME_CHARS].encode(errors="replace").decode()
-    return await draft.publish(name, purpose, lifetime_s)
+    while True:
+        async with backend.transfers:  # for each chunk, so that a large upload does not hold up the others
+            before = draft.size_bytes
+            await draft.write(await file.read(CHUNK_BYTES))
+            if draft.size_bytes - before < CHUNK_BYTES:
+                return await draft.publish(name, purpose, lifetime_s)
 
 
 @router.get("")
@@ -60,7 +65,15 @@ async def content(backend: TheBackend, file_id: str) -> StreamingResponse:
         "Content-Length": str(file["bytes"]),  # so that a download which is cut short shows as one
         "Content-Disposition": f"attachment; filename*=UTF-8''{quote(file['filename'], safe='')}",
     }
-    return StreamingResponse(documents.chunks(backend, file_id), 200, headers, "application/octet-stream")
+    return StreamingResponse(_in_parts(documents.chunks(backend, file_id)), 200, headers, "application/octet-stream")
+
+
+async def _in_parts(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    """The server copies whatever a slow reader has not taken, so it gets only a little at a time."""
+    async for chunk in chunks:
+        for start in range(0, len(chunk), _PART_BYTES):
+            yield chunk[start : start + _PART_BYTES]
+        del chunk
 
 
 @router.delete("/{file_id}")

@@ -1,6 +1,7 @@
 """What is checked before a route sees a request: where it comes from, whose it is, and how large it is."""
 
 import re
+from collections.abc import Callable
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -8,11 +9,13 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from promptmill.errors import PromptmillError
 from promptmill.protocol import addresses
 
+from .drafts import CHUNK_BYTES
 from .errors import ApiError, as_response
 from .settings import Settings
 
 # A probe has no token, and the dashboard's page holds no data until it has asked for one.
 _OPEN_PATHS = re.compile(r"/(health|static/[\w.]+)?")
+_DOWNLOADS = re.compile(r"/v1/files/[^/]+/content")
 _SAFE_HEADERS = [
     (b"x-content-type-options", b"nosniff"),
     (b"content-security-policy", b"default-src 'self'; frame-ancestors 'none'"),
@@ -26,14 +29,19 @@ class Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        headers, read = Headers(scope=scope), 0
-        limit = self._settings.max_upload_bytes if scope["path"] == "/v1/files" else self._settings.max_body_bytes
+        with scope["state"]["budget"].for_request() as hold:
+            return await self._serve(scope, receive, send, hold)
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send, hold: Callable[[int], None]) -> None:
+        headers, read, is_upload = Headers(scope=scope), 0, scope["path"] == "/v1/files"
+        limit = self._settings.max_upload_bytes if is_upload else self._settings.max_body_bytes
 
         async def receive_within_limit() -> Message:
             nonlocal read
             message = await receive()
             read += len(message.get("body", b""))
             _check_size(read, limit)
+            hold(min(read, CHUNK_BYTES) if is_upload else read)  # the rest of an upload goes to disk
             return message
 
         async def send_safely(message: Message) -> None:
@@ -46,6 +54,8 @@ class Guard:
             _check_size(int(headers.get("content-length", 0)), limit)
             if self._settings.key and not _OPEN_PATHS.fullmatch(scope["path"]):
                 scope["state"]["backend"] = await scope["state"]["backend"].for_token(_token(headers))
+            if _DOWNLOADS.fullmatch(scope["path"]):
+                hold(CHUNK_BYTES)
         except PromptmillError as error:
             return await as_response(error)(scope, receive, send_safely)
         return await self._app(scope, receive_within_limit, send_safely)

@@ -11,7 +11,6 @@ from starlette.types import Receive, Scope, Send
 from promptmill.client.jobs.encoding import openai_row
 from promptmill.client.jobs.live import LiveCall
 from promptmill.errors import PromptmillError
-from promptmill.protocol import limits
 from promptmill.protocol.bodies import Answer
 from promptmill.protocol.deltas import Reading
 from promptmill.protocol.openai import ALIASES, ROUTES
@@ -24,7 +23,6 @@ from .errors import ApiError, as_json, as_response
 router = APIRouter()
 
 PRIORITY = -1  # ahead of jobs, which have 0 unless they say otherwise
-_HELD_BYTES = 1024 * limits.MIB
 _USAGE_EVENT = re.compile(r'^data: .*"choices": ?\[\],.*"usage".*\n\n', re.MULTILINE)
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -38,17 +36,17 @@ class LiveSlots:
 
     def __init__(self, most: int) -> None:
         self._most = most
-        self.taken = self._bytes = 0
+        self.taken = 0
 
-    def take(self, size_bytes: int) -> None:
-        if self.taken >= self._most or self._bytes + size_bytes > _HELD_BYTES:
+    def take(self) -> None:
+        if self.taken >= self._most:
             raise ApiError(
                 f"the gateway is full, with {self.taken:,} live requests; try again, or use a batch", "overloaded"
             )
-        self.taken, self._bytes = self.taken + 1, self._bytes + size_bytes
+        self.taken += 1
 
-    def free(self, size_bytes: int) -> None:
-        self.taken, self._bytes = self.taken - 1, self._bytes - size_bytes
+    def free(self) -> None:
+        self.taken -= 1
 
 
 class Relay(Response):
@@ -61,7 +59,7 @@ class Relay(Response):
         self._has_begun = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._slots.take(len(self._row.body))
+        self._slots.take()
         relaying = asyncio.create_task(self._relay(scope, receive, send))
         leaving = asyncio.ensure_future(receive())  # the body has been read, so this can only be the disconnect
         leaving.add_done_callback(lambda _: relaying.cancel())
@@ -71,7 +69,7 @@ class Relay(Response):
         finally:
             leaving.cancel()
             self._call.close()
-            self._slots.free(len(self._row.body))
+            self._slots.free()
 
     async def _relay(self, scope: Scope, receive: Receive, send: Send) -> None:
         reading = Reading()
@@ -107,7 +105,8 @@ def _response_of(answer: Answer) -> tuple[int, str]:
 
 
 async def answer(backend: TheBackend, request: Request) -> Response:
-    body = read_object(await request.body(), "body")
+    # Not `request.body()`, which would keep a second copy for as long as the request runs.
+    body = read_object(b"".join([part async for part in request.stream()]), "body")
     check_body(body, allow_media_urls=backend.settings.allow_media_urls)
     priority, stream = body.pop("priority", None) or 0, body.get("stream") or False
     if not isinstance(priority, int) or abs(priority) >= 2**62:

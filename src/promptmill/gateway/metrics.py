@@ -58,7 +58,7 @@ async def metrics(backend: TheBackend, request: Request) -> Response:
         status = await fresh_overview(backend)
     except PoolError:
         status = None
-    reading = _Reading(status, request.state.monitor.rates, request.state.slots.taken)
+    reading = _Reading(status, request.state.monitor.rates, request.state.slots.taken, request.state.budget.held_bytes)
     return Response(generate_latest(reading), media_type=CONTENT_TYPE_LATEST)
 
 
@@ -67,10 +67,12 @@ class _Reading(Collector):
     status: Json | None
     rates: Rates
     live_requests: int
+    held_bytes: int
 
     def collect(self) -> Iterator[Metric]:
         yield _gauge("broker_up", "Whether the broker answers", [], {(): self.status is not None})
         yield _gauge("live_requests", "Live HTTP requests in this gateway", [], {(): self.live_requests})
+        yield _gauge("held_bytes", "What this gateway's requests hold in memory", [], {(): self.held_bytes})
         if (status := self.status) is None:
             return  # a backlog of 0 would tell an autoscaler to stop every worker
         waiting = {(model,): count for model, count in (status["backlog"] or {"": 0}).items()}
@@ -79,7 +81,7 @@ class _Reading(Collector):
         yield _gauge("broker_load", "The share of its time that it is busy", [], {(): status["broker"]["load"]})
         for key, (name, meaning) in _COUNTERS.items():
             yield CounterMetricFamily(f"promptmill_{name}", meaning, status["totals"][key])
-        jobs = Counter(status["job_counts"])
+        jobs = Counter[str](status["job_counts"])
         yield _gauge("jobs", "Stored jobs", ["state"], {(state,): jobs[state] for state in _JOB_STATES})
         workers = {(worker["id"], worker["model"]): worker for worker in status["workers"]}
         states = {(*key, s): w["state"] == s for key, w in workers.items() for s in get_args(m.WorkerState)}

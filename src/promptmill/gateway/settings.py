@@ -14,6 +14,7 @@ class Settings:
     connect_timeout: float = 10.0
     max_body_bytes: int = 32 * MIB
     max_upload_bytes: int = 4096 * MIB
+    max_held_bytes: int = 128 * MIB
     max_live_requests: int = 4096
     max_active_batches: int = 1024
     allow_media_urls: bool = False
