@@ -62,6 +62,8 @@ def test_what_harnesses_ask_for(api):
     assert api.openai.models.retrieve("echo").id == "echo"
     tokens = api.http.post("/tokenize", json={"model": "echo", "prompt": "a b a"}).json()
     assert (tokens["count"], len(set(tokens["tokens"])), tokens["max_model_len"]) == (3, 2, 131_072)
+    assert api.http.post("/tokenize", json=ask("a b a")).json() == tokens
+    assert api.http.post("/tokenize", json=ask("a", prompt="a")).status_code == 400
     assert api.http.post("/detokenize", json={"tokens": [1, 2]}).json() == {"prompt": "1 2"}
 
 

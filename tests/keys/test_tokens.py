@@ -7,6 +7,7 @@ import httpx
 import openai
 import pytest
 
+from promptmill.gateway import controls
 from promptmill.gateway.app import PARTS
 from promptmill.protocol import keys
 from tests.gateway.browser import chromium
@@ -15,6 +16,7 @@ from tests.support import SIM, wait_until
 
 ROUTES = [(method, route.path) for part in PARTS for route in part.router.routes for method in route.methods]
 OPEN = {"/", "/health"}
+CONTROLS = {(method, route.path) for route in controls.router.routes for method in route.methods}
 
 
 def token_of(farm, name):
@@ -40,7 +42,10 @@ def test_every_route_asks_for_a_clients_or_an_admins_token(farm, who, refusal):
         statuses = {(m, path): http.request(m, re.sub("{.*?}", "0" * 32, path)).status_code for m, path in ROUTES}
     refused = {route: status for route, status in statuses.items() if status in (401, 403)}
     assert len(ROUTES) > 20 and max(statuses.values()) < 500
-    assert refused == ({route: refusal for route in ROUTES if route[1] not in OPEN} if refusal else {})
+    if refusal:
+        assert refused == {route: refusal for route in ROUTES if route[1] not in OPEN}
+    else:
+        assert refused == ({} if who == "admin" else dict.fromkeys(CONTROLS, 403))
 
 
 def test_openais_client_understands_a_refusal_and_a_token(farm):
@@ -74,6 +79,7 @@ def test_a_request_over_http_is_confined_as_its_tenants(farm):
     request = ask("a", chat_template="{{ 1 }}")
     ann, admin = api_of(farm, "ann"), api_of(farm, "admin")
     assert [api.http.post("/v1/chat/completions", json=request).status_code for api in (ann, admin)] == [403, 200]
+    assert [api.http.post("/tokenize", json=request).status_code for api in (ann, admin)] == [403, 200]
     batch = ann.ended(ann.submit([line("x", chat_template="{{ 1 }}")]))
     assert ann.lines(batch.error_file_id)[0]["error"]["code"] == "forbidden"
 

@@ -6,13 +6,13 @@ from typing import Any
 
 from promptmill.errors import RequestError
 from promptmill.protocol.bodies import Answer, Body, check_nesting
-from promptmill.protocol.openai import ROUTES
+from promptmill.protocol.openai import ROUTES, TOKENIZE
 
 DONE = "data: [DONE]\n\n"
 
 
 def read_request(body: Body) -> dict[str, Any]:
-    if body.url not in ROUTES:
+    if body.url not in (*ROUTES, TOKENIZE):
         raise RequestError(f"url: {body.url!r:.200} is not one of {', '.join(ROUTES)}")
     try:
         request = json.loads(body.http_body or "")

@@ -34,6 +34,9 @@ gateway_options = together(
     _limit("max-live-requests", "Live HTTP requests at once; more get 429."),
     _limit("max-active-batches", "Batches that have yet to end; more get 429."),
     click.option("--allow-media-urls", is_flag=True, help="Let HTTP requests have workers fetch media from the web."),
+    click.option(
+        "--allow-controls", is_flag=True, help="Without keys, let HTTP requests pause the pool and load weights."
+    ),
 )
 
 

@@ -10,7 +10,7 @@ from fastapi.staticfiles import StaticFiles
 
 from promptmill.errors import PromptmillError
 
-from . import dashboard, files, live, metrics, models
+from . import controls, dashboard, files, live, metrics, models
 from .backend import Backend
 from .batches import routes as batches
 from .batches.driver import Driver
@@ -20,7 +20,7 @@ from .memory import MemoryBudget, return_freed_memory
 from .monitor import Monitor
 from .settings import Settings
 
-PARTS = (live, files, batches, models, metrics, dashboard)
+PARTS = (live, files, batches, models, controls, metrics, dashboard)
 
 
 def make_app(broker: str, settings: Settings, on_refusal: Callable[[PromptmillError], None]) -> FastAPI:

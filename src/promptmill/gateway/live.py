@@ -16,7 +16,7 @@ from promptmill.protocol.deltas import Reading
 from promptmill.protocol.openai import ALIASES, ROUTES
 from promptmill.protocol.rows import Row
 
-from .backend import TheBackend
+from .backend import Backend, TheBackend
 from .bodies import Json, check_body, read_object
 from .errors import ApiError, as_json, as_response
 
@@ -106,7 +106,11 @@ def _response_of(answer: Answer) -> tuple[int, str]:
 
 async def answer(backend: TheBackend, request: Request) -> Response:
     # Not `request.body()`, which would keep a second copy for as long as the request runs.
-    body = read_object(b"".join([part async for part in request.stream()]), "body")
+    return relay(backend, request, read_object(b"".join([part async for part in request.stream()]), "body"))
+
+
+def relay(backend: Backend, request: Request, body: Json) -> Response:
+    """The reply of a worker to this body, at the request's path."""
     check_body(body, allow_media_urls=backend.settings.allow_media_urls)
     priority, stream = body.pop("priority", None) or 0, body.get("stream") or False
     if not isinstance(priority, int) or abs(priority) >= 2**62:

@@ -4,11 +4,12 @@ import contextlib
 import time
 from typing import Annotated
 
-from fastapi import APIRouter
-from pydantic import BaseModel, Field
+from fastapi import APIRouter, Request, Response
+from pydantic import BaseModel, ConfigDict, Field
 
 from promptmill.errors import JobError, PoolError
 
+from . import live
 from .backend import Backend, TheBackend
 from .bodies import Json
 from .errors import ApiError
@@ -19,8 +20,11 @@ _STARTED_AT = int(time.time())
 
 
 class Tokenize(BaseModel):
+    model_config = ConfigDict(extra="allow")  # the options of a chat template, which the worker checks
+
     model: str | None = None
-    prompt: str
+    prompt: str | None = None
+    messages: Annotated[list[Json], Field(fail_fast=True)] | None = None
     add_special_tokens: bool = True
 
 
@@ -52,10 +56,15 @@ async def retrieve(backend: TheBackend, name: str) -> Json:
     raise ApiError(f"this pool has no model {name!r:.200}", "unknown_model", "model")
 
 
-@router.post("/tokenize")
-async def tokenize(backend: TheBackend, request: Tokenize) -> Json:
-    model = backend.model_for(request.model)
-    tokens = await backend.controls.tokenize(request.prompt, request.add_special_tokens, model=model)
+@router.post("/tokenize", response_model=None)
+async def tokenize(backend: TheBackend, request: Request, body: Tokenize) -> Json | Response:
+    if (body.prompt is None) == (body.messages is None):
+        raise ApiError("prompt: give either a prompt or messages", param="prompt")
+    if body.prompt is None:
+        # As a live request, so that it is rendered, and confined to what its tenant may open, just as a chat is.
+        return live.relay(backend, request, {name: value for name, value in body if name in body.model_fields_set})
+    model = backend.model_for(body.model)
+    tokens = await backend.controls.tokenize(body.prompt, body.add_special_tokens, model=model)
     return {"count": len(tokens), "max_model_len": await _max_model_len(backend, model), "tokens": tokens}
 
 

@@ -18,3 +18,4 @@ class Settings:
     max_live_requests: int = 4096
     max_active_batches: int = 1024
     allow_media_urls: bool = False
+    allow_controls: bool = False  # on a pool without keys

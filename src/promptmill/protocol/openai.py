@@ -6,6 +6,7 @@ from typing import Any
 from .bodies import Answer
 
 ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/embeddings", "/v1/score", "/v1/rerank")
+TOKENIZE = "/tokenize"  # a worker answers it too, but it is no endpoint for a batch
 # vLLM also serves two of them without the version.
 ALIASES = {"/score": "/v1/score", "/rerank": "/v1/rerank", "/v2/rerank": "/v1/rerank"}
 

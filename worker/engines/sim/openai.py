@@ -43,6 +43,7 @@ def write_script(body: Body, model: str, max_model_len: int) -> Script:
         "/v1/embeddings": reply.embeddings,
         "/v1/score": reply.score,
         "/v1/rerank": reply.rerank,
+        "/tokenize": reply.tokenize,
     }
     return routes[body.url or ""]()
 
@@ -136,6 +137,11 @@ class _Reply:
             for index, score in ranked[: self._whole_number("top_n", len(ranked))]
         ]
         return self._pooled(queries + documents, {"results": results})
+
+    def tokenize(self) -> Script:
+        prompt = _conversation("messages", self._request.get("messages"))
+        tokens = {"count": len(prompt.ids), "max_model_len": self._max_model_len, "tokens": prompt.ids}
+        return Script([toy_model.from_turns(["a"])], 1, json.dumps(tokens))  # it need not fit the context
 
     def _prompts(self, name: str) -> list[Prompt]:
         match self._request.get(name):
