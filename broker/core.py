@@ -19,6 +19,7 @@ from .jobs.stored import StoredJobs
 from .models import fingerprint
 from .models.pool_state import Controls
 from .models.registry import ModelRegistry
+from .models.worker_health import WorkerHealth
 from .models.worker_rpc import WorkerRpc
 from .peers.access import Access
 from .peers.sessions import Peers
@@ -28,6 +29,7 @@ from .storage.store import Store
 
 # After a restart, the workers get this long to say what they hold before any of it is handed out again.
 ROLL_CALL_S = 4 * limits.HEARTBEAT_S
+_CUT_OFF = "its process ended, or its connection broke"
 _REVOKED = AccessError("this key has been revoked")
 
 
@@ -42,6 +44,7 @@ class Broker:
         self.controls = Controls(store, self.registry, self._peers)
         self._rpc = WorkerRpc(self.registry, self._peers)
         self._workers: dict[bytes, Worker] = {}
+        self._health, self._started_at = WorkerHealth(), now
         self._dispatch_from = now + ROLL_CALL_S if self.registry.models else now
         self._pulse_at = now
         self._unclaimed_since: dict[str, float] = {}  # jobs that workers hold and no record has claimed
@@ -75,7 +78,7 @@ class Broker:
         if isinstance(message, m.WorkerHello | m.ClientHello):
             self._hello(peer, message, now, host)
         elif isinstance(message, m.Bye):
-            self.drop(peer, now, vanished=False)
+            self.drop(peer, now, vanished=False, cause=message.error)
         elif peer in self._workers:
             self._from_worker(self._workers[peer], message, now)
         else:
@@ -85,10 +88,11 @@ class Broker:
     def session_of(self, peer: bytes) -> SessionCounters | None:
         return self._peers.sessions.get(peer)
 
-    def drop(self, peer: bytes, now: float, *, vanished: bool = True) -> None:
+    def drop(self, peer: bytes, now: float, *, vanished: bool = True, cause: str | None = _CUT_OFF) -> None:
         """The peer has left, fallen silent or lost its connection. If it lives, it will dial again."""
         self._peers.end(peer)
         if worker := self._workers.pop(peer, None):
+            self._health.note_leaving(worker, cause, now)
             self._scheduler(worker).drop_worker(worker, now, vanished=vanished)
             self.controls.worker_left(worker)
             self._rpc.worker_left(worker)
@@ -118,7 +122,7 @@ class Broker:
 
     def _expel(self, peer: bytes, error: PromptmillError, now: float) -> None:
         self._peers.refuse(peer, error.message, error.code)
-        self.drop(peer, now, vanished=False)
+        self.drop(peer, now, vanished=False, cause=error.message)
 
     def _hello(self, peer: bytes, hello: m.WorkerHello | m.ClientHello, now: float, host: str) -> None:
         if earlier := self._workers.pop(peer, None):
@@ -144,6 +148,7 @@ class Broker:
             self.drop(predecessor.peer, now)
         self._workers[peer] = worker
         self.controls.worker_joined(worker)
+        self._health.note_joining(worker.info)
         scheduler.add_worker(worker, hello.held)
         for job_id, tickets in hello.held.items():
             if job_id in scheduler.jobs and (feeder := self.stored.feeders.get(job_id)):
@@ -180,6 +185,7 @@ class Broker:
                 self.registry.totals.add(message, worker.heartbeat)
                 worker.heartbeat = message
             case m.Died():
+                self._health.note_loss(worker, message.cause, now)
                 self._scheduler(worker).engine_died(worker, message, now)
             case _:
                 self._peers.refuse(worker.peer, f"a worker may not send {type(message).__name__}")
@@ -215,10 +221,10 @@ class Broker:
             case m.AskWorkers():
                 self._rpc.start(peer, message)
             case m.GetStatus():
-                self._peers.send(peer, m.Reply(message.call, self._status(message.tenant)))
+                self._peers.send(peer, m.Reply(message.call, self._status(message.tenant, now)))
             case m.GetOverview():
                 jobs = summarize_jobs(self.stored, self.live, self.registry, message.tenant)
-                self._peers.send(peer, m.Reply(message.call, self._describe_pool() | jobs))
+                self._peers.send(peer, m.Reply(message.call, self._describe_pool(message.tenant, now) | jobs))
             case m.CheckToken():
                 self._peers.send(peer, self.access.check_token(message))
             case m.Call():
@@ -256,7 +262,8 @@ class Broker:
 
     def _pulse(self, now: float) -> None:
         for peer in self._peers.silent(now):
-            self.drop(peer, now)
+            self.drop(peer, now, cause=f"it did not answer for {limits.SILENCE_S:g} s")
+        self._health.forget_old(now)
         self._peers.forget_ended(now)
         self.stored.expire(now)
         self._store.documents.look_for_expired()
@@ -293,18 +300,25 @@ class Broker:
         self.stored.name_model(model)
         self.live.refuse_other_models()
 
-    def _status(self, tenant: str | None) -> dict[str, Any]:
+    def _status(self, tenant: str | None, now: float) -> dict[str, Any]:
         stored = [self.stored.describe(r) for r in self.stored.records.values() if tenant in (None, r.tenant)]
         live = [live.job for live in self.live.jobs.values() if tenant in (None, live.job.tenant)]
-        return self._describe_pool() | {"jobs": stored + [status.describe_live(job, self.registry) for job in live]}
+        jobs = stored + [status.describe_live(job, self.registry) for job in live]
+        return self._describe_pool(tenant, now) | {"jobs": jobs}
 
-    def _describe_pool(self) -> dict[str, Any]:
+    def _describe_pool(self, tenant: str | None, now: float) -> dict[str, Any]:
+        heard_at = {worker: self._peers.sessions[peer].heard_at for peer, worker in self._workers.items()}
         return {
             "models": [status.describe_model(name, self.controls.state_of(name)) for name in self.registry.models],
-            "workers": [status.describe_worker(worker) for worker in self._workers.values()],
+            **status.describe_workers(heard_at, self._health, now, with_causes=tenant is None),
             "totals": self.registry.totals.describe()
             | {"retries": sum(s.retries for s in self.registry.schedulers.values())},
-            "broker": {"load": round(self.registry.broker_load, 3), "relayed_outputs": self.live.relayed},
+            "broker": {
+                "load": round(self.registry.broker_load, 3),
+                "relayed_outputs": self.live.relayed,
+                "started_at": self._started_at,
+                "time": now,
+            },
         }
 
     def _credit(self) -> int:

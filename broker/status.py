@@ -5,12 +5,14 @@ from typing import Any, Literal
 from promptmill.protocol.messages import PoolState
 
 from .models.registry import ModelRegistry
+from .models.worker_health import Loss, Trouble, WorkerHealth
 from .scheduling.state import Job, Worker
 from .storage.store import StoredJob
 
 JobState = Literal["waiting", "running", "finished", "cancelled", "stopped"]
 
 _BUSY_BROKER = 0.9
+_WITHHELD = "only an admin may see the cause"
 _WORKER_KEYS = ("id", "host", "pid", "model", "gpus", "rank", "side", "capacity")
 _COUNTS = ("total", "completed", "failed", "cut_off", "prompt_tokens", "cached_tokens", "output_tokens")
 
@@ -42,7 +44,33 @@ def describe_model(name: str, state: PoolState) -> dict[str, Any]:
     }
 
 
-def describe_worker(worker: Worker) -> dict[str, Any]:
+def describe_workers(
+    heard_at: dict[Worker, float], health: WorkerHealth, now: float, *, with_causes: bool
+) -> dict[str, list[dict[str, Any]]]:
+    """Those that are connected, and those that are lost. An engine's last words may quote any tenant's prompt."""
+
+    def describe(worker: Worker, trouble: Trouble | None) -> dict[str, Any]:
+        loss = health.losses.get(worker.info.id)
+        if trouble and trouble.kind != "stuck" and not with_causes:
+            trouble = trouble._replace(cause=_WITHHELD)
+        return _describe_worker(worker) | {
+            "trouble": trouble._asdict() if trouble else None,
+            "losses": loss.count if loss else 0,
+            "last_loss": {"at": loss.at, "cause": loss.cause if with_causes else _WITHHELD} if loss else None,
+        }
+
+    def describe_lost(loss: Loss) -> dict[str, Any]:
+        at_rest = {"requests": 0, "running": 0, "cache_usage": 0.0}
+        return describe(loss.worker, Trouble("lost", loss.at, loss.cause)) | at_rest
+
+    present = {worker.info.id for worker in heard_at}
+    return {
+        "workers": [describe(worker, health.trouble(worker, at, now)) for worker, at in heard_at.items()],
+        "lost_workers": [describe_lost(loss) for name, loss in health.losses.items() if name not in present],
+    }
+
+
+def _describe_worker(worker: Worker) -> dict[str, Any]:
     return {
         **{key: getattr(worker.info, key) for key in _WORKER_KEYS},
         "state": worker.state,

@@ -48,6 +48,7 @@ class WorkerSpec:
     stall_timeout_s: float
     drain_timeout_s: float
     key: Key | None
+    restart_cause: str | None = None
 
 
 class Worker:
@@ -62,6 +63,7 @@ class Worker:
         info = m.WorkerInfo(
             spec.id, socket.gethostname(), os.getpid(), spec.served_model, spec.gpus, side, spec.rank, spec.capacity
         )
+        info.restart_cause = spec.restart_cause
         self._tracker = RequestTracker(info, self._socket.send, self._clients)
         self._reconciler = StateReconciler(self._tracker, self._flush_soon, self._end, send_to_parent)
         self._rpc_tasks: set[asyncio.Task[None]] = set()
@@ -194,7 +196,7 @@ class Worker:
             return
         engine = self._working[0]
         load = engine.current_load()
-        self._tracker.heartbeat(load.running, load.cache_usage, engine.generated(), now)
+        self._tracker.heartbeat(load.running, load.cache_usage, engine.generated(), now, self._watch.stalled_s)
         if self._watch.has_stalled(load.steps, now, has_work=load.sequences > 0 and not self._reconciler.is_frozen):
             self._end(EngineDeadError(f"the engine made no progress for {self._spec.stall_timeout_s:g} s"))
 
@@ -218,7 +220,8 @@ class Worker:
         deadline = time.monotonic() + HAND_OVER_S
         while self._tracker.owes_outputs and time.monotonic() < deadline:
             await asyncio.sleep(_TICK_S)
-        self._tracker.session.send(m.Bye())
+        error = self._outcome.exception() if self._drain_until is None else None
+        self._tracker.session.send(m.Bye(describe(error) if error else None))
         self._socket.close(linger_ms=1000)
         self._context.destroy()
 

@@ -175,7 +175,7 @@ class StateReconciler:
                 self._adapters[name] = adapter
 
 
-def describe(error: Exception) -> str:
+def describe(error: BaseException) -> str:
     text = error.message if isinstance(error, PromptmillError) else f"{type(error).__name__}: {error}"
     return text[:2000].encode(errors="backslashreplace").decode()[:4000]
 

@@ -63,6 +63,7 @@ class _Slot:
     is_extra: bool = False  # `scale` asked for it, so the others go on if it cannot start
     is_retired: bool = False
     failed_starts: int = 0
+    restart_cause: str | None = None
     back_off_s: float = FIRST_BACK_OFF_S
 
     @property
@@ -221,6 +222,7 @@ class Supervisor:
             settings.stall_timeout,
             settings.drain_timeout,
             self._key,
+            slot.restart_cause,
         )
         processes = slot.placement.sharers * settings.tensor_parallel_size * settings.pipeline_parallel_size
         env = environment(slot.gpus, processes, self._scratch) if settings.engine == "vllm" else {}
@@ -293,6 +295,7 @@ class Supervisor:
             slot.back_off_s = FIRST_BACK_OFF_S
         log.warning("Restarting worker %s in %.2g s: %s", slot.id, slot.back_off_s, error.message)
         slot.start_at = now + slot.back_off_s
+        slot.restart_cause = error.message[:2000].encode(errors="backslashreplace").decode()
         slot.back_off_s = min(2 * slot.back_off_s, LONGEST_BACK_OFF_S)
 
     def _set_aside(self, slot: _Slot) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import click
@@ -51,7 +52,8 @@ def jobs(client: Client, as_json: bool) -> None:
 
 
 def _describe(pool: dict[str, Any]) -> str:
-    failures = [harmless(f"{worker['id']} failed: {worker['error']}") for worker in pool["workers"] if worker["error"]]
+    workers = pool["workers"] + pool["lost_workers"]
+    notes = "\n".join(harmless(note) for worker in workers for note in _notes(worker))
     models = [
         (
             m["name"],
@@ -62,13 +64,29 @@ def _describe(pool: dict[str, Any]) -> str:
         for m in pool["models"]
     ]
     parts = [table(("MODEL", "STATE", "WEIGHTS", "ADAPTERS"), models)] if models else []
-    return "\n\n".join([*parts, _workers(pool["workers"]), *failures, _jobs(pool["jobs"])])
+    return "\n\n".join([*parts, _workers(workers), *filter(None, [notes]), _jobs(pool["jobs"])])
+
+
+def _notes(worker: dict[str, Any]) -> Iterator[str]:
+    name, trouble, loss = worker["id"], worker["trouble"], worker["last_loss"]
+    if worker["error"]:
+        yield f"{name} failed: {worker['error']}"
+    if trouble and trouble["kind"] == "stuck":
+        yield f"{name} has been stuck since {_clock(trouble['since'])}: {trouble['cause']}"
+    if loss:
+        times = f"{worker['losses']:,} times, last " if worker["losses"] > 1 else ""
+        yield f"{name} was lost {times}at {_clock(loss['at'])}: {loss['cause']}"
+
+
+def _clock(at: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(at))
 
 
 def _workers(workers: list[dict[str, Any]]) -> str:
     rows = [
         (
-            *(worker[key] for key in ("id", "host", "pid", "model", "state")),
+            *(worker[key] for key in ("id", "host", "pid", "model")),
+            worker["trouble"]["kind"] if worker["trouble"] else worker["state"],
             (",".join(worker["gpus"]) or "-") + (" (side)" if worker["side"] else ""),
             worker["requests"],
             f"{worker['cache_usage']:.0%}",

@@ -21,6 +21,7 @@ router = APIRouter()
 
 _PATIENCE_S = 3.0
 _JOB_STATES = ("waiting", "running", "finished", "cancelled", "stopped")
+_TROUBLES = ("lost", "restarting", "stuck")
 _COUNTERS = {
     "completed": ("requests_completed", "Requests that succeeded"),
     "failed": ("requests_failed", "Requests that ended with an error"),
@@ -86,6 +87,10 @@ class _Reading(Collector):
         workers = {(worker["id"], worker["model"]): worker for worker in status["workers"]}
         states = {(*key, s): w["state"] == s for key, w in workers.items() for s in get_args(m.WorkerState)}
         yield _gauge("worker_state", "1 for the state that a worker is in", ["worker", "model", "state"], states)
+        troubles = Counter(w["trouble"]["kind"] for w in status["workers"] + status["lost_workers"] if w["trouble"])
+        yield _gauge(
+            "workers_in_trouble", "Workers that are unwell", ["kind"], {(kind,): troubles[kind] for kind in _TROUBLES}
+        )
         for name, meaning in _WORKER_GAUGES.items():
             yield _gauge(f"worker_{name}", meaning, ["worker", "model"], {key: w[name] for key, w in workers.items()})
 

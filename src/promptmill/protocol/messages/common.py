@@ -114,3 +114,5 @@ class Abort(Message):
 @dataclass
 class Bye(Message):
     """From a worker or a client that is about to stop."""
+
+    error: Text | None = None  # why a worker cannot go on

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from ..keys import ADMIN, Grant
 from ..rows import Blob, Count, Request
-from .common import JobId, Message, Method, Name, PoolState, Route, Text, WorkerState
+from .common import JobId, Message, Method, Name, PoolState, Route, Seconds, Text, WorkerState
 
 # From a worker
 
@@ -22,6 +22,7 @@ class WorkerInfo:
     side: bool = False  # it has a small cache, and only helps out with short answers
     rank: Count = 0  # the one that it would like, until the broker has given it one
     capacity: Count | None = None  # how many workers its supervisor could run in all; None is any number
+    restart_cause: Text | None = None  # how its last process ended, as its supervisor saw it
 
 
 @dataclass
@@ -80,6 +81,7 @@ class Heartbeat(Message):
     cache_usage: float
     unfinished_tokens: dict[JobId, Count]
     tally: Tally = field(default_factory=Tally)
+    stalled_s: Seconds | None = None  # for how long its engine has had work and made no step
 
 
 @dataclass

@@ -1,0 +1,82 @@
+"""What `status` says about workers that are lost, restarting or stuck."""
+
+from dataclasses import replace
+
+from promptmill.broker.models import worker_health
+from promptmill.protocol import messages as m
+from tests.broker.rig import Worker
+
+
+def troubles(client, tenant=None):
+    status = client.call(m.GetStatus(tenant=tenant))
+    workers = status["workers"] + status["lost_workers"]
+    return {w["id"]: w["trouble"] and (w["trouble"]["kind"], w["trouble"]["cause"]) for w in workers}
+
+
+def test_a_worker_that_falls_silent_is_stuck_and_then_lost_until_another_takes_its_rank(rig, client):
+    rig.worker("a")
+    rig.worker("b").fall_silent()
+    rig.wait(4)
+    assert troubles(client) == {"a": None, "b": ("stuck", "it has stopped answering")}
+    rig.wait(7)
+    status = client.call(m.GetStatus())
+    assert [worker["id"] for worker in status["workers"]] == ["a"]
+    assert status["lost_workers"][0]["trouble"] == {
+        "kind": "lost",
+        "since": 10.5,
+        "cause": "it did not answer for 10 s",
+    }
+    rig.worker("elsewhere", model="other")
+    assert "b" in troubles(client)
+    rig.worker("c")
+    assert "b" not in troubles(client)
+
+
+def test_a_lost_worker_is_forgotten_in_the_end(rig, client, monkeypatch):
+    monkeypatch.setattr(worker_health, "REMEMBER_S", 30)
+    rig.worker().fall_silent()
+    rig.wait(40)
+    assert troubles(client)
+    rig.wait(2)
+    assert not troubles(client)
+
+
+def test_an_engine_that_keeps_dying_is_restarting_also_in_the_moments_when_it_is_ready(rig, client):
+    worker = rig.worker().die()
+    assert troubles(client) == {"w": None}
+    worker.die()
+    assert troubles(client) == {"w": ("restarting", "it died")}
+    rig.wait(worker_health.CRASH_LOOP_S)
+    [described] = client.call(m.GetStatus())["workers"]
+    assert (described["trouble"], described["losses"], described["last_loss"]["cause"]) == (None, 2, "it died")
+
+
+def test_a_worker_that_loads_again_is_restarting_for_the_cause_that_its_supervisor_saw(rig, client):
+    first = rig.worker()
+    first.fall_silent()
+    second = Worker(rig, replace(first.info, pid=2, restart_cause="it was killed"), 8)
+    second.tracker.state = "loading"
+    second.join()
+    assert troubles(client) == {"w": ("restarting", "it was killed")}
+    assert "killed" not in str(client.call(m.GetStatus(tenant="lab")))
+    assert troubles(client, "lab")["w"][0] == "restarting"
+
+
+def test_a_worker_that_leaves_on_purpose_is_not_missed_but_one_that_cannot_go_on_is(rig, client):
+    leaving, draining, failing = rig.worker("a").die(), rig.worker("b"), rig.worker("c")
+    draining.tracker.state = "draining"
+    leaving.tracker.session.send(m.Bye())
+    failing.tracker.session.send(m.Bye("no such model"))
+    rig.settle()
+    for worker in (leaving, draining, failing):
+        worker.fall_silent()
+    rig.wait(11)
+    assert troubles(client) == {"c": ("lost", "no such model")}
+
+
+def test_an_engine_that_makes_no_step_is_stuck(rig, client):
+    worker = rig.worker()
+    for stalled_s, kind in [(11, "stuck"), (0, None)]:
+        worker.tracker.heartbeat(1, 0.0, {}, rig.now, stalled_s)
+        rig.settle()
+        assert (troubles(client)["w"] or [None])[0] == kind
