@@ -3,7 +3,6 @@
 One rule: push each output to its job's record, and hold it until the broker says that it has arrived.
 """
 
-import json
 import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -13,11 +12,12 @@ from typing import Literal, NamedTuple, Protocol
 from promptmill.errors import RequestError
 from promptmill.protocol import limits
 from promptmill.protocol import messages as m
-from promptmill.protocol.bodies import Answer, Body, Completion, error_output, pack, read_body
+from promptmill.protocol.bodies import Answer, Body, error_output, pack, read_body
 from promptmill.protocol.keys import ADMIN
 from promptmill.protocol.rows import ABORTED, CUT, FAILED, OK, Delta, Output, body_size
 from promptmill.protocol.session import DiallingSession
 
+from .answer_checks import AnswerRules
 from .confinement import confine
 
 RESEND_S = 3.0
@@ -46,8 +46,7 @@ class _Run(NamedTuple):
     job: str
     ticket: int
     size_bytes: int
-    fail_on_length: bool
-    is_json: bool
+    rules: AnswerRules
 
 
 @dataclass
@@ -118,9 +117,7 @@ class RequestTracker:
         if request_id in self._deltas_sent:
             answer["attempt"] = f"{self._life}-{request_id}"
         if run := self._leave(request_id):
-            if run.is_json and any(map(_is_stopped_json, answer.get("outputs", ()))):
-                answer = Answer(error=("length", "the JSON was cut off by a stop string or token"))
-            self._hold(run.job, to_output(run.ticket, answer, self._info.id, run.fail_on_length))
+            self._hold(run.job, to_output(run.ticket, answer, self._info.id, run.rules))
 
     def flush(self, limit: int, now: float) -> None:
         """Send the outputs that are due, and offer credit for `limit` requests in all."""
@@ -195,7 +192,7 @@ class RequestTracker:
                 self._hold(assign.job, error_output(ticket, error.code, error.message, self._info.id))
                 continue
             request_id = job.running[ticket] = next(self._ids)
-            self.runs[request_id] = _Run(assign.job, ticket, len(packed), body.fail_on_length, body.is_json)
+            self.runs[request_id] = _Run(assign.job, ticket, len(packed), AnswerRules.of(body))
             self.active_bytes += len(packed)
             accepted.append((request_id, body))
         self.runner.add(accepted)
@@ -270,26 +267,18 @@ class RequestTracker:
         self._due[job_id] = None
 
 
-def _is_stopped_json(completion: Completion) -> bool:
-    """A stop that comes after the last brace does no harm."""
-    if completion.get("stop_reason") is None or completion.get("tool_calls"):
-        return False
-    try:
-        json.loads(completion.get("content", completion["text"]) or "")
-    except (ValueError, RecursionError):
-        return True
-    return False
-
-
-def to_output(ticket: int, answer: Answer, worker: str, fail_on_length: bool) -> Output:
+def to_output(ticket: int, answer: Answer, worker: str, rules: AnswerRules) -> Output:
+    """An answer that breaks a rule fails, and keeps its samples."""
     if "error" in answer:
         return error_output(ticket, *answer["error"], worker)
     tokens, cut = answer.get("output_tokens", 0), answer.get("cut", False)
     for completion in answer.get("outputs", ()):
         tokens += len(completion["token_ids"])
         cut |= completion["finish_reason"] == "length"
-    if cut and fail_on_length:
-        return error_output(ticket, "length", f"the answer was cut off by length, after {tokens:,} tokens", worker)
+    try:
+        rules.check(answer)
+    except RequestError as error:
+        answer["error"] = error.code, error.message
     answer["worker"] = worker
     try:
         body = pack(answer)
@@ -298,6 +287,6 @@ def to_output(ticket: int, answer: Answer, worker: str, fail_on_length: bool) ->
     if len(body) > limits.OUTPUT_BYTES:
         reason = f"the output has {len(body):,} bytes, over the limit of {limits.OUTPUT_BYTES:,}"
         return error_output(ticket, "too_large", reason, worker)
-    refused = "response" in answer and answer["response"][0] >= 400
-    outcome = ABORTED if answer.get("aborted") else FAILED if refused else CUT if cut else OK
+    failed = "error" in answer or ("response" in answer and answer["response"][0] >= 400)
+    outcome = ABORTED if answer.get("aborted") else FAILED if failed else CUT if cut else OK
     return Output(ticket, outcome, answer.get("prompt_tokens", 0), answer.get("cached_tokens", 0), tokens, body)

@@ -39,7 +39,8 @@ class Body(BaseModel):
     echo: bool = True  # return the prompt and its token ids
     token_details: bool = True  # keep `prompt_tokens_details` in an OpenAI response
     fail_on_length: bool = False
-    is_json: bool = False  # an answer that a stop leaves unparsable fails too
+    is_json: bool = False  # an answer that does not parse fails
+    is_choice: bool = False  # an answer that is only the start of a forced choice fails
     stream: bool = False
 
 
@@ -62,7 +63,10 @@ class Completion(TypedDict):
 
 
 class Answer(TypedDict, total=False):
-    """An output's body. It has `error`, as a code and a message, or else `outputs`, `data` or `response`."""
+    """An output's body. It has `error`, as a code and a message, or else `outputs`, `data` or `response`.
+
+    A request that failed only once it had been answered, say by being cut off, has both.
+    """
 
     error: tuple[str, str]
     outputs: list[Completion]

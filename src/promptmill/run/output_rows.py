@@ -29,7 +29,9 @@ def to_output_row(finished: FinishedRow) -> OutputRow:
         where, parse = "", False
     if "error" in answer:
         code, message = answer["error"]
-        return record | {"error": {"code": code, "message": where + message}}
+        record["error"] = {"code": code, "message": where + message}
+        if "outputs" not in answer:
+            return record
     if "data" in answer:
         key = POOLED_KEYS.get(answer["task"], "embedding")
         return record | {key: getattr(PoolingOutput(*answer["data"]), key), "prompt_tokens": answer["prompt_tokens"]}
@@ -54,7 +56,7 @@ def _sample(completion: Completion, parse: bool) -> OutputRow:
         sample |= {key: value for key, value in completion.items() if key in ("reasoning", "tool_calls")}
     if parse:
         sample["parsed"] = None
-        with contextlib.suppress(ValueError, RecursionError):  # it may have called a tool instead
+        with contextlib.suppress(ValueError, RecursionError):  # its row has failed, or it called a tool
             sample["parsed"] = json.loads(sample["text"] or "")
     if "logprobs" in completion:
         sample["logprobs"] = _logprobs(completion["logprobs"], completion["token_ids"])

@@ -11,7 +11,7 @@ from promptmill.client.transport.live_job_state import Counts
 from promptmill.worker.engines import EngineInfo
 
 from .plan import Plan
-from .requests import wants_json
+from .requests import is_constrained
 
 log = logging.getLogger("promptmill")
 
@@ -56,7 +56,7 @@ class Report:
         done, new = self._kept_rows + status["completed"], {k: status[k] - self._before[k] for k in _TOKEN_COUNTS}
         rows = "row" if done == 1 else "rows"
         recipe = self._plan.recipe
-        cut_rows_fail = recipe.fail_on_length or wants_json(recipe.params | recipe.overrides)
+        cut_rows_fail = recipe.fail_on_length or is_constrained(recipe.params | recipe.overrides)
         cut_off = "counting any" if cut_rows_fail else f"{status['cut_off']:,}"
         lines = [f"{done:,} {rows} done, {status['failed']:,} failed, {cut_off} cut off by length."]
         if new["prompt_tokens"]:

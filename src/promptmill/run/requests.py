@@ -11,6 +11,8 @@ from promptmill.protocol.origins import FileRow
 from promptmill.protocol.rows import Row
 
 POOLED_KEYS = {"embed": "embedding", "classify": "probs", "score": "score"}
+# Only the model's own end shows that an answer under one of these is whole.
+_OPEN_ENDED_CONSTRAINTS = ("json", "json_object", "regex", "grammar")
 _MOST_INPUT_BYTES = limits.REQUEST_BYTES - limits.MIB  # the rest of a row's metadata is small
 
 
@@ -56,10 +58,12 @@ class Recipe:
         fields: dict[str, Any] = {"echo": False}
         if self.seed is not None:
             fields["seed"] = row_seed(self.seed, row.index, retries) if retries else row_seed(self.seed, row.index)
-        if self.fail_on_length or wants_json(params):
+        if self.fail_on_length or _has_constraint(params, *_OPEN_ENDED_CONSTRAINTS):
             fields["fail_on_length"] = True
         if wants_json(params):
             fields["is_json"] = True
+        if _has_constraint(params, "choice"):
+            fields["is_choice"] = True
         if self.truncate_prompt_tokens is not None:
             fields["tokenization"] = {"truncate_prompt_tokens": self.truncate_prompt_tokens}
         if self.lora:
@@ -87,8 +91,18 @@ class Recipe:
 
 
 def wants_json(params: dict[str, Any]) -> bool:
+    """Whether the answer must be JSON."""
+    return _has_constraint(params, "json", "json_object")
+
+
+def is_constrained(params: dict[str, Any]) -> bool:
+    """Whether the whole answer must have a certain form, so that a part of it is no answer."""
+    return _has_constraint(params, "choice", *_OPEN_ENDED_CONSTRAINTS)
+
+
+def _has_constraint(params: dict[str, Any], *kinds: str) -> bool:
     structured = params.get("structured_outputs")
-    return isinstance(structured, dict) and bool(structured.get("json") or structured.get("json_object"))
+    return isinstance(structured, dict) and any(map(structured.get, kinds))
 
 
 def _text(name: str) -> str:

@@ -6,7 +6,7 @@ import os
 import pytest
 
 from promptmill import Pool, SamplingParams, StructuredOutputsParams
-from tests.support import EXACT, read_rows
+from tests.support import EXACT, read_rows, write_rows
 from tests.worker.engines.models import copy_of_model
 from tests.worker.engines.reference import with_llm
 
@@ -135,6 +135,17 @@ def test_json_that_a_stop_string_cuts_off_is_a_failed_row(real, shell):
     (shell.folder / "schema.json").write_text('{"enum": ["a END b"]}')
     run = ["run", "--prompt", "a", "--broker", real.address, "--json-schema", "schema.json", "--stop", "END"]
     assert read_rows(shell.run(*run, status=3).stdout)[0]["error"]["code"] == "length"
+
+
+def test_a_choice_or_a_regex_that_is_cut_off_is_a_failed_row_that_keeps_every_sample(real, shell):
+    long = "one two three four five six"
+    constraints = [{"choice": [long]}, {"regex": long}, {"choice": ["a"]}]
+    rows = [{"prompt": "a", "sampling_params": {"structured_outputs": each, "max_tokens": 1}} for each in constraints]
+    mixed = {"structured_outputs": {"choice": ["1", "23456789"]}, "max_tokens": 3, "n": 16, "temperature": 2, "seed": 0}
+    write_rows(shell.folder / "in.jsonl", [*rows, {"prompt": "Pick 1 or 2: ", "sampling_params": mixed}])
+    *single, several = read_rows(shell.run("run", "in.jsonl", "--broker", real.address, status=3).stdout)
+    assert [row["error"] and row["error"]["code"] for row in [*single, several]] == ["length", "length", None, "length"]
+    assert {sample["text"] for sample in several["completions"]} == {"1", "234"}
 
 
 @pytest.mark.parametrize("constraint", [{"regex": "("}, {"json": "{"}, {"json": {"type": "nothing"}}, {"colour": 1}])
