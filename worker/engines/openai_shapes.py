@@ -8,7 +8,11 @@ from promptmill.errors import RequestError
 from promptmill.protocol.bodies import Answer, Body, check_nesting
 from promptmill.protocol.openai import ROUTES, TOKENIZE
 
+from .request_checks import truncation_length
+
 DONE = "data: [DONE]\n\n"
+LIMIT_NAMES = ("max_completion_tokens", "max_output_tokens", "max_tokens")  # the first that a request has counts
+_COMPLETIONS_LIMIT = 16  # OpenAI's default on that route
 
 
 def read_request(body: Body) -> dict[str, Any]:
@@ -29,6 +33,17 @@ def read_request(body: Body) -> dict[str, Any]:
     if body.seed is not None and body.url.endswith(("completions", "responses")):
         request.setdefault("seed", body.seed)
     return request
+
+
+def fit_to_context(request: dict[str, Any], body: Body, max_model_len: int) -> Answer:
+    """Make a line of a file leave room for its answer. Returns the note for that answer, if its limit is too high."""
+    if not (body.fit_to_context and (body.url or "").endswith(("completions", "responses"))):
+        return Answer()
+    default = _COMPLETIONS_LIMIT if body.url == "/v1/completions" else None
+    limit = next((request[name] for name in LIMIT_NAMES if isinstance(request.get(name), int)), default)
+    if "truncate_prompt_tokens" in request:
+        request["truncate_prompt_tokens"] = truncation_length(request["truncate_prompt_tokens"], limit, max_model_len)
+    return Answer(note="limit_lowered") if limit and limit >= max_model_len else Answer()
 
 
 def to_answer(status: int, text: str) -> Answer:

@@ -72,3 +72,13 @@ def room_after(prompt_tokens: int, max_model_len: int) -> int:
             "context_length_exceeded",
         )
     return max_model_len - prompt_tokens
+
+
+def truncation_length(asked: Any, max_tokens: int | None, max_model_len: int) -> Any:
+    """The `truncate_prompt_tokens` of a request to generate. Where it means the whole context, the answer gets room.
+
+    That room is `max_tokens`, or a quarter of the context if the answer has no limit that fits.
+    """
+    if asked not in (-1, max_model_len):
+        return asked
+    return max_model_len - (max_tokens if max_tokens and max_tokens < max_model_len else -(-max_model_len // 4))

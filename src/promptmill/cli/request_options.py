@@ -70,7 +70,7 @@ request_options = together(
     option("--tools", type=PATH, help="A JSON file with a list of tools."),
     option("--task", type=click.Choice(files.TASKS), default="generate", help="score reads `query` and `document`."),
     option("--lora", metavar="PATH", help="Run every row with this LoRA adapter."),
-    option("--truncate-prompt-tokens", type=int, metavar="N", help="Cut longer prompts to N tokens."),
+    option("--truncate-prompt-tokens", type=int, metavar="N", help="Cut prompts to N tokens; -1 is what fits."),
     option("--max-tokens", type=int, metavar="N", help="[default: to the end of the answer, or of the context]"),
     option("--temperature", type=float, help="[default: the model's]"),
     option("--top-p", type=float, help="[default: the model's]"),

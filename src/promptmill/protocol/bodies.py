@@ -1,7 +1,7 @@
 """What is inside a request and an output. Clients and workers read these; the broker only passes them on."""
 
 from collections.abc import Callable, Hashable
-from typing import Annotated, Any, NotRequired, TypedDict
+from typing import Annotated, Any, Literal, NotRequired, TypedDict
 
 import msgpack
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -38,6 +38,7 @@ class Body(BaseModel):
     seed: Annotated[int, Field(ge=0, lt=2**63)] | None = None  # for parameters that have none
     echo: bool = True  # return the prompt and its token ids
     token_details: bool = True  # keep `prompt_tokens_details` in an OpenAI response
+    fit_to_context: bool = False  # lower an OpenAI body's limit on tokens where the server would refuse it
     fail_on_length: bool = False
     is_json: bool = False  # an answer that does not parse fails
     is_choice: bool = False  # an answer that is only the start of a forced choice fails
@@ -45,6 +46,7 @@ class Body(BaseModel):
 
 
 Logprobs = list[dict[int, tuple[float, int | None, str | None]] | None]  # logprob, rank, token
+Note = Literal["limit_lowered"]
 
 
 class Completion(TypedDict):
@@ -76,6 +78,7 @@ class Answer(TypedDict, total=False):
     output_tokens: int  # of a response
     cut: bool  # a response was cut off by length
     aborted: bool
+    note: Note  # something that the user should know, though the request was answered
     weights: str  # their version, unless it is the default
     earlier_weights: list[tuple[str, dict[int, int]]]  # a version, and each sample's length when it was replaced
     lora: str  # the adapter's name and version

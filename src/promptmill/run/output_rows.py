@@ -5,6 +5,7 @@ import json
 from typing import Any
 
 from promptmill.client.jobs.finished_rows import FinishedRow
+from promptmill.client.jobs.notes import log_note
 from promptmill.client.jobs.outputs import PoolingOutput
 from promptmill.protocol.bodies import Completion, Logprobs, unpack_value
 
@@ -16,6 +17,7 @@ OutputRow = dict[str, Any]
 def to_output_row(finished: FinishedRow) -> OutputRow:
     """With the keys of `files.Layout`, and with `output_file` for a row that came from a file."""
     answer = finished.answer()
+    log_note(answer)
     if row := finished.file_row():
         record: OutputRow = dict.fromkeys(row.keys) | {"output_file": row.output_file}
         if "openai_batch" in row.keys:

@@ -69,7 +69,7 @@ class Recipe:
         if self.lora:
             fields["lora"] = self.lora.rstrip("/").rpartition("/")[2], self.lora
         if source.is_openai_batch:
-            fields["token_details"] = False
+            fields |= {"token_details": False, "fit_to_context": True}
             return openai_row(row.prompt["url"], self._batch_body(row.prompt["body"]), fields, origin)
         if self.task != "generate":
             fields["task"] = self.task

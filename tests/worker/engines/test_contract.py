@@ -6,9 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from promptmill import Pool, PoolError, RequestError, SamplingParams
-from tests.support import EXACT, MODEL, ready_workers, wait_until, write_rows
+from tests.support import EXACT, MODEL, read_rows, ready_workers, wait_until, write_rows
 
 FIVE = SamplingParams(temperature=0, max_tokens=5, ignore_eos=True)
+# On a CPU, a real engine takes seconds for each prompt that fills its context.
+slow_on_vllm = pytest.mark.parametrize(
+    "engine", ["sim", pytest.param("vllm", marks=[pytest.mark.vllm, pytest.mark.slow])], indirect=True
+)
 
 
 @pytest.fixture(scope="module", params=["sim", pytest.param("vllm", marks=pytest.mark.vllm)])
@@ -52,6 +56,34 @@ def test_a_stop_string_ends_the_answer_before_it(engine):
 def test_an_answer_ends_with_the_context(engine, params):
     [output] = engine.generate({"prompt_token_ids": [9] * 1004}, {"ignore_eos": True, **params})
     assert (len(output.outputs[0].token_ids), output.outputs[0].finish_reason) == (20, "length")
+
+
+@slow_on_vllm
+@pytest.mark.parametrize(("max_tokens", "prompt_tokens"), [(3, 1021), (None, 768), (5000, 768)])
+def test_truncating_a_prompt_to_the_context_leaves_room_for_the_answer(engine, max_tokens, prompt_tokens):
+    params = {"max_tokens": max_tokens, "temperature": 0, "stop": "x"}
+    [output] = engine.generate("x " * 2000, params, truncate_prompt_tokens=-1)
+    assert (output.num_prompt_tokens, output.outputs[0].stop_reason) == (prompt_tokens, "x")
+
+
+@slow_on_vllm
+def test_the_lines_of_a_batch_file_are_fitted_to_the_context(engine, shell):
+    long, endless = " x" * 980, {"ignore_eos": True}
+    chat = {"messages": [{"role": "user", "content": long}], **endless}
+    requests = [
+        ("/v1/completions", {"prompt": long, "max_tokens": 8000, **endless}),
+        ("/v1/completions", {"prompt": long * 2, "max_tokens": 4, "truncate_prompt_tokens": -1, **endless}),
+        ("/v1/chat/completions", {"max_tokens": 8000, **chat}),
+        ("/v1/chat/completions", {"max_completion_tokens": 1000, **chat}),
+        ("/v1/responses", {"input": long, "max_output_tokens": 8000, **endless}),
+    ]
+    lines = [{"custom_id": str(n), "method": "POST", "url": url, "body": b} for n, (url, b) in enumerate(requests)]
+    write_rows(shell.folder / "in.jsonl", lines)
+    done = shell.run("run", "in.jsonl", "--broker", engine.address)
+    usages = [line["response"]["body"]["usage"] for line in read_rows(done.stdout)]
+    assert [usage["total_tokens"] for usage in usages] == [1024] * len(requests)
+    assert usages[1]["completion_tokens"] == 4
+    assert done.stderr.count("Their limit is lowered") == 1
 
 
 def test_a_prefix_is_computed_once_for_each_cache_salt(engine):

@@ -222,8 +222,9 @@ class SimEngine:
             prompt = toy_model.from_turns(
                 [toy_model.text_of(turn) for turn in body.messages or ()] or [body.prompt or body.document or ""]
             )
-        if isinstance(most := (body.tokenization or {}).get("truncate_prompt_tokens"), int) and most > 0:
-            prompt = prompt._replace(ids=prompt.ids[-most:], said=prompt.said[-most:])
+        params = _read_params(body.params) if task == "generate" else {"max_tokens": 1}
+        if asked := (body.tokenization or {}).get("truncate_prompt_tokens"):
+            prompt = toy_model.truncated(prompt, asked, params.get("max_tokens"), self._max_model_len)
         answer, steps = Answer(prompt_tokens=len(prompt.ids)), 1
         if task != "generate":
             vector = toy_model.embed(prompt, self._max_model_len)
@@ -231,7 +232,6 @@ class SimEngine:
                 vector = [toy_model.similarity(toy_model.from_turns([body.query or ""]), prompt, self._max_model_len)]
             answer["task"], answer["data"] = task, ([len(vector)], struct.pack(f"<{len(vector)}f", *vector))
         else:
-            params = _read_params(body.params)
             completion = toy_model.complete(prompt, params, self._max_model_len)
             answer["outputs"], steps = [completion] * params.get("n", 1), len(completion["token_ids"])
         if body.echo:
@@ -240,12 +240,14 @@ class SimEngine:
 
     def _add_http(self, request_id: int, body: Body) -> None:
         try:
-            script = openai.write_script(body, self._model, self._max_model_len)
+            given = openai_shapes.read_request(body)
+            note = openai_shapes.fit_to_context(given, body, self._max_model_len)
+            script = openai.write_script(body.url or "", given, self._model, self._max_model_len)
         except RequestError as error:
             self._ended[request_id] = Answer(response=(400, openai.refusal(error)))
             return
         text = "\n".join(prompt.text or "" for prompt in script.prompts)
-        request = _Request(openai_shapes.to_answer(200, script.text), text, bool(script.parts), script.parts)
+        request = _Request(openai_shapes.to_answer(200, script.text) | note, text, bool(script.parts), script.parts)
         # The longest prompt stands for them all in the cache and in the costs.
         self._start(request_id, body, request, max((prompt.ids for prompt in script.prompts), key=len), script.steps)
 

@@ -10,7 +10,7 @@ from itertools import cycle
 from typing import Any
 
 from promptmill.errors import RequestError
-from promptmill.protocol.bodies import Body, Completion
+from promptmill.protocol.bodies import Completion
 from promptmill.protocol.params import SamplingParams
 
 from .. import openai_shapes, request_checks
@@ -19,7 +19,6 @@ from .toy_model import Prompt
 
 Json = dict[str, Any]
 _PARAMS = ("n", "stop", "ignore_eos", "temperature", "top_p", "seed", "logit_bias")
-_LIMITS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
 
 
 @dataclass
@@ -34,8 +33,8 @@ def refusal(error: RequestError) -> str:
     return json.dumps({"error": {"message": error.message, "type": "BadRequestError", "param": None, "code": 400}})
 
 
-def write_script(body: Body, model: str, max_model_len: int) -> Script:
-    reply = _Reply(openai_shapes.read_request(body), model, max_model_len)
+def write_script(url: str, request: Json, model: str, max_model_len: int) -> Script:
+    reply = _Reply(request, model, max_model_len)
     routes = {
         "/v1/chat/completions": reply.chat,
         "/v1/completions": reply.completions,
@@ -45,7 +44,7 @@ def write_script(body: Body, model: str, max_model_len: int) -> Script:
         "/v1/rerank": reply.rerank,
         "/tokenize": reply.tokenize,
     }
-    return routes[body.url or ""]()
+    return routes[url]()
 
 
 class _Reply:
@@ -162,10 +161,13 @@ class _Reply:
         return value
 
     def _generate(self, prompts: list[Prompt]) -> list[Completion]:
+        """It also truncates `prompts`, in place, where the request says so."""
         given = {name: value for name, value in self._request.items() if value is not None}
         values = {name: given[name] for name in _PARAMS if name in given}
-        values["max_tokens"] = next((given[name] for name in _LIMITS if name in given), None)
+        values["max_tokens"] = next((given[name] for name in openai_shapes.LIMIT_NAMES if name in given), None)
         params = request_checks.check_params(values, toy_model.VOCAB_SIZE, (), SamplingParams)
+        asked = given.get("truncate_prompt_tokens")
+        prompts[:] = [toy_model.truncated(each, asked, params["max_tokens"], self._max_model_len) for each in prompts]
         completions = [toy_model.complete(prompt, params, self._max_model_len) for prompt in prompts]
         return [completion for completion in completions for _ in range(params.get("n", 1))]
 

@@ -47,6 +47,14 @@ def text_of(message: dict[str, Any]) -> str:
     raise RequestError("messages: content should be text or a list of parts")
 
 
+def truncated(prompt: Prompt, asked: Any, max_tokens: int | None, max_model_len: int) -> Prompt:
+    """Its last tokens, as many as `truncate_prompt_tokens` has asked for."""
+    most = request_checks.truncation_length(asked, max_tokens, max_model_len)
+    if not (isinstance(most, int) and most > 0):
+        return prompt
+    return prompt._replace(ids=prompt.ids[-most:], said=prompt.said[-most:])
+
+
 def complete(prompt: Prompt, params: dict[str, Any], max_model_len: int) -> Completion:
     room = request_checks.room_after(len(prompt.ids), max_model_len)
     limit = min(params.get("max_tokens") or room, room)

@@ -12,6 +12,7 @@ from promptmill.protocol.bodies import Answer, Body
 from promptmill.protocol.params import SamplingParams
 
 from .. import openai_shapes, request_checks
+from . import output_limits
 from .adapters import Adapters
 from .options import Options
 from .versions import server_builders
@@ -30,6 +31,8 @@ class OpenAIApp:
         app = await self._built()
         request = openai_shapes.read_request(body)
         self._check(request)
+        note = openai_shapes.fit_to_context(request, body, self._llm.model_config.max_model_len)
+        output_limits.may_lower.set(body.fit_to_context)
         name = request.get("model")
         if lora is None and isinstance(name, str) and name in self._adapters.paths:
             lora = await self._adapters.get(name, self._adapters.paths[name])
@@ -41,7 +44,7 @@ class OpenAIApp:
         )
         if status == 404 and "error" not in text:
             raise RequestError(f"this model does not serve {body.url}", "unsupported")
-        answer = openai_shapes.to_answer(status, text)
+        answer = openai_shapes.to_answer(status, text) | note
         # They have been counted. A file's lines have them only on request, as in `vllm run-batch`.
         if not (body.token_details or self._options.details_were_asked_for):
             answer["response"] = status, _TOKEN_DETAILS.sub(r"\1null", text)
@@ -97,6 +100,7 @@ class OpenAIApp:
         async with self._building:
             if self._app is None:
                 build_app, init_app_state = await asyncio.to_thread(server_builders)
+                output_limits.install()
                 arguments = await asyncio.to_thread(lambda: self._options.server)
                 # vLLM fills this in as it makes the engine's configuration, with the reasoning parser for one.
                 arguments.structured_outputs_config = self._llm.vllm_config.structured_outputs_config

@@ -59,6 +59,9 @@ class RequestPreparer:
         params = self._shared_params(body.params, body.model_defaults)
         # vLLM rewrites a structured request's constraint as it checks it.
         params = copy.deepcopy(params) if params.structured_outputs else copy.copy(params)
+        if body.tokenization and (asked := body.tokenization.get("truncate_prompt_tokens")):
+            length = request_checks.truncation_length(asked, params.max_tokens, self._model.max_model_len)
+            body.tokenization["truncate_prompt_tokens"] = length
         token_ids = tokenized.get("prompt_token_ids", body.prompt_token_ids)
         if token_ids is not None and not body.tokenization:
             request_checks.room_after(len(token_ids), self._model.max_model_len)
