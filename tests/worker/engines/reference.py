@@ -1,4 +1,4 @@
-"""What `vllm.LLM` itself gives, from a process of its own."""
+"""What `vllm.LLM` and vLLM's server code themselves give, from a process of their own."""
 
 import os
 import subprocess
@@ -8,6 +8,8 @@ from pathlib import Path
 
 import cloudpickle
 
+from tests.support import read_rows
+
 _MAIN = """
 import pickle, sys
 from vllm import LLM
@@ -16,6 +18,14 @@ with open(sys.argv[1], "rb") as file:
 result = work(LLM(model, kv_cache_memory_bytes=2**29, **options))
 with open(sys.argv[1], "wb") as file:
     pickle.dump(result, file)
+"""
+# `vllm run-batch` itself does not start under the CPU build, whose distribution has another name.
+_RUN_BATCH = """
+import asyncio
+from vllm.entrypoints.launchers import run_batch
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+if __name__ == "__main__":
+    asyncio.run(run_batch.main(run_batch.make_arg_parser(FlexibleArgumentParser()).parse_args()))
 """
 ENV = {"TORCH_COMPILE_DISABLE": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
 
@@ -31,3 +41,12 @@ def with_llm(model, options, work):
         done = subprocess.run([sys.executable, "-c", _MAIN, path], env=env, capture_output=True, text=True)
         assert done.returncode == 0, (done.stdout + done.stderr)[-5000:]
         return cloudpickle.loads(path.read_bytes())
+
+
+def run_batch(shell, *flags):
+    """The output lines of `vllm run-batch` with these flags."""
+    words = [*map(str, flags), "-o", "theirs.jsonl", f"--kv-cache-memory-bytes={2**29}"]
+    command = [sys.executable, "-c", _RUN_BATCH, *words]
+    done = subprocess.run(command, cwd=shell.folder, env=shell.env | ENV, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-5000:] + done.stderr[-3000:]
+    return read_rows(shell.folder / "theirs.jsonl")

@@ -1,23 +1,12 @@
 """OpenAI batch files on real vLLM, beside `vllm run-batch`."""
 
-import subprocess
-import sys
-
 import pytest
 
 from tests.support import EXACT_FLAGS, MODEL, read_rows, write_rows
-from tests.worker.engines.reference import ENV
+from tests.worker.engines.reference import run_batch
 
 pytestmark = [pytest.mark.vllm, pytest.mark.slow, pytest.mark.timeout(900)]
 
-# `vllm run-batch` itself does not start under the CPU build, whose distribution has another name.
-RUN_BATCH = """
-import asyncio
-from vllm.entrypoints.launchers import run_batch
-from vllm.utils.argparse_utils import FlexibleArgumentParser
-if __name__ == "__main__":
-    asyncio.run(run_batch.main(run_batch.make_arg_parser(FlexibleArgumentParser()).parse_args()))
-"""
 IDS_AND_TIMES = ("id", "request_id", "created", "system_fingerprint")  # the last is a hash of the engine's settings
 GREEDY = {"temperature": 0, "max_tokens": 8}
 ASK = {"messages": [{"role": "user", "content": "Name a colour."}]}
@@ -54,11 +43,9 @@ def without_ids_and_times(value):
 def test_a_clean_file_gives_the_lines_of_run_batch(shell, model):
     write_rows(shell.folder / "in.jsonl", lines(CLEAN[model], model))
     flags = ["-i", "in.jsonl", "--model", model, *(EXACT_FLAGS if model == MODEL else EXACT_FLAGS[:3])]
-    command = [sys.executable, "-c", RUN_BATCH, *flags, "-o", "theirs.jsonl", f"--kv-cache-memory-bytes={2**29}"]
-    done = subprocess.run(command, cwd=shell.folder, env=shell.env | ENV, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    theirs = run_batch(shell, *flags)
     shell.run("run", *flags, "-o", "ours.jsonl")
-    ours, theirs = (read_rows(shell.folder / name) for name in ("ours.jsonl", "theirs.jsonl"))
+    ours = read_rows(shell.folder / "ours.jsonl")
     assert [line["response"]["status_code"] for line in theirs] == [200] * len(CLEAN[model])
     assert without_ids_and_times(ours) == without_ids_and_times(theirs)
 

@@ -245,7 +245,12 @@ class VllmEngine(Controls):
     ) -> Answer:
         answer = Answer()
         async for output in self._llm.generate(
-            prepared.prompt, prepared.params, str(request_id), lora_request=lora, trace_headers=body.trace_headers
+            prepared.prompt,
+            prepared.params,
+            str(request_id),
+            lora_request=lora,
+            trace_headers=body.trace_headers,
+            **prepared.parser_arguments,
         ):
             if not body.stream:
                 answer = to_answer(output, echo=body.echo)
@@ -254,7 +259,7 @@ class VllmEngine(Controls):
             extend(answer, delta)
             if not output.finished:
                 on_delta(delta)
-        if prepared.parse:
+        if prepared.parser:
             for completion in answer.get("outputs", ()):
-                prepared.parse(completion)
+                prepared.parser.parse(completion)
         return answer

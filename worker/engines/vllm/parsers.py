@@ -1,64 +1,93 @@
 """Reasoning and tool calls in a chat's answer, found by vLLM's parsers where the pool was given any."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
 from typing import Any
 
-from promptmill.protocol.bodies import Body, Completion
+from promptmill.protocol.bodies import Completion
 
+from . import versions
 from .options import Options
 
-Parse = Callable[[Completion], None]
+
+class ChatParser:
+    """vLLM's parser for one chat. It is used in the same steps as in vLLM's server, so that both answer alike."""
+
+    def __init__(self, parser: Any, request: Any) -> None:
+        self._parser, self._request = parser, request
+
+    def adjust(self, params: Any) -> None:
+        """Change `params` as the parser asks: it keeps special tokens, and fits a constraint to the model's format."""
+        self._request = request = self._parser.adjust_request(self._request)
+        params.skip_special_tokens &= request.skip_special_tokens
+        params.spaces_between_special_tokens &= request.spaces_between_special_tokens
+        params.structured_outputs = request.structured_outputs
+
+    def core_arguments(self, prompt_token_ids: list[int]) -> dict[str, Any]:
+        """The arguments of `generate` from which the core's own parser learns where a constraint starts to hold."""
+        if self._request.structured_outputs is None:
+            return {}
+        if versions.grammar_covers_reasoning(self._request):
+            return {"reasoning_ended": True}
+        if self._parser.reasoning_parser is None:
+            return {}
+        return {
+            "reasoning_ended": self._parser.is_reasoning_end(prompt_token_ids),
+            "reasoning_parser_kwargs": {"chat_template_kwargs": self._request.chat_template_kwargs},
+        }
+
+    def parse(self, completion: Completion) -> None:
+        """Add `content` to a finished sample, with `reasoning` and `tool_calls` where they apply."""
+        has_tools = bool(self._request.tools)
+        reasoning, completion["content"], calls = self._parser.parse(
+            completion["text"],
+            self._request,
+            enable_auto_tools=has_tools,
+            model_output_token_ids=completion["token_ids"],
+        )
+        if self._parser.reasoning_parser is not None:
+            completion["reasoning"] = reasoning
+        if has_tools:
+            functions = [{"name": _whole(call.name), "arguments": _whole(call.arguments)} for call in calls or ()]
+            completion["tool_calls"] = [{"type": "function", "function": function} for function in functions]
 
 
 class Parsers:
+    """The reasoning parser and the tool parser of one engine."""
+
     def __init__(self, llm: Any, options: Options) -> None:
-        self._llm, self._options = llm, options
-        self._kind: Any = None
+        self._llm = llm
+        self._parser_class: Any = None
         reasoning = llm.vllm_config.structured_outputs_config.reasoning_parser
-        if reasoning or options.tool_call_parser:
+        self._parses_reasoning, self._parses_tools = bool(reasoning), bool(options.tool_call_parser)
+        if self._parses_reasoning or self._parses_tools:
             from vllm.parser import ParserManager
 
-            self._kind = ParserManager.get_parser(
+            self._parser_class = ParserManager.get_parser(
                 tool_parser_name=options.tool_call_parser,
                 reasoning_parser_name=reasoning,
-                enable_auto_tools=bool(options.tool_call_parser),
+                enable_auto_tools=self._parses_tools,
                 model_name=llm.model_config.model,
                 is_harmony=llm.model_config.hf_config.model_type == "gpt_oss",
+                **(versions.tool_parser_options(options.server) if self._parses_tools else {}),
             )
-        self._reasons = bool(reasoning)
 
-    def for_chat(self, body: Body, params: Any) -> Parse | None:
-        """It may change `params`, to keep the special tokens that a parser looks for."""
-        chat = body.chat or {}
-        tools = chat.get("tools") if self._options.tool_call_parser else None
-        if not (tools or self._reasons):
+    def for_chat(self, template_kwargs: Mapping[str, Any], params: Any) -> ChatParser | None:
+        """The parser for a chat whose template gets these arguments, or None if there is nothing to parse."""
+        tools = template_kwargs.get("tools") if self._parses_tools else None
+        if not (tools or self._parses_reasoning):
             return None
         from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 
         request = ChatCompletionRequest(messages=[], **({"tools": tools} if tools else {}))
-        template_options = self._options.chat_template_kwargs | (chat.get("chat_template_kwargs") or {})
-        parser = self._kind(
+        request.structured_outputs = params.structured_outputs
+        request.chat_template_kwargs = {name: value for name, value in template_kwargs.items() if name != "tools"}
+        parser = self._parser_class(
             self._llm.get_tokenizer(),
             request.tools,
-            chat_template_kwargs=template_options,
+            chat_template_kwargs=request.chat_template_kwargs,
             model_config=self._llm.model_config,
         )
-        params.skip_special_tokens &= parser.adjust_request(request).skip_special_tokens
-
-        def parse(completion: Completion) -> None:
-            reasoning, completion["content"], calls = parser.parse(
-                completion["text"],
-                request,
-                enable_auto_tools=bool(tools),
-                model_output_token_ids=completion["token_ids"],
-            )
-            if self._reasons:
-                completion["reasoning"] = reasoning
-            if tools:
-                functions = [{"name": _whole(call.name), "arguments": _whole(call.arguments)} for call in calls or ()]
-                completion["tool_calls"] = [{"type": "function", "function": function} for function in functions]
-
-        return parse
+        return ChatParser(parser, request)
 
 
 def _whole(text: str) -> str:

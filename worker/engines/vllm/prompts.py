@@ -63,6 +63,16 @@ class Prompts:
             raise RequestError("for a pooling task, give images in multi_modal_data and not in messages", "unsupported")
         return {"prompt_token_ids": rendered["prompt_token_ids"]}
 
+    def template_kwargs(self, body: Body) -> dict[str, Any]:
+        """The arguments for a chat's template. The chat's own win over the pool's."""
+        chat = body.chat or {}
+        named = {
+            "add_generation_prompt": chat.get("add_generation_prompt", True),
+            "continue_final_message": chat.get("continue_final_message", False),
+            "tools": chat.get("tools"),
+        }
+        return dict(merge_kwargs(self._template_kwargs | (chat.get("chat_template_kwargs") or {}), named))
+
     def _together(self, texts: dict[int, str | None], *, special: bool) -> dict[int, dict[str, Any]]:
         fitting = {position: text for position, text in texts.items() if text and len(text) <= self._most_chars}
         if not fitting:
@@ -95,18 +105,11 @@ class Prompts:
 
     def _chat_params(self, body: Body) -> Any:
         chat = body.chat or {}
-        template_options = {
-            "add_generation_prompt": chat.get("add_generation_prompt", True),
-            "continue_final_message": chat.get("continue_final_message", False),
-            "tools": chat.get("tools"),
-            "tokenize": is_mistral_tokenizer(self._renderer.tokenizer),
-        }
         return ChatParams(
             chat_template=chat.get("chat_template", self.chat_template),
             chat_template_content_format=chat.get("chat_template_content_format", "auto"),
-            chat_template_kwargs=merge_kwargs(
-                self._template_kwargs | (chat.get("chat_template_kwargs") or {}), template_options
-            ),
+            chat_template_kwargs=self.template_kwargs(body)
+            | {"tokenize": is_mistral_tokenizer(self._renderer.tokenizer)},
             mm_processor_kwargs=chat.get("mm_processor_kwargs"),
         )
 

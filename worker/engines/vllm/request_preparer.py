@@ -14,7 +14,7 @@ from promptmill.protocol.bodies import Body
 from .. import request_checks
 from .failure_causes import in_brief
 from .options import Options
-from .parsers import Parse, Parsers
+from .parsers import ChatParser, Parsers
 from .pooling import Pooled, Pooling
 from .prompts import Prompts
 
@@ -22,9 +22,12 @@ _VLLM_FIELDS = {name for name in sampling.SamplingParams.__struct_fields__ if no
 
 
 class Prepared(NamedTuple):
+    """A request to generate, as `AsyncLLM.generate` takes it."""
+
     prompt: Any
     params: Any
-    parse: Parse | None = None
+    parser: ChatParser | None
+    parser_arguments: dict[str, Any]  # for the core's own reasoning parser
 
 
 class RequestPreparer:
@@ -66,15 +69,19 @@ class RequestPreparer:
         if token_ids is not None and not body.tokenization:
             request_checks.room_after(len(token_ids), self._model.max_model_len)
         prompt = self.prompts.render(body, tokenized)
-        prompt_tokens = len(prompt.get("decoder_prompt", prompt)["prompt_token_ids"])
-        room = request_checks.room_after(prompt_tokens, self._model.max_model_len)
+        token_ids = prompt.get("decoder_prompt", prompt)["prompt_token_ids"]
+        room = request_checks.room_after(len(token_ids), self._model.max_model_len)
         params.max_tokens = min(params.max_tokens or room, room)
         params.min_tokens = min(params.min_tokens, params.max_tokens)
         if params.seed is None and body.seed is not None and params.temperature > 0:
             params.seed = body.seed
         if body.stream:
             params.output_kind = sampling.RequestOutputKind.DELTA
-        return Prepared(prompt, params, self._parsers.for_chat(body, params) if body.messages else None)
+        parser = self._parsers.for_chat(self.prompts.template_kwargs(body), params) if body.messages else None
+        if parser is None:
+            return Prepared(prompt, params, None, {})
+        parser.adjust(params)
+        return Prepared(prompt, params, parser, parser.core_arguments(token_ids))
 
     def _build_params(self, packed: bytes, model_defaults: bool) -> Any:
         values = request_checks.read_params(packed, self._vocab_size, _VLLM_FIELDS)

@@ -1,5 +1,6 @@
 """What has moved between the versions of vLLM that we support."""
 
+from argparse import Namespace
 from typing import Any
 
 
@@ -22,3 +23,14 @@ def server_builders() -> tuple[Any, Any]:
     except ImportError:  # 0.26
         from vllm.entrypoints.openai.api_server import build_app, init_app_state
     return build_app, init_app_state
+
+
+def tool_parser_options(server: Namespace) -> dict[str, Any]:
+    """The server's options that `ParserManager.get_parser` takes. 0.26 has none."""
+    return {"tool_strict_level": server.tool_strict_level} if hasattr(server, "tool_strict_level") else {}
+
+
+def grammar_covers_reasoning(request: Any) -> bool:
+    """Whether a parser gave this chat request a grammar that holds from the first token, as Mistral's does."""
+    # The second is its name in 0.26.
+    return any(getattr(request, name, False) for name in ("_grammar_from_parser", "_grammar_from_tool_parser"))
