@@ -12,7 +12,7 @@ import zmq
 
 from promptmill.durable import replace_file
 from promptmill.errors import StateError
-from promptmill.protocol import addresses, handshake, sockets
+from promptmill.protocol import addresses, curve_auth, sockets
 
 from .core import Broker
 from .peers.access import Access
@@ -46,7 +46,7 @@ def serve(
     with (
         open_database(state) as database,
         zmq.Context[sockets.Socket]() as context,
-        contextlib.closing(handshake.Authenticator(context, lambda public: admits(public))) as authenticator,
+        contextlib.closing(curve_auth.Authenticator(context, lambda public: admits(public))) as authenticator,
         sockets.bind(context, zmq.ROUTER, bind, watch.secret if watch else None) as socket,
     ):
         # Expiry needs the date, but a clock that is set must not make every peer look silent.
@@ -131,8 +131,8 @@ def _read(broker: Broker, socket: sockets.Socket, now: float) -> None:
             socket.recv_multipart()  # no peer of ours sends several
         if not broker.access.has_keys:
             broker.receive(peer, frame.bytes, now)
-        elif peer.startswith(handshake.sender_of(frame).encode()):
-            broker.receive(peer, frame.bytes, now, handshake.host_of(frame))
+        elif peer.startswith(curve_auth.sender_of(frame).encode()):
+            broker.receive(peer, frame.bytes, now, curve_auth.host_of(frame))
 
 
 def _bind_again_if_removed(socket: sockets.Socket, address: str) -> None:

@@ -6,8 +6,8 @@ from typing import Any, Self
 from promptmill.errors import PromptmillError
 
 from .core import ClientCore
-from .jobs.finished_rows import FinishedRow
 from .jobs.stored import Order, StoredJob
+from .jobs.stored_result import FinishedRow
 from .transport.background_loop import Background, blocking
 
 

@@ -13,7 +13,7 @@ from promptmill.protocol import addresses, keys, limits
 from promptmill.protocol import messages as m
 from promptmill.protocol.bodies import Answer
 from promptmill.protocol.deltas import Reading
-from promptmill.protocol.origins import Origin
+from promptmill.protocol.job_creator import Origin
 from promptmill.protocol.rows import Row
 
 from .jobs.encoding import Prompt, Prompts, is_one_prompt, rows_of, seeds_from

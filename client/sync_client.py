@@ -12,13 +12,13 @@ from promptmill.protocol.keys import KeyLike
 
 from .blocking_core import BlockingCore
 from .controls import Controls
+from .incremental_job import Session
 from .job_handles import Job
 from .jobs.encoding import ParamsLike, Prompt, Prompts, refuse_tables
 from .jobs.outputs import PoolingRequestOutput, RequestOutput, read_output
 from .jobs.stored import StoredJob
 from .options import CallOptions, ChatOptions, RequestOptions, ScoreOptions, StreamOptions, check_options
 from .prompts_call import PromptsCall
-from .session import Session
 from .transport.background_loop import blocking
 
 Conversation = Sequence[Mapping[str, Any]]

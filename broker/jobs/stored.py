@@ -12,10 +12,10 @@ from promptmill.protocol.rows import ABORTED, FAILED, INDEX_MASK, Output
 from ..models import fingerprint
 from ..models.registry import ModelRegistry
 from ..peers.sessions import Peers
-from ..scheduling.backlog import LOOKAHEAD, Backlog
 from ..scheduling.crash_isolation import KILLS_A_JOB
 from ..scheduling.scheduler import Scheduler
 from ..scheduling.state import Job, Worker
+from ..scheduling.waiting_requests import LOOKAHEAD, Backlog
 from ..status import describe_stored, state_of
 from ..storage.store import DAMAGED, Store, StoredJob
 from . import output_pages

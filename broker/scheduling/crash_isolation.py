@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 
 from promptmill.protocol.messages import WorkerInfo
 
-from .backlog import Entry
 from .state import Job, Worker
+from .waiting_requests import Entry
 
 GROUP = 32
 KILLS_A_JOB = 10  # a job stops once this many of its requests were poison

@@ -16,10 +16,10 @@ from promptmill.protocol import messages as m
 from promptmill.protocol.rows import Request, body_size
 
 from . import side_workers
-from .backlog import Affinity, Entry
 from .crash_isolation import IN_A_GROUP, POISON, CrashIsolation, strikes_after
 from .job_queue import JobQueue
 from .state import Job, Leases, Worker
+from .waiting_requests import Affinity, Entry
 from .worker_speed import WorkerSpeeds
 
 # A vanished worker was probably pre-empted. But a request may also crash or freeze the worker's own process.

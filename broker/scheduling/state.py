@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from promptmill.protocol.keys import ADMIN
 from promptmill.protocol.messages import Heartbeat, Route, WorkerInfo, WorkerState
 
-from .backlog import Backlog, Entry
+from .waiting_requests import Backlog, Entry
 
 
 @dataclass(eq=False)

@@ -14,7 +14,7 @@ from promptmill.protocol import messages as m
 from promptmill.protocol.rows import Row, row_size
 
 from ..options import check_seconds
-from .finished_rows import FinishedRow
+from .stored_result import FinishedRow
 
 Order = Literal["input", "finished"]
 _PAGE_ROWS = 1024

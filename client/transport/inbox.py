@@ -6,7 +6,7 @@ from pathlib import Path
 
 import zmq
 
-from promptmill.protocol import addresses, handshake, keys, sockets
+from promptmill.protocol import addresses, curve_auth, keys, sockets
 
 from .pending_calls import PendingCalls
 
@@ -40,7 +40,7 @@ class Inbox:
             except OSError:
                 return  # the outputs come through the broker
         if self._secret and not self._door:
-            authenticator = handshake.Authenticator(self._context, lambda public: public in self._pending.worker_keys)
+            authenticator = curve_auth.Authenticator(self._context, lambda public: public in self._pending.worker_keys)
             self._door = sockets.Watched(authenticator.socket, lambda _: authenticator.answer())
             self._pending.public = keys.public_of(self._secret)
         socket = sockets.bind(self._context, zmq.PULL, listen, self._secret)
@@ -56,5 +56,5 @@ class Inbox:
     def _receive(self, socket: sockets.Socket) -> None:
         frame = socket.recv(copy=False)
         # Checked again, since a key may have been revoked while its connection stayed open.
-        if not self._secret or handshake.sender_of(frame) in self._pending.worker_keys:
+        if not self._secret or curve_auth.sender_of(frame) in self._pending.worker_keys:
             self._pending.receive_direct(frame.bytes)

@@ -19,6 +19,7 @@ from .errors import (
 
 if TYPE_CHECKING:
     from .client.async_client import AsyncClient
+    from .client.incremental_job import Session
     from .client.job_handles import AsyncJob, Job
     from .client.jobs.outputs import (
         CompletionOutput,
@@ -29,7 +30,6 @@ if TYPE_CHECKING:
         WeightVersionSpan,
     )
     from .client.lora import LoRARequest
-    from .client.session import Session
     from .client.sync_client import Client
     from .pool import Pool
     from .protocol.params import PoolingParams, RequestOutputKind, SamplingParams, StructuredOutputsParams

@@ -11,7 +11,7 @@ import pytest
 
 from promptmill.broker import core
 from promptmill.broker.jobs import feeder, live, stored
-from promptmill.broker.scheduling import backlog, crash_isolation, job_queue
+from promptmill.broker.scheduling import crash_isolation, job_queue, waiting_requests
 from promptmill.broker.storage import store
 from promptmill.client.transport import live_job_state
 from promptmill.protocol import limits
@@ -28,7 +28,7 @@ PATIENCE_S = 300.0
 KNOBS = [
     ([limits], "SILENCE_S", [2.0, 2.0, 4.0]),
     ([limits], "BATCH_BYTES", [200, limits.BATCH_BYTES]),
-    ([backlog, stored], "LOOKAHEAD", [2, 4, backlog.LOOKAHEAD]),
+    ([waiting_requests, stored], "LOOKAHEAD", [2, 4, waiting_requests.LOOKAHEAD]),
     ([stored], "_READ_AHEAD_ROWS", [0, 8, 1024]),
     ([store], "_SWEEP_ROWS", [20, 2000]),
     ([live], "MIN_WINDOW", [2, live.MIN_WINDOW]),

@@ -10,7 +10,7 @@ from promptmill.files.columns import PROMPT_COLUMNS, UNNAMED, fold
 from promptmill.files.csv_header import NO_DELIMITER, Header, find_header, is_sentence
 from promptmill.files.head import put_back, take_head
 from promptmill.files.options import ReadOptions
-from promptmill.files.table import Cells, NumberedCells, Table
+from promptmill.files.records import Cells, NumberedCells, Table
 from promptmill.files.tsv_quoting import TsvQuoting
 
 _HEAD_LINES = 200

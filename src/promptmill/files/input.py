@@ -11,16 +11,16 @@ from promptmill.errors import UsageError
 from promptmill.files.batch_lines import batch_request, is_batch_line
 from promptmill.files.cells import RowError
 from promptmill.files.columns import LIKELY_COLUMNS, PROMPT_COLUMNS, find, fold
+from promptmill.files.duplicate_ids import RepeatedIds
 from promptmill.files.input_paths import resolve
 from promptmill.files.notices import Notices
 from promptmill.files.options import PromptOptions, ReadOptions
 from promptmill.files.prompts import Prompt, PromptMaker
 from promptmill.files.readers import open_table
-from promptmill.files.repeats import RepeatedIds
+from promptmill.files.records import Cells, NumberedCells, Table
 from promptmill.files.row_params import RowParams
 from promptmill.files.source import Source, size_chars
 from promptmill.files.storage import can_reopen
-from promptmill.files.table import Cells, NumberedCells, Table
 from promptmill.files.template import Template, Templates, names_in
 
 _FILES_DESCRIBED = 3

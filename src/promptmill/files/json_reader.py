@@ -10,7 +10,7 @@ from promptmill.errors import UsageError
 from promptmill.files import text
 from promptmill.files.columns import fold
 from promptmill.files.head import put_back
-from promptmill.files.table import Cells, NumberedCells, Table
+from promptmill.files.records import Cells, NumberedCells, Table
 
 MAX_DEPTH = 64
 _TOO_DEEP = f"the JSON is nested more than {MAX_DEPTH} levels deep"

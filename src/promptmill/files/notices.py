@@ -6,7 +6,7 @@ from promptmill.files.chats import ends_in_answer, looks_like_chat
 from promptmill.files.columns import fold
 from promptmill.files.options import PromptOptions
 from promptmill.files.prompts import Prompt, PromptMaker
-from promptmill.files.table import Cells
+from promptmill.files.records import Cells
 from promptmill.files.template import names_in
 
 _SYSTEM_COLUMNS = ("system", "system_prompt", "system_message")

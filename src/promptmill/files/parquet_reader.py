@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from promptmill.errors import UsageError
+from promptmill.files.records import NumberedCells, Table
 from promptmill.files.storage import require
-from promptmill.files.table import NumberedCells, Table
 
 _BATCH_BYTES = 2**20
 _BATCH_ROWS = 64  # few enough that large rows after small ones are no great surprise

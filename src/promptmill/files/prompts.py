@@ -9,8 +9,8 @@ from promptmill.files.cells import RowError, is_unset, parsed, without_nulls
 from promptmill.files.columns import LIKELY_COLUMNS, PROMPT_COLUMNS, find, fold, is_row_number, listed, matching
 from promptmill.files.images import image_parts
 from promptmill.files.options import PromptOptions
+from promptmill.files.records import Cells, Table
 from promptmill.files.system_message import SystemMessage
-from promptmill.files.table import Cells, Table
 from promptmill.files.template import Template, Templates
 
 Prompt = dict[str, Any]

@@ -15,7 +15,7 @@ from promptmill.files.json_reader import looks_like_json, read_json, read_json_l
 from promptmill.files.legacy import legacy_encoding
 from promptmill.files.options import ReadOptions
 from promptmill.files.parquet_reader import read_parquet
-from promptmill.files.table import Table
+from promptmill.files.records import Table
 from promptmill.files.text import BOM, detect_encoding, read_lines, read_text, without_fence
 
 FORMAT_OF_EXTENSION = {

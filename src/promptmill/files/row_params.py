@@ -6,7 +6,7 @@ from typing import Any
 from promptmill.files.cells import RowError, is_unset, parsed
 from promptmill.files.columns import find, fold, listed, matching
 from promptmill.files.options import PromptOptions
-from promptmill.files.table import Cells
+from promptmill.files.records import Cells
 
 # Columns with these names are data unless --param-columns says otherwise, and the user is told.
 _LIKE_PARAMETERS = (

@@ -5,8 +5,8 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 from promptmill.errors import UsageError
 from promptmill.files.head import put_back, take_head
+from promptmill.files.records import NumberedCells, Table
 from promptmill.files.storage import STDIN, failing_as
-from promptmill.files.table import NumberedCells, Table
 
 HEAD_ROWS = 100
 

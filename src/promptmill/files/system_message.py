@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from promptmill.files.cells import RowError, is_unset
 from promptmill.files.columns import find
 from promptmill.files.options import PromptOptions
-from promptmill.files.table import Cells
+from promptmill.files.records import Cells
 from promptmill.files.template import Template
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from promptmill.errors import UsageError
 from promptmill.files.cells import RowError, parsed
 from promptmill.files.columns import fold, listed
-from promptmill.files.table import Cells
+from promptmill.files.records import Cells
 
 _BRACES = re.compile(r"\{([^{}\n]+)\}")
 _DOUBLED = re.compile(r"(?<![\w}])\{\{\w[\w ]*\}\}")

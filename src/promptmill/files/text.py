@@ -7,8 +7,8 @@ from pathlib import Path
 
 from promptmill.errors import UsageError
 from promptmill.files.legacy import legacy_encoding
+from promptmill.files.records import NumberedCells, Table
 from promptmill.files.storage import HEAD_BYTES
-from promptmill.files.table import NumberedCells, Table
 
 MAX_CHARS = 128 * 2**20  # of a line, a cell, or a JSON document
 BOM = "\ufeff"

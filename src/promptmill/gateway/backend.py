@@ -15,7 +15,7 @@ from promptmill.client.jobs.live import LiveCall
 from promptmill.protocol import messages as m
 from promptmill.protocol.keys import digest_of
 
-from .bodies import Json
+from .json_checks import Json
 from .settings import Settings
 
 _TRANSFERS_AT_ONCE = 8

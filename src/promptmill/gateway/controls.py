@@ -10,8 +10,8 @@ from promptmill.client.lora import LoRARequest
 from promptmill.protocol.messages import PauseMode
 
 from .backend import Backend, TheBackend
-from .bodies import Json
 from .errors import ApiError
+from .json_checks import Json
 
 
 async def _check_allowed(backend: TheBackend) -> None:

@@ -9,8 +9,8 @@ from promptmill.protocol import limits
 from promptmill.protocol import messages as m
 
 from .backend import Backend
-from .bodies import Json
 from .errors import ApiError
+from .json_checks import Json
 
 _PAGE = 1024
 

@@ -7,8 +7,8 @@ from promptmill.protocol import messages as m
 
 from . import documents
 from .backend import Backend
-from .bodies import Json
 from .documents import Document
+from .json_checks import Json
 
 CHUNK_BYTES = limits.MIB
 _DRAFT_S = 86_400

@@ -13,8 +13,8 @@ from promptmill.protocol import messages as m
 from . import documents
 from .backend import TheBackend, new_id
 from .batches import records
-from .bodies import Json
 from .drafts import CHUNK_BYTES, Draft
+from .json_checks import Json
 
 router = APIRouter(prefix="/v1/files")
 

@@ -17,8 +17,8 @@ from promptmill.protocol.openai import ALIASES, ROUTES
 from promptmill.protocol.rows import Row
 
 from .backend import Backend, TheBackend
-from .bodies import Json, check_body, read_object
 from .errors import ApiError, as_json, as_response
+from .json_checks import Json, check_body, read_object
 
 router = APIRouter()
 

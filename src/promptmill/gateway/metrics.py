@@ -14,7 +14,7 @@ from promptmill.errors import PoolError, WaitTimeoutError
 from promptmill.protocol import messages as m
 
 from .backend import Backend, TheBackend
-from .bodies import Json
+from .json_checks import Json
 from .monitor import Rates
 
 router = APIRouter()

@@ -11,8 +11,8 @@ from promptmill.errors import JobError, PoolError
 
 from . import live
 from .backend import Backend, TheBackend
-from .bodies import Json
 from .errors import ApiError
+from .json_checks import Json
 
 router = APIRouter()
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from promptmill.errors import JobError, PoolError
 
 from .backend import Backend
-from .bodies import Json
+from .json_checks import Json
 
 log = logging.getLogger("promptmill")
 

@@ -11,7 +11,7 @@ from zmq.utils.monitor import recv_monitor_message
 
 from promptmill.errors import PoolError
 
-from . import addresses, handshake, sockets
+from . import addresses, curve_auth, sockets
 from .keys import Key, public_of
 from .session import DiallingSession
 from .sockets import Socket, Watched
@@ -108,12 +108,12 @@ class BrokerSocket:
         event = recv_monitor_message(monitor)["event"]
         self._hang_ups = 0 if event == zmq.Event.HANDSHAKE_SUCCEEDED else self._hang_ups + 1
         if event == zmq.Event.HANDSHAKE_FAILED_AUTH and self._key:
-            self._give_up(handshake.not_admitted(self._key, self._address))
+            self._give_up(curve_auth.not_admitted(self._key, self._address))
         elif (event == zmq.Event.HANDSHAKE_FAILED_PROTOCOL or self._hang_ups >= _HANG_UPS) and not self._probe:
             self._probe = asyncio.create_task(self._find_out_why(self.target or ""))
 
     async def _find_out_why(self, target: str) -> None:
-        error = await handshake.why_it_fails(target, self._key)
+        error = await curve_auth.why_it_fails(target, self._key)
         if error and self._hang_ups:
             self._give_up(error)
         else:

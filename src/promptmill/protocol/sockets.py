@@ -32,7 +32,7 @@ def _new(context: zmq.Context[Socket], kind: int, address: str) -> Socket:
 
 
 def bind(context: zmq.Context[Socket], kind: int, address: str, secret: str | None = None) -> Socket:
-    """With a secret, the context needs a `handshake.Authenticator`."""
+    """With a secret, the context needs a `curve_auth.Authenticator`."""
     # ZeroMQ would take over another process's ipc path without a word.
     if address.startswith("ipc://"):
         with stdlib_socket.socket(stdlib_socket.AF_UNIX) as probe:

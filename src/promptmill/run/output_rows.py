@@ -4,9 +4,9 @@ import contextlib
 import json
 from typing import Any
 
-from promptmill.client.jobs.finished_rows import FinishedRow
 from promptmill.client.jobs.notes import log_note
 from promptmill.client.jobs.outputs import PoolingOutput
+from promptmill.client.jobs.stored_result import FinishedRow
 from promptmill.protocol.bodies import Completion, Logprobs, unpack_value
 
 from .requests import POOLED_KEYS

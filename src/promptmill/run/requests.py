@@ -7,7 +7,7 @@ from typing import Any
 from promptmill import files
 from promptmill.client.jobs.encoding import encode_row, failed_row, openai_row, row_seed
 from promptmill.protocol import limits
-from promptmill.protocol.origins import FileRow
+from promptmill.protocol.job_creator import FileRow
 from promptmill.protocol.rows import Row
 
 POOLED_KEYS = {"embed": "embedding", "classify": "probs", "score": "score"}

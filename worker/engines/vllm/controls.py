@@ -6,7 +6,7 @@ from typing import Any
 from promptmill.errors import PoolError
 
 from .. import EngineSpec
-from . import weights
+from . import weight_files
 from .adapters import Adapters
 
 _HEALTH_S = 60.0
@@ -49,12 +49,12 @@ class Controls:
         await self._llm.collective_rpc("wake_up", kwargs={"tags": tags})
 
     async def check_weights(self, path: str) -> None:
-        await asyncio.to_thread(weights.check, path)
+        await asyncio.to_thread(weight_files.check, path)
 
     async def load_weights(self, path: str | None) -> None:
         # By its folder, since vLLM forgets the revision once it has loaded other weights.
         revision = None if path else self._llm.model_config.revision
-        folder = await asyncio.to_thread(weights.folder_of, path or self._spec.model, revision, download=False)
+        folder = await asyncio.to_thread(weight_files.folder_of, path or self._spec.model, revision, download=False)
         self._adapters.forget_all()
         await self._llm.collective_rpc("reload_weights", kwargs={"weights_path": str(folder)})
         await self.pause(clear_cache=True)

@@ -7,7 +7,7 @@ from typing import Any
 
 from promptmill.fingerprint import JOIN, select
 
-from . import weights
+from . import weight_files
 from .options import Options
 from .versions import load_chat_template
 
@@ -18,7 +18,7 @@ def fingerprint_of(llm: Any, options: Options) -> dict[str, str]:
     template = load_chat_template(options.chat_template) or getattr(llm.renderer.tokenizer, "chat_template", None)
     # Where vLLM works a value out, that counts, so `--dtype auto` is the same as the type that it stands for.
     resolved = {
-        "weights": weights.digest(model.model, model.revision, config.load_config),
+        "weights": weight_files.digest(model.model, model.revision, config.load_config),
         "dtype": str(model.dtype).removeprefix("torch."),
         "quantization": model.quantization,
         "kv-cache-dtype": config.cache_config.cache_dtype,

@@ -8,15 +8,15 @@ from promptmill.client.jobs.encoding import failed_row, openai_row
 from promptmill.errors import JobError, PromptmillError
 from promptmill.files.batch_lines import batch_request
 from promptmill.files.cells import RowError
+from promptmill.protocol.job_creator import BatchRow
 from promptmill.protocol.openai import ALIASES
-from promptmill.protocol.origins import BatchRow
 from promptmill.protocol.rows import Row
 
 from .. import documents
 from ..backend import Backend
-from ..bodies import Json, check_body, read_object
 from ..documents import Document
 from ..errors import ApiError
+from ..json_checks import Json, check_body, read_object
 from .lines import Line, groups
 
 _LISTED_ERRORS = 20

@@ -9,8 +9,8 @@ from promptmill.errors import JobError
 
 from .. import documents
 from ..backend import Backend
-from ..bodies import Json
 from ..documents import Document
+from ..json_checks import Json
 
 ENDED = ("completed", "failed", "expired", "cancelled")
 STATUSES = ("in_progress", "finalizing", "cancelling", *ENDED)

@@ -4,13 +4,13 @@ import asyncio
 import contextlib
 import json
 
-from promptmill.client.jobs.finished_rows import FinishedRow
 from promptmill.client.jobs.stored import StoredJob
+from promptmill.client.jobs.stored_result import FinishedRow
 
 from ..backend import Backend
-from ..bodies import Json
 from ..documents import Document
 from ..drafts import Draft
+from ..json_checks import Json
 from . import records
 
 

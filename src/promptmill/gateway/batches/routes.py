@@ -10,9 +10,9 @@ from promptmill.protocol.openai import ALIASES, ROUTES
 
 from .. import documents
 from ..backend import TheBackend, new_id
-from ..bodies import Json
 from ..documents import Document
 from ..errors import ApiError
+from ..json_checks import Json
 from . import records
 from .driver import Driver
 

@@ -9,11 +9,11 @@ from fastapi import APIRouter, Query, Request
 from fastapi import Path as InPath
 from fastapi.responses import FileResponse
 
-from promptmill.client.jobs.finished_rows import FinishedRow
+from promptmill.client.jobs.stored_result import FinishedRow
 from promptmill.protocol import limits
 
 from ..backend import TheBackend
-from ..bodies import Json
+from ..json_checks import Json
 from ..metrics import fresh_overview
 from ..monitor import Monitor
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from .. import limits
-from ..origins import Origin
+from ..job_creator import Origin
 from ..rows import Blob, Count, Row
 from .common import ForTenant, JobId, Message, Method, Name, PauseMode, Priority, Seconds, Text
 

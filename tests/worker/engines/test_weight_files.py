@@ -8,7 +8,7 @@ import pytest
 from huggingface_hub import hf_hub_download
 
 from promptmill import PoolError
-from promptmill.worker.engines.vllm import weights
+from promptmill.worker.engines.vllm import weight_files
 from tests.support import MODEL
 
 COMMIT = "abc1" * 10
@@ -23,16 +23,16 @@ def checkpoint(folder, content=b"weights"):
 
 
 def digest(model, revision=None, download_dir=None):
-    return weights.digest(str(model), revision, SimpleNamespace(load_format="auto", download_dir=download_dir))
+    return weight_files.digest(str(model), revision, SimpleNamespace(load_format="auto", download_dir=download_dir))
 
 
 @pytest.mark.parametrize("absent", SHARDS)
 def test_a_checkpoint_that_is_still_being_saved_is_refused(tmp_path, absent):
     folder = checkpoint(tmp_path / "step-1")
-    weights.check(str(folder))
+    weight_files.check(str(folder))
     (folder / absent).unlink()
     with pytest.raises(PoolError, match="not whole: it has 1 of 2 files"):
-        weights.check(str(folder))
+        weight_files.check(str(folder))
 
 
 def test_a_copy_has_the_same_digest_also_in_a_download_folder_and_a_fine_tune_has_another(tmp_path):

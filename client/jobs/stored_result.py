@@ -5,8 +5,8 @@ from typing import Any, NamedTuple, cast
 
 from promptmill.errors import JobError
 from promptmill.protocol.bodies import Answer, unpack, unpack_value
+from promptmill.protocol.job_creator import FileRow, Origin
 from promptmill.protocol.openai import output_line
-from promptmill.protocol.origins import FileRow, Origin
 
 from .outputs import RequestOutput, read_output
 
