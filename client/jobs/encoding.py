@@ -286,6 +286,8 @@ def _plain(value: Any) -> Any:
         return media.pack_image(value)
     if hasattr(value, "tolist"):  # NumPy's and torch's arrays and numbers
         return value.tolist()
+    if hasattr(value, "__struct_fields__"):  # such as vLLM's LateChunkingParams
+        return {name: getattr(value, name) for name in value.__struct_fields__}
     if dataclasses.is_dataclass(value):  # such as vLLM's StructuredOutputsParams
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if field.init}
     raise TypeError(f"a {type(value).__name__} cannot be sent")

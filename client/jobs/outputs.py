@@ -115,6 +115,7 @@ class RequestOutput(_Output[list[CompletionOutput]]):
         super().__init__(index, answer, cursor, metadata)
         self.prompt = answer.get("prompt")
         self.prompt_logprobs = _logprobs(answer.get("prompt_logprobs"))
+        self.prompt_token_id_logprobs = answer.get("prompt_token_id_logprobs")
         self._outputs = [_completion(n, sample, answer) for n, sample in enumerate(answer.get("outputs", ()))]
 
 

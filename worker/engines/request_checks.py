@@ -10,7 +10,10 @@ from promptmill.errors import RequestError, UsageError
 from promptmill.protocol.bodies import check_nesting, unpack
 from promptmill.protocol.params import Params, SamplingParams, checked
 
-_TOKEN_ID_FIELDS = ("logit_bias", "stop_token_ids", "allowed_token_ids", "logprob_token_ids", "returned_token_ids")
+_TOKEN_ID_FIELDS = (
+    *("logit_bias", "stop_token_ids", "allowed_token_ids", "logprob_token_ids"),
+    *("returned_token_ids", "trace_decode_token_ids"),
+)
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 _CONSTRAINTS = ("json", "regex", "choice", "grammar", "structural_tag")
 

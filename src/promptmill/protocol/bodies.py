@@ -86,6 +86,7 @@ class Answer(TypedDict, total=False):
     prompt: str | None
     prompt_token_ids: list[int]
     prompt_logprobs: Logprobs
+    prompt_token_id_logprobs: list[list[float]]
     prompt_tokens: int
     cached_tokens: int
     worker: str

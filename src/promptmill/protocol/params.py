@@ -74,6 +74,7 @@ class PoolingParams(Params):
     skip_reading_prefix_cache: bool | None = None
     extra_kwargs: dict[str, Any] | None = None
     output_kind: Any = RequestOutputKind.FINAL_ONLY
+    late_chunking_params: Any = None  # vLLM 0.26 lacks it
 
 
 @dataclass
@@ -127,3 +128,10 @@ class SamplingParams(Params):
     skip_reading_prefix_cache: bool | None = None
     thinking_token_budget: Annotated[int, Field(ge=-1, lt=2**31)] | None = None
     repetition_detection: Any = None
+    # vLLM 0.26 lacks these. An engine that lacks one fails the requests that set it.
+    prompt_logprob_start: _Size | None = None
+    prompt_logprob_token_ids: Any = None
+    routed_experts_prompt_start: _Size | None = None
+    stream_interval: Annotated[int, Field(ge=1, lt=2**31)] | None = None
+    trace_decode_token_ids: _TokenIds | None = None
+    watermarking: bool | None = None

@@ -9,6 +9,7 @@ from typing import Any
 
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.request import RequestStatus
 
 from .forecast import HORIZON, Forecast, Lengths, Row
@@ -35,9 +36,7 @@ class AdmittingScheduler(Scheduler):  # type: ignore[misc]
         self._most_growth = 0
         self._cache_tokens = self.kv_cache_config.num_blocks * self.block_size
         # The forecast knows only caches that keep every token.
-        if [type(group.kv_cache_spec).__name__ for group in self.kv_cache_config.kv_cache_groups] == [
-            "FullAttentionSpec"
-        ]:
+        if [type(each) for each in self.kv_cache_manager.coordinator.single_type_managers] == [FullAttentionManager]:
             self._allocate = self.kv_cache_manager.allocate_slots
             self.kv_cache_manager.allocate_slots = self._allocate_if_admitted
 

@@ -20,6 +20,8 @@ def to_answer(output: Any, *, echo: bool) -> Answer:
         answer["prompt"], answer["prompt_token_ids"] = output.prompt, output.prompt_token_ids
     if output.prompt_logprobs:
         answer["prompt_logprobs"] = _logprobs(output.prompt_logprobs)
+    if (scores := getattr(output, "prompt_token_id_logprobs", None)) is not None:  # 0.26 lacks it
+        answer["prompt_token_id_logprobs"] = scores.tolist()
     return answer
 
 

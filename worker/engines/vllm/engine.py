@@ -19,7 +19,7 @@ from promptmill.protocol.bodies import Answer, Body, aborted_answer
 from promptmill.protocol.deltas import extend
 
 from .. import EngineDeadError, EngineInfo, EngineSpec, Listener, Load
-from . import admission, attention_choice, cuda_graphs, memory, options
+from . import admission, attention_choice, cuda_graphs, memory, options, versions
 from .adapters import Adapters
 from .answers import to_answer
 from .controls import Controls
@@ -122,8 +122,7 @@ class VllmEngine(Controls):
         llm = _Llm.from_vllm_config(
             config, usage_context=options.USAGE_CONTEXT, stat_loggers=[StepLogger], disable_log_stats=True
         )
-        # The core goes on reporting each step. This only stops the bookkeeping for each token.
-        llm.log_stats = llm.output_processor.log_stats = False
+        versions.stop_token_statistics(llm)
         return llm
 
     async def run(self, listener: Listener) -> NoReturn:

@@ -13,6 +13,7 @@ from promptmill.protocol.bodies import Answer, Body
 from promptmill.protocol.params import PoolingParams
 
 from .. import request_checks
+from . import versions
 
 _VLLM_FIELDS = frozenset(VllmPoolingParams.__struct_fields__)
 
@@ -69,13 +70,18 @@ class Pooling:
         if model.runner_type != "pooling":
             raise RequestError(f"this model generates; for {body.task}, start it with --runner pooling", "unsupported")
         values = request_checks.read_params(body.params, model.get_vocab_size(), _VLLM_FIELDS, PoolingParams)
+        if unknown := values.keys() - _VLLM_FIELDS:
+            raise RequestError(f"{min(unknown)}: this version of vLLM has no such parameter")
         own = model.get_pooling_task(self.supported_tasks)
         task = (values.get("task") or own) if body.task == "encode" else body.task
         kind = offline.SCORE_TYPE_MAP.get(own) if task == "score" else task
         if kind not in self._processors or task not in (own, "score"):
             raise RequestError(f"this model's task is {own}, and it cannot do {task}", "unsupported")
         processor = self._processors[kind]
-        params = VllmPoolingParams(**values | {"task": processor.pooling_task if task == "score" else task})
+        values["task"] = processor.pooling_task if task == "score" else task
+        if chunking := values.get("late_chunking_params"):
+            values["late_chunking_params"] = versions.late_chunking_params(chunking)
+        params = VllmPoolingParams(**values)
         msgspec.msgpack.decode(msgspec.msgpack.encode(params), type=VllmPoolingParams)
         common = {
             "pooling_task": params.task,

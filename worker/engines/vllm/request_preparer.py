@@ -95,7 +95,9 @@ class RequestPreparer:
         values |= {"output_kind": sampling.RequestOutputKind.FINAL_ONLY, "flat_logprobs": False, "skip_clone": True}
         params = sampling.SamplingParams(**values)
         # A value that the core cannot decode would kill its input thread, and hang the engine.
-        msgspec.msgpack.decode(msgspec.msgpack.encode(params), type=sampling.SamplingParams)
+        # One field becomes an array, which only vLLM's own decoder knows, when vLLM checks it.
+        plain = {name: value for name, value in values.items() if name != "prompt_logprob_token_ids"}
+        msgspec.msgpack.decode(msgspec.msgpack.encode(sampling.SamplingParams(**plain)), type=sampling.SamplingParams)
         return params
 
 

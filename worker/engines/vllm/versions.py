@@ -1,7 +1,41 @@
-"""What has moved between the versions of vLLM that we support."""
+"""What has moved between the versions of vLLM that we support. Importing this does not import vLLM."""
 
+import re
 from argparse import Namespace
 from typing import Any
+
+OLDEST, NEWEST = (0, 26), (0, 35)
+
+
+def warning_about(build: str) -> str | None:
+    """What to tell someone who has this build, such as "vllm 0.36.0", if we do not know its version."""
+    found = re.search(r" (\d+)\.(\d+)", build)
+    if found is None or OLDEST <= (int(found[1]), int(found[2])) <= NEWEST:
+        return None
+    return (
+        f"{build} is installed, and this promptmill knows vLLM {OLDEST[0]}.{OLDEST[1]} to {NEWEST[0]}.{NEWEST[1]}. "
+        "It goes on; if the engine fails, install one of those, or upgrade promptmill."
+    )
+
+
+def stop_token_statistics(llm: Any) -> None:
+    """The core goes on reporting each step. This only stops the bookkeeping for each token."""
+    switch = "collect_stats" if hasattr(llm, "collect_stats") else "log_stats"  # The first is its name from 0.35.
+    setattr(llm, switch, False)
+    setattr(llm.output_processor, switch, False)
+
+
+def late_chunking_params(values: Any) -> Any:
+    """vLLM's object for this dict. It is new in 0.33."""
+    from vllm.pooling_params import LateChunkingParams
+
+    return LateChunkingParams(**values)
+
+
+def is_full_attention(cache_spec: Any) -> bool:
+    """Whether a layer with this cache attends to the whole context. From 0.35, windows are no part of the spec."""
+    is_plain = type(cache_spec).__name__ in ("FullAttentionSpec", "AttentionSpec")
+    return is_plain and not getattr(cache_spec, "attention_chunk_size", None)
 
 
 def load_chat_template(template: str | None) -> str | None:

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 from vllm.platforms import current_platform
-from vllm.utils.torch_utils import canonicalize_singleton_dim_strides, is_quantized_kv_cache
+from vllm.utils.torch_utils import canonicalize_singleton_dim_strides
 from vllm.v1.attention.backends import flash_attn
+from vllm.v1.kv_cache_interface import is_quantized_kv_cache
 from vllm.vllm_flash_attn import flash_attn_varlen_func
 
 from .plan import Plan

@@ -72,6 +72,7 @@ def _error(builder: SharedAttentionBuilder, plan: Plan, layer: Any, step: Step) 
     query = (random(shape) * _SCORE_SPREAD / (attention.scale * attention.head_size**0.5)).to(half.dtype)
     scales = {"_q_scale": 0.8, "_k_scale": 1.3, "_v_scale": 0.5}
     scaled_layer = SimpleNamespace(**{name: torch.full_like(getattr(layer, name), x) for name, x in scales.items()})
+    vars(scaled_layer).update({f"{name}_float": x for name, x in scales.items()})  # newer versions read these too
     expected, actual = (torch.zeros(shape, dtype=builder.model_config.dtype, device=device) for _ in range(2))
 
     def attend(metadata: Any, output: torch.Tensor) -> None:

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
-from vllm.v1.kv_cache_interface import FullAttentionSpec
 
 from ..failure_causes import in_brief
+from ..versions import is_full_attention
 from . import self_check
 from .backend import FEWEST_ROWS, SharedAttentionBackend, SharedAttentionBuilder, SharedAttentionImpl
 from .plan import Plan, Shape, Tuning
@@ -42,8 +42,7 @@ def _turn_on(runner: Any) -> SharedAttentionBuilder | str:
         if objection := objection_to_layer(layer.impl):
             return objection
     builder = groups[0].get_metadata_builder()
-    is_full = type(builder.kv_cache_spec) is FullAttentionSpec and not builder.kv_cache_spec.attention_chunk_size
-    if len(groups) > 1 or type(builder) is not SharedAttentionBuilder or not is_full:
+    if len(groups) > 1 or type(builder) is not SharedAttentionBuilder or not is_full_attention(builder.kv_cache_spec):
         return "the model's layers do not all attend to the whole context"
     if runner.vllm_config.scheduler_config.max_num_seqs < FEWEST_ROWS:
         return f"a step has fewer than {FEWEST_ROWS} rows"

@@ -6,7 +6,8 @@ import vllm
 from vllm import envs
 from vllm.platforms import current_platform
 
-VLLM_VERSIONS = (0, 26), (0, 33)  # the first and the last whose FlashAttention backend has the parts that we use
+from ..versions import NEWEST, OLDEST
+
 HEAD_SIZES = (64, 128, 256)
 MOST_HEADS_PER_KV = 32
 
@@ -16,9 +17,8 @@ def objection_to_config(config: Any) -> str | None:
     model, parallel, chosen = config.model_config, config.parallel_config, config.attention_config.backend
     if not (current_platform.is_cuda() and current_platform.is_device_capability_family(90)):
         return "shared attention needs a Hopper GPU, such as an H100 or an H200"
-    first, last = VLLM_VERSIONS
     objections = {
-        f"shared attention does not know vLLM {vllm.__version__}": not first <= vllm.__version_tuple__[:2] <= last,
+        f"shared attention does not know vLLM {vllm.__version__}": not OLDEST <= vllm.__version_tuple__[:2] <= NEWEST,
         "another attention backend was chosen": chosen is not None and chosen.name != "FLASH_ATTN",
         "another worker class was chosen": parallel.worker_cls != "vllm.v1.worker.gpu_worker.Worker",
         "the model does not generate": model.runner_type != "generate",

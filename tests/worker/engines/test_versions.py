@@ -1,0 +1,103 @@
+"""The other versions of vLLM: the oldest runs, and those that have no CPU build are read."""
+
+import ast
+import importlib.util
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from promptmill import PoolingParams, SamplingParams
+from promptmill.worker.engines.vllm import versions
+from tests.support import ROOT
+from tests.worker.engines.vllm_source import Ours, Source, reliances
+
+SOURCES = ROOT / ".venv/vllm-sources"
+READ = ["0.33.0", "0.34.0", "0.35.0"]
+
+# What has moved since the installed version, with the reason why we still work.
+KNOWN = {
+    "skip_special_tokens default": "parsers.py takes None for True",
+    "CacheConfig.gpu_memory_utilization default": "versions.py resolves None",
+    ".log_stats": "versions.stop_token_statistics knows both names",
+    "FullAttentionManager.kv_cache_spec": "we read this name only on an attention group",
+    "OutputProcessor.num_cached_tokens": "we read this name only on an output",
+}
+
+
+@pytest.fixture(scope="module")
+def installed():
+    return Source(Path(importlib.util.find_spec("vllm").origin).parent.parent)
+
+
+@pytest.fixture(scope="module")
+def moved(installed):
+    """What we rely on in the installed version, which the other tests run, and another source lacks."""
+    ours = Ours()
+    relied_on = reliances(installed, ours)
+
+    def moved(source):
+        found = reliances(source, ours)
+        return {name for name, fact in relied_on.items() if found.get(name) != fact and not name.endswith((*KNOWN,))}
+
+    return moved
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("version", READ)
+def test_nothing_that_we_rely_on_has_moved(moved, version):
+    assert moved(Source(SOURCES / version)) == set()
+
+
+@pytest.mark.slow
+def test_a_moved_name_argument_or_default_is_noticed(moved, tmp_path):
+    shutil.copytree(SOURCES / READ[-1], tmp_path, dirs_exist_ok=True)
+    for file, old, new in [
+        ("v1/request.py", "class RequestStatus(", "class Status("),
+        ("v1/engine/async_llm.py", "stat_loggers:", "loggers:"),
+        ("sampling_params.py", "max_tokens: int | None = 16", "max_tokens: int | None = 32"),
+    ]:
+        path = tmp_path / "vllm" / file
+        path.write_text(path.read_text().replace(old, new))
+    expected = {"RequestStatus", "AsyncLLM.from_vllm_config(stat_loggers)", "SamplingParams.max_tokens default"}
+    assert moved(Source(tmp_path)) >= expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("version", READ)
+@pytest.mark.parametrize(("ours", "module"), [(SamplingParams, "sampling_params"), (PoolingParams, "pooling_params")])
+def test_our_parameters_have_each_versions_fields(version, ours, module):
+    _, theirs = Source(SOURCES / version).find(f"vllm.{module}", ours.__name__)
+    fields = {node.target.id for node in theirs.body if isinstance(node, ast.AnnAssign)}
+    internal = {"skip_clone", "output_text_buffer_length", "requires_token_ids", "late_interaction_params"}
+    assert {name for name in fields - internal if not name.startswith("_")} - ours.model_fields.keys() == set()
+
+
+def test_the_versions_that_are_read_end_with_the_newest_that_we_know():
+    assert READ[-1].startswith("{}.{}.".format(*versions.NEWEST))
+
+
+@pytest.mark.slow
+@pytest.mark.vllm
+@pytest.mark.timeout(1200)
+def test_the_oldest_version_keeps_the_engines_contract():
+    python = ROOT / ".venv/oldest/bin/python"
+    says = subprocess.check_output([python, "-c", "import vllm; print(vllm.__version__)"], text=True)
+    assert "{}.{}.".format(*versions.OLDEST) in says
+    contract = Path(__file__).with_name("test_contract.py")
+    subprocess.run([python, "-m", "pytest", "-q", "-m", "vllm", contract], cwd=ROOT, check=True)
+
+
+@pytest.mark.parametrize(("version", "is_warned"), [("0.35.2", False), ("0.36.0", True), ("1.0.0rc1", True)])
+def test_a_version_that_we_do_not_know_gets_a_warning_and_is_tried(shell, version, is_warned):
+    build = shell.folder / "site" / f"vllm-{version}.dist-info"
+    build.mkdir(parents=True)
+    (build / "METADATA").write_text(f"Metadata-Version: 2.1\nName: vllm\nVersion: {version}\n")
+    program = f"""
+import sys
+sys.path.insert(0, {str(build.parent)!r})
+from promptmill.worker.supervision.settings import Settings
+Settings("org/model").check_can_start()
+"""
+    assert (f"vllm {version} is installed" in shell.python("-c", program).stderr) == is_warned
