@@ -1,6 +1,7 @@
 import ctypes
 import os
 import signal
+from unittest import mock
 
 import pytest
 
@@ -30,6 +31,13 @@ def no_process_is_left():
         for process in descendants() - before:
             print("left behind:", process.cmdline())
             process.kill()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def the_environment_is_put_back():
+    """vLLM sets variables in any process that makes its configuration, and later engines would inherit them."""
+    with mock.patch.dict(os.environ):
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)
