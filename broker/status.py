@@ -61,7 +61,7 @@ def describe_workers(
 
     def describe_lost(loss: Loss) -> dict[str, Any]:
         at_rest = {"requests": 0, "running": 0, "cache_usage": 0.0}
-        return describe(loss.worker, Trouble("lost", loss.at, loss.cause)) | at_rest
+        return describe(loss.worker, loss.trouble_while_away(now)) | at_rest
 
     present = {worker.info.id for worker in heard_at}
     return {

@@ -188,7 +188,10 @@ class Worker:
 
     def _beat(self, now: float) -> None:
         session = self._tracker.session
-        self._send_to_parent(pool_is_done=self._tracker.pool_is_done, connected=session.is_open)
+        try:
+            self._send_to_parent(pool_is_done=self._tracker.pool_is_done, connected=session.is_open)
+        except BrokenPipeError:
+            raise PoolError("its supervisor has died") from None
         self._socket.look_after(now)
         self._clients.close_idle(now)
         if self._working is None:

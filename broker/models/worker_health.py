@@ -30,6 +30,11 @@ class Loss:
     count: int = 1
     is_repeat: bool = False
 
+    def trouble_while_away(self, now: float) -> Trouble:
+        """One that has come back before is expected again, after its supervisor's back-off."""
+        is_expected = self.count > 1 and now - self.at < CRASH_LOOP_S
+        return Trouble("restarting" if is_expected else "lost", self.at, self.cause)
+
 
 class WorkerHealth:
     def __init__(self) -> None:

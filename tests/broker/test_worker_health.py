@@ -51,6 +51,17 @@ def test_an_engine_that_keeps_dying_is_restarting_also_in_the_moments_when_it_is
     assert (described["trouble"], described["losses"], described["last_loss"]["cause"]) == (None, 2, "it died")
 
 
+def test_an_engine_that_keeps_dying_is_restarting_between_its_starts_and_lost_once_they_cease(rig, client):
+    last = rig.worker().die()
+    last.tracker.session.send(m.Bye("it died again"))
+    rig.settle()
+    last.fall_silent()
+    rig.wait(30)
+    assert troubles(client) == {"w": ("restarting", "it died again")}
+    rig.wait(worker_health.CRASH_LOOP_S)
+    assert troubles(client) == {"w": ("lost", "it died again")}
+
+
 def test_a_worker_that_loads_again_is_restarting_for_the_cause_that_its_supervisor_saw(rig, client):
     first = rig.worker()
     first.fall_silent()
