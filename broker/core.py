@@ -13,6 +13,7 @@ from promptmill.protocol.bodies import error_output
 from promptmill.protocol.session import SessionCounters
 
 from . import status
+from .jobs import job_search
 from .jobs.live import LiveJobs
 from .jobs.overview import summarize_jobs
 from .jobs.stored import StoredJobs
@@ -225,6 +226,8 @@ class Broker:
             case m.GetOverview():
                 jobs = summarize_jobs(self.stored, self.live, self.registry, message.tenant)
                 self._peers.send(peer, m.Reply(message.call, self._describe_pool(message.tenant, now) | jobs))
+            case m.ListJobs():
+                self._peers.send(peer, m.Reply(message.call, job_search.search(self.stored, message)))
             case m.CheckToken():
                 self._peers.send(peer, self.access.check_token(message))
             case m.Call():

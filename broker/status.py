@@ -18,7 +18,9 @@ _COUNTS = ("total", "completed", "failed", "cut_off", "prompt_tokens", "cached_t
 
 
 def state_of(record: StoredJob) -> JobState:
-    return record.halted or ("finished" if record.closed and not record.unfinished else "running")
+    if record.halted:
+        return "stopped" if record.halted == "stopped" else "cancelled"
+    return "finished" if record.closed and not record.unfinished else "running"
 
 
 def what_limits(job: Job, registry: ModelRegistry) -> str | None:
@@ -93,6 +95,7 @@ def describe_stored(
         "origin": record.origin,
         "model": record.model or None,
         "state": state_of(record),
+        "ended_as": record.halted if record.halted in ("expired", "failed") else None,
         "priority": record.priority,
         "closed": bool(record.closed),
         **{count: getattr(record, count) for count in _COUNTS},
@@ -110,7 +113,7 @@ def describe_live(job: Job, registry: ModelRegistry) -> dict[str, Any]:
     """It has a stored job's keys, with None for what only its client knows, such as how many rows failed."""
     return {
         "id": job.id,
-        **dict.fromkeys(("name", "origin", "weights", "created_at", "expires_at", *_COUNTS)),
+        **dict.fromkeys(("name", "origin", "ended_as", "weights", "created_at", "expires_at", *_COUNTS)),
         "closed": not job.expects_more,
         "tenant": job.tenant,
         "kind": "live",

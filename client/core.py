@@ -140,6 +140,13 @@ class ClientCore:
         """The stored jobs, oldest first."""
         return [StoredJob(self.call, job) for job in (await self.status())["jobs"] if job["name"]]
 
+    async def search_jobs(
+        self, words: str, state: m.ListedState | None, offset: int, limit: int
+    ) -> tuple[list[StoredJob], int]:
+        """A page of the jobs whose names have all these words, and how many there are in all."""
+        found = await self.call(m.ListJobs(words, state, offset, limit))
+        return [StoredJob(self.call, job) for job in found["jobs"]], found["matches"]
+
     async def open_job(
         self,
         name: str,

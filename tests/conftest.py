@@ -1,11 +1,13 @@
 import ctypes
 import os
 import signal
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 
 from promptmill import Pool
+from promptmill.launch.key_folder import KeyFolder
 from tests.support import Shell, descendants, wait_until
 
 os.environ |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
@@ -56,6 +58,21 @@ def pool():
     """Two simulated workers, a millisecond a step."""
     with Pool("echo", engine="sim", workers=2, step_ms=1, max_model_len=20_000) as pool:
         yield pool
+
+
+@pytest.fixture(scope="module")
+def farm(tmp_path_factory):
+    """`serve --key --http` on the simulated engine, with the tenants lab and shop."""
+    from tests.gateway.rig import serve  # here, since OpenAI's package is slow to load and not on every machine
+
+    with Shell(tmp_path_factory.mktemp("farm")) as shell:
+        folder = KeyFolder(shell.folder / "keys")
+        folder.create()
+        folder.add("ann", "client", "lab")
+        folder.add("bob", "client", "shop")
+        api = serve(shell, "--key", folder.file("broker"), "--step-ms", 1).wait_for_a_worker()
+        yield SimpleNamespace(shell=shell, folder=folder, key=folder.file, api=api, address=api.broker)
+        assert "Traceback" not in api.running.stderr, api.running.stderr
 
 
 @pytest.hookimpl(tryfirst=True)

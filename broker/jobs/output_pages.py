@@ -3,8 +3,9 @@
 from typing import NamedTuple
 
 from promptmill.errors import JobError
+from promptmill.protocol import limits
 from promptmill.protocol.bodies import error_body
-from promptmill.protocol.messages import ReadRows
+from promptmill.protocol.messages import BrowseRows, ReadRows
 
 from ..scheduling.crash_isolation import KILLS_A_JOB
 from ..status import state_of
@@ -32,6 +33,19 @@ def read(store: Store, record: StoredJob, call: ReadRows) -> Page | None:
     return None if state == "running" and call.wait else Page([], None)
 
 
+def browse(store: Store, record: StoredJob, call: BrowseRows) -> tuple[list[tuple[Stored, bytes]], int | None]:
+    """Each row with its request, and the index of the next one."""
+    rows, size_bytes = list[tuple[Stored, bytes]](), 0
+    for row in store.selected(record, call.selection, call.start, call.limit):
+        request = store.request_body(record, row.row) if call.with_requests else b""
+        size_bytes += len(request) + len(row.body or b"") + len(row.metadata)
+        if rows and size_bytes > limits.BATCH_BYTES:
+            return rows, row.row
+        rows.append((row, request))
+    following = store.selected(record, call.selection, rows[-1][0].row + 1, 1) if rows else []
+    return rows, following[0].row if following else None
+
+
 def _by_cursor(store: Store, record: StoredJob, call: ReadRows) -> Page | None:
     rows = store.by_cursor(record, call.start, call.limit)
     return Page(rows, (rows[-1].cursor or 0) + 1) if rows else None
@@ -43,7 +57,7 @@ def _by_index(store: Store, record: StoredJob, call: ReadRows) -> Page | None:
     if not call.wait:
         rows = store.by_index(record, call.start, call.limit)
         return Page([row for row in rows if row.body is not None], rows[-1].row + 1) if rows else None
-    cancelled = record.halted == "cancelled"
+    cancelled = state_of(record) == "cancelled"
     # Every output wakes a waiting reader, so it must be cheap to see that its next row is still out.
     rows = store.by_index(record, call.start, call.limit if cancelled or store.has_output(record, call.start) else 1)
     if not rows or rows[0].row != call.start:

@@ -13,12 +13,11 @@ MOST_RUNNING_JOBS = 256
 def summarize_jobs(stored: StoredJobs, live: LiveJobs, registry: ModelRegistry, tenant: str | None) -> dict[str, Any]:
     """`running_jobs` has the stored jobs that have rows left and a worker. It is empty if there are very many."""
     counts, backlog = stored.index.counts(tenant), Counter(dict.fromkeys(registry.models, 0))
-    served = {model for model, scheduler in registry.schedulers.items() if scheduler.ready[False]}
     running = []
     for record in map(stored.records.__getitem__, stored.feeders):
         if tenant in (None, record.tenant):
             backlog[record.model] += record.unfinished
-            if record.model not in served:
+            if stored.is_waiting(record):
                 counts["running"] -= 1
                 counts["waiting"] += 1
             elif record.unfinished:

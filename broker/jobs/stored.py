@@ -106,6 +106,8 @@ class StoredJobs:
                 return self.describe(record) if over or not call.wait else _NOT_YET
             case m.ReadRows():
                 return output_pages.read(self._store, record, call) or _NOT_YET
+            case m.BrowseRows():
+                return output_pages.browse(self._store, record, call)
             case m.ListFailed():
                 return self._store.failed_from(record, call.start)
             case m.TrimJob():
@@ -119,8 +121,8 @@ class StoredJobs:
                 if call.closed and (feeder := self.feeders.get(record.id)):
                     feeder.note_arrival(now, more_coming=False)
             case m.CancelJob():
-                if state_of(record) != "finished":
-                    record.halted = "cancelled"
+                if state_of(record) != "finished" and record.halted not in ("expired", "failed"):
+                    record.halted = call.ending
             case m.ExpireJob():
                 record.expires_at = now + call.ttl_s
             case m.DeleteJob():
@@ -167,7 +169,7 @@ class StoredJobs:
         return record
 
     def _add(self, record: StoredJob, call: m.AddRows, now: float) -> tuple[int, int, bytes]:
-        if record.closed or record.halted == "cancelled":
+        if record.closed or state_of(record) == "cancelled":
             raise JobError(f"job {record.name!r} is {record.halted or 'closed'}, and takes no more rows", "job_closed")
         if record.total + len(call.rows) > limits.JOB_ROWS:
             raise JobError(f"a job holds at most {limits.JOB_ROWS:,} rows", "too_large")
@@ -183,6 +185,9 @@ class StoredJobs:
         return first, len(call.rows), call.digest
 
     def _retry(self, record: StoredJob, call: m.RetryRows) -> int:
+        if record.origin == "http" and state_of(record) != "running":
+            reason = "is a batch that has ended, and its files cannot change"
+            raise JobError(f"job {record.name!r} {reason}: make a new batch of the lines that failed", "conflict")
         if call.rows or (record.halted and record.unfinished):
             self._refuse_other_weights(record)
         record.halted, record.kills = None, 0
@@ -211,6 +216,10 @@ class StoredJobs:
         if feeder and self._store.disk_is_full:
             job |= {"state": "waiting", "waiting_for": "room on the broker's disk"}
         return job
+
+    def is_waiting(self, record: StoredJob) -> bool:
+        """Whether nothing can run its rows now. It is for a job that is not over."""
+        return self._store.disk_is_full or not self._registry.schedulers[record.model].ready[False]
 
     # Running
 

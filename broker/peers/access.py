@@ -10,7 +10,7 @@ from promptmill.protocol.keys import PUBLIC_CHARS, BrokerKey, Member
 
 _CLIENTS_MAY_SEND = (
     *(m.ClientHello, m.Ping, m.Bye, m.Open, m.Feed, m.Abort, m.Close),
-    *(m.GetStatus, m.GetOverview, m.GetState, m.OpenJob, m.FindJob, m.JobCall),
+    *(m.GetStatus, m.GetOverview, m.GetState, m.OpenJob, m.FindJob, m.ListJobs, m.JobCall),
 )
 
 
@@ -61,7 +61,7 @@ class Access:
             return m.Reply(call.call, error=("unauthorized", "the token is not one of this pool's, or was revoked"))
         if member.role == "worker":
             return m.Reply(call.call, error=("forbidden", _forbidden(member, "act as a client").message))
-        return m.Reply(call.call, member.tenant if member.role == "client" else None)
+        return m.Reply(call.call, (member.name, member.tenant if member.role == "client" else None))
 
 
 def _clients_may_send(message: m.Message) -> bool:

@@ -7,11 +7,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from promptmill.errors import StateError
-from promptmill.protocol.rows import FAILED
+from promptmill.protocol.rows import CUT, FAILED
 
 FILE = "broker.db"
 FORMAT = 2
 _APPLICATION_ID = int.from_bytes(b"PMil")
+
+_CUT_OFFS = f"create index cut_offs on outputs(outcome, request) where outcome = {CUT};"
 
 SCHEMA = f"""
 pragma application_id = {_APPLICATION_ID};
@@ -39,6 +41,7 @@ create table queue(
 create table strikes(job integer, ticket integer, strikes integer, primary key(job, ticket)) without rowid;
 create table outputs(address integer primary key, request integer unique, outcome integer, body blob, body_crc integer);
 create index failures on outputs(request) where outcome = {FAILED};
+{_CUT_OFFS}
 create table documents(
     id text primary key, tenant text, shelf text, label text, version integer, expires_at real, value blob
 );
@@ -51,9 +54,10 @@ create table chunks(document text, number integer, data blob, primary key(docume
 
 # From each earlier format to the next. The rows that format 1 stored have no checksums, and are taken as they are.
 _MIGRATIONS = {
-    1: """alter table requests add column metadata_crc integer;
+    1: f"""alter table requests add column metadata_crc integer;
           alter table requests add column body_crc integer;
-          alter table outputs add column body_crc integer;""",
+          alter table outputs add column body_crc integer;
+          {_CUT_OFFS}""",
 }
 
 

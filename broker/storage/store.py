@@ -15,7 +15,7 @@ from zlib import crc32
 
 from promptmill.protocol import limits
 from promptmill.protocol.bodies import error_body
-from promptmill.protocol.messages import AddRows
+from promptmill.protocol.messages import AddRows, Ending, RowSelection
 from promptmill.protocol.rows import CUT, FAILED, INDEX_BITS, INDEX_MASK, Output, Request, Row
 
 from .documents import Documents
@@ -24,6 +24,11 @@ PASSING_KEY_S = 24 * 3600  # longer than a client goes on sending one batch agai
 _SWEEP_ROWS = 2000
 _SWEEP_ROWS_WHEN_FULL = 100  # each step must fit the little space that the reserve has freed
 DAMAGED = error_body("damaged", "this row was damaged on the disk: its stored bytes do not match their checksum")
+_SELECTED_OUTPUTS = {
+    "finished": "outputs o cross join requests r on r.address = o.request",
+    "failed": f"outputs o indexed by failures cross join requests r on r.address = o.request and outcome = {FAILED}",
+    "cut_off": f"outputs o cross join requests r on r.address = o.request and outcome = {CUT}",
+}
 
 
 @dataclass(eq=False)
@@ -39,7 +44,7 @@ class StoredJob:
     origin: str
     created_at: float
     expires_at: float | None
-    halted: Literal["cancelled", "stopped"] | None = None
+    halted: Literal["stopped", Ending] | None = None
     closed: bool = False
     total: int = 0
     completed: int = 0
@@ -285,6 +290,24 @@ class Store:
                where o.address between ?1 + ?2 and ?1 + ?3 order by o.address limit ?4""",
             (record.base, start, INDEX_MASK, count),
         )
+
+    def selected(self, record: StoredJob, selection: RowSelection, start: int, count: int) -> list[Stored]:
+        """In input order. Each selection has an index, so rows that are few and far apart cost no more."""
+        if selection == "all":
+            return self.by_index(record, start, count)
+        return self._stored(
+            record,
+            f"""select r.address - ?1, o.address - ?1, o.body_crc, metadata_crc, o.body, metadata
+                from {_SELECTED_OUTPUTS[selection]}
+                where o.request between ?1 + ?2 and ?1 + ?3 order by o.request limit ?4""",
+            (record.base, start, INDEX_MASK, count),
+        )
+
+    def request_body(self, record: StoredJob, index: int) -> bytes:
+        """Of a row that exists. It is empty if it was damaged."""
+        query = "select body, body_crc from requests where address = ?"
+        body, crc = self._db.execute(query, (record.base + index,)).fetchone()
+        return bytes(body) if _is_sound(body, crc) else b""
 
     def _stored(self, record: StoredJob, query: str, values: tuple[int, ...]) -> list[Stored]:
         rows = []

@@ -14,7 +14,7 @@ from promptmill.protocol import messages as m
 from promptmill.protocol.rows import Row, row_size
 
 from ..options import check_seconds
-from .stored_result import FinishedRow
+from .stored_result import BrowsedRow, FinishedRow
 
 Order = Literal["input", "finished"]
 _PAGE_ROWS = 1024
@@ -107,6 +107,10 @@ class StoredJob:
         """Stop it. The rows that have finished stay, and `retry` resumes it."""
         await self._ask(m.CancelJob(self._id))
 
+    async def end_as(self, ending: m.Ending) -> None:
+        """Cancel it, and keep the reason for those who list it. One that has finished stays as it is."""
+        await self._ask(m.CancelJob(self._id, ending))
+
     async def delete(self) -> None:
         """Remove it, with all its rows."""
         await self._ask(m.DeleteJob(self._id))
@@ -140,6 +144,17 @@ class StoredJob:
         while start is not None:
             rows, start = await self._ask(m.ReadRows(self._id, order, start, _PAGE_ROWS, wait=not partial), deadline)
             yield [FinishedRow(self.as_found["origin"], *row) for row in rows]
+
+    async def browse(
+        self, selection: m.RowSelection, start: int, limit: int, *, with_requests: bool = True
+    ) -> tuple[list[BrowsedRow], int | None]:
+        """Some of the selected rows from the index `start` on, as they are now, and the index of the next."""
+        rows, following = await self._ask(m.BrowseRows(self._id, selection, start, limit, with_requests))
+        origin = self.as_found["origin"]
+        return [
+            BrowsedRow(FinishedRow(origin, index, cursor, body or b"", metadata), request)
+            for (index, cursor, body, metadata), request in rows
+        ], following
 
     async def failed_pages(self, start: int = 0) -> AsyncGenerator[list[int], None]:
         """The indices of the failed rows from `start` on, in order."""

@@ -55,3 +55,18 @@ class FinishedRow(NamedTuple):
             raise JobError(f"job {job_name!r} is an OpenAI batch: `promptmill results` writes its lines", "unsupported")
         output: RequestOutput = read_output(self.position, self.body, self.cursor, self.given())
         return output
+
+
+class BrowsedRow(NamedTuple):
+    """A row with its request. While it is unfinished, `stored` has no answer."""
+
+    stored: FinishedRow
+    packed_request: bytes
+
+    @property
+    def has_finished(self) -> bool:
+        return self.stored.cursor is not None
+
+    def request(self) -> dict[str, Any]:
+        """The fields of a `Body`, unchecked. A row that could not be made into a request has none of them."""
+        return dict(unpack_value(self.packed_request)) if self.packed_request else {}

@@ -210,8 +210,8 @@ def test_a_file_runs_over_http_as_it_does_from_disk_and_the_dashboard_names_the_
             "3: a batch line's method must be POST",
             "5: a batch line needs a body that is a JSON object",
         ]
-    jobs = api.http.get("/dashboard/state").json()["jobs"]
+    jobs = api.http.get("/dashboard/jobs").json()["jobs"]
     assert len(jobs) == 2
     for job in jobs:
-        failures = api.http.get(f"/dashboard/jobs/{job['id']}/failures").json()["rows"]
+        failures = api.http.get(f"/dashboard/jobs/{job['id']}/rows?show=failed").json()["rows"]
         assert [(each["where"][-6:], each["custom_id"]) for each in failures] == [("line 3", "get"), ("line 5", "none")]

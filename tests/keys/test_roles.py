@@ -24,6 +24,8 @@ FROM_CLIENTS = {
         "GetState",
         "OpenJob",
         "FindJob",
+        "ListJobs",
+        "BrowseRows",
         "GetJob",
     ),
     *("AddRows", "CloseJob", "ReadRows", "ListFailed", "RetryRows", "TrimJob", "CancelJob", "DeleteJob", "ExpireJob"),

@@ -1,7 +1,9 @@
-"""Bearer tokens on the gateway and the dashboard."""
+"""Bearer tokens on the gateway."""
 
 import re
 import signal
+import time
+from types import SimpleNamespace
 
 import httpx
 import openai
@@ -9,13 +11,13 @@ import pytest
 
 from promptmill.gateway import controls
 from promptmill.gateway.app import PARTS
+from promptmill.gateway.dashboard import downloads
 from promptmill.protocol import keys
-from tests.gateway.browser import chromium
 from tests.gateway.rig import ANY_PORT, Api, ask, line, said
 from tests.support import SIM, wait_until
 
 ROUTES = [(method, route.path) for part in PARTS for route in part.router.routes for method in route.methods]
-OPEN = {"/", "/health"}
+OPEN = {"/", "/health", "/dashboard/downloads/{job_id}"}
 CONTROLS = {(method, route.path) for route in controls.router.routes for method in route.methods}
 
 
@@ -57,13 +59,15 @@ def test_openais_client_understands_a_refusal_and_a_token(farm):
 def test_a_tenant_finds_nothing_of_anothers(farm):
     ann, bob, admin = (api_of(farm, name) for name in ("ann", "bob", "admin"))
     batch = ann.ended(ann.submit([line("kept"), b"no"]))
-    [job] = ann.http.get("/dashboard/state").json()["jobs"]
+    [job] = ann.http.get("/dashboard/jobs").json()["jobs"]
     for method, path in [
         *((method, f"/v1/files/{batch.output_file_id}") for method in ("GET", "DELETE")),
         ("GET", f"/v1/files/{batch.input_file_id}/content"),
         ("GET", f"/v1/batches/{batch.id}"),
         ("POST", f"/v1/batches/{batch.id}/cancel"),
-        ("GET", f"/dashboard/jobs/{job['id']}/failures"),
+        *(("GET", f"/dashboard/jobs/{job['id']}{part}") for part in ("", "/rows", "/causes")),
+        *(("POST", f"/dashboard/jobs/{job['id']}/{act}") for act in ("cancel", "retry", "download?format=csv")),
+        ("DELETE", f"/dashboard/jobs/{job['id']}"),
     ]:
         assert bob.http.request(method, path).status_code == 404, path
     with pytest.raises(openai.NotFoundError):
@@ -71,7 +75,7 @@ def test_a_tenant_finds_nothing_of_anothers(farm):
     assert [len(api.openai.files.list().data) for api in (ann, bob, admin)] == [3, 0, 3]
     assert [len(api.openai.batches.list().data) for api in (ann, bob, admin)] == [1, 0, 1]
     assert [api.metric("jobs") for api in (ann, bob, admin)] == [1, 0, 1]
-    assert bob.http.get("/dashboard/state").json()["jobs"] == []
+    assert bob.http.get("/dashboard/jobs").json()["jobs"] == []
     assert [said(each) for each in ann.lines(batch.output_file_id)] == ["one two three"]
 
 
@@ -95,18 +99,21 @@ def test_another_gateway_finishes_a_tenants_batch_for_that_tenant(farm, shell):
     assert len(second.lines(second.ended(batch).output_file_id)) == 1
 
 
-def test_the_dashboard_asks_for_a_token(farm, shell):
-    browser = shell.enter_context(chromium(shell.folder))
+def test_a_link_to_results_works_for_one_job_and_for_a_minute(farm):
+    ann = api_of(farm, "ann")
+    ann.ended(ann.submit([line("mine")]))
+    job_id = ann.http.get("/dashboard/jobs").json()["jobs"][0]["id"]
+    link = ann.http.post(f"/dashboard/jobs/{job_id}/download?format=jsonl").json()["url"]
+    until = int(re.search(r"until=(\d+)", link)[1])
+    assert until <= time.time() + 60
+    secret = SimpleNamespace(settings=SimpleNamespace(key=keys.read(farm.key("admin"), "admin")))
 
-    def node(selector):
-        return browser.find_element("css selector", selector)
+    def signed(until):
+        signature = downloads._signature(secret, job_id, until)
+        return f"dashboard/downloads/{job_id}?format=jsonl&until={until}&signature={signature}"
 
-    browser.get(farm.api.url)
-    wait_until(node("#token").is_displayed)
-    assert not node("main").is_displayed()
-    node("#token").send_keys("wrong\n")
-    wait_until(lambda: "not one of this pool's" in node("#trouble").text)
-    node("#token").send_keys(token_of(farm, "ann") + "\n")
-    wait_until(lambda: node("#link").text == "connected")
-    assert node(".worker").is_displayed() and not node("#token").is_displayed()
-    assert browser.current_url == f"{farm.api.url}/"
+    assert link == signed(until)
+    with httpx.Client(base_url=farm.api.url, trust_env=False) as anyone:
+        assert anyone.get(link).json()["custom_id"] == "mine"
+        for wrong in (link.replace(job_id, "0" * 32), link.replace(str(until), str(until + 1)), signed(until - 61)):
+            assert anyone.get(wrong).status_code == 403

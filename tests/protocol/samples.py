@@ -40,6 +40,8 @@ SAMPLES = [
     m.AddRows(JOB, "key", b"digest", [ROW], True),
     m.CloseJob(JOB),
     m.ReadRows(JOB, "finished", 0, 10, True),
+    m.ListJobs("a b", "expired", 0, 50),
+    m.BrowseRows(JOB, "cut_off", 0, 25, True),
     m.ListFailed(JOB, 0),
     m.RetryRows(JOB, [(1, None), (2, ROW)]),
     m.TrimJob(JOB, 5),

@@ -104,7 +104,7 @@ def _jobs(jobs: list[dict[str, Any]]) -> str:
         (
             job["name"] or "(live call)",
             job["model"],
-            f"waiting for {job['waiting_for']}" if job["waiting_for"] else job["state"],
+            f"waiting for {job['waiting_for']}" if job["waiting_for"] else job["ended_as"] or job["state"],
             *(job[key] for key in ("total", "completed", "failed", "running", "limited_by", *tenant)),
         )
         for job in jobs

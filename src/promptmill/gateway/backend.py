@@ -30,6 +30,8 @@ class Backend(ClientCore):
         self.adapters: dict[str, str] = {}  # each one's model, by the last overview
         # A chunk on its way to or from the broker exists several times over. No client is waited for under this.
         self.transfers = asyncio.Semaphore(_TRANSFERS_AT_ONCE)
+        self.table_writing = asyncio.Lock()  # a row group of Parquet takes tens of MiB
+        self.key_name: str | None = None  # of the caller's token
         self.tenant: str | None = None  # None is the admin, who sees everything
 
     def acting_for(self, tenant: str | None) -> Self:
@@ -40,7 +42,10 @@ class Backend(ClientCore):
 
     async def for_token(self, token: str) -> Self:
         """The broker is asked each time, so a revoked token stops working at once."""
-        return self.acting_for(await self.call(m.CheckToken(digest_of(token))))
+        key_name, tenant = await self.call(m.CheckToken(digest_of(token)))
+        view = self.acting_for(tenant)
+        view.key_name = key_name
+        return view
 
     async def call(self, call: m.Call, timeout_s: float | None = None) -> Any:
         self._check_broker()

@@ -3,19 +3,24 @@
 import re
 from collections.abc import Callable
 
-from starlette.datastructures import Headers
+from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from promptmill.errors import PromptmillError
-from promptmill.protocol import addresses
+from promptmill.protocol import addresses, limits
 
 from .drafts import CHUNK_BYTES
 from .errors import ApiError, as_response
 from .settings import Settings
 
 # A probe has no token, and the dashboard's page holds no data until it has asked for one.
-_OPEN_PATHS = re.compile(r"/(health|static/[\w.]+)?")
-_DOWNLOADS = re.compile(r"/v1/files/[^/]+/content")
+# A link to a job's results carries its own proof.
+_OPEN_PATHS = re.compile(r"/(health|static/[\w.]+|dashboard/downloads/\w+)?")
+# With what each holds at a time.
+_DOWNLOADS = {
+    re.compile(r"/v1/files/.+/content"): CHUNK_BYTES,
+    re.compile(r"/dashboard/downloads/.+"): limits.BATCH_BYTES,
+}
 _SAFE_HEADERS = [
     (b"x-content-type-options", b"nosniff"),
     (b"content-security-policy", b"default-src 'self'; frame-ancestors 'none'"),
@@ -47,24 +52,29 @@ class Guard:
         async def send_safely(message: Message) -> None:
             if message["type"] == "http.response.start":
                 message["headers"] = [*message.get("headers", ()), *_SAFE_HEADERS]
+                # Or after an upgrade, a browser would run the old page's scripts against the new routes.
+                MutableHeaders(scope=message).setdefault("cache-control", "no-cache")
             await send(message)
 
+        download_bytes = sum(size for path, size in _DOWNLOADS.items() if path.fullmatch(scope["path"]))
         try:
-            self._check_site(headers.get("host", ""), headers.get("origin"))
+            self._check_site(headers, may_be_linked=scope["method"] == "GET" and not download_bytes)
             _check_size(int(headers.get("content-length", 0)), limit)
             if self._settings.key and not _OPEN_PATHS.fullmatch(scope["path"]):
                 scope["state"]["backend"] = await scope["state"]["backend"].for_token(_token(headers))
-            if _DOWNLOADS.fullmatch(scope["path"]):
-                hold(CHUNK_BYTES)
+            hold(download_bytes)
         except PromptmillError as error:
             return await as_response(error)(scope, receive, send_safely)
         return await self._app(scope, receive_within_limit, send_safely)
 
-    def _check_site(self, host: str, origin: str | None) -> None:
+    def _check_site(self, headers: Headers, *, may_be_linked: bool) -> None:
         """A page of any site can post to loopback, and can read from it by pointing its own name there."""
+        host, origin, site = headers.get("host", ""), headers.get("origin"), headers.get("sec-fetch-site")
         if not (self._settings.insecure or self._settings.key or is_loopback(host)):
             raise ApiError("the Host header must name this machine's loopback, or else use --insecure", "forbidden")
-        if origin is not None and origin.partition("://")[2] != host:
+        # Where the browser says whose page it is, that goes first, since a proxy may have changed the Host header.
+        is_own = site in ("same-origin", "none") if site else origin is None or origin.partition("://")[2] == host
+        if not (is_own or (may_be_linked and headers.get("sec-fetch-mode") == "navigate")):
             raise ApiError("pages of other sites may not call this gateway", "forbidden")
 
 

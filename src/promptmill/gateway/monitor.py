@@ -1,4 +1,4 @@
-"""Reads the pool's status every second, and remembers enough of it to tell rates."""
+"""Reads the pool's overview every second, and remembers enough of it to tell rates and the time that is left."""
 
 import asyncio
 import logging
@@ -11,13 +11,14 @@ from promptmill.errors import JobError, PoolError
 
 from .backend import Backend
 from .json_checks import Json
+from .time_left import TimeLeft
 
 log = logging.getLogger("promptmill")
 
 _EVERY_S = 1.0
+_GAP_S = 4.0
 _HISTORY = 900
 _RATE_SAMPLES = 6
-_JOB_SAMPLES = 30
 
 
 class Rates(NamedTuple):
@@ -25,14 +26,16 @@ class Rates(NamedTuple):
     output_tokens: float = 0.0
     prompt_tokens: float = 0.0
     completed: float = 0.0
+    follows_gap: bool = False  # nothing is known about the time since the sample before
 
 
 class Monitor:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self.history: deque[Rates] = deque(maxlen=_HISTORY)
+        self.time_left = TimeLeft()
         self._totals: deque[tuple[float, Json]] = deque(maxlen=_RATE_SAMPLES)
-        self._progress: dict[str, deque[tuple[float, int]]] = {}
+        self._last_look: tuple[float, float] | None = None  # its time, and when that broker had started
 
     @property
     def rates(self) -> Rates:
@@ -41,7 +44,7 @@ class Monitor:
     async def run(self, on_refusal: Callable[[PoolError], None]) -> None:
         while True:
             try:
-                self._note(await self._backend.watch(), time.monotonic())
+                self.note(await self._backend.watch(), time.monotonic())
             except JobError as error:
                 log.warning("Cannot read the pool's status: %s", error.message)
             except PoolError as error:
@@ -49,26 +52,17 @@ class Monitor:
                     on_refusal(error)
             await asyncio.sleep(_EVERY_S)
 
-    def seconds_left(self, job: Json) -> float | None:
-        """None where it is not moving."""
-        if not (samples := self._progress.get(job["id"])):
-            return None
-        (began, before), (ended, after) = samples[0], samples[-1]
-        return unfinished(job) * (ended - began) / (after - before) if after > before else None
-
-    def _note(self, status: Json, now: float) -> None:
-        totals = status["totals"]
-        if self._totals and any(totals[name] < count for name, count in self._totals[-1][1].items()):
-            self._totals.clear()  # the broker has restarted
+    def note(self, overview: Json, now: float) -> None:
+        totals, started_at = overview["totals"], overview["broker"]["started_at"]
+        last_look, self._last_look = self._last_look, (now, started_at)
+        if last_look and (now - last_look[0] > _GAP_S or started_at != last_look[1]):
+            # This look is left out too, since what the workers did meanwhile may be counted just after it.
+            self._totals.clear()
+            self.time_left = TimeLeft()
+            return
+        self.time_left.note(overview, now)
         self._totals.append((now, totals))
         then, before = self._totals[0]
-        rates = [(totals[name] - before[name]) / (now - then or 1) for name in Rates._fields[1:]]
-        self.history.append(Rates(time.time(), *(round(rate, 2) for rate in rates)))
-        earlier, self._progress = self._progress, {}
-        for job in status["running_jobs"]:
-            samples = self._progress[job["id"]] = earlier.get(job["id"], deque(maxlen=_JOB_SAMPLES))
-            samples.append((now, job["completed"] + job["failed"]))
-
-
-def unfinished(job: Json) -> int:
-    return int(job["total"] - job["completed"] - (job["failed"] or 0))
+        if now > then:
+            rates = {name: round((totals[name] - before[name]) / (now - then), 2) for name in Rates._fields[1:4]}
+            self.history.append(Rates(time.time(), **rates, follows_gap=len(self._totals) == 2))

@@ -105,13 +105,18 @@ class Driver:
             return await records.move(backend, batch, ending)
         if job is None:
             return await records.move(backend, batch, "failed", errors=records.errors(_GONE))
-        await job.cancel()  # no change to one that has finished
+        await job.end_as(records.job_ending(ending))
         async with self._writing:
             fields = await Results(backend, batch, ending).write(job)
         return await records.move(backend, batch, ending, **fields)
 
     async def _retire_job(self, backend: Backend, batch: Document) -> None:
         """Also one that this gateway opened just as another ended the batch."""
-        if job := await records.job_of(backend, batch):
-            await job.cancel()
+        job = await records.job_of(backend, batch)
+        if job is None and not batch.value["in_progress_at"]:
+            # It ended before it had a job. It gets an empty one, so that it is listed with the others.
+            models = (await backend.overview())["models"]
+            job = await backend.open_job(batch.id, "http", _KEEP_JOB_S, models[0]["name"] if models else None)
+        if job:
+            await job.end_as(records.job_ending(batch.value["status"]))
             await job.expire(min(_KEEP_JOB_S, batch.value["_lifetime_s"] or _KEEP_JOB_S))

@@ -6,10 +6,12 @@ from typing import Any
 
 from promptmill.client.jobs.stored import StoredJob
 from promptmill.errors import JobError
+from promptmill.protocol.messages import Ending
 
 from .. import documents
 from ..backend import Backend
 from ..documents import Document
+from ..errors import ApiError
 from ..json_checks import Json
 
 ENDED = ("completed", "failed", "expired", "cancelled")
@@ -51,6 +53,27 @@ async def public(backend: Backend, batch: Document) -> Json:
     if value["status"] not in ENDED and (job := await job_of(backend, batch)):
         value |= figures(job.as_found)
     return value
+
+
+async def status_and_reason(backend: Backend, batch_id: str) -> Json | None:
+    """What the API says about a job's batch. None if the job only claims to be one."""
+    try:
+        batch = (await documents.get(backend, "batch", batch_id)).value
+    except ApiError:
+        return None
+    reason = None
+    if batch["errors"]:
+        first, *others = batch["errors"]["data"]
+        reason = (f"line {first['line']}: " if first["line"] else "") + first["message"]
+        reason += " (other lines have errors too)" if others else ""
+    elif "expired" in (batch["status"], batch.get("_ending")):
+        reason = f"its completion window of {batch['completion_window']} passed"
+    return {"status": batch["status"], "reason": reason}
+
+
+def job_ending(status: str) -> Ending:
+    """For the job of a batch that ends with this status, unless that job has finished."""
+    return "expired" if status == "expired" else "failed" if status == "failed" else "cancelled"
 
 
 def figures(job: Mapping[str, Any], reasoning_tokens: int = 0) -> Json:

@@ -18,7 +18,7 @@ ALL: tuple[type[Message], ...] = (
     *(ClientHello, Ping, Open, Feed, Close),
     *(ClientPulse, WorkerKeys, Stopped, Reply),
     *(CheckToken, GetState, ChangeState, AskWorkers),
-    *(GetStatus, GetOverview, OpenJob, FindJob, GetJob, AddRows, CloseJob, ReadRows),
-    *(ListFailed, RetryRows, TrimJob, CancelJob, DeleteJob, ExpireJob),
+    *(GetStatus, GetOverview, OpenJob, FindJob, ListJobs, GetJob, AddRows, CloseJob, ReadRows),
+    *(BrowseRows, ListFailed, RetryRows, TrimJob, CancelJob, DeleteJob, ExpireJob),
     *(GetDocument, PutDocument, ListDocuments, DeleteDocument, PutChunk, GetChunk),
 )

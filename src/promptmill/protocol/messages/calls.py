@@ -10,6 +10,11 @@ from ..job_creator import Origin
 from ..rows import Blob, Count, Row
 from .common import ForTenant, JobId, Message, Method, Name, PauseMode, Priority, Seconds, Text
 
+# How a job may be ended early. The last two are for batches over HTTP, and are cancelled jobs in every other way.
+Ending = Literal["cancelled", "expired", "failed"]
+ListedState = Literal["waiting", "running", "finished", "stopped", Ending]
+RowSelection = Literal["all", "finished", "failed", "cut_off"]
+
 
 @dataclass
 class Reply(Message):
@@ -35,7 +40,7 @@ class GetOverview(Call):
 
 @dataclass
 class CheckToken(Call):
-    """Answered with the tenant that a bearer token stands for, which is None for an admin's."""
+    """Answered with the name of a bearer token's key and its tenant, which is None for an admin's."""
 
     digest: Text
 
@@ -83,13 +88,23 @@ class OpenJob(Call):
     model: Text | None
     priority: Priority
     ttl_s: Seconds | None
-    origin: Origin  # the broker only stores and shows it
+    origin: Origin  # what made it
     weights: Text | None = None  # the digest of those that made the rows which it continues
 
 
 @dataclass
 class FindJob(Call):
     name: Name
+
+
+@dataclass
+class ListJobs(Call):
+    """Answered with a page of the stored jobs whose names have all these words, and with how many there are."""
+
+    words: Annotated[str, Field(max_length=limits.NAME_CHARS)]
+    state: ListedState | None
+    offset: Count
+    limit: Annotated[Count, Field(ge=1, le=1024)]
 
 
 @dataclass
@@ -130,6 +145,16 @@ class ReadRows(JobCall):
 
 
 @dataclass
+class BrowseRows(JobCall):
+    """Answered at once with some of the selected rows from an index on, and with the next one's index or None."""
+
+    selection: RowSelection
+    start: Annotated[Count, Field(le=limits.JOB_ROWS + 1)]
+    limit: Annotated[Count, Field(ge=1, le=limits.BATCH_ROWS)]
+    with_requests: bool
+
+
+@dataclass
 class ListFailed(JobCall):
     start: Annotated[Count, Field(le=limits.JOB_ROWS + 1)]
 
@@ -150,7 +175,7 @@ class TrimJob(JobCall):
 
 @dataclass
 class CancelJob(JobCall):
-    pass
+    ending: Ending = "cancelled"
 
 
 @dataclass

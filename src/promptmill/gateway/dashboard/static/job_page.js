@@ -1,0 +1,115 @@
+// One job: its figures, and what can be done to it.
+import { address } from "./address.js";
+import { act, read } from "./api.js";
+import { refreshCauses } from "./causes.js";
+import { byId, enable, onPress, say } from "./dom.js";
+import { counted, joined, moment, whole } from "./format.js";
+import { isOver, showSummary } from "./job_summary.js";
+import { refreshRows } from "./rows.js";
+
+const REREAD_MS = 10000;
+const BATCH_IS_FINAL = "A batch that has ended cannot be retried: make a new one of the lines that failed.";
+let job = null;
+
+const isBatch = () => job.origin === "http";
+
+export async function refreshJob() {
+  const id = address().job;
+  if (job?.id !== id) leaveJob();
+  try {
+    if (!/^[0-9a-f]{32}$/.test(id)) throw { status: 404 };
+    job = await read(`jobs/${id}`);
+    showJob();
+    // Rows are read again when the counts move. A retry from elsewhere may leave them as they were, hence the clock.
+    const version = [id, job.total, job.completed, job.failed, Math.floor(Date.now() / REREAD_MS)].join();
+    await Promise.all([refreshRows(job, version), refreshCauses(job, version)]);
+  } catch (error) {
+    if (error.status !== 404) throw error;
+    leaveJob();
+    byId("no-job").hidden = false;
+    return null;
+  }
+  return job;
+}
+
+export function leaveJob() {
+  job = null;
+  byId("job-parts").hidden = byId("no-job").hidden = true;
+  byId("confirm").close();
+  tell("");
+}
+
+function showJob() {
+  byId("job-parts").hidden = false;
+  showSummary(byId("summary"), job);
+  const facts = joined(
+    job.batch && `batch status: ${job.batch.status}`,
+    `${whole(job.completed)} answered`,
+    `${whole(job.cut_off)} of them cut off`,
+    `${whole(job.failed)} failed`,
+    counted(job.prompt_tokens, "prompt token"),
+    job.expires_at && `kept until ${moment(job.expires_at)}`,
+  );
+  say(byId("facts"), facts);
+  const isHalted = ["cancelled", "stopped"].includes(job.state), isFinal = isBatch() && isOver(job);
+  enable(byId("cancel"), !isOver(job));
+  enable(byId("retry"), (job.failed > 0 || isHalted) && !isFinal);
+  say(byId("retry"), isHalted && !isFinal ? "Resume, and retry failed rows" : "Retry failed rows");
+  say(byId("hint"), isFinal && job.completed < job.total ? BATCH_IS_FINAL : "");
+}
+
+function tell(text, isBad = false) {
+  say(byId("outcome"), text);
+  byId("outcome").className = isBad ? "bad" : "";
+}
+
+function confirmed(verb, consequence) {
+  const dialog = byId("confirm");
+  say(byId("question"), `${verb} ${job.name}?`);
+  say(byId("consequence"), consequence);
+  say(byId("yes"), `${verb} the job`);
+  dialog.returnValue = "";
+  dialog.showModal();
+  return new Promise((resolve) => (dialog.onclose = () => resolve(dialog.returnValue === "yes")));
+}
+
+// An action gets the job's path, and returns what to say about it.
+function offer(name, action) {
+  onPress(byId(name), async () => {
+    const { id } = job;
+    tell("");
+    const said = await action(`jobs/${id}`).then(
+      (text) => [text ?? ""],
+      (error) => [`Could not ${name}: ${error.message}`, true],
+    );
+    if (job?.id === id) tell(...said);
+    dispatchEvent(new Event("refresh"));
+  });
+}
+
+offer("cancel", async (path) => {
+  if (isBatch() && !(await confirmed("Cancel", "Its finished lines are kept, but a batch cannot be resumed."))) return;
+  await act("POST", `${path}/cancel`);
+  return "Cancelled. The rows that have finished are kept.";
+});
+
+offer("retry", async (path) => {
+  const { failed } = job;
+  tell("Retrying…");
+  const { retried } = await act("POST", `${path}/retry`);
+  const rest = retried < failed ? " A row that could not be read must be mended in its file." : "";
+  return `${counted(retried, "failed row")} will run again.${rest}`;
+});
+
+offer("delete", async (path) => {
+  const files = isBatch() ? " The batch's files stay." : "";
+  if (!(await confirmed("Delete", `This removes its ${counted(job.total, "row")}, with the answers, for good.${files}`))) return;
+  await act("DELETE", path);
+  location.replace(byId("back").href);
+});
+
+offer("download", async (path) => {
+  const format = byId("format").value, { url } = await act("POST", `${path}/download`, { format });
+  Object.assign(document.createElement("a"), { href: url, download: "" }).click();
+  return "The download of the rows that have finished has started.";
+});

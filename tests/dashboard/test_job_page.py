@@ -1,0 +1,160 @@
+"""Looking into a job, and acting on it."""
+
+import csv
+import re
+
+import pyarrow.parquet
+import pytest
+
+from promptmill import JobError
+from tests.gateway.rig import line
+from tests.support import read_rows, sentences, wait_until, write_rows
+
+MARKUP = "<img src=x onerror=alert(1)>"
+ENDLESS = {"ignore_eos": True, "max_tokens": 100_000}
+WHERE = ".row [data-where]"
+
+
+def open_job(page, api, name, fields=""):
+    page.open(f"{api.url}/#job={api.client.job(name).status()['id']}{fields}")
+    page.shows("#summary h2", re.escape(name))
+
+
+def test_the_rows_of_a_running_job_can_be_read_all_together_or_only_the_failed_or_cut_off_ones(page, api):
+    params = [{}, {"max_tokens": 1}, {}, ENDLESS]
+    api.client.submit([f"say {MARKUP}", "too many words", "", "on and on"], params, name=MARKUP)
+    page.open(api.url)
+    page.shows(".job", "3 of 4")
+    page.click(".job [data-name]")
+    page.lists(".row .badge", ["answered", "cut off", "failed"])
+    assert page.texts(".row .text")[:4] == [f"say {MARKUP}", f"say {MARKUP}", "too many words", "too"]
+    assert page.texts("#summary h2, #summary .badge") == [MARKUP, "running"]
+    assert not page.texts("main img")
+    page.choose("#show", "all")
+    page.shows(".row", "unfinished.*on and on")
+    page.choose("#show", "failed")
+    page.lists(WHERE, ["index 2"])
+    page.choose("#show", "cut_off")
+    page.lists(WHERE, ["index 1"])
+    page.browser.refresh()
+    page.lists(WHERE, ["index 1"])
+
+    loaded = page.run("return performance.getEntriesByType('resource').map((entry) => entry.name)")
+    assert loaded and all(url.startswith(api.url) for url in loaded)
+
+
+def test_failures_have_the_lines_and_ids_of_their_file_over_http_and_from_disk(page, api):
+    bad = {4: line("d", max_tokens=0), 7: line("g") | {"method": "GET"}, 10: line(MARKUP, max_tokens=-1), 11: b"no"}
+    batch = api.ended(api.submit([bad.get(n, line(str(n)) if n in (1, 6, 9) else b"") for n in range(1, 12)]))
+    (api.shell.folder / "in.jsonl").write_bytes(api.openai.files.content(batch.input_file_id).content)
+    api.shell.run("submit", "in.jsonl", "--broker", api.broker, "--name", "from-disk")
+    api.client.job("from-disk").wait()
+    for name in (batch.id, "from-disk"):
+        open_job(page, api, name, "&show=failed")
+        page.lists(".row [data-id]", ["d", "g", MARKUP, ""])
+        assert [where.split("line ")[1] for where in page.texts(WHERE)] == ["4", "7", "10", "11"]
+        page.shows(".cause", r"2 rows\s+HTTP 400\s+max_tokens")
+        page.shows("#causes-note", "3 causes in 4 failed rows")
+
+
+def test_the_failures_follow_as_more_rows_fail_and_as_they_are_retried(page, api):
+    job = api.client.open_job("growing")
+    job.add([""] * 2)
+    open_job(page, api, "growing", "&show=failed")
+    page.lists(WHERE, ["index 0", "index 1"])
+    job.add([""] * 18)
+    page.lists(WHERE, [f"index {n}" for n in range(20)])
+    page.shows(".cause", "^20 rows")
+
+    api.client.pause_generation()
+    try:
+        page.click("#retry")
+        page.shows("#outcome", "^20 failed rows will run again.$")
+        page.lists(".row, .cause", [])
+    finally:
+        api.client.resume_generation()
+    page.shows(".cause", "^20 rows")
+
+
+def test_causes_that_differ_only_in_numbers_are_one_and_are_counted_beyond_one_reply(page, api):
+    job = api.client.open_job("many")
+    job.add([""] * 1200)
+    job.add([{"prompt_token_ids": [2**30 + n]} for n in range(3)])
+    open_job(page, api, "many")
+    page.lists(".cause a", ["1,200 rows", "3 rows"])
+    page.click(".cause:last-child a")
+    page.lists(WHERE, ["index 1200", "index 1201", "index 1202"])
+
+
+def test_a_row_of_any_shape_can_be_shown(page, api):
+    job = api.client.open_job("odd")
+    job.add("", metadata={(1, 2): "a tuple for a key"})
+    job.add("word " * 5000 + "last", {"max_tokens": 1})
+    open_job(page, api, "odd")
+    page.shows(".row", "a tuple for a key")
+    page.shows(".row", r"25,004 characters in all.*last")
+
+
+def test_paging_with_the_keyboard_keeps_the_focus_up_to_the_last_page(page, api):
+    api.client.submit(sentences(30), name="thirty").wait()
+    open_job(page, api, "thirty")
+    page.shows(WHERE, "index 24")
+    page.focus("#rows-next")
+    page.press("\n")
+    page.lists(WHERE, [f"index {n}" for n in range(25, 30)])
+    assert (page.focused(), page.node("#rows-next").get_attribute("aria-disabled")) == ("rows-next", "true")
+    page.click("#rows-previous")
+    page.shows(WHERE, "index 0")
+
+
+def test_a_job_can_be_cancelled_resumed_and_after_a_confirmation_deleted(page, api):
+    job = api.client.submit(["on and on"], ENDLESS, name="endless")
+    open_job(page, api, "endless")
+    address = page.browser.current_url
+    for button, state in [("#cancel", "cancelled"), ("#retry", "running")]:
+        page.click(button)
+        page.shows("#summary .badge", state)
+        assert job.status()["state"] == state
+
+    page.click("#delete")
+    page.shows("#confirm", "Delete endless?")
+    page.press("\n")  # the harmless answer has the focus
+    page.lists("#confirm", [])
+    assert job.status()["state"] == "running"
+    page.click("#delete")
+    page.click("#yes")
+    page.shows("#no-jobs")
+    assert api.client.jobs() == []
+    page.open(address)
+    page.shows("#no-job", "no such job")
+
+
+def test_cancelling_a_batch_is_confirmed_and_is_final(page, api):
+    batch = api.when(api.submit([line("long", ignore_eos=True)]), lambda now: now.status == "in_progress")
+    open_job(page, api, batch.id)
+    page.click("#cancel")
+    page.click("#yes")
+    assert api.ended(batch).status == "cancelled"
+    page.shows("#hint", "cannot be retried")
+    assert page.node("#retry").get_attribute("aria-disabled") == "true"
+    with pytest.raises(JobError, match="make a new batch"):
+        api.client.job(batch.id).retry()
+
+
+def test_the_results_so_far_download_in_each_format_as_the_results_command_writes_them(page, api):
+    write_rows(api.shell.folder / "in.jsonl", [{"prompt": text} for text in ("=1+1", MARKUP, "")])
+    api.shell.run("submit", "in.jsonl", "--broker", api.broker, "--name", "from-disk")
+    api.client.job("from-disk").wait()
+    open_job(page, api, "from-disk")
+    assert read_rows(page.download("jsonl")) == read_rows(
+        api.shell.run("results", "from-disk", "--broker", api.broker, status=3).stdout
+    )
+
+    job = api.client.submit(["on and on", "=1+1", MARKUP], [ENDLESS, {}, {}], name="so far")
+    wait_until(lambda: job.status()["completed"] == 2)
+    open_job(page, api, "so far")
+    table = page.download("csv")
+    assert table.name == "so far.csv"
+    assert [row["text"] for row in csv.DictReader(table.read_text().splitlines())] == ["'=1+1", MARKUP]
+    assert pyarrow.parquet.read_table(page.download("parquet"))["text"].to_pylist() == ["=1+1", MARKUP]
+    assert job.status()["state"] == "running"
