@@ -158,3 +158,27 @@ def test_the_results_so_far_download_in_each_format_as_the_results_command_write
     assert [row["text"] for row in csv.DictReader(table.read_text().splitlines())] == ["'=1+1", MARKUP]
     assert pyarrow.parquet.read_table(page.download("parquet"))["text"].to_pylist() == ["=1+1", MARKUP]
     assert job.status()["state"] == "running"
+
+
+@pytest.mark.parametrize(
+    ("endpoint", "body", "answer"),
+    [
+        ("/v1/completions", {"prompt": "a b"}, "^a b$"),
+        ("/v1/responses", {"input": "a b"}, "^a b$"),
+        ("/v1/embeddings", {"input": "a b"}, "embedding"),
+        ("/v1/rerank", {"query": "a b", "documents": ["c"]}, "relevance_score"),
+    ],
+)
+def test_a_batch_for_any_endpoint_can_be_read_and_downloaded(api, endpoint, body, answer):
+    api.ended(api.submit([{"custom_id": "x", "method": "POST", "url": endpoint, "body": body}, b"no"], endpoint))
+    path = f"/dashboard/jobs/{api.http.get('/dashboard/jobs').json()['jobs'][0]['id']}"
+    good, bad = api.http.get(f"{path}/rows").json()["rows"]
+    assert good["input"].startswith("a b") and re.search(answer, good["answer"]) and bad["outcome"] == "failed"
+
+    def download(extension):
+        return api.http.get(api.http.post(f"{path}/download?format={extension}").json()["url"])
+
+    assert [row["custom_id"] for row in read_rows(download("jsonl").text)] == ["x", None]
+    assert [row["custom_id"] for row in csv.DictReader(download("csv").text.splitlines())] == ["x", ""]
+    table = pyarrow.parquet.read_table(pyarrow.BufferReader(download("parquet").content))
+    assert table["custom_id"].to_pylist() == ["x", None]

@@ -99,8 +99,9 @@ def test_another_gateway_finishes_a_tenants_batch_for_that_tenant(farm, shell):
     assert len(second.lines(second.ended(batch).output_file_id)) == 1
 
 
-def test_a_link_to_results_works_for_one_job_and_for_a_minute(farm):
-    ann = api_of(farm, "ann")
+def test_a_link_to_results_works_for_one_job_and_for_a_minute(farm, shell):
+    gateway = shell.start("gateway", "--broker", farm.address, "--key", farm.key("admin"), "--http", ANY_PORT)
+    ann = api_of(farm, "ann", gateway)
     ann.ended(ann.submit([line("mine")]))
     job_id = ann.http.get("/dashboard/jobs").json()["jobs"][0]["id"]
     link = ann.http.post(f"/dashboard/jobs/{job_id}/download?format=jsonl").json()["url"]
@@ -113,7 +114,7 @@ def test_a_link_to_results_works_for_one_job_and_for_a_minute(farm):
         return f"dashboard/downloads/{job_id}?format=jsonl&until={until}&signature={signature}"
 
     assert link == signed(until)
-    with httpx.Client(base_url=farm.api.url, trust_env=False) as anyone:
+    with httpx.Client(base_url=ann.url, trust_env=False) as anyone:
         assert anyone.get(link).json()["custom_id"] == "mine"
         for wrong in (link.replace(job_id, "0" * 32), link.replace(str(until), str(until + 1)), signed(until - 61)):
             assert anyone.get(wrong).status_code == 403

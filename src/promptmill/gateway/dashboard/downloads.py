@@ -1,7 +1,7 @@
 """A job's results so far as a file, with the rows that `promptmill results --partial` writes.
 
 A browser streams to disk only what it fetches by itself, and then it sends no token. So the page first asks for a
-link, which is signed, names one job, and works for a minute on any gateway of the pool.
+link, which is signed, names one job, and works for a minute on any gateway that has the same key.
 """
 
 import asyncio
