@@ -89,9 +89,11 @@ def test_gpt_oss_follows_a_schema_in_its_final_channel_or_calls_a_tool(shell):
     shell.env["VLLM_SYSTEM_START_DATE"] = tiny_models.HARMONY_DATE
     model = tiny_models.gpt_oss(shell.folder / "model")
     marks = {"<|end|>": 90} | dict.fromkeys(["<|channel|>", "<|message|>", "<|start|>", "<|constrain|>"], 50)
+    # vLLM's grammar also allows headers and ends that the real model never writes, and that its parser cannot read.
+    as_trained = marks | {" ": 40, "}": 40}
     chats = [
-        chat("Is the sea wet?", steered(model, marks | {"analysis": 40, " so": 100})),
-        chat("Is the sea wet?", steered(model, marks | {"final": 40})),
+        chat("Is the sea wet?", steered(model, as_trained | {"analysis": 40, " so": 100})),
+        chat("Is the sea wet?", steered(model, as_trained | {"final": 40})),
         chat("Rain in Oslo?", steered(model, marks | {" to": 60, "{}": 40, "<|call|>": 95}), tools=TOOLS),
     ]
     thought, direct, call = rows_equal_to_the_servers(shell, model, chats, "--tool-call-parser", "openai")
