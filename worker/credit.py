@@ -2,7 +2,7 @@
 
 Whatever waits inside a worker cannot go to another, and stands ahead of anything more urgent. So beside
 what runs, a worker keeps about one second of work. While its engine has room, it also keeps enough to
-fill the next steps.
+fill the next steps. A request that waits long for a download is none of that work, so another is taken in its place.
 """
 
 import math
@@ -14,6 +14,7 @@ MIN_RESERVE = 8
 STEPS_AHEAD = 2
 FULL_CACHE = 0.95
 BYTES_A_TOKEN = 5
+MOST_SLOW_DOWNLOADS = 256  # they may all arrive at once, and each then takes memory
 _MEMORY_S = 3.0
 
 
@@ -30,7 +31,7 @@ class Credit:
 
     def limit(self, load: Load, active: int, finished: int, now: float) -> int:
         """`active` requests are in the engine, and `finished` have left it since it started."""
-        running = active * min(load.running, load.sequences) // max(1, load.sequences)
+        running = max(0, active - load.downloading) * min(load.running, load.sequences) // max(1, load.sequences)
         self._starts_a_second *= math.exp((self._measured_at - now) / _MEMORY_S)
         self._starts_a_second += max(0, finished + running - self._started) / _MEMORY_S
         self._started, self._measured_at = max(self._started, finished + running), now
@@ -39,4 +40,5 @@ class Credit:
         free_slots = max(0, slots - load.running) if load.cache_usage < FULL_CACHE else 0
         next_steps = STEPS_AHEAD * self._info.max_num_batched_tokens * BYTES_A_TOKEN / self._request_bytes
         reserve = max(min(MIN_RESERVE, slots), min(free_slots, next_steps))
-        return running + int(reserve + min(slots, self._starts_a_second * RESERVE_S))
+        replacements = min(load.downloading_slowly, MOST_SLOW_DOWNLOADS)
+        return running + replacements + int(reserve + min(slots, self._starts_a_second * RESERVE_S))

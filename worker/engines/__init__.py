@@ -67,9 +67,11 @@ class EngineInfo:
 
 class Load(NamedTuple):
     steps: int  # grows as long as the engine makes progress
-    sequences: int  # one for each sample of each unfinished request
+    sequences: int  # one for each sample of each unfinished request, but for those that are downloading
     running: int  # the sequences that have started
     cache_usage: float
+    downloading: int = 0  # the requests that wait for an image or the like
+    downloading_slowly: int = 0  # those of them that have waited for a second or more
 
 
 class Listener(Protocol):

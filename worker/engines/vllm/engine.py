@@ -19,7 +19,16 @@ from promptmill.protocol.bodies import Answer, Body, aborted_answer
 from promptmill.protocol.deltas import extend
 
 from .. import EngineDeadError, EngineInfo, EngineSpec, Listener, Load
-from . import admission, attention_choice, cuda_graphs, memory, options, versions
+from . import (
+    admission,
+    attention_choice,
+    cuda_graphs,
+    downloads,
+    media_cache,
+    memory,
+    options,
+    versions,
+)
 from .adapters import Adapters
 from .answers import to_answer
 from .controls import Controls
@@ -27,10 +36,11 @@ from .failure_causes import Log, in_brief, is_refusal
 from .fingerprint import fingerprint_of
 from .openai import OpenAIApp
 from .pooling import Pooled
-from .request_preparer import Prepared, RequestPreparer, as_request_error
+from .request_preparer import Prepared, RequestPreparer, Unrendered, as_request_error
 
 _PREPARE_ROWS = 64  # prepared together; few enough that the engine soon has the first
 _WATCH_S = 0.1
+_SLOW_DOWNLOAD_S = 1.0
 # The ids that vLLM's server has given to the requests of the OpenAI body which this task serves.
 _server_ids: ContextVar[list[str]] = ContextVar("server_ids")
 
@@ -50,6 +60,7 @@ class VllmEngine(Controls):
         self._tasks: dict[int, asyncio.Task[None]] = {}
         self._server_ids: dict[int, list[str]] = {}
         self._aborting: set[asyncio.Task[None]] = set()
+        self._downloads = downloads.Downloads()
         self._steps = self._running = 0
         self._cache_usage = 0.0
         self._listener: Listener | None = None
@@ -70,8 +81,10 @@ class VllmEngine(Controls):
             elif not graphs_are_given and memory.is_plain(config):
                 cuda_graphs.cover_full_batches(config.compilation_config, config.scheduler_config.max_num_seqs)
             admission.choose(config)
+            media_cache.halve(config)
             side_workers, side_cache_bytes = memory.fit(config, self._spec.placement)
             self._llm = self._start(config)
+            media_cache.keep_in_renderer(self._llm.renderer)
             self._preparer = RequestPreparer(self._llm, given)
             self._adapters = Adapters(self._llm)
             self._openai = OpenAIApp(self._llm, given, self._adapters)
@@ -127,6 +140,7 @@ class VllmEngine(Controls):
 
     async def run(self, listener: Listener) -> NoReturn:
         self._listener = listener
+        self._downloads.watch()
         self._preparer.know_tasks(await self._llm.get_supported_tasks())
         await attention_choice.confirm(self._llm, self._info)
         feeding = asyncio.create_task(self._feed(listener))
@@ -161,8 +175,16 @@ class VllmEngine(Controls):
         task.add_done_callback(self._aborting.discard)
 
     def current_load(self) -> Load:
-        sequences = max(len(self._tasks), self._llm.output_processor.get_num_unfinished_requests())
-        return Load(self._steps, sequences + len(self._unprepared), min(self._running, sequences), self._cache_usage)
+        downloading = self._downloads.waiting_requests()
+        sequences = max(len(self._tasks) - downloading, self._llm.output_processor.get_num_unfinished_requests())
+        return Load(
+            self._steps,
+            sequences + len(self._unprepared),
+            min(self._running, sequences),
+            self._cache_usage,
+            downloading,
+            self._downloads.waiting_requests(_SLOW_DOWNLOAD_S),
+        )
 
     def generated(self) -> dict[int, int]:
         owners = {server_id: request_id for request_id, its in self._server_ids.items() for server_id in its}
@@ -200,14 +222,21 @@ class VllmEngine(Controls):
                     self._tasks[request_id] = loop.create_task(self._serve(request_id, body, prepared, listener))
 
     async def _serve(
-        self, request_id: int, body: Body, prepared: Prepared | Pooled | RequestError | None, listener: Listener
+        self,
+        request_id: int,
+        body: Body,
+        prepared: Prepared | Unrendered | Pooled | RequestError | None,
+        listener: Listener,
     ) -> None:
         def on_delta(delta: Answer) -> None:
             listener.progressed(request_id, delta)
 
+        downloads.owner.set(request_id)
         try:
             if isinstance(prepared, RequestError):
                 raise prepared
+            if isinstance(prepared, Unrendered):
+                prepared = await self._preparer.render(body, prepared)
             lora = await self._adapters.get(*body.lora) if body.lora else None
             async with self._slot:
                 await self.is_running.wait()  # a pause may have begun while it waited

@@ -1,5 +1,6 @@
 """Prompts rendered as `vllm.LLM` renders them, but tokenized many at a time, which spreads the work over cores."""
 
+import asyncio
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,10 +10,12 @@ from vllm.utils.mistral import is_mistral_tokenizer
 
 from promptmill.errors import RequestError
 from promptmill.protocol.bodies import Body
-from promptmill.protocol.media import with_media
+from promptmill.protocol.media import media_urls, with_media
 
 from .options import Options
 from .versions import load_chat_template
+
+_WITHOUT_SPECIAL_TOKENS = {"add_special_tokens": False}
 
 
 class Prompts:
@@ -38,28 +41,41 @@ class Prompts:
         plain = {
             position: body
             for position, body in enumerate(bodies)
-            if self._most_chars and body.task == "generate" and not (body.prompt_token_ids or body.tokenization)
+            if self._most_chars
+            and body.task == "generate"
+            and body.tokenization in (None, _WITHOUT_SPECIAL_TOKENS)
+            and not (body.prompt_token_ids or has_media(body))
         }
-        texts = {position: body.prompt for position, body in plain.items() if not body.messages}
-        chats = {position: self._chat_as_text(body) for position, body in plain.items() if body.messages}
+        texts = {
+            position: self._chat_as_text(body) if body.messages else body.prompt for position, body in plain.items()
+        }
         # A template has already written the first token, for a tokenizer that would add one.
+        bare = {position: texts.pop(position) for position, body in plain.items() if body.messages or body.tokenization}
         special = self._renderer.default_cmpl_tok_params.add_special_tokens
-        return self._together(texts, special=special) | self._together(chats, special=False)
+        return self._together(texts, special=special) | self._together(bare, special=False)
 
     def render(self, body: Body, tokenized: dict[str, Any]) -> Any:
+        """The engine's input for a request that has no media. It blocks."""
         if body.messages and not tokenized:
             return self._render_chat(body)
-        tokenize = self._renderer.default_cmpl_tok_params
-        if body.tokenization:
-            tokenize = tokenize.with_kwargs(**body.tokenization)
-        prompt = parse_model_prompt(self._model, _prompt_of(body) | tokenized)
-        return self._renderer.render_cmpl([prompt], tokenize)[0]
+        return self._renderer.render_cmpl(**self._text_arguments(body, tokenized))[0]
+
+    async def render_with_media(self, body: Body) -> Any:
+        """The same for one that has. Its URLs are fetched on this loop, and all else is done on threads."""
+        if body.messages:
+            arguments = await asyncio.to_thread(self._chat_arguments, body)
+            _, [prompt] = await self._renderer.render_chat_async(**arguments)
+        else:
+            arguments = await asyncio.to_thread(self._text_arguments, body, {})
+            [prompt] = await self._renderer.render_cmpl_async(**arguments)
+        return prompt
 
     def for_pooling(self, body: Body) -> dict[str, Any]:
         if not body.messages:
             return _prompt_of(body)
-        rendered = self._render_chat(body)
-        if rendered["type"] != "token":
+        # A URL is refused unfetched, since fetching it here would hold up the other requests.
+        rendered = None if any(media_urls({"messages": body.messages})) else self._render_chat(body)
+        if rendered is None or rendered["type"] != "token":
             raise RequestError("for a pooling task, give images in multi_modal_data and not in messages", "unsupported")
         return {"prompt_token_ids": rendered["prompt_token_ids"]}
 
@@ -93,15 +109,26 @@ class Prompts:
             _, prompt = self._renderer.render_messages(with_media(body.messages), self._chat_params(body))
         except Exception:  # likewise
             return None
-        return str(prompt["prompt"]) if prompt.keys() == {"prompt"} and not body.multi_modal_data else None
+        return str(prompt["prompt"]) if prompt.keys() == {"prompt"} else None
 
     def _render_chat(self, body: Body) -> Any:
-        options = {"add_special_tokens": False, **(body.tokenization or {})}
-        tokenize = self._renderer.default_chat_tok_params.with_kwargs(**options)
-        _, [prompt] = self._renderer.render_chat(
-            [with_media(body.messages)], self._chat_params(body), tokenize, prompt_extras=_extras_of(body) or None
-        )
+        _, [prompt] = self._renderer.render_chat(**self._chat_arguments(body))
         return prompt
+
+    def _text_arguments(self, body: Body, tokenized: dict[str, Any]) -> dict[str, Any]:
+        tokenize = self._renderer.default_cmpl_tok_params
+        if body.tokenization:
+            tokenize = tokenize.with_kwargs(**body.tokenization)
+        return {"prompts": [parse_model_prompt(self._model, _prompt_of(body) | tokenized)], "tok_params": tokenize}
+
+    def _chat_arguments(self, body: Body) -> dict[str, Any]:
+        options = _WITHOUT_SPECIAL_TOKENS | (body.tokenization or {})
+        return {
+            "conversations": [with_media(body.messages)],
+            "chat_params": self._chat_params(body),
+            "tok_params": self._renderer.default_chat_tok_params.with_kwargs(**options),
+            "prompt_extras": _extras_of(body) or None,
+        }
 
     def _chat_params(self, body: Body) -> Any:
         chat = body.chat or {}
@@ -112,6 +139,13 @@ class Prompts:
             | {"tokenize": is_mistral_tokenizer(self._renderer.tokenizer)},
             mm_processor_kwargs=chat.get("mm_processor_kwargs"),
         )
+
+
+def has_media(body: Body) -> bool:
+    """Whether the request has anything but text, which may take long to fetch or to process."""
+    contents = (message.get("content") for message in body.messages or ())
+    parts = (part for content in contents if isinstance(content, list) for part in content)
+    return bool(body.multi_modal_data) or any(isinstance(part, dict) and part.get("type") != "text" for part in parts)
 
 
 def _prompt_of(body: Body) -> dict[str, Any]:

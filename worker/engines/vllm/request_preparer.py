@@ -16,7 +16,7 @@ from .failure_causes import in_brief
 from .options import Options
 from .parsers import ChatParser, Parsers
 from .pooling import Pooled, Pooling
-from .prompts import Prompts
+from .prompts import Prompts, has_media
 
 _VLLM_FIELDS = {name for name in sampling.SamplingParams.__struct_fields__ if not name.startswith("_")}
 
@@ -28,6 +28,13 @@ class Prepared(NamedTuple):
     params: Any
     parser: ChatParser | None
     parser_arguments: dict[str, Any]  # for the core's own reasoning parser
+
+
+class Unrendered(NamedTuple):
+    """A request to generate, all but its prompt. One that has media is rendered later, by a task of its own."""
+
+    params: Any
+    parser: ChatParser | None
 
 
 class RequestPreparer:
@@ -43,10 +50,10 @@ class RequestPreparer:
     def know_tasks(self, supported_tasks: tuple[str, ...]) -> None:
         self._pooling.supported_tasks = supported_tasks
 
-    def prepare(self, bodies: Sequence[Body]) -> list[Prepared | Pooled | RequestError | None]:
+    def prepare(self, bodies: Sequence[Body]) -> list[Prepared | Unrendered | Pooled | RequestError | None]:
         """Runs off the worker's loop. An OpenAI body needs nothing here."""
         tokenized = self.prompts.tokenize(bodies)
-        prepared: list[Prepared | Pooled | RequestError | None] = []
+        prepared: list[Prepared | Unrendered | Pooled | RequestError | None] = []
         for position, body in enumerate(bodies):
             try:
                 prepared.append(None if body.task == "http" else self._prepare(body, tokenized.get(position, {})))
@@ -54,7 +61,14 @@ class RequestPreparer:
                 prepared.append(as_request_error(error))
         return prepared
 
-    def _prepare(self, body: Body, tokenized: dict[str, Any]) -> Prepared | Pooled:
+    async def render(self, body: Body, unrendered: Unrendered) -> Prepared:
+        """Fetch and process a request's media. Meanwhile the other requests go on."""
+        try:
+            return self._with_prompt(unrendered, await self.prompts.render_with_media(body))
+        except Exception as error:  # as may a download or a decoder
+            raise as_request_error(error) from None
+
+    def _prepare(self, body: Body, tokenized: dict[str, Any]) -> Prepared | Unrendered | Pooled:
         if body.prompt_token_ids is not None:
             request_checks.check_token_ids("prompt_token_ids", body.prompt_token_ids, self._vocab_size)
         if body.task != "generate":
@@ -68,20 +82,23 @@ class RequestPreparer:
         token_ids = tokenized.get("prompt_token_ids", body.prompt_token_ids)
         if token_ids is not None and not body.tokenization:
             request_checks.room_after(len(token_ids), self._model.max_model_len)
-        prompt = self.prompts.render(body, tokenized)
-        token_ids = prompt.get("decoder_prompt", prompt)["prompt_token_ids"]
-        room = request_checks.room_after(len(token_ids), self._model.max_model_len)
-        params.max_tokens = min(params.max_tokens or room, room)
-        params.min_tokens = min(params.min_tokens, params.max_tokens)
         if params.seed is None and body.seed is not None and params.temperature > 0:
             params.seed = body.seed
         if body.stream:
             params.output_kind = sampling.RequestOutputKind.DELTA
         parser = self._parsers.for_chat(self.prompts.template_kwargs(body), params) if body.messages else None
-        if parser is None:
-            return Prepared(prompt, params, None, {})
-        parser.adjust(params)
-        return Prepared(prompt, params, parser, parser.core_arguments(token_ids))
+        if parser:
+            parser.adjust(params)
+        unrendered = Unrendered(params, parser)
+        return unrendered if has_media(body) else self._with_prompt(unrendered, self.prompts.render(body, tokenized))
+
+    def _with_prompt(self, unrendered: Unrendered, prompt: Any) -> Prepared:
+        params, parser = unrendered
+        token_ids = prompt.get("decoder_prompt", prompt)["prompt_token_ids"]
+        room = request_checks.room_after(len(token_ids), self._model.max_model_len)
+        params.max_tokens = min(params.max_tokens or room, room)
+        params.min_tokens = min(params.min_tokens, params.max_tokens)
+        return Prepared(prompt, params, parser, parser.core_arguments(token_ids) if parser else {})
 
     def _build_params(self, packed: bytes, model_defaults: bool) -> Any:
         values = request_checks.read_params(packed, self._vocab_size, _VLLM_FIELDS)
