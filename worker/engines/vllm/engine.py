@@ -27,6 +27,7 @@ from . import (
     media_cache,
     memory,
     options,
+    parsers,
     versions,
 )
 from .adapters import Adapters
@@ -69,6 +70,7 @@ class VllmEngine(Controls):
     def load(self) -> EngineInfo:
         try:
             given = options.Options(self._spec)
+            parsers.import_plugins(given)
             slots_are_given = given.engine.max_num_seqs is not None
             graphs_are_given = cuda_graphs.are_given(given.engine)
             is_quick = self._spec.quick_start and not given.say_how_to_compile()

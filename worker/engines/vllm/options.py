@@ -22,7 +22,6 @@ from .. import EngineSpec
 USAGE_CONTEXT = UsageContext.LLM_CLASS
 _ONLY_FOR_VLLMS_SERVER = {
     "lora_modules": "add adapters with `promptmill control add-lora`",
-    "tool_parser_plugin": "install the parser as a vLLM plug-in",
     "api_key": "give the pool keys, with `promptmill keys`",
 }
 _COMPILE_OPTIONS = (
@@ -48,6 +47,7 @@ class Options:
         # The server's modules take seconds to import, so they are asked only about what the engine does not know.
         given = vars(self.server) if rest or self._keywords.keys() - types.keys() else self._typed
         self.tool_call_parser: str | None = given.get("tool_call_parser")
+        self.tool_parser_plugin: str | None = given.get("tool_parser_plugin")
         self.chat_template: str | None = given.get("chat_template")
         self.chat_template_kwargs: dict[str, Any] = given.get("default_chat_template_kwargs") or {}
         # With vLLM's fixed seed, every worker would draw the same samples.

@@ -1,12 +1,39 @@
 """Reasoning and tool calls in a chat's answer, found by vLLM's parsers where the pool was given any."""
 
+import importlib
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+from vllm.utils.import_utils import import_from_path
+
+from promptmill.errors import UsageError
 from promptmill.protocol.bodies import Completion
 
 from . import versions
+from .failure_causes import in_brief
 from .options import Options
+
+
+def import_plugins(options: Options) -> None:
+    """Register the user's own parsers. vLLM looks one up as it makes the engine's configuration."""
+    engine = options.engine
+    if plugin := engine.reasoning_parser_plugin or engine.structured_outputs_config.reasoning_parser_plugin:
+        engine.reasoning_parser_plugin = _import_plugin("--reasoning-parser-plugin", plugin)
+    if options.tool_parser_plugin:
+        _import_plugin("--tool-parser-plugin", options.tool_parser_plugin)
+
+
+def _import_plugin(flag: str, plugin: str) -> str:
+    """Import a file or a module, and return a name by which the core can too. vLLM's own import hides a failure."""
+    try:
+        if not plugin.endswith(".py"):
+            importlib.import_module(plugin)
+            return plugin
+        import_from_path(Path(plugin).stem, plugin)
+        return str(Path(plugin).absolute())
+    except Exception as error:  # it is the user's code
+        raise UsageError(f"{flag}: cannot import {plugin}: {in_brief(error)}") from None
 
 
 class ChatParser:
@@ -18,7 +45,7 @@ class ChatParser:
     def adjust(self, params: Any) -> None:
         """Change `params` as the parser asks: it keeps special tokens, and fits a constraint to the model's format."""
         self._request = request = self._parser.adjust_request(self._request)
-        params.skip_special_tokens &= request.skip_special_tokens
+        params.skip_special_tokens &= request.skip_special_tokens is not False  # from 0.33, unset is None
         params.spaces_between_special_tokens &= request.spaces_between_special_tokens
         params.structured_outputs = request.structured_outputs
 

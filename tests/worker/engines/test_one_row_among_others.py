@@ -1,0 +1,92 @@
+"""On real vLLM with a tiny model: adapters beside other rows, the BOS token, and the server's options for chats."""
+
+import json
+import os
+from types import SimpleNamespace
+
+import pytest
+
+from promptmill import Pool
+from tests.support import EXACT, EXACT_FLAGS
+from tests.worker.engines import tiny_models
+
+pytestmark = [pytest.mark.vllm, pytest.mark.slow, pytest.mark.timeout(600)]
+
+GREEDY = {"temperature": 0, "max_tokens": 8, "ignore_eos": True}
+PLUGINS = {
+    "shouting.py": """
+from vllm.reasoning import ReasoningParserManager
+from vllm.reasoning.identity_reasoning_parser import IdentityReasoningParser
+
+@ReasoningParserManager.register_module("shouting")
+class Shouting(IdentityReasoningParser):
+    def extract_reasoning(self, model_output, request):
+        return model_output.upper(), model_output
+""",
+    "own_tools.py": """
+from vllm.tool_parsers import ToolParserManager
+from vllm.tool_parsers.hermes_tool_parser import Hermes2ProToolParser
+
+@ToolParserManager.register_module("own")
+class Own(Hermes2ProToolParser):
+    pass
+""",
+    "own_extension.py": """
+class Extension:
+    def greet(self):
+        return "hello"
+
+    def disable_embeddings(self, layers):
+        self.model_runner.lora_manager._adapter_manager.disabled_embedding_modules = set(layers)
+""",
+}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tiny")
+    tiny_models.llama(folder / "model")
+    for name, code in PLUGINS.items():
+        (folder / name).write_text(code)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def real(folder):
+    options = {"enable_lora": True, "worker_extension_cls": "own_extension.Extension"}
+    options |= {"reasoning_parser": "shouting", "reasoning_parser_plugin": str(folder / "shouting.py")}
+    options |= {"tool_call_parser": "own", "tool_parser_plugin": str(folder / "own_tools.py")}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+        with Pool(str(folder / "model"), **EXACT, **options) as pool:
+            [worker] = pool.status()["workers"]
+            yield pool
+            assert [each["pid"] for each in pool.status()["workers"]] == [worker["pid"]], "the engine was restarted"
+
+
+def test_parsers_come_from_plugins(real):
+    call = {"name": "forecast", "arguments": {}}
+    text = f"<tool_call>{json.dumps(call)}</tool_call>"
+    params = {"max_tokens": 100, "structured_outputs": {"choice": [text]}}
+    tools = [{"type": "function", "function": {"name": "forecast"}}]
+    [sample] = real.chat([{"role": "user", "content": "Hi"}], params, tools=tools)[0].outputs
+    assert sample.reasoning == text.upper()
+    assert [each["function"]["name"] for each in sample.tool_calls] == ["forecast"]
+
+
+@pytest.mark.parametrize(("asked", "skips"), [(None, True), (True, True), (False, False)])
+def test_a_parser_keeps_special_tokens_only_if_it_asks_for_them(asked, skips):
+    """From vLLM 0.33, a request that no parser has touched has None."""
+    from promptmill.worker.engines.vllm.parsers import ChatParser
+
+    request = SimpleNamespace(skip_special_tokens=asked, spaces_between_special_tokens=True, structured_outputs=None)
+    params = SimpleNamespace(skip_special_tokens=True, spaces_between_special_tokens=True)
+    ChatParser(SimpleNamespace(adjust_request=lambda given: given), request).adjust(params)
+    assert params.skip_special_tokens is skips
+
+
+def test_a_plugin_that_cannot_be_imported_gives_its_cause(folder, shell):
+    (shell.folder / "broken.py").write_text("import no_such_package")
+    flags = ["--model", folder / "model", *EXACT_FLAGS, "--reasoning-parser-plugin", "./broken.py"]
+    said = shell.run("run", "--prompt", "a", *flags, status=2).stderr
+    assert "--reasoning-parser-plugin: cannot import ./broken.py: No module named 'no_such_package'" in said
