@@ -64,6 +64,18 @@ def real(folder):
             assert [each["pid"] for each in pool.status()["workers"]] == [worker["pid"]], "the engine was restarted"
 
 
+def test_prompt_logprobs_are_never_made_up_for_cached_tokens(real):
+    from vllm.version import __version_tuple__
+
+    prompt, params = {"prompt_token_ids": list(range(100, 400))}, {"max_tokens": 1, "prompt_logprobs": 0}
+    [computed] = real.generate(prompt, params)
+    [cached] = real.generate(prompt, params | {"skip_reading_prefix_cache": False})
+    if __version_tuple__[:2] < (0, 35):
+        assert "leave skip_reading_prefix_cache unset" in cached.error.message
+    else:
+        assert cached.prompt_logprobs[1][101].logprob == pytest.approx(computed.prompt_logprobs[1][101].logprob)
+
+
 def test_parsers_come_from_plugins(real):
     call = {"name": "forecast", "arguments": {}}
     text = f"<tool_call>{json.dumps(call)}</tool_call>"

@@ -20,6 +20,7 @@ READ = ["0.33.0", "0.34.0", "0.35.0"]
 KNOWN = {
     "skip_special_tokens default": "parsers.py takes None for True",
     "CacheConfig.gpu_memory_utilization default": "versions.py resolves None",
+    "Request.skip_reading_prefix_cache": "we read this name only on the parameters",
     ".log_stats": "versions.stop_token_statistics knows both names",
     "FullAttentionManager.kv_cache_spec": "we read this name only on an attention group",
     "OutputProcessor.num_cached_tokens": "we read this name only on an output",

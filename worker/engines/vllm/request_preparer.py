@@ -12,6 +12,7 @@ from promptmill.errors import RequestError
 from promptmill.protocol.bodies import Body
 
 from .. import request_checks
+from . import versions
 from .failure_causes import in_brief
 from .options import Options
 from .parsers import ChatParser, Parsers
@@ -43,6 +44,7 @@ class RequestPreparer:
         self._parsers = Parsers(llm, options)
         self._pooling = Pooling(llm, self.prompts.chat_template)
         self._model = llm.model_config
+        self._caches_prefixes = llm.vllm_config.cache_config.enable_prefix_caching
         self._vocab_size = self._model.get_vocab_size()
         self.default_params: dict[str, Any] = self._model.get_diff_sampling_param()
         self._shared_params = lru_cache(maxsize=1024)(self._build_params)
@@ -111,6 +113,13 @@ class RequestPreparer:
             values["repetition_detection"] = sampling.RepetitionDetectionParams(**values["repetition_detection"])
         values |= {"output_kind": sampling.RequestOutputKind.FINAL_ONLY, "flat_logprobs": False, "skip_clone": True}
         params = sampling.SamplingParams(**values)
+        reads_cache = self._caches_prefixes and not params.skip_reading_prefix_cache
+        scored = [name for name in ("prompt_logprobs", "prompt_logprob_token_ids") if values.get(name) is not None]
+        if scored and reads_cache and not versions.scores_cached_prompts():
+            raise RequestError(
+                f"{scored[0]}: leave skip_reading_prefix_cache unset, since this version of vLLM "
+                "may return arbitrary numbers for the tokens that it finds in the cache"
+            )
         # A value that the core cannot decode would kill its input thread, and hang the engine.
         # One field becomes an array, which only vLLM's own decoder knows, when vLLM checks it.
         plain = {name: value for name, value in values.items() if name != "prompt_logprob_token_ids"}

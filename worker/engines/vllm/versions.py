@@ -68,3 +68,15 @@ def grammar_covers_reasoning(request: Any) -> bool:
     """Whether a parser gave this chat request a grammar that holds from the first token, as Mistral's does."""
     # The second is its name in 0.26.
     return any(getattr(request, name, False) for name in ("_grammar_from_parser", "_grammar_from_tool_parser"))
+
+
+def scores_cached_prompts() -> bool:
+    """Whether `prompt_logprobs` can be trusted for a request that reads the prefix cache, as it can from 0.35."""
+    return _is_at_least(0, 35)
+
+
+def _is_at_least(*release: int) -> bool:
+    """For a change that shows in no name."""
+    from vllm.version import __version_tuple__
+
+    return bool(__version_tuple__[:2] >= release)
