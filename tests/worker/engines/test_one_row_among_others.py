@@ -6,12 +6,16 @@ from types import SimpleNamespace
 
 import pytest
 
-from promptmill import Pool
+from promptmill import LoRARequest, Pool
 from tests.support import EXACT, EXACT_FLAGS
 from tests.worker.engines import tiny_models
+from tests.worker.engines.tiny_models import WIDTH
 
 pytestmark = [pytest.mark.vllm, pytest.mark.slow, pytest.mark.timeout(600)]
 
+VOCAB_SIZE = 49_154
+LAYER = {"model.layers.0.mlp.down_proj": (2 * WIDTH, WIDTH)}
+ENDS = {"model.embed_tokens": (VOCAB_SIZE, WIDTH), "lm_head": (WIDTH, VOCAB_SIZE)}
 GREEDY = {"temperature": 0, "max_tokens": 8, "ignore_eos": True}
 PLUGINS = {
     "shouting.py": """
@@ -62,6 +66,62 @@ def real(folder):
             [worker] = pool.status()["workers"]
             yield pool
             assert [each["pid"] for each in pool.status()["workers"]] == [worker["pid"]], "the engine was restarted"
+
+
+@pytest.fixture(scope="module", params=[LAYER, LAYER | ENDS], ids=["a layer", "also the embeddings and the head"])
+def adapter(request, tmp_path_factory):
+    return LoRARequest("a", 1, tiny_models.adapter(tmp_path_factory.mktemp("adapter") / "a", request.param))
+
+
+def alone_and_together(pool, params, adapters):
+    """The outputs of rows that run one by one, and of the same rows in one step. No two rows share a cached block."""
+
+    def generate(places, salt):
+        prompts = [{"prompt": "Is the sea wet?" + " Say." * place, "cache_salt": f"{salt}{place}"} for place in places]
+        return pool.generate(prompts, params, lora_request=[adapters[place] for place in places])
+
+    places = range(len(adapters))
+    return [generate([place], "alone")[0] for place in places], generate(places, "together")
+
+
+def test_a_row_without_an_adapter_does_not_get_that_of_another(real, adapter):
+    [before] = real.generate("Is the sea wet?", GREEDY)
+    [adapted] = real.generate("Is the sea wet?", GREEDY, lora_request=adapter)
+    alone, together = alone_and_together(real, GREEDY, [None, adapter] * 3)
+    assert [each.outputs[0].token_ids for each in together] == [each.outputs[0].token_ids for each in alone]
+    assert together[0].outputs[0].token_ids == before.outputs[0].token_ids != adapted.outputs[0].token_ids
+
+
+def test_rows_in_one_step_get_the_prompt_logprobs_of_their_own_adapters(real, adapter):
+    def scores(output):
+        pairs = zip(output.prompt_token_ids[1:], output.prompt_logprobs[1:], strict=True)
+        return [top[token].logprob for token, top in pairs]
+
+    alone, together = alone_and_together(real, GREEDY | {"prompt_logprobs": 0}, [None, adapter] * 3)
+    for one, other in zip(alone, together, strict=True):
+        assert scores(other) == pytest.approx(scores(one), abs=1e-3)
+        assert other.outputs[0].token_ids == one.outputs[0].token_ids
+    assert scores(alone[0]) != pytest.approx(scores(alone[1])[: len(scores(alone[0]))], abs=0.1)
+
+
+def test_an_adapter_that_matches_no_layer_is_refused(real, tmp_path):
+    shapes = {"model.language_model.layers.0.mlp.down_proj": (2 * WIDTH, WIDTH)}
+    other = LoRARequest("other", 2, tiny_models.adapter(tmp_path / "other", shapes))
+    first, plain, second = real.generate(["a", "b", "c"], GREEDY, lora_request=[other, None, other])
+    assert plain.error is None
+    assert all("has weights for none of the model's layers" in each.error.message for each in (first, second))
+    assert real.collective_rpc("greet") == ["hello"]  # the user's extension lives beside the one that counts layers
+
+
+def test_an_adapter_whose_embeddings_would_be_ignored_is_refused(real, tmp_path):
+    """Only vLLM 0.35 ignores them, so the rank is given the attribute in which that version lists them."""
+    shapes = {"ends": LAYER | ENDS, "layer": LAYER}
+    adapters = [LoRARequest(name, 3, tiny_models.adapter(tmp_path / name, shapes[name])) for name in shapes]
+    real.collective_rpc("disable_embeddings", args=(["lm_head", "embed_tokens"],))
+    ends, layer = real.generate(["a", "b"], GREEDY, lora_request=adapters)
+    real.collective_rpc("disable_embeddings", args=([],))
+    assert "embed_tokens and lm_head" in ends.error.message and "--enable-lora-embedding-modules" in ends.error.message
+    assert layer.error is None
 
 
 def test_prompt_logprobs_are_never_made_up_for_cached_tokens(real):

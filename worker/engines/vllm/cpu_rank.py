@@ -1,4 +1,4 @@
-"""vLLM's class for one rank on a CPU, with two faults mended. vLLM imports it by name, in the rank's process."""
+"""vLLM's class for one rank on a CPU, with some faults mended. vLLM imports it by name, in the rank's process."""
 
 import os
 from pathlib import Path
@@ -9,6 +9,15 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 
 
 class CpuRank(CPUWorker):  # type: ignore[misc]
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        """LoRA is mended before the model first runs."""
+        super().load_model(*args, **kwargs)
+        if self.vllm_config.lora_config:
+            from . import cpu_lora
+
+            cpu_lora.mask_rows_without_adapter()
+            cpu_lora.score_prompts_singly(self.model_runner)
+
     def compile_or_warm_up_model(self) -> Any:
         # By now all ranks have mapped the memory that they share. With a name, it would outlive them after a kill.
         for file in Path("/dev/shm").glob(f"{os.getenv('VLLM_DIST_IDENT')}-*-cpushm_*"):

@@ -20,6 +20,7 @@ from promptmill.protocol.deltas import extend
 
 from .. import EngineDeadError, EngineInfo, EngineSpec, Listener, Load
 from . import (
+    adapter_matching,
     admission,
     attention_choice,
     cuda_graphs,
@@ -83,6 +84,7 @@ class VllmEngine(Controls):
             elif not graphs_are_given and memory.is_plain(config):
                 cuda_graphs.cover_full_batches(config.compilation_config, config.scheduler_config.max_num_seqs)
             admission.choose(config)
+            adapter_matching.add_to_ranks(config)
             media_cache.halve(config)
             side_workers, side_cache_bytes = memory.fit(config, self._spec.placement)
             self._llm = self._start(config)

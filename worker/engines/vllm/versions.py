@@ -80,3 +80,18 @@ def _is_at_least(*release: int) -> bool:
     from vllm.version import __version_tuple__
 
     return bool(__version_tuple__[:2] >= release)
+
+
+def masks_rows_without_adapter() -> bool:
+    """Whether LoRA on a CPU leaves alone the rows that have no adapter, as it does from 0.33."""
+    return _is_at_least(0, 33)
+
+
+def embeddings_without_lora(manager: Any) -> set[str]:
+    """The layers whose adapters a rank ignores for want of `--enable-lora-embedding-modules`, which 0.35 added."""
+    return set(getattr(manager, "disabled_embedding_modules", ()))
+
+
+def whole_layers(adapter: Any) -> int:
+    """How many layers an adapter replaces, such as a classifier's head. In 0.26 it cannot."""
+    return len(getattr(adapter, "modules_to_save", None) or ())
