@@ -17,6 +17,8 @@ VOCAB_SIZE = 49_154
 LAYER = {"model.layers.0.mlp.down_proj": (2 * WIDTH, WIDTH)}
 ENDS = {"model.embed_tokens": (VOCAB_SIZE, WIDTH), "lm_head": (WIDTH, VOCAB_SIZE)}
 GREEDY = {"temperature": 0, "max_tokens": 8, "ignore_eos": True}
+# It shows whether a message's content came as a string or as a list of parts.
+TEMPLATE = "{{ 'string' if messages[0].content is string else 'parts' }}"
 PLUGINS = {
     "shouting.py": """
 from vllm.reasoning import ReasoningParserManager
@@ -58,6 +60,7 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def real(folder):
     options = {"enable_lora": True, "worker_extension_cls": "own_extension.Extension"}
+    options |= {"chat_template": TEMPLATE, "chat_template_content_format": "openai"}
     options |= {"reasoning_parser": "shouting", "reasoning_parser_plugin": str(folder / "shouting.py")}
     options |= {"tool_call_parser": "own", "tool_parser_plugin": str(folder / "own_tools.py")}
     with pytest.MonkeyPatch.context() as patch:
@@ -134,6 +137,12 @@ def test_prompt_logprobs_are_never_made_up_for_cached_tokens(real):
         assert "leave skip_reading_prefix_cache unset" in cached.error.message
     else:
         assert cached.prompt_logprobs[1][101].logprob == pytest.approx(computed.prompt_logprobs[1][101].logprob)
+
+
+def test_the_pools_content_format_is_the_default_of_every_chat(real):
+    chat = [{"role": "user", "content": "Hi"}]
+    assert real.chat(chat, GREEDY)[0].prompt == "parts"
+    assert real.chat(chat, GREEDY, chat_template_content_format="string")[0].prompt == "string"
 
 
 def test_parsers_come_from_plugins(real):

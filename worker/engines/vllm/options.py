@@ -48,6 +48,7 @@ class Options:
         given = vars(self.server) if rest or self._keywords.keys() - types.keys() else self._typed
         self.tool_call_parser: str | None = given.get("tool_call_parser")
         self.tool_parser_plugin: str | None = given.get("tool_parser_plugin")
+        self.content_format: str = given.get("chat_template_content_format") or "auto"
         self.chat_template: str | None = given.get("chat_template")
         self.chat_template_kwargs: dict[str, Any] = given.get("default_chat_template_kwargs") or {}
         # With vLLM's fixed seed, every worker would draw the same samples.

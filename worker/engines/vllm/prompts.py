@@ -22,6 +22,7 @@ class Prompts:
     def __init__(self, llm: Any, options: Options) -> None:
         self.chat_template = load_chat_template(options.chat_template)
         self._template_kwargs = options.chat_template_kwargs
+        self._content_format = options.content_format
         self._renderer, self._model = llm.renderer, llm.model_config
         tokenizer, plain = self._renderer.tokenizer, self._renderer.default_cmpl_tok_params
         can_batch = (
@@ -134,7 +135,7 @@ class Prompts:
         chat = body.chat or {}
         return ChatParams(
             chat_template=chat.get("chat_template", self.chat_template),
-            chat_template_content_format=chat.get("chat_template_content_format", "auto"),
+            chat_template_content_format=chat.get("chat_template_content_format", self._content_format),
             chat_template_kwargs=self.template_kwargs(body)
             | {"tokenize": is_mistral_tokenizer(self._renderer.tokenizer)},
             mm_processor_kwargs=chat.get("mm_processor_kwargs"),
