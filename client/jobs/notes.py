@@ -9,6 +9,10 @@ log = logging.getLogger("promptmill")
 
 _TEXTS: dict[Note, str] = {
     "limit_lowered": "Some lines ask for more tokens than the context holds. Their limit is lowered to what fits.",
+    "second_bos": (
+        "Some prompts start with the BOS token, and the tokenizer has put a second before it, which can harm answers. "
+        "To prevent that, give --no-add-special-tokens (in Python, tokenization_kwargs={'add_special_tokens': False})."
+    ),
 }
 
 

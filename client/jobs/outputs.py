@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from promptmill.errors import RequestError
 from promptmill.protocol.bodies import Answer, Completion, Logprobs, unpack
 
+from .notes import log_note
+
 if TYPE_CHECKING:
     from numpy import ndarray
 
@@ -84,6 +86,7 @@ class _Output(Generic[T]):
     _outputs: T
 
     def __init__(self, index: int, answer: Answer, cursor: int | None = None, metadata: Any = None) -> None:
+        log_note(answer)
         self.index = index
         self.request_id = str(index)
         self.worker = answer.get("worker")

@@ -71,6 +71,11 @@ request_options = together(
     option("--task", type=click.Choice(files.TASKS), default="generate", help="score reads `query` and `document`."),
     option("--lora", metavar="PATH", help="Run every row with this LoRA adapter."),
     option("--truncate-prompt-tokens", type=int, metavar="N", help="Cut prompts to N tokens; -1 is what fits."),
+    option(
+        "--add-special-tokens/--no-add-special-tokens",
+        default=None,
+        help="Let the tokenizer add its BOS token. [default: to raw text, but not to chats]",
+    ),
     option("--max-tokens", type=int, metavar="N", help="[default: to the end of the answer, or of the context]"),
     option("--temperature", type=float, help="[default: the model's]"),
     option("--top-p", type=float, help="[default: the model's]"),
@@ -163,6 +168,7 @@ def _recipe(options: Options) -> Recipe:
         seed=options["seed"],
         fail_on_length=options["fail_on"] == "length",
         truncate_prompt_tokens=options["truncate_prompt_tokens"],
+        add_special_tokens=options["add_special_tokens"],
     )
 
 

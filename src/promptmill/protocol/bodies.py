@@ -46,7 +46,7 @@ class Body(BaseModel):
 
 
 Logprobs = list[dict[int, tuple[float, int | None, str | None]] | None]  # logprob, rank, token
-Note = Literal["limit_lowered"]
+Note = Literal["limit_lowered", "second_bos"]
 
 
 class Completion(TypedDict):

@@ -101,6 +101,7 @@ class Plan:
             "--seed": recipe.seed,
             "--fail-on": "length" if recipe.fail_on_length else None,
             "--truncate-prompt-tokens": recipe.truncate_prompt_tokens,
+            "--add-special-tokens": recipe.add_special_tokens,
             "--lora": recipe.lora,
         }
         return {name: json.loads(json.dumps(value)) for name, value in options.items() if value is not None}

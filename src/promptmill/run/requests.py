@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from promptmill import files
@@ -27,6 +28,13 @@ class Recipe:
     fail_on_length: bool = False
     truncate_prompt_tokens: int | None = None
     lora: str | None = None
+    add_special_tokens: bool | None = None
+
+    @cached_property
+    def _tokenization(self) -> dict[str, Any]:
+        """The options for the tokenizer that were given."""
+        options = {"truncate_prompt_tokens": self.truncate_prompt_tokens, "add_special_tokens": self.add_special_tokens}
+        return {name: value for name, value in options.items() if value is not None}
 
     def params_of(self, row: files.InputRow) -> dict[str, Any]:
         return self.params | row.params | self.overrides
@@ -64,8 +72,8 @@ class Recipe:
             fields["is_json"] = True
         if _has_constraint(params, "choice"):
             fields["is_choice"] = True
-        if self.truncate_prompt_tokens is not None:
-            fields["tokenization"] = {"truncate_prompt_tokens": self.truncate_prompt_tokens}
+        if self._tokenization:
+            fields["tokenization"] = self._tokenization
         if self.lora:
             fields["lora"] = self.lora.rstrip("/").rpartition("/")[2], self.lora
         if source.is_openai_batch:
@@ -77,9 +85,7 @@ class Recipe:
 
     def _batch_body(self, body: dict[str, Any]) -> dict[str, Any]:
         """A line's own limit wins over ours, under whichever of its names."""
-        params = dict(self.params)
-        if self.truncate_prompt_tokens is not None:
-            params["truncate_prompt_tokens"] = self.truncate_prompt_tokens
+        params = self.params | self._tokenization
         if "max_completion_tokens" in body or "max_output_tokens" in body:
             params.pop("max_tokens", None)
         merged = params | body | self.overrides

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from promptmill import LoRARequest, Pool
-from tests.support import EXACT, EXACT_FLAGS
+from tests.support import EXACT, EXACT_FLAGS, read_rows, write_rows
 from tests.worker.engines import tiny_models
 from tests.worker.engines.tiny_models import WIDTH
 
@@ -137,6 +137,23 @@ def test_prompt_logprobs_are_never_made_up_for_cached_tokens(real):
         assert "leave skip_reading_prefix_cache unset" in cached.error.message
     else:
         assert cached.prompt_logprobs[1][101].logprob == pytest.approx(computed.prompt_logprobs[1][101].logprob)
+
+
+@pytest.mark.parametrize("is_batch_file", [False, True])
+def test_a_second_bos_token_is_pointed_out_once_and_can_be_turned_off(real, shell, is_batch_file):
+    rows = [{"prompt": "<|im_start|>a"}] * 3
+    line = {"method": "POST", "url": "/v1/completions", "body": {"prompt": ["<|im_start|>a"]}}
+    lines = [line | {"custom_id": str(number)} for number in range(3)]
+    write_rows(shell.folder / "in.jsonl", lines if is_batch_file else rows)
+    for flags, tokens, notes in (([], 3, 1), (["--no-add-special-tokens"], 2, 0)):
+        done = shell.run("run", "in.jsonl", "--broker", real.address, "--max-tokens", 1, *flags)
+        usages = [row["response"]["body"]["usage"] if is_batch_file else row for row in read_rows(done.stdout)]
+        assert [usage["prompt_tokens"] for usage in usages] == [tokens] * 3
+        assert done.stderr.count("start with the BOS token") == notes
+
+
+def test_a_prompt_without_the_bos_token_gets_no_note(real, shell):
+    assert "BOS" not in shell.run("run", "--prompt", "a", "--broker", real.address, "--max-tokens", 1).stderr
 
 
 def test_the_pools_content_format_is_the_default_of_every_chat(real):

@@ -91,7 +91,7 @@ class VllmEngine(Controls):
             media_cache.keep_in_renderer(self._llm.renderer)
             self._preparer = RequestPreparer(self._llm, given)
             self._adapters = Adapters(self._llm)
-            self._openai = OpenAIApp(self._llm, given, self._adapters)
+            self._openai = OpenAIApp(self._llm, given, self._adapters, self._preparer.prompts)
         except PromptmillError:
             raise
         except Exception as error:
@@ -250,6 +250,8 @@ class VllmEngine(Controls):
                     answer = await prepared.run(self._llm, f"pooled-{request_id}", lora, echo=body.echo)
                 else:
                     answer = await self._answer_openai_body(request_id, body, lora, on_delta)
+            if self._preparer.prompts.gets_second_bos(body.prompt, body.tokenization):
+                answer["note"] = "second_bos"
             if lora:
                 answer["lora"] = lora.lora_name
         except Exception as error:

@@ -15,14 +15,15 @@ from .. import openai_shapes, request_checks
 from . import output_limits
 from .adapters import Adapters
 from .options import Options
+from .prompts import Prompts
 from .versions import server_builders
 
 _TOKEN_DETAILS = re.compile(r'([{,]"prompt_tokens_details":)\{(?:[^{}]|\{[^{}]*\})*\}')
 
 
 class OpenAIApp:
-    def __init__(self, llm: Any, options: Options, adapters: Adapters) -> None:
-        self._llm, self._options, self._adapters = llm, options, adapters
+    def __init__(self, llm: Any, options: Options, adapters: Adapters, prompts: Prompts) -> None:
+        self._llm, self._options, self._adapters, self._prompts = llm, options, adapters, prompts
         self._app: Any = None
         self._building = asyncio.Lock()
         self._calls: set[asyncio.Task[None]] = set()
@@ -45,6 +46,8 @@ class OpenAIApp:
         if status == 404 and "error" not in text:
             raise RequestError(f"this model does not serve {body.url}", "unsupported")
         answer = openai_shapes.to_answer(status, text) | note
+        if self._prompts.gets_second_bos(request.get("prompt"), request):
+            answer["note"] = "second_bos"
         # They have been counted. A file's lines have them only on request, as in `vllm run-batch`.
         if not (body.token_details or self._options.details_were_asked_for):
             answer["response"] = status, _TOKEN_DETAILS.sub(r"\1null", text)

@@ -1,7 +1,7 @@
 """Prompts rendered as `vllm.LLM` renders them, but tokenized many at a time, which spreads the work over cores."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from vllm.renderers import ChatParams, merge_kwargs
@@ -32,10 +32,19 @@ class Prompts:
         )
         # A longer text cannot fit. It is left to vLLM, which refuses it without tokenizing it.
         self._most_chars = self._model.max_model_len * tokenizer.max_chars_per_token if can_batch else 0
+        self._added_bos = _added_bos(tokenizer)
 
     def has_chat_template(self) -> bool:
         tokenizer = self._renderer.tokenizer
         return bool(self.chat_template or getattr(tokenizer, "chat_template", None)) or is_mistral_tokenizer(tokenizer)
+
+    def gets_second_bos(self, prompt: Any, options: Mapping[str, Any] | None) -> bool:
+        """Whether a raw text, or one in a list, starts with the token that these options put before it."""
+        if not self._added_bos:
+            return False
+        texts = prompt if isinstance(prompt, list) else [prompt]
+        adds = (options or {}).get("add_special_tokens", self._renderer.default_cmpl_tok_params.add_special_tokens)
+        return bool(adds) and any(isinstance(text, str) and text.startswith(self._added_bos) for text in texts)
 
     def tokenize(self, bodies: Sequence[Body]) -> dict[int, dict[str, Any]]:
         """The text and tokens of those that are only text, by position. `render` does the others singly."""
@@ -147,6 +156,14 @@ def has_media(body: Body) -> bool:
     contents = (message.get("content") for message in body.messages or ())
     parts = (part for content in contents if isinstance(content, list) for part in content)
     return bool(body.multi_modal_data) or any(isinstance(part, dict) and part.get("type") != "text" for part in parts)
+
+
+def _added_bos(tokenizer: Any) -> str:
+    """The text of the token that the tokenizer puts before a prompt. It is empty if there is none."""
+    if tokenizer is None:
+        return ""
+    first, plain_first = (tokenizer.encode("a", add_special_tokens=adds)[:1] for adds in (True, False))
+    return "" if first == plain_first else str(tokenizer.decode(first, skip_special_tokens=False))
 
 
 def _prompt_of(body: Body) -> dict[str, Any]:
