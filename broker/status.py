@@ -1,11 +1,13 @@
 """What `status` says about workers and jobs, and what holds a job back."""
 
+from dataclasses import asdict
 from typing import Any, Literal
 
+from promptmill.protocol.loading import earliest, in_words
 from promptmill.protocol.messages import PoolState
 
 from .models.registry import ModelRegistry
-from .models.worker_health import Loss, Trouble, WorkerHealth
+from .models.worker_health import Loss, Trouble, WorkerHealth, loading_of
 from .scheduling.state import Job, Worker
 from .storage.store import StoredJob
 
@@ -34,6 +36,16 @@ def what_limits(job: Job, registry: ModelRegistry) -> str | None:
         return "broker"
     starved = any(not worker.info.side for worker in scheduler.has_credit) and not job.backlog.size
     return "input" if starved and job.expects_more else "engines"
+
+
+def awaited_model(model: str, registry: ModelRegistry) -> str:
+    """The name of a model that no ready worker has, with the phase of those that are loading it."""
+    # Until a first model is ready, a job that named none waits for whichever comes.
+    schedulers = [scheduler for name, scheduler in registry.schedulers.items() if model in (name, "")]
+    workers = [worker for scheduler in schedulers for worker in scheduler.workers.values()]
+    loading = earliest(filter(None, map(loading_of, workers)))
+    name = model or "any model"
+    return f"{name} ({in_words(loading)})" if loading else name
 
 
 def describe_model(name: str, state: PoolState) -> dict[str, Any]:
@@ -76,6 +88,7 @@ def _describe_worker(worker: Worker) -> dict[str, Any]:
     return {
         **{key: getattr(worker.info, key) for key in _WORKER_KEYS},
         "state": worker.state,
+        "loading": asdict(loading) if (loading := loading_of(worker)) else None,
         "error": worker.error,
         "requests": worker.active,
         "running": worker.heartbeat.running,
@@ -142,7 +155,7 @@ def _in_motion(job: Job, registry: ModelRegistry) -> dict[str, Any]:
     }
     if not scheduler.ready[False]:
         resting = any(worker.state in ("paused", "asleep") for worker in scheduler.workers.values())
-        reason = "the pool to resume" if resting else f"a worker with {job.model or 'any model'}"
+        reason = "the pool to resume" if resting else f"a worker with {awaited_model(job.model, registry)}"
         reason = "a control that mends the failed workers" if scheduler.failures() else reason
         motion |= {"state": "waiting", "waiting_for": reason}
     return motion

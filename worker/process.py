@@ -25,7 +25,8 @@ from promptmill.protocol.sockets import Socket
 
 from .client_sockets import ClientSockets
 from .credit import Credit
-from .engines import Engine, EngineDeadError, EngineInfo, EngineSpec, make_engine
+from .engines import NO_CHAT_TEMPLATE, Engine, EngineDeadError, EngineInfo, EngineSpec, make_engine
+from .load_watch import LoadWatch
 from .request_tracker import RequestTracker
 from .stall_watch import StallWatch
 from .state_reconciler import StateReconciler, describe, pack_plainly
@@ -69,6 +70,8 @@ class Worker:
         self._rpc_tasks: set[asyncio.Task[None]] = set()
         self._working: tuple[Engine, Credit] | None = None
         self._watch = StallWatch(spec.stall_timeout_s)
+        self._load_watch = LoadWatch(spec.engine, os.getpid())
+        self._has_missed_template = False
         self._drain_until: float | None = None
         self._outcome: asyncio.Future[None] = self._loop.create_future()
         self._socket.open(Endpoint(self._tracker.session, self._on_frame, self._flush, self._refused))
@@ -113,7 +116,12 @@ class Worker:
     def finished(self, request_id: int, answer: Answer) -> None:
         if request_id != _PROBE:
             self._tracker.finished(request_id, self._reconciler.stamped(request_id, answer))
+            if (error := answer.get("error")) and error[1] == NO_CHAT_TEMPLATE and not self._has_missed_template:
+                # Every chat will fail so, and whoever can mend that may never read the rows.
+                self._has_missed_template = True
+                self._send_to_parent(notice=f"fails chats, because {NO_CHAT_TEMPLATE}")
         elif self._working and self._tracker.state == "loading":
+            self._load_watch.stop()
             self._tracker.loaded(self._info.fingerprint)
             self._tracker.runner = self._working[0]
             self._reconciler.attach_engine(self._working[0])
@@ -194,12 +202,16 @@ class Worker:
             raise PoolError("its supervisor has died") from None
         self._socket.look_after(now)
         self._clients.close_idle(now)
+        loading = None
+        if self._tracker.state == "loading":
+            loading = self._load_watch.current(is_held_back=self._reconciler.pool_sleeps)
+            self._send_to_parent(loading=asdict(loading))
         if self._working is None:
-            self._tracker.heartbeat(0, 0.0, {}, now)
+            self._tracker.heartbeat(0, 0.0, {}, now, loading=loading)
             return
         engine = self._working[0]
         load = engine.current_load()
-        self._tracker.heartbeat(load.running, load.cache_usage, engine.generated(), now, self._watch.stalled_s)
+        self._tracker.heartbeat(load.running, load.cache_usage, engine.generated(), now, self._watch.stalled_s, loading)
         if self._watch.has_stalled(load.steps, now, has_work=load.sequences > 0 and not self._reconciler.is_frozen):
             self._end(EngineDeadError(f"the engine made no progress for {self._spec.stall_timeout_s:g} s"))
 

@@ -135,13 +135,19 @@ class RequestTracker:
             self.session.send(report)
 
     def heartbeat(
-        self, running: int, cache_usage: float, generated: dict[int, int], now: float, stalled_s: float = 0.0
+        self,
+        running: int,
+        cache_usage: float,
+        generated: dict[int, int],
+        now: float,
+        stalled_s: float = 0.0,
+        loading: m.Loading | None = None,
     ) -> None:
         tokens: dict[str, int] = {}
         for request_id, so_far in generated.items():
             if run := self.runs.get(request_id):
                 tokens[run.job] = tokens.get(run.job, 0) + so_far
-        self.session.send(m.Heartbeat(running, cache_usage, tokens, self._tally, stalled_s or None))
+        self.session.send(m.Heartbeat(running, cache_usage, tokens, self._tally, stalled_s or None, loading))
         self._tally = m.Tally()
         for job_id, job in self._jobs.items() if self.session.is_open else ():
             self._resend(job_id, job, now)

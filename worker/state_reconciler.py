@@ -53,6 +53,11 @@ class StateReconciler:
         self._heard.set()
         self._changed.set()
 
+    @property
+    def pool_sleeps(self) -> bool:
+        """Whether `wait_until_awake` would wait."""
+        return bool(self._wanted.sleep_level)
+
     def wait_until_awake(self) -> None:
         """For the thread that loads the engine: while the pool sleeps, a trainer may hold the memory."""
         if self._heard.wait(_FIRST_WORD_S):

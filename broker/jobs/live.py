@@ -15,6 +15,7 @@ from ..models.registry import ModelRegistry
 from ..peers.sessions import Peers
 from ..scheduling.crash_isolation import KILLS_A_JOB
 from ..scheduling.state import Job
+from ..status import awaited_model
 
 MIN_WINDOW = 4096
 RESTART_WAIT_S = 5.0  # for a restarted worker to say hello again
@@ -125,7 +126,7 @@ class LiveJobs:
         return m.ClientPulse(
             window=min(limits.WINDOW_ROWS, MIN_WINDOW + 2 * credit),
             unfinished_tokens={job.id: job.unfinished_tokens for job in jobs if job.unfinished_tokens},
-            unserved=sorted(unserved.union(awaited_models)),
+            unserved=[awaited_model(model, self._registry)[:4096] for model in sorted(unserved.union(awaited_models))],
         )
 
     def _stop(self, job: Job, code: str, reason: str) -> None:

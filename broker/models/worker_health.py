@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from promptmill.protocol.messages import WorkerInfo
+from promptmill.protocol.messages import Loading, WorkerInfo
 
 from ..scheduling.state import Worker
 
 SILENT_S = 3.0
 STALLED_S = 10.0
+STALLED_LOAD_S = 120.0
 CRASH_LOOP_S = 60.0  # a worker that was lost twice within this time must stay up as long to count as well again
 REMEMBER_S = 86_400.0
 MOST_REMEMBERED = 1024
@@ -79,10 +80,17 @@ class WorkerHealth:
             return Trouble("stuck", heard_at, "it has stopped answering")
         if worker.has_engine and (stalled_s := worker.heartbeat.stalled_s or 0) > STALLED_S:
             return Trouble("stuck", heard_at - stalled_s, "its engine has work, and makes no progress")
+        if (loading := loading_of(worker)) and (idle_s := loading.idle_s or 0) > STALLED_LOAD_S:
+            return Trouble("stuck", heard_at - idle_s, "its load makes no progress")
         loss = self.losses.get(worker.info.id)
         if loss and (not worker.has_engine or (loss.is_repeat and now - loss.at < CRASH_LOOP_S)):
             return Trouble("restarting", loss.at, loss.cause)
         return None
+
+
+def loading_of(worker: Worker) -> Loading | None:
+    """How far its start has come, while it lasts. Its last heartbeat may be older than its state."""
+    return worker.heartbeat.loading if worker.state == "loading" else None
 
 
 def _place(info: WorkerInfo) -> tuple[object, ...]:

@@ -126,7 +126,7 @@ class Connection:
             log.warning("Waiting for the broker at %s", self._address)
         self._unserved_s = self._unserved_s + nap_s if waiting and self._pending.unserved else 0.0
         if _is_due(self._unserved_s, nap_s):
-            log.warning("Waiting for a worker with %s", ", ".join(m or "any model" for m in self._pending.unserved))
+            log.warning("Waiting for a worker with %s", ", ".join(self._pending.unserved))
 
 
 def _is_due(waited_s: float, nap_s: float) -> bool:

@@ -18,7 +18,7 @@ SAMPLES = [
     m.WorkerKeys(["0" * 40]),
     m.CheckToken("digest"),
     m.Report("ready", 8, 1, 10),
-    m.Heartbeat(1, 0.5, {JOB: 7}),
+    m.Heartbeat(1, 0.5, {JOB: 7}, loading=m.Loading("downloading", 1, 2, 0.5)),
     m.Died("it died", False, {JOB: [1]}),
     m.Assign(JOB, ROUTE, [REQUEST]),
     m.Release(JOB, [3]),

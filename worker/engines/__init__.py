@@ -12,6 +12,10 @@ from promptmill.protocol.bodies import Answer, Body
 
 from .options import EngineOptions
 
+NO_CHAT_TEMPLATE = (
+    "the model has no chat template: take its instruction-tuned version, give --chat-template, or send plain text"
+)
+
 
 class EngineDeadError(PoolError):
     """The engine will never answer again."""

@@ -32,6 +32,7 @@ class Settings:
     workers: int | Literal["auto"] = "auto"
     served_model_name: str | None = None
     stall_timeout: float = 300.0
+    load_timeout: float = 600.0  # 0 is for ever
     drain_timeout: float = 20.0
     shared_attention: bool = True
     job_tokens: int | None = None  # about how many tokens the workers will read and write, if that is known
@@ -71,7 +72,7 @@ class Settings:
                 raise UsageError(f"{name}: give a whole number from 1")
         if self.workers != "auto" and not (isinstance(self.workers, int) and 0 <= self.workers <= MOST_WORKERS):
             raise UsageError(f"workers: give 'auto', or a whole number from 0 to {MOST_WORKERS}")
-        for name in ("stall_timeout", "drain_timeout"):
+        for name in ("stall_timeout", "load_timeout", "drain_timeout"):
             if not isinstance(getattr(self, name), int | float) or not getattr(self, name) >= 0:
                 raise UsageError(f"{name}: give a number of seconds")
         if not isinstance(self.shared_attention, bool):

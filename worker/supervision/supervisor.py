@@ -5,7 +5,6 @@ share the GPU follow with sizes that the first one worked out. They also find it
 """
 
 import logging
-import math
 import os
 import signal
 import socket
@@ -17,11 +16,14 @@ from pathlib import Path
 from promptmill.errors import PoolError, PromptmillError
 from promptmill.processes.child import Child, describe_exit
 from promptmill.protocol.keys import Key
+from promptmill.protocol.loading import earliest
+from promptmill.protocol.messages import Loading
 
 from .. import machine
 from ..engines import EngineInfo, Placement
 from ..process import HAND_OVER_S, REFUSED, WorkerSpec
 from . import quick_start
+from .load_notices import LoadNotices, timed_out
 from .settings import MOST_WORKERS, Settings
 from .vllm_environment import environment
 
@@ -32,7 +34,6 @@ LONGEST_BACK_OFF_S = 30.0
 STEADY_S = 10.0  # a worker that has lived this long restarts without the back-off
 FAILED_STARTS = 5  # in a row, before a worker that once ran is given up
 _FROZEN_MARGIN_S = 10.0
-_SLOW_START_S = 3.0
 _PORTS_FOR_EACH = 16
 
 
@@ -59,6 +60,8 @@ class _Slot:
     start_at: float | None = 0.0  # None while it runs, or waits for the first on its GPU
     child: Child | None = None
     ready_at: float | None = None
+    loading: Loading = field(default_factory=lambda: Loading("starting"))
+    progress_at: float = 0.0  # of its load
     has_run: bool = False
     is_extra: bool = False  # `scale` asked for it, so the others go on if it cannot start
     is_retired: bool = False
@@ -89,7 +92,7 @@ class Supervisor:
         self._settings, self._broker, self._logs, self._scratch = settings, broker, logs, scratch
         self._name = position.launcher if position else f"{socket.gethostname()[:64]}-{uuid.uuid4().hex[:4]}"
         self._count = position.number if position else 0
-        self._notice_at = time.monotonic() + _SLOW_START_S
+        self._notices = LoadNotices(settings.model, logs)
         self._slots: list[_Slot] = []
         self._spare: list[_Slot] = []  # places that `scale` may fill
         self.to_add = 0  # workers that `scale` has asked for
@@ -119,10 +122,8 @@ class Supervisor:
     def poll(self) -> None:
         """Raises a PromptmillError with the cause if the workers cannot run."""
         now = time.monotonic()
-        if now > self._notice_at:
-            self._notice_at = math.inf
-            if not self.mains_are_ready:
-                log.warning("Loading %s. The workers' logs are in %s", self._settings.model, self._logs)
+        awaited = [slot for slot in self._slots if slot.child and slot.ready_at is None and not slot.is_side]
+        self._notices.update(earliest(slot.loading for slot in awaited), now)
         # A worker that the broker has seen leave may still hold its place here.
         if self.to_add and not self._position and not any(slot.is_retired for slot in self._slots):
             self._grow(self.to_add)
@@ -231,12 +232,16 @@ class Supervisor:
             env["VLLM_PORT"] = str(int(port) + _PORTS_FOR_EACH * slot.number)
         slot.child = Child("promptmill.worker", asdict(spec), self._log_of(slot), env)
         slot.start_at = slot.ready_at = None
+        slot.loading, slot.progress_at = Loading("starting"), time.monotonic()
 
     def _watch(self, slot: _Slot, child: Child, now: float) -> None:
         status = child.exit_status()
         for report in child.reports():
             if "ready" in report:
                 self._on_ready(slot, EngineInfo(**report["ready"]), now)
+            elif "loading" in report:
+                slot.loading = Loading(**report["loading"])
+                slot.progress_at = now - (slot.loading.idle_s or 0)
             elif "notice" in report:
                 log.warning("Worker %s %s", slot.id, report["notice"])
             elif "grow" in report:
@@ -245,16 +250,28 @@ class Supervisor:
                 self._retire(slot)
             elif "connected" in report:
                 self.connected, self.is_done = report["connected"], report["pool_is_done"]
-        frozen = slot.ready_at is not None and now - child.heard_at > self._settings.stall_timeout + _FROZEN_MARGIN_S
-        if status is None and not frozen and (self._stop_by is None or now < self._stop_by):
+        error = (
+            self._reason_to_end(slot, child, now)
+            if status is None
+            else PoolError(f"its process {describe_exit(status)}")
+        )
+        if error is None and (self._stop_by is None or now < self._stop_by):
             return
         slot.child = None
         child.end()
         if slot.is_retired:
             self._set_aside(slot)
-        elif self._stop_by is None:
-            fate = "froze" if status is None else describe_exit(status)
-            self._on_exit(slot, child.failure or PoolError(f"its process {fate}"), status, now)
+        elif error and self._stop_by is None:
+            self._on_exit(slot, child.failure or error, status, now)
+
+    def _reason_to_end(self, slot: _Slot, child: Child, now: float) -> PoolError | None:
+        """Of a worker whose process is still there."""
+        settings = self._settings
+        if slot.ready_at is not None:
+            is_frozen = now - child.heard_at > settings.stall_timeout + _FROZEN_MARGIN_S
+            return PoolError("its process froze") if is_frozen else None
+        is_stuck = 0 < settings.load_timeout < now - slot.progress_at
+        return timed_out(slot.loading, settings.load_timeout) if is_stuck else None
 
     def _on_ready(self, slot: _Slot, info: EngineInfo, now: float) -> None:
         slot.ready_at, slot.failed_starts = now, 0

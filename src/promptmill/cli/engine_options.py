@@ -41,6 +41,7 @@ engine_options = together(
     click.option("--engine", type=click.Choice(["vllm", "sim"]), help="sim answers with the prompt's own words."),
     click.option("--launcher", type=click.Choice(["local", "ray"]), help="ray starts the workers on a Ray cluster."),
     click.option("--stall-timeout", type=float, metavar="S", help="Restart an engine this long stuck. [default: 300]"),
+    click.option("--load-timeout", type=float, metavar="S", help="End a load this long stuck. [default: 600]"),
     click.option("--drain-timeout", type=float, metavar="S", help="Time to finish rows after SIGTERM. [default: 20]"),
     click.option(
         "--shared-attention/--no-shared-attention",
@@ -50,7 +51,7 @@ engine_options = together(
 )
 _OURS = (
     *("served_model_name", "gpus", "tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"),
-    *("workers", "engine", "launcher", "stall_timeout", "drain_timeout", "shared_attention"),
+    *("workers", "engine", "launcher", "stall_timeout", "load_timeout", "drain_timeout", "shared_attention"),
 )
 
 

@@ -9,6 +9,8 @@ import click
 
 from promptmill.client.sync_client import Client
 from promptmill.protocol.keys import ADMIN
+from promptmill.protocol.loading import in_words
+from promptmill.protocol.messages import Loading
 
 from .common import with_client
 from .terminal import harmless, table
@@ -82,11 +84,16 @@ def _clock(at: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(at))
 
 
+def _state(worker: dict[str, Any]) -> str:
+    state: str = worker["trouble"]["kind"] if worker["trouble"] else worker["state"]
+    return f"{state} ({in_words(Loading(**worker['loading']))})" if worker["loading"] else state
+
+
 def _workers(workers: list[dict[str, Any]]) -> str:
     rows = [
         (
             *(worker[key] for key in ("id", "host", "pid", "model")),
-            worker["trouble"]["kind"] if worker["trouble"] else worker["state"],
+            _state(worker),
             (",".join(worker["gpus"]) or "-") + (" (side)" if worker["side"] else ""),
             worker["requests"],
             f"{worker['cache_usage']:.0%}",

@@ -45,7 +45,9 @@ class Report:
         log_notes(self._plan.source.notes)
         if self._running_since is None and status["state"] != "waiting":
             self._running_since = time.monotonic()
-        self._progress.update(self._counts(status), "waiting for a worker" if status["state"] == "waiting" else "")
+        self._progress.update(
+            self._counts(status), f"waiting for {status['waiting_for']}" if status["waiting_for"] else ""
+        )
 
     def close(self) -> None:
         self._progress.close()

@@ -88,7 +88,7 @@ def test_a_killed_run_leaves_no_process_and_the_same_command_finishes_it(shell):
         (["--model", MODEL, "--dtpye", "float32"], 2, "Did you mean --dtype"),
         (["--model", MODEL, "--lora-modules", "a=b"], 2, "control add-lora"),
         (["--model", MODEL, "--dtype", "float33"], 2, "float33"),
-        (["--model", MODEL, "--max-model-len", "99999"], 1, "max_model_len (99999)"),
+        (["--model", MODEL, "--max-model-len", "99999"], 1, "the model's context: give at most 8192"),
         (["--model", MODEL, "--enforce-eager", "--kv-cache-memory-bytes", "9000000", "--workers", "2"], 1, "KV cache"),
     ],
 )

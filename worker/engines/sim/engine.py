@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import struct
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -28,6 +29,7 @@ class SimOptions(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     step_ms: float | None = Field(None, ge=0)
+    load_ms: float = Field(0, ge=0, le=1e9)
     max_num_seqs: int = Field(1024, ge=1)
     max_num_batched_tokens: int = Field(16_384, ge=1)
     max_model_len: int = Field(131_072, ge=2)
@@ -73,6 +75,7 @@ class SimEngine:
 
     def load(self) -> EngineInfo:
         options = self._options
+        time.sleep(options.load_ms / 1000)
         fingerprint = {"engine": "sim", "weights": Path(self._model).name, "max-model-len": str(options.max_model_len)}
         limits = self._max_model_len, options.max_num_seqs, options.max_num_batched_tokens
         return EngineInfo(*limits, has_chat_template=False, default_sampling_params={}, fingerprint=fingerprint)

@@ -22,6 +22,7 @@ from .. import EngineDeadError, EngineInfo, EngineSpec, Listener, Load
 from . import (
     adapter_matching,
     admission,
+    advice,
     attention_choice,
     cuda_graphs,
     downloads,
@@ -98,7 +99,9 @@ class VllmEngine(Controls):
             in_core = "initialization failed" in str(error)
             cause = (in_core and self._log.last_exception()) or in_brief(error)
             traceback.print_exc()
-            raise PoolError(cause) from None
+            token_is_given = isinstance(self._spec.options.by_name().get("hf-token"), str)
+            sentence = advice.for_failed_start(error, cause, self._spec.model, token_is_given=token_is_given)
+            raise PoolError(sentence or cause) from None
         self._log.skip_to_end()
         slots = memory.slots(config, self._spec.placement, given=slots_are_given)
         if slots < config.scheduler_config.max_num_seqs:

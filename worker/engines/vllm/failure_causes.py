@@ -3,6 +3,8 @@
 import re
 from pathlib import Path
 
+from .. import NO_CHAT_TEMPLATE
+
 _TAIL_BYTES = 256 * 1024
 _EXCEPTION = re.compile(r"(?:^|\] |\) )((?:[a-z_][\w.]*\.)?[A-Z]\w*(?:Error|Exception)\b(?:: .*)?)$", re.MULTILINE)
 # What the processes above the one that failed say about it.
@@ -31,6 +33,8 @@ def in_brief(error: BaseException) -> str:
     """An exception of this process, without pydantic's framing."""
     while error.__cause__ and not str(error):
         error = error.__cause__
+    if type(error).__name__ == "ChatTemplateResolutionError":
+        return NO_CHAT_TEMPLATE
     if callable(errors := getattr(error, "errors", None)):
         first = errors()[0]
         return ": ".join([*map(str, first["loc"]), first["msg"].removeprefix("Value error, ")])

@@ -51,7 +51,7 @@ class Close(Message):
 class ClientPulse(Message):
     window: Count  # how many unfinished requests of a live job the broker wants
     unfinished_tokens: dict[JobId, Count]
-    unserved: list[Text]  # the models that its live jobs need and no ready worker has
+    unserved: list[Text]  # the models that its live jobs need and no ready worker has, each with its load's phase
 
 
 @dataclass

@@ -1,13 +1,24 @@
 """Between a worker and the broker."""
 
 from dataclasses import dataclass, field
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 
 from ..keys import ADMIN, Grant
 from ..rows import Blob, Count, Request
 from .common import JobId, Message, Method, Name, PoolState, Route, Seconds, Text, WorkerState
+
+Phase = Literal[
+    "waiting for the other nodes",
+    "waiting for the pool to wake",
+    "starting",
+    "downloading",
+    "loading weights",
+    "compiling",
+    "capturing graphs",
+    "warming up",
+]
 
 # From a worker
 
@@ -76,12 +87,23 @@ class Tally:
 
 
 @dataclass
+class Loading:
+    """How far an engine's start has come."""
+
+    phase: Phase
+    downloaded_bytes: Count | None = None
+    total_bytes: Count | None = None
+    idle_s: Seconds | None = None  # for how long it has made no progress
+
+
+@dataclass
 class Heartbeat(Message):
     running: Count
     cache_usage: float
     unfinished_tokens: dict[JobId, Count]
     tally: Tally = field(default_factory=Tally)
     stalled_s: Seconds | None = None  # for how long its engine has had work and made no step
+    loading: Loading | None = None
 
 
 @dataclass
