@@ -5,6 +5,11 @@
 #   sbatch --nodes=4 --gpus-per-node=8 --time=4:00:00 deploy/slurm.sh \
 #       prompts.jsonl -o answers.jsonl --chat --max-tokens 500 -- --model Qwen/Qwen3-8B --tp 2
 #
+# For a model that needs several nodes, add --nnodes to the engine's options. Each run of that many nodes
+# then makes one worker:
+#
+#   sbatch --nodes=4 --gpus-per-node=8 deploy/slurm.sh prompts.jsonl -o answers.jsonl -- --model MODEL --tp 16 --nnodes 2
+#
 # Submit it from a folder that every node sees, with `promptmill` on the PATH.
 #
 #SBATCH --job-name=promptmill
@@ -28,6 +33,33 @@ if [ $# -lt 2 ] || [ -z "${SLURM_JOB_ID-}" ]; then
     exit 2
 fi
 engine_options=("${@:2}")
+
+nnodes=1
+while [ $# -gt 0 ]; do
+    case $1 in
+    --nnodes) nnodes=${2-} ;;
+    --nnodes=*) nnodes=${1#*=} ;;
+    esac
+    shift
+done
+if ! [[ $nnodes =~ ^[1-9][0-9]*$ ]] || ((SLURM_JOB_NUM_NODES % nnodes)); then
+    say "--nnodes must divide the job's $SLURM_JOB_NUM_NODES nodes, and it is '$nnodes'"
+    exit 2
+fi
+
+# This runs on each node. The first node of each worker leaves its name in the job's folder for the others.
+start_node() {
+    local folder=$1 nnodes=$2 rank master
+    shift 2
+    if [ "$nnodes" -gt 1 ]; then
+        rank=$((SLURM_PROCID % nnodes))
+        master=$folder/master-$((SLURM_PROCID / nnodes))
+        [ $rank != 0 ] || hostname >"$master"
+        until [ -s "$master" ]; do sleep 0.2; done
+        set -- --node-rank $rank --master-addr "$(cat "$master")" "$@"
+    fi
+    exec promptmill worker --broker "file:$folder/address" --key "$folder/worker.key" "$@"
+}
 
 # The keys and the broker's address last only as long as this allocation.
 folder=$PWD/promptmill-$SLURM_JOB_ID
@@ -55,7 +87,7 @@ if is_running $run && [ -z "$stopped_by" ]; then
     # A node whose workers cannot start leaves the others running.
     srun --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 --cpu-bind=none --kill-on-bad-exit=0 --wait=0 \
         ${SLURM_CPUS_PER_TASK:+--cpus-per-task="$SLURM_CPUS_PER_TASK"} --export=ALL --label \
-        promptmill worker --broker "file:$folder/address" --key "$folder/worker.key" "${engine_options[@]}" &
+        bash -c "$(declare -f start_node); start_node \"\$@\"" node "$folder" "$nnodes" "${engine_options[@]}" &
     workers=$!
     while is_running $run && is_running $workers && [ -z "$stopped_by" ]; do sleep 0.2 || true; done
     if is_running $run && [ -z "$stopped_by" ]; then

@@ -43,6 +43,7 @@ class Pool(Client):
             engine=engine,
             launcher=launcher,
         )
+        settings.refuse_follower()
         settings.check_can_start()
         self._launch = launch = Launch(Path(state) if state else None)
         self._pid = os.getpid()

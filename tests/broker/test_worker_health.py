@@ -91,3 +91,14 @@ def test_an_engine_that_makes_no_step_is_stuck(rig, client):
         worker.tracker.heartbeat(1, 0.0, {}, rig.now, stalled_s)
         rig.settle()
         assert (troubles(client)["w"] or [None])[0] == kind
+
+
+def test_a_load_shows_its_phase_and_is_stuck_after_two_minutes_without_progress(rig, client):
+    worker = Worker(rig, m.WorkerInfo("w", "host", 1, "m"), 8)
+    worker.tracker.state = "loading"
+    worker.join()
+    for idle_s, trouble in [(119, None), (121, ("stuck", "its load makes no progress"))]:
+        worker.tracker.heartbeat(0, 0.0, {}, rig.now, loading=m.Loading("compiling", idle_s=idle_s))
+        rig.settle()
+        assert troubles(client) == {"w": trouble}
+        assert client.call(m.GetStatus())["workers"][0]["loading"]["phase"] == "compiling"

@@ -95,10 +95,28 @@ def test_a_finished_run_that_is_submitted_again_changes_nothing(slurm, tmp_path)
     assert read_rows(tmp_path / "out.jsonl") == rows
 
 
+def test_nodes_that_share_one_worker_finish_a_file_and_drain_for_a_requeue(slurm, tmp_path):
+    prompts = sentences(16, words=60)
+    write_rows(tmp_path / "in.jsonl", prompts)
+    job = slurm.submit(tmp_path, ["--nodes=3"], [*FILES, "--", *SLOW_SIM, "--tp", "6", "--nnodes", "3"])
+    with connect(job) as client:
+        wait_for_rows(job, 4)
+        assert [worker["host"] for worker in ready_workers(client)] == [HOSTS["node1"]]
+        completed, running = completed_and_running(client)
+    slurm.call("scontrol", "requeue", job.number)
+    job.start_again()
+
+    assert job.exit_status() == 0, job.log
+    assert [row["text"] for row in read_rows(tmp_path / "out.jsonl")] == prompts
+    assert running and completed + running <= progress(job)[1][0] < len(prompts), job.log
+    assert all(job.log.count(f"Working as node {rank} of the engine at {HOSTS['node1']}") == 2 for rank in (1, 2))
+
+
 @pytest.mark.parametrize(
     ("words", "status", "cause"),
     [
         ([*FILES, *SIM], 2, "usage: sbatch"),
+        ([*FILES, "--", *SIM, "--tp", "3", "--nnodes=3"], 2, "--nnodes must divide the job's 2 nodes"),
         (["absent.jsonl", "-o", "out.jsonl", "--", *SIM], 2, "absent.jsonl"),
         ([*FILES, "--", "--model", "/absent/model"], 1, "/absent/model does not exist"),
     ],

@@ -8,6 +8,7 @@ import pytest
 from safetensors import safe_open
 
 from promptmill import Client
+from promptmill.worker.engines.vllm.load_phases import phase_begun_by
 from tests.support import EXACT_FLAGS, ready_workers, wait_until
 from tests.worker.engines import tiny_models
 from tests.worker.hub import MEMBER, STRANGER, Hub
@@ -58,7 +59,9 @@ def test_a_start_shows_its_download_and_its_phases_and_a_chat_then_says_what_the
     assert all("the model has no chat template: take its" in output.error.message for output in outputs)
     wait_until(lambda: "no chat template" in serve.stderr)
     assert serve.stderr.count("no chat template") == 1
-    assert "warming up" in serve.stderr.rpartition("downloading")[2]
+    # So small a model passes through the later phases between two looks.
+    lines = (shell.folder / "promptmill.state" / "logs" / "worker-0.log").read_text().splitlines()
+    assert list(dict.fromkeys(filter(None, map(phase_begun_by, lines)))) == ["loading weights", "warming up"]
 
 
 def test_a_download_that_stops_is_ended_with_the_name_of_the_log(shell, hub):

@@ -37,6 +37,17 @@ class Placement:
 
 
 @dataclass
+class Nodes:
+    """This machine's place in an engine that spans several."""
+
+    count: int
+    rank: int
+    address: str  # of node 0
+    port: int
+    seed: int = 0  # the same on all of them, for an engine that was given none
+
+
+@dataclass
 class EngineSpec:
     kind: str
     model: str
@@ -48,6 +59,12 @@ class EngineSpec:
     log: str | None = None  # where this process's output goes
     shared_attention: bool = True
     quick_start: bool = False  # start without compiling, unless an option says how to compile
+    nodes: Nodes | None = None
+
+    @property
+    def is_follower(self) -> bool:
+        """Whether it only runs ranks for an engine whose worker is on another node."""
+        return self.nodes is not None and self.nodes.rank > 0
 
 
 @dataclass
@@ -90,7 +107,10 @@ class Listener(Protocol):
 
 class Engine(Protocol):
     def load(self) -> EngineInfo:
-        """Blocks, on a thread of its own. Raises a PromptmillError with the cause if it cannot start."""
+        """Blocks, on a thread of its own. Raises a PromptmillError with the cause if it cannot start.
+
+        On a follower it never returns, and raises such an error when a rank dies.
+        """
 
     async def run(self, listener: Listener) -> NoReturn:
         """Works until it dies, and then raises EngineDeadError."""

@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import logging
+import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
@@ -11,7 +12,7 @@ from typing import Any, Literal, Self
 
 from promptmill.errors import PoolError, UsageError
 
-from ..engines import EngineSpec
+from ..engines import EngineSpec, Nodes
 from ..engines.options import EngineOptions
 from ..engines.vllm import versions
 from ..machine import visible_gpus, vllm_builds, vllm_is_for_cpu
@@ -30,6 +31,10 @@ class Settings:
     pipeline_parallel_size: int = 1
     data_parallel_size: int = 1  # inside one engine, for expert parallelism
     workers: int | Literal["auto"] = "auto"
+    nnodes: int = 1  # that one engine spans
+    node_rank: int = 0
+    master_addr: str | None = None
+    master_port: int = 29501
     served_model_name: str | None = None
     stall_timeout: float = 300.0
     load_timeout: float = 600.0  # 0 is for ever
@@ -84,10 +89,35 @@ class Settings:
                 raise UsageError(f"{name}: give text, numbers, lists and dicts, not {type(value).__name__}") from None
         if self.data_parallel_size > 1 and not self.engine_options.by_name().get("enable-expert-parallel"):
             self.workers, self.data_parallel_size = 0 if self.workers == 0 else self.data_parallel_size, 1
+        self._check_nodes()
         if self.engine == "sim":
             from ..engines.sim.engine import read_options
 
             read_options(self.engine_spec())
+
+    def _check_nodes(self) -> None:
+        if not isinstance(self.nnodes, int) or self.nnodes < 1:
+            raise UsageError("nnodes: give a whole number from 1")
+        if not isinstance(self.node_rank, int) or not 0 <= self.node_rank < self.nnodes:
+            raise UsageError(f"node_rank: give a whole number below --nnodes, which is {self.nnodes}")
+        if self.nnodes == 1 or (self.workers == 0 and not self.node_rank):
+            return
+        if self.launcher == "ray":
+            raise UsageError("nnodes: a worker on Ray cannot span nodes, so start `promptmill worker` on each")
+        if self.workers not in ("auto", 1):
+            raise UsageError("nnodes: these nodes make one worker, so give each further worker nodes of its own")
+        if (ranks := math.prod(getattr(self, name) for name in _PARALLEL_SIZES)) % self.nnodes:
+            raise UsageError(f"nnodes: --tp counts the GPUs of all nodes, and {self.nnodes} does not divide {ranks}")
+        if not isinstance(self.master_addr, str) or not self.master_addr:
+            raise UsageError("nnodes: give --master-addr too, the address at which the other nodes reach node 0")
+        if not isinstance(self.master_port, int) or not 0 < self.master_port < 65535:
+            raise UsageError("master_port: give a port from 1 to 65534")
+        self.workers = 1
+
+    def refuse_follower(self) -> None:
+        """For a caller that has prompts, which only an engine's first node can take."""
+        if self.node_rank:
+            raise UsageError("node_rank: the prompts go to node 0, and the other nodes run `promptmill worker`")
 
     def check_can_start(self) -> None:
         if self.launcher == "ray":  # the nodes check, since this machine may have neither GPUs nor vLLM
@@ -114,7 +144,8 @@ class Settings:
 
     @property
     def gpus_for_each(self) -> int:
-        return self.tensor_parallel_size * self.pipeline_parallel_size * self.data_parallel_size
+        """On this machine."""
+        return max(1, self.tensor_parallel_size * self.pipeline_parallel_size * self.data_parallel_size // self.nnodes)
 
     def engine_spec(self) -> EngineSpec:
         """What every engine of this machine is started with."""
@@ -126,6 +157,9 @@ class Settings:
             self.served_model,
             sizes,
             shared_attention=self.shared_attention,
+            nodes=Nodes(self.nnodes, self.node_rank, self.master_addr or "", self.master_port)
+            if self.nnodes > 1
+            else None,
         )
 
     def gpu_groups(self) -> list[list[str]]:
@@ -139,5 +173,8 @@ class Settings:
             raise UsageError(f"gpus: {','.join(gpus)} names a GPU twice")
         size = self.gpus_for_each
         if 0 < len(gpus) < size:
-            raise UsageError(f"each worker needs {size} GPUs, and there are only {len(gpus)}: lower --tp")
+            raise UsageError(
+                f"each worker needs {size} GPUs, and there are only {len(gpus)}: lower --tp, or give --nnodes"
+            )
+        gpus = gpus[:size] if self.nnodes > 1 else gpus
         return [gpus[first : first + size] for first in range(0, len(gpus) - size + 1, size)] or [[]]

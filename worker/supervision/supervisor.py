@@ -50,13 +50,13 @@ class WorkerPosition:
 
 
 @dataclass(eq=False)
-class _Slot:
+class Slot:
     """A place for a worker, whichever process fills it now."""
 
     id: str
     gpus: list[str]
     placement: Placement
-    followers: list["_Slot"] = field(default_factory=list)
+    followers: list["Slot"] = field(default_factory=list)
     start_at: float | None = 0.0  # None while it runs, or waits for the first on its GPU
     child: Child | None = None
     ready_at: float | None = None
@@ -93,8 +93,8 @@ class Supervisor:
         self._name = position.launcher if position else f"{socket.gethostname()[:64]}-{uuid.uuid4().hex[:4]}"
         self._count = position.number if position else 0
         self._notices = LoadNotices(settings.model, logs)
-        self._slots: list[_Slot] = []
-        self._spare: list[_Slot] = []  # places that `scale` may fill
+        self._slots: list[Slot] = []
+        self._spare: list[Slot] = []  # places that `scale` may fill
         self.to_add = 0  # workers that `scale` has asked for
         self._capacity: int | None = None
         self._stop_by: float | None = None
@@ -122,8 +122,7 @@ class Supervisor:
     def poll(self) -> None:
         """Raises a PromptmillError with the cause if the workers cannot run."""
         now = time.monotonic()
-        awaited = [slot for slot in self._slots if slot.child and slot.ready_at is None and not slot.is_side]
-        self._notices.update(earliest(slot.loading for slot in awaited), now)
+        self._notices.update(earliest(self._loads()), now)
         # A worker that the broker has seen leave may still hold its place here.
         if self.to_add and not self._position and not any(slot.is_retired for slot in self._slots):
             self._grow(self.to_add)
@@ -152,6 +151,10 @@ class Supervisor:
             child, slot.child = slot.child, None
             if child:
                 child.end()
+
+    def _loads(self) -> list[Loading]:
+        """Those that somebody waits for."""
+        return [slot.loading for slot in self._slots if slot.child and slot.ready_at is None and not slot.is_side]
 
     def _plan(self, groups: list[list[str]]) -> None:
         settings = self._settings
@@ -184,7 +187,7 @@ class Supervisor:
                 return
             slot.is_extra = True
 
-    def _retire(self, slot: _Slot) -> None:
+    def _retire(self, slot: Slot) -> None:
         """It is draining. Its side workers go with it."""
         slot.is_retired = True
         for side in [other for other in self._slots if other.is_side and other.gpus == slot.gpus]:
@@ -194,15 +197,15 @@ class Supervisor:
             else:
                 self._slots.remove(side)
 
-    def _new_slot(self, gpus: list[str], placement: Placement) -> _Slot:
-        self._slots.append(_Slot(f"{self._name}-{self._count}", gpus, placement))
+    def _new_slot(self, gpus: list[str], placement: Placement) -> Slot:
+        self._slots.append(Slot(f"{self._name}-{self._count}", gpus, placement))
         self._count += 1
         return self._slots[-1]
 
-    def _log_of(self, slot: _Slot) -> Path:
+    def _log_of(self, slot: Slot) -> Path:
         return self._logs / f"worker-{slot.number}.log"
 
-    def _start(self, slot: _Slot) -> None:
+    def _start(self, slot: Slot) -> None:
         settings = self._settings
         engine = replace(
             settings.engine_spec(),
@@ -230,11 +233,14 @@ class Supervisor:
         # vLLM takes the first free port from this one on, and binds it later. Engines that start together would clash.
         if (port := os.environ.get("VLLM_PORT", "")).isdecimal():
             env["VLLM_PORT"] = str(int(port) + _PORTS_FOR_EACH * slot.number)
-        slot.child = Child("promptmill.worker", asdict(spec), self._log_of(slot), env)
+        slot.child = self._spawn(slot, spec, env)
         slot.start_at = slot.ready_at = None
         slot.loading, slot.progress_at = Loading("starting"), time.monotonic()
 
-    def _watch(self, slot: _Slot, child: Child, now: float) -> None:
+    def _spawn(self, slot: Slot, spec: WorkerSpec, env: dict[str, str]) -> Child:
+        return Child("promptmill.worker", asdict(spec), self._log_of(slot), env)
+
+    def _watch(self, slot: Slot, child: Child, now: float) -> None:
         status = child.exit_status()
         for report in child.reports():
             if "ready" in report:
@@ -262,9 +268,9 @@ class Supervisor:
         if slot.is_retired:
             self._set_aside(slot)
         elif error and self._stop_by is None:
-            self._on_exit(slot, child.failure or error, status, now)
+            self._on_exit(slot, child.failure or error, now, was_signalled=status is not None and status <= 0)
 
-    def _reason_to_end(self, slot: _Slot, child: Child, now: float) -> PoolError | None:
+    def _reason_to_end(self, slot: Slot, child: Child, now: float) -> PoolError | None:
         """Of a worker whose process is still there."""
         settings = self._settings
         if slot.ready_at is not None:
@@ -273,7 +279,7 @@ class Supervisor:
         is_stuck = 0 < settings.load_timeout < now - slot.progress_at
         return timed_out(slot.loading, settings.load_timeout) if is_stuck else None
 
-    def _on_ready(self, slot: _Slot, info: EngineInfo, now: float) -> None:
+    def _on_ready(self, slot: Slot, info: EngineInfo, now: float) -> None:
         slot.ready_at, slot.failed_starts = now, 0
         if slot.has_run:
             return
@@ -299,12 +305,11 @@ class Supervisor:
         if self._settings.shared_attention and not info.shared_attention and not info.is_pooling:
             log.warning("Using vLLM's attention, because %s.", info.shared_attention_reason)
 
-    def _on_exit(self, slot: _Slot, error: PromptmillError, status: int | None, now: float) -> None:
+    def _on_exit(self, slot: Slot, error: PromptmillError, now: float, *, was_signalled: bool) -> None:
         if error.code == REFUSED:
             raise error
         if slot.ready_at is None:
             slot.failed_starts += 1
-            was_signalled = status is not None and status <= 0
             if slot.failed_starts >= FAILED_STARTS or not (slot.has_run or was_signalled):
                 self._give_up(slot, error)
                 return
@@ -315,13 +320,13 @@ class Supervisor:
         slot.restart_cause = error.message[:2000].encode(errors="backslashreplace").decode()
         slot.back_off_s = min(2 * slot.back_off_s, LONGEST_BACK_OFF_S)
 
-    def _set_aside(self, slot: _Slot) -> None:
+    def _set_aside(self, slot: Slot) -> None:
         self._slots.remove(slot)
         if not slot.is_side:
             self._spare = sorted([slot, *self._spare], key=lambda spare: spare.number)
         self.is_retired = not self._slots
 
-    def _give_up(self, slot: _Slot, error: PromptmillError) -> None:
+    def _give_up(self, slot: Slot, error: PromptmillError) -> None:
         self._set_aside(slot)
         others_run = any(other.has_run and not other.is_side for other in self._slots)
         if slot.is_side or ((slot.has_run or slot.is_extra) and others_run):

@@ -38,6 +38,11 @@ engine_options = together(
     click.option("--pipeline-parallel-size", "-pp", "pipeline_parallel_size", type=int, help="Times --tp GPUs."),
     click.option("--data-parallel-size", "-dp", "data_parallel_size", type=int, help="As --workers."),
     click.option("--workers", type=_workers, metavar="N|auto", help="How many workers to start. [default: auto]"),
+    click.option("--nnodes", type=int, metavar="N", help="Machines that one worker's --tp GPUs are spread over."),
+    click.option("--node-rank", type=int, metavar="N", help="Which of them this is. [default: 0]"),
+    click.option("--master-addr", metavar="HOST", help="Where the others reach node 0."),
+    click.option("--master-port", type=int, metavar="PORT", help="It uses the next one too. [default: 29501]"),
+    click.option("--headless", is_flag=True, default=None, help="As in vLLM. A --node-rank above 0 implies it."),
     click.option("--engine", type=click.Choice(["vllm", "sim"]), help="sim answers with the prompt's own words."),
     click.option("--launcher", type=click.Choice(["local", "ray"]), help="ray starts the workers on a Ray cluster."),
     click.option("--stall-timeout", type=float, metavar="S", help="Restart an engine this long stuck. [default: 300]"),
@@ -52,6 +57,7 @@ engine_options = together(
 _OURS = (
     *("served_model_name", "gpus", "tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"),
     *("workers", "engine", "launcher", "stall_timeout", "load_timeout", "drain_timeout", "shared_attention"),
+    *("nnodes", "node_rank", "master_addr", "master_port"),
 )
 
 
@@ -79,6 +85,8 @@ def settings_from(options: Options, words: list[str], *, will_start: bool = True
     _refuse_misspellings(words)
     given = {name: options[name] for name in _OURS if options[name] is not None}
     settings = Settings.of(options["model"], given, words)
+    if options["headless"] and not settings.node_rank:
+        raise UsageError("--headless is for the other nodes of an engine: give --nnodes, and a --node-rank above 0")
     if will_start:
         settings.check_can_start()
     return settings
@@ -87,7 +95,7 @@ def settings_from(options: Options, words: list[str], *, will_start: bool = True
 def refuse_engine_options(options: Options, words: list[str]) -> None:
     """For a run on a pool that is already there."""
     _refuse_misspellings(words)
-    if given := words + [f"--{name.replace('_', '-')}" for name in _OURS if options[name] is not None]:
+    if given := words + [f"--{name.replace('_', '-')}" for name in (*_OURS, "headless") if options[name] is not None]:
         reason = "is not an option for --broker, whose pool has its own engines"
         raise UsageError(f"{given[0]} {reason if options['broker'] else 'would go to the engine, so give --model'}")
 

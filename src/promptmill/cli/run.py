@@ -67,6 +67,7 @@ def run(words: tuple[str, ...], **options: Any) -> int:
         settings = settings_from(
             options, _needed_by_the_rows(options) + engine_words, will_start=not options["dry_run"]
         )
+        settings.refuse_follower()
         if settings.workers == 0 and not options["bind"]:
             raise UsageError("with --workers 0, give --bind so that other workers can join")
     else:

@@ -45,6 +45,9 @@ def serve(words: tuple[str, ...], **options: Any) -> None:
       promptmill serve --model Qwen/Qwen3-8B --state jobs.state --http 127.0.0.1:8000
     """
     settings = _settings(options, words)
+    if settings.node_rank:
+        _follow(settings)
+        return
     bind, key, on_ray = options["bind"], options["key"], settings.launcher == "ray"
     check_bind(bind, key, insecure=options["insecure"] or on_ray)
     closing = contextlib.ExitStack()
@@ -102,6 +105,9 @@ def worker(words: tuple[str, ...], **options: Any) -> None:
       promptmill worker --broker tcp://10.0.0.1:5557 --model Qwen/Qwen3-8B --tp 2
     """
     settings = _settings(options, words)
+    if settings.node_rank:
+        _follow(settings, options["log_dir"], options["ready_file"])
+        return
     address = addresses.check(options["broker"])
     key = keys.read(options["key"], "worker") if options["key"] else None
     with _launched(options["log_dir"]) as launch, _ready_file(options["ready_file"]) as mark_ready:
@@ -118,6 +124,17 @@ def worker(words: tuple[str, ...], **options: Any) -> None:
         mark_ready()
         launch.wait_until(is_done)
         launch.drain()
+
+
+def _follow(settings: Settings, log_dir: Path | None = None, ready_file: Path | None = None) -> None:
+    """Be a node other than the first of an engine, for as long as the first one's command runs."""
+    with _launched(log_dir) as launch, _ready_file(ready_file) as mark_ready:
+        follower = launch.start_follower(settings)
+        launch.wait_until(lambda: follower.is_ready or follower.has_stopped)
+        if follower.is_ready:
+            log.info("Working as node %d of the engine at %s", settings.node_rank, settings.master_addr)
+            mark_ready()
+        launch.wait_until(lambda: follower.has_stopped)
 
 
 def _settings(options: Options, words: tuple[str, ...]) -> Settings:

@@ -12,6 +12,8 @@ from promptmill.errors import PoolError, PromptmillError, StateError
 from promptmill.processes.child import Child, describe_exit
 from promptmill.protocol import addresses
 from promptmill.protocol.keys import Key
+from promptmill.worker.supervision.nodes.follower import Follower
+from promptmill.worker.supervision.nodes.leader import Leader
 from promptmill.worker.supervision.settings import Settings
 from promptmill.worker.supervision.supervisor import Supervisor
 
@@ -63,7 +65,7 @@ class BrokerProcess:
 
 
 class Launch:
-    """Call `start_broker`, `start_workers` or both, and always `stop`.
+    """Call `start_broker`, `start_workers` or both, or else `start_follower`; and always `stop`.
 
     A broker with a `state` folder outlasts a full disk, unless it is to `stop_on_full_disk`.
     """
@@ -75,6 +77,7 @@ class Launch:
         self._state = state.absolute() if state else self._scratch
         self.logs = self._state / "logs"
         self.supervisor: Supervisor | RayWorkers | None = None
+        self._follower: Follower | None = None
         self.error: PromptmillError | None = None
         self.on_error: Callable[[PromptmillError], None] = lambda _: None
         self._broker: BrokerProcess | None = None
@@ -113,8 +116,15 @@ class Launch:
             self.supervisor = RayWorkers(settings, broker, key)
         else:
             self._make_logs()
-            self.supervisor = Supervisor(settings, addresses.local_form(broker), self.logs, self._scratch, key)
+            kind = Leader if settings.nnodes > 1 and settings.workers else Supervisor
+            self.supervisor = kind(settings, addresses.local_form(broker), self.logs, self._scratch, key)
         return self.supervisor
+
+    def start_follower(self, settings: Settings) -> Follower:
+        """For a node other than the first of an engine."""
+        self._make_logs()
+        self._follower = Follower(settings, self.logs, self._scratch)
+        return self._follower
 
     def wait_until(self, condition: Callable[[], bool]) -> None:
         """Raises the error that ends the launch, if that comes first."""
@@ -125,7 +135,7 @@ class Launch:
 
     def drain(self) -> None:
         """Let the workers finish what fits their grace time, and wait for them."""
-        if supervisor := self.supervisor:
+        if supervisor := self.supervisor or self._follower:
             with self._lock:
                 supervisor.drain()
             self.wait_until(lambda: supervisor.has_stopped)
@@ -150,14 +160,14 @@ class Launch:
                     self._scratch_folder.restore()
                     if self._broker:
                         self._broker.poll()
-                    if self.supervisor:
-                        self.supervisor.poll()
+                    if supervisor := self.supervisor or self._follower:
+                        supervisor.poll()
         except (PromptmillError, OSError) as error:
             self.error = error if isinstance(error, PromptmillError) else PoolError(f"cannot start a process: {error}")
             self.on_error(self.error)
         finally:
             with self._lock:
-                if self.supervisor:
-                    self.supervisor.kill()
+                if supervisor := self.supervisor or self._follower:
+                    supervisor.kill()
                 if self._broker:
                     self._broker.stop()

@@ -69,11 +69,16 @@ def local_form(bound: str) -> str:
 def beside(broker: str) -> str:
     """A free TCP port on the interface that leads to the broker, where its workers can probably reach us."""
     parts = urlsplit(broker)
-    family, _, _, _, target = socket.getaddrinfo(parts.hostname, parts.port, type=socket.SOCK_DGRAM)[0]
+    host = own_host_towards(parts.hostname, parts.port)
+    return f"tcp://[{host}]:*" if ":" in host else f"tcp://{host}:*"
+
+
+def own_host_towards(host: str | None, port: int | None) -> str:
+    """This machine's address on the interface that leads there."""
+    family, _, _, _, target = socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM)[0]
     with socket.socket(family, socket.SOCK_DGRAM) as probe:
         probe.connect(target)  # picks a route, and sends nothing
-        host = probe.getsockname()[0]
-    return f"tcp://[{host}]:*" if family == socket.AF_INET6 else f"tcp://{host}:*"
+        return str(probe.getsockname()[0])
 
 
 def is_in_private_folder(address: str) -> bool:

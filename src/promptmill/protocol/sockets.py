@@ -31,7 +31,9 @@ def _new(context: zmq.Context[Socket], kind: int, address: str) -> Socket:
     return socket
 
 
-def bind(context: zmq.Context[Socket], kind: int, address: str, secret: str | None = None) -> Socket:
+def bind(
+    context: zmq.Context[Socket], kind: int, address: str, secret: str | None = None, most_bytes: int | None = None
+) -> Socket:
     """With a secret, the context needs a `curve_auth.Authenticator`."""
     # ZeroMQ would take over another process's ipc path without a word.
     if address.startswith("ipc://"):
@@ -39,6 +41,8 @@ def bind(context: zmq.Context[Socket], kind: int, address: str, secret: str | No
             if probe.connect_ex(address.removeprefix("ipc://")) == 0:
                 raise PoolError(f"cannot listen on {address}: Address already in use")
     socket = _new(context, kind, address)
+    if most_bytes:
+        socket.maxmsgsize = most_bytes
     if kind == zmq.ROUTER:
         socket.router_mandatory = socket.router_handover = True
     if secret:

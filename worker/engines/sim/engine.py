@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import struct
+import threading
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -63,7 +64,7 @@ class _Request:
 
 class SimEngine:
     def __init__(self, spec: EngineSpec) -> None:
-        self._model = spec.model
+        self._model, self._is_follower = spec.model, spec.is_follower
         self._options = options = read_options(spec)
         self._max_model_len = min(options.max_model_len, options.kv_tokens - batching.BLOCK_TOKENS)
         self._core = batching.SimCore(options.max_num_seqs, options.max_num_batched_tokens, options.kv_tokens)
@@ -76,6 +77,8 @@ class SimEngine:
     def load(self) -> EngineInfo:
         options = self._options
         time.sleep(options.load_ms / 1000)
+        if self._is_follower:
+            threading.Event().wait()
         fingerprint = {"engine": "sim", "weights": Path(self._model).name, "max-model-len": str(options.max_model_len)}
         limits = self._max_model_len, options.max_num_seqs, options.max_num_batched_tokens
         return EngineInfo(*limits, has_chat_template=False, default_sampling_params={}, fingerprint=fingerprint)

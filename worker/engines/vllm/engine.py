@@ -37,6 +37,7 @@ from .answers import to_answer
 from .controls import Controls
 from .failure_causes import Log, in_brief, is_refusal
 from .fingerprint import fingerprint_of
+from .follower import follow
 from .openai import OpenAIApp
 from .pooling import Pooled
 from .request_preparer import Prepared, RequestPreparer, Unrendered, as_request_error
@@ -88,6 +89,8 @@ class VllmEngine(Controls):
             adapter_matching.add_to_ranks(config)
             media_cache.halve(config)
             side_workers, side_cache_bytes = memory.fit(config, self._spec.placement)
+            if self._spec.is_follower:
+                follow(config, self._log)
             self._llm = self._start(config)
             media_cache.keep_in_renderer(self._llm.renderer)
             self._preparer = RequestPreparer(self._llm, given)

@@ -53,10 +53,14 @@ class Options:
         self.chat_template_kwargs: dict[str, Any] = given.get("default_chat_template_kwargs") or {}
         # With vLLM's fixed seed, every worker would draw the same samples.
         seed = given["seed"] + spec.number if given.get("seed") else secrets.randbits(31)
+        if spec.nodes and not given.get("seed"):
+            seed = spec.nodes.seed
         engine = {name: _as_config(value, types[name]) for name, value in given.items() if name in types}
         # This is a copy, since vLLM fills in the dicts and configurations that it is handed.
         self.by_name = {name.replace("_", "-"): copy.deepcopy(value) for name, value in (given | engine).items()}
-        self.engine = AsyncEngineArgs(**engine | {"seed": seed, "disable_log_stats": False})
+        self.engine = AsyncEngineArgs(
+            **engine | {"seed": seed, "disable_log_stats": False} | _node_options(spec, given)
+        )
 
     def say_how_to_compile(self) -> bool:
         """Whether the user gave any option for compiling or for CUDA graphs, even with its default value."""
@@ -89,6 +93,15 @@ def engine_config(arguments: Any) -> Any:
     if config.parallel_config.worker_cls == "vllm.v1.worker.cpu_worker.CPUWorker":
         config.parallel_config.worker_cls = f"{__package__}.cpu_rank.CpuRank"
     return config
+
+
+def _node_options(spec: EngineSpec, given: dict[str, Any]) -> dict[str, Any]:
+    """The supervisor must know of the other nodes, so vLLM may not learn of them in any other way."""
+    if nodes := spec.nodes:
+        return {"nnodes": nodes.count, "node_rank": nodes.rank, "master_addr": nodes.address, "master_port": nodes.port}
+    if given.get("nnodes", 1) > 1:
+        raise UsageError("give --nnodes, --node-rank and --master-addr on the command line, and spelt out")
+    return {}
 
 
 def _as_config(value: Any, annotation: Any) -> Any:

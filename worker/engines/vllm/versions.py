@@ -1,5 +1,6 @@
 """What has moved between the versions of vLLM that we support. Importing this does not import vLLM."""
 
+import inspect
 import re
 from argparse import Namespace
 from typing import Any
@@ -95,3 +96,8 @@ def embeddings_without_lora(manager: Any) -> set[str]:
 def whole_layers(adapter: Any) -> int:
     """How many layers an adapter replaces, such as a classifier's head. In 0.26 it cannot."""
     return len(getattr(adapter, "modules_to_save", None) or ())
+
+
+def switch_for_statistics(manager: type) -> str:
+    """The argument of `CoreEngineProcManager` that has a core report its steps. 0.35 has renamed it."""
+    return "collect_stats" if "collect_stats" in inspect.signature(manager).parameters else "log_stats"
