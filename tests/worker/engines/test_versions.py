@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from promptmill import PoolingParams, SamplingParams
-from promptmill.worker.engines.vllm import versions
+from promptmill.worker.engines.vllm import load_phases, versions
 from tests.support import ROOT
 from tests.worker.engines.vllm_source import Ours, Source, reliances
 
@@ -73,6 +73,16 @@ def test_our_parameters_have_each_versions_fields(version, ours, module):
     fields = {node.target.id for node in theirs.body if isinstance(node, ast.AnnAssign)}
     internal = {"skip_clone", "output_text_buffer_length", "requires_token_ids", "late_interaction_params"}
     assert {name for name in fields - internal if not name.startswith("_")} - ours.model_fields.keys() == set()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("version", READ)
+def test_each_version_has_the_words_that_we_look_for_in_a_starts_log(version):
+    folders = [SOURCES / version / "vllm" / name for name in ("v1", "compilation", "config")]
+    source = "".join(file.read_text() for folder in folders for file in folder.rglob("*.py"))
+    assert [phase for phase, signs in load_phases.SIGNS.items() if not any(sign in source for sign in signs)] == []
+    failures = ("than the derived max_model_len", "max seq len", "maximum model length is", "No available memory for")
+    assert [words for words in failures if words not in source] == []
 
 
 def test_the_versions_that_are_read_end_with_the_newest_that_we_know():
