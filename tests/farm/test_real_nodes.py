@@ -6,7 +6,7 @@ import pytest
 
 from promptmill import Client, Pool, SamplingParams
 from tests.farm.network import Network
-from tests.support import EXACT, EXACT_FLAGS, descendants, ready_workers, sentences, wait_until
+from tests.support import EXACT, EXACT_FLAGS, MODEL, descendants, ready_workers, sentences, wait_until
 from tests.worker.engines import tiny_models
 
 pytestmark = [pytest.mark.vllm, pytest.mark.slow, pytest.mark.timeout(600)]
@@ -62,3 +62,18 @@ def test_two_nodes_answer_as_one_does_also_when_the_followers_rank_is_killed(she
     assert leader.stderr.count("Restarting worker") == 1
     assert leader.stop(signal.SIGTERM) == 0
     assert follower.process.wait(30) == 0
+
+
+def test_the_nodes_share_a_seed_and_vllm_learns_of_them_only_from_the_supervisor(shell):
+    program = f"""
+from promptmill.errors import UsageError
+from promptmill.worker.engines import EngineOptions, EngineSpec, Nodes
+from promptmill.worker.engines.vllm.options import Options
+print([Options(EngineSpec("vllm", "{MODEL}", nodes=Nodes(2, rank, "first", 1, seed=7))).engine.seed for rank in (0, 1)])
+try:
+    Options(EngineSpec("vllm", "{MODEL}", EngineOptions(("-n", "2"))))
+except UsageError as error:
+    print(error)
+"""
+    printed = shell.python("-c", program).stdout
+    assert "[7, 7]" in printed and "give --nnodes" in printed

@@ -10,7 +10,7 @@ SIGNS: dict[Phase, tuple[str, ...]] = {
     "loading weights": ("Starting to load model", "Loading model from scratch"),
     "compiling": ("Starting torch.compile", "for vLLM's torch.compile", "Dynamo bytecode transform time"),
     "capturing graphs": ("Capturing CUDA graphs", "Profiling CUDA graph memory"),
-    "warming up": ("Model loading took", "Warming up model", "torch.compile took", "Graph capturing finished"),
+    "warming up": ("Loading weights took", "Model loading took", "torch.compile took", "Graph capturing finished"),
 }
 
 
