@@ -18,7 +18,7 @@ spec:
       metadata:
         url: http://gateway.promptmill.svc:8000/metrics
         format: prometheus
-        valueLocation: promptmill_backlog_requests
+        valueLocation: promptmill_pool_backlog_requests
         targetValue: "10000"  # unfinished requests for each pod
         authMode: bearer
       authenticationRef: {name: gateway}

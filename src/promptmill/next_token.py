@@ -7,7 +7,7 @@ from .client.sync_client import Client
 from .errors import PromptmillError, UsageError
 from .pool import Pool
 from .protocol.params import SamplingParams
-from .worker.machine import visible_gpus
+from .worker.supervision.gpus import visible_gpus
 
 __all__ = ["setup_model"]
 

@@ -10,12 +10,13 @@ from .client.sync_client import Client
 from .errors import JobError, PoolError
 from .launch.launcher import Launch
 from .protocol import keys
-from .worker.supervision.settings import Settings
+from .worker.supervision.settings import DEFAULT_SIZE, Settings
 
 
 class Pool(Client):
     """Runs `model` on every GPU of this machine, and returns once the workers are ready.
 
+    Without `tensor_parallel_size`, a model that one GPU cannot hold is divided among as few as can.
     With a `state` folder, its stored jobs outlive it. `engine_options` are those of `vllm.LLM`.
     With `launcher="ray"`, the workers run on a Ray cluster, and other processes need `key_file` to join.
     """
@@ -26,7 +27,7 @@ class Pool(Client):
         state: str | os.PathLike[str] | None = None,
         *,
         gpus: str | Sequence[int | str] | None = None,
-        tensor_parallel_size: int = 1,
+        tensor_parallel_size: int = DEFAULT_SIZE,
         workers: int | Literal["auto"] = "auto",
         engine: Literal["vllm", "sim"] = "vllm",
         launcher: Literal["local", "ray"] = "local",

@@ -135,3 +135,6 @@ def test_the_commands_make_a_pool_whose_backlog_calls_for_the_first_worker(shell
         stop_in_mid_job(host, running, keys)
         client.submit(sentences(7))
         wait_until(lambda: backlog() == 7)
+        # KEDA reads the first series, which must not be that of a model with nothing to do.
+        client.submit(sentences(5), model="second")
+        wait_until(lambda: backlog() == 12)

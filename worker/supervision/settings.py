@@ -15,10 +15,19 @@ from promptmill.errors import PoolError, UsageError
 from ..engines import EngineSpec, Nodes
 from ..engines.options import EngineOptions
 from ..engines.vllm import versions
-from ..machine import visible_gpus, vllm_builds, vllm_is_for_cpu
+from ..machine import vllm_builds, vllm_is_for_cpu
+from .config_file import options_in_file
+from .gpus import restricting_variable, visible_gpus
 
 _PARALLEL_SIZES = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size")
 MOST_WORKERS = 1024
+
+
+class _Default(int):
+    """A size that the user did not give, so a `--config` file or the model's needs may replace it."""
+
+
+DEFAULT_SIZE: int = _Default(1)
 
 
 @dataclass
@@ -27,9 +36,9 @@ class Settings:
     engine: str = "vllm"
     launcher: str = "local"
     gpus: list[str] | None = None  # None is all that are visible
-    tensor_parallel_size: int = 1
-    pipeline_parallel_size: int = 1
-    data_parallel_size: int = 1  # inside one engine, for expert parallelism
+    tensor_parallel_size: int = DEFAULT_SIZE
+    pipeline_parallel_size: int = DEFAULT_SIZE
+    data_parallel_size: int = DEFAULT_SIZE  # inside one engine, for expert parallelism
     workers: int | Literal["auto"] = "auto"
     nnodes: int = 1  # that one engine spans
     node_rank: int = 0
@@ -60,6 +69,7 @@ class Settings:
             listed = gpus.split(",") if isinstance(gpus, str) else map(str, gpus)
             ours["gpus"] = [name.strip() for name in listed if name.strip()]
         rest = {name: value for name, value in options.items() if name not in names | {"tp"}}
+        _fill_from_config_file(ours, rest, words)
         model = os.fspath(model) if isinstance(model, os.PathLike) else model
         return cls(model, engine_options=EngineOptions(tuple(words), rest), **ours)
 
@@ -143,13 +153,18 @@ class Settings:
         return self.served_model_name or self.model
 
     @property
+    def says_how_to_place(self) -> bool:
+        """Whether the user gave a parallel size or a number of workers, even the default one."""
+        return self.workers != "auto" or not all(isinstance(getattr(self, name), _Default) for name in _PARALLEL_SIZES)
+
+    @property
     def gpus_for_each(self) -> int:
         """On this machine."""
         return max(1, self.tensor_parallel_size * self.pipeline_parallel_size * self.data_parallel_size // self.nnodes)
 
     def engine_spec(self) -> EngineSpec:
         """What every engine of this machine is started with."""
-        sizes = {name: getattr(self, name) for name in _PARALLEL_SIZES}
+        sizes = {name: int(getattr(self, name)) for name in _PARALLEL_SIZES}
         return EngineSpec(
             self.engine,
             self.model,
@@ -167,8 +182,8 @@ class Settings:
         gpus = self.gpus
         if gpus is None:
             gpus = visible_gpus() if self.engine == "vllm" and not vllm_is_for_cpu() else []
-        elif "CUDA_VISIBLE_DEVICES" in os.environ and not set(gpus) <= set(visible_gpus()):
-            raise UsageError(f"gpus: choose among those in CUDA_VISIBLE_DEVICES ({','.join(visible_gpus())})")
+        elif (variable := restricting_variable()) and not set(gpus) <= set(visible_gpus()):
+            raise UsageError(f"gpus: choose among those in {variable} ({','.join(visible_gpus())})")
         if len(set(gpus)) < len(gpus):
             raise UsageError(f"gpus: {','.join(gpus)} names a GPU twice")
         size = self.gpus_for_each
@@ -178,3 +193,17 @@ class Settings:
             )
         gpus = gpus[:size] if self.nnodes > 1 else gpus
         return [gpus[first : first + size] for first in range(0, len(gpus) - size + 1, size)] or [[]]
+
+
+def _fill_from_config_file(ours: dict[str, Any], keywords: dict[str, Any], words: Sequence[str]) -> None:
+    """Take from a `--config` file what decides the workers and their name, unless it was also given directly."""
+    given = EngineOptions(tuple(words), keywords)
+    in_file = options_in_file(given)
+    for name in _PARALLEL_SIZES:
+        size = in_file.get(name.replace("_", "-"))
+        if size is not None and isinstance(ours.get(name, DEFAULT_SIZE), _Default):
+            ours[name] = int(size) if isinstance(size, str) and size.isdecimal() else size
+    if (names := in_file.get("served-model-name")) and ours.get("served_model_name") is None:
+        ours["served_model_name"] = str(names[0] if isinstance(names, list) else names)
+    if in_file.get("enable-expert-parallel") is True and "enable-expert-parallel" not in given.by_name():
+        keywords["enable_expert_parallel"] = True

@@ -19,10 +19,11 @@ from promptmill.protocol.keys import Key
 from promptmill.protocol.loading import earliest
 from promptmill.protocol.messages import Loading
 
-from .. import machine
 from ..engines import EngineInfo, Placement
 from ..process import HAND_OVER_S, REFUSED, WorkerSpec
 from . import quick_start
+from .automatic_tp import fit_to_gpus
+from .gpus import side_workers_allowed
 from .load_notices import LoadNotices, timed_out
 from .settings import MOST_WORKERS, Settings
 from .vllm_environment import environment
@@ -103,6 +104,7 @@ class Supervisor:
         self.connected = False
         self.is_retired = False  # `scale` has taken away its last worker
         settings.check_can_start()
+        self._settings = settings = fit_to_gpus(settings)
         groups = settings.gpu_groups()
         self._starts_quickly = quick_start.suits(settings, groups)
         self._plan(groups)
@@ -160,7 +162,7 @@ class Supervisor:
         settings = self._settings
         workers = len(groups) if settings.workers == "auto" else settings.workers
         may_have_side_workers = settings.workers == "auto" and settings.engine == "vllm" and not self._starts_quickly
-        max_side_workers = machine.side_workers_allowed(groups) if may_have_side_workers else 0
+        max_side_workers = side_workers_allowed(groups) if may_have_side_workers else 0
         for first_index, gpus in enumerate(groups[:workers]):
             sharers = len(range(first_index, workers, len(groups)))
             first, *others = (
@@ -228,7 +230,7 @@ class Supervisor:
             self._key,
             slot.restart_cause,
         )
-        processes = slot.placement.sharers * settings.tensor_parallel_size * settings.pipeline_parallel_size
+        processes = slot.placement.sharers * settings.gpus_for_each
         env = environment(slot.gpus, processes, self._scratch) if settings.engine == "vllm" else {}
         # vLLM takes the first free port from this one on, and binds it later. Engines that start together would clash.
         if (port := os.environ.get("VLLM_PORT", "")).isdecimal():

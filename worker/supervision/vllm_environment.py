@@ -4,8 +4,10 @@ import contextlib
 import functools
 import hashlib
 import importlib.metadata
+import importlib.util
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -14,6 +16,9 @@ from pathlib import Path
 from promptmill.processes.child import findable
 
 from .. import machine
+from .gpus import selecting
+
+_USUAL_NVCC = "/usr/local/cuda/bin/nvcc"
 
 
 def environment(gpus: list[str], processes: int, scratch: Path) -> dict[str, str]:
@@ -33,14 +38,17 @@ def environment(gpus: list[str], processes: int, scratch: Path) -> dict[str, str
         "VLLM_API_KEY": "",  # with one, vLLM would refuse our own OpenAI bodies
     }
     if gpus:
-        forced["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+        forced |= selecting(gpus)
+        if not _flashinfer_can_sample():
+            defaults["VLLM_USE_FLASHINFER_SAMPLER"] = "0"
     else:
         # Compiling takes minutes on a CPU, and without a C++ compiler it kills the engine.
         defaults["TORCH_COMPILE_DISABLE"] = "1"
         defaults["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"
         defaults["OMP_NUM_THREADS"] = str(max(1, machine.usable_cores() // processes))
-    if _torchvision_cannot_load():
-        paths = [str(Path(__file__).parents[1] / "engines" / "vllm" / "cpu_site"), os.environ.get("PYTHONPATH")]
+    has_mig = any(name.startswith("MIG-") for name in gpus)
+    if site := "mig_site" if has_mig else "cpu_site" if _torchvision_cannot_load() else None:
+        paths = [str(Path(__file__).parents[1] / "engines" / "vllm" / site), os.environ.get("PYTHONPATH")]
         forced["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     return {name: value for name, value in defaults.items() if name not in os.environ} | forced
 
@@ -70,6 +78,18 @@ def options_with_values() -> list[str] | None:
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(json.dumps(names))
     return names
+
+
+def _flashinfer_can_sample() -> bool:
+    """vLLM's default sampler is compiled at its first use, and the engine dies if that cannot be done.
+
+    Only `flashinfer-jit-cache` has it prebuilt. vLLM checks from 0.34, but takes `flashinfer-cubin` for enough.
+    """
+    if importlib.util.find_spec("flashinfer_jit_cache"):
+        return True
+    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
+    nvcc = shutil.which(f"{home}/bin/nvcc") if home else shutil.which("nvcc") or shutil.which(_USUAL_NVCC)
+    return bool(nvcc and shutil.which("ninja"))
 
 
 def _torchvision_cannot_load() -> bool:

@@ -78,6 +78,8 @@ class _Reading(Collector):
             return  # a backlog of 0 would tell an autoscaler to stop every worker
         waiting = {(model,): count for model, count in (status["backlog"] or {"": 0}).items()}
         yield _gauge("backlog_requests", "Requests that wait or run", ["model"], waiting)
+        # KEDA reads only the first series of a metric, and cannot add them up.
+        yield _gauge("pool_backlog_requests", "The same, for all models together", [], {(): sum(waiting.values())})
         yield _gauge("output_tokens_per_second", "Over the last five seconds", [], {(): self.rates.output_tokens})
         yield _gauge("broker_load", "The share of its time that it is busy", [], {(): status["broker"]["load"]})
         for key, (name, meaning) in _COUNTERS.items():

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import sys
 from types import SimpleNamespace
 from unittest import mock
 
@@ -29,6 +30,7 @@ def config(shape, *, context=4096, utilization=0.9, cache_bytes=None, blocks=Non
         dtype=SimpleNamespace(itemsize=2),
         hf_text_config=SimpleNamespace(intermediate_size=shape["inner"]),
         get_num_layers=lambda _: shape["layers"],
+        get_total_num_hidden_layers=lambda: shape["layers"],
         get_num_attention_heads=lambda _: shape["heads"],
         get_num_kv_heads=lambda _: 8,
         get_head_size=lambda: 128,
@@ -40,9 +42,11 @@ def config(shape, *, context=4096, utilization=0.9, cache_bytes=None, blocks=Non
         cache_config=SimpleNamespace(
             gpu_memory_utilization=utilization, kv_cache_memory_bytes=cache_bytes, num_gpu_blocks_override=blocks
         ),
-        scheduler_config=SimpleNamespace(max_num_seqs=sequences),
+        scheduler_config=SimpleNamespace(
+            max_num_seqs=sequences, max_num_batched_tokens=8192, disable_hybrid_kv_cache_manager=False
+        ),
         device_config=SimpleNamespace(device_type="cuda"),
-        parallel_config=None,
+        parallel_config=SimpleNamespace(pipeline_parallel_size=1, data_parallel_size=1),
         speculative_config=None,
     )
 
@@ -92,6 +96,45 @@ def test_an_engines_share_of_a_gpu(card_gib, given, placement, utilization, cach
 )
 def test_engines_on_one_gpu_divide_the_default_batch(sequences, placement, is_given, slots):
     assert memory.slots(config(SMALL, sequences=sequences), placement, given=is_given) == slots
+
+
+def test_data_parallel_ranks_add_their_batches_and_a_follower_gets_one_ranks_blocks():
+    given = config(SMALL, sequences=256)
+    given.parallel_config.data_parallel_size, given.cache_config.num_gpu_blocks = 4, 400
+    assert (memory.slots(given, Placement(), given=False), memory.cache_blocks(given)) == (1024, 100)
+
+
+def fit(given, placement, total_gib):
+    """With no `total_gib`, the GPU's driver cannot tell its size."""
+    ask = mock.Mock(side_effect=[total_gib * GIB if total_gib else Exception("Not Supported")])
+    platforms = SimpleNamespace(current_platform=SimpleNamespace(is_cpu=lambda: False, get_device_total_memory=ask))
+    with mock.patch.dict(sys.modules, {"vllm.platforms": platforms}):
+        return memory.fit(given, placement)[0], ask.call_count
+
+
+@pytest.mark.parametrize(
+    ("shape", "placement", "total_gib", "side_workers", "utilization"),
+    [
+        pytest.param(SMALL, Placement(), 80, 0, None, id="alone"),
+        pytest.param(LARGE, MAIN, 80, 0, None, id="no room for side workers"),
+        pytest.param(SMALL, MAIN, 80, 2, 0.652, id="side workers"),
+        pytest.param(SMALL, Placement(sharers=2), 80, 0, 0.454, id="the first of two"),
+        pytest.param(SMALL, Placement(2, cache_blocks=99), 80, 0, 0.01, id="a follower"),
+        pytest.param(SMALL, Placement(side_cache_bytes=GIB), 80, 0, 0.01, id="a side worker"),
+        pytest.param(SMALL, MAIN, None, 0, None, id="an unknown size has no side workers"),
+        pytest.param(SMALL, Placement(sharers=2), None, 0, 0.41, id="an unknown size, divided on request"),
+        pytest.param(SMALL, Placement(2, cache_blocks=99), None, 0, 0.01, id="an unknown size, for a follower"),
+    ],
+)
+def test_from_vllm_0_34_only_an_engine_with_a_gpu_to_itself_keeps_the_extensible_cache(
+    shape, placement, total_gib, side_workers, utilization
+):
+    given = config(shape, utilization=None)
+    cache = given.cache_config
+    cache.enable_extensible_kv_cache, cache.DEFAULT_GPU_MEMORY_UTILIZATION = True, 0.92
+    assert fit(given, placement, total_gib) == (side_workers, placement != Placement())
+    assert cache.gpu_memory_utilization == pytest.approx(utilization, abs=0.001)
+    assert cache.enable_extensible_kv_cache == (utilization is None)
 
 
 @pytest.mark.vllm

@@ -89,6 +89,15 @@ def sliding_window(folder):
     return _causal_model(folder, _text_tokenizer(), Gemma3TextConfig, **layers)
 
 
+def mamba_hybrid(folder):
+    """Granite 4, with one layer of Mamba and one of attention."""
+    from transformers import GraniteMoeHybridConfig
+
+    mamba = {"mamba_n_heads": 2, "mamba_d_head": WIDTH, "mamba_d_state": 16, "mamba_chunk_size": 64}
+    rest = {"layer_types": ["mamba", "attention"], "num_local_experts": 0, "shared_intermediate_size": WIDTH}
+    return _causal_model(folder, _text_tokenizer(), GraniteMoeHybridConfig, **mamba, **rest)
+
+
 def gpt_oss(folder):
     """gpt-oss, with its vocabulary, its stop tokens and its chat format."""
     from transformers import GptOssConfig

@@ -41,6 +41,7 @@ from .follower import follow
 from .openai import OpenAIApp
 from .pooling import Pooled
 from .request_preparer import Prepared, RequestPreparer, Unrendered, as_request_error
+from .steps import Steps
 
 _PREPARE_ROWS = 64  # prepared together; few enough that the engine soon has the first
 _WATCH_S = 0.1
@@ -65,8 +66,8 @@ class VllmEngine(Controls):
         self._server_ids: dict[int, list[str]] = {}
         self._aborting: set[asyncio.Task[None]] = set()
         self._downloads = downloads.Downloads()
-        self._steps = self._running = 0
-        self._cache_usage = 0.0
+        self._ranks = spec.parallel_sizes.get("data_parallel_size", 1)
+        self._steps = Steps(self._ranks)
         self._listener: Listener | None = None
         self._slot: AbstractAsyncContextManager[None] = nullcontext()
 
@@ -107,19 +108,19 @@ class VllmEngine(Controls):
             raise PoolError(sentence or cause) from None
         self._log.skip_to_end()
         slots = memory.slots(config, self._spec.placement, given=slots_are_given)
-        if slots < config.scheduler_config.max_num_seqs:
+        if slots < memory.full_batch(config):
             # Kept here, since a `max_num_seqs` of its own would make this engine compile the model again.
             self._slot = asyncio.Semaphore(slots)
         self._info = EngineInfo(
             max_model_len=config.model_config.max_model_len,
             max_num_seqs=slots,
-            max_num_batched_tokens=config.scheduler_config.max_num_batched_tokens,
+            max_num_batched_tokens=config.scheduler_config.max_num_batched_tokens * self._ranks,
             has_chat_template=self._preparer.prompts.has_chat_template(),
             default_sampling_params=self._preparer.default_params,
             is_pooling=config.model_config.runner_type == "pooling",
             tokenizer=config.model_config.tokenizer,
             tokenizer_revision=config.model_config.tokenizer_revision,
-            cache_blocks=config.cache_config.num_gpu_blocks,
+            cache_blocks=memory.cache_blocks(config),
             side_workers=side_workers,
             side_cache_bytes=side_cache_bytes,
             fingerprint=fingerprint_of(self._llm, given),
@@ -135,9 +136,9 @@ class VllmEngine(Controls):
             def __init__(self, *_: Any, **__: Any) -> None:
                 pass
 
-            def record(self, scheduler_stats: Any, *_: Any, **__: Any) -> None:
+            def record(self, scheduler_stats: Any, *_: Any, engine_idx: int = 0, **__: Any) -> None:
                 if scheduler_stats is not None:
-                    on_step(scheduler_stats)
+                    on_step(engine_idx, scheduler_stats)
 
             def log_engine_initialized(self) -> None:
                 pass
@@ -188,10 +189,10 @@ class VllmEngine(Controls):
         downloading = self._downloads.waiting_requests()
         sequences = max(len(self._tasks) - downloading, self._llm.output_processor.get_num_unfinished_requests())
         return Load(
-            self._steps,
+            self._steps.count,
             sequences + len(self._unprepared),
-            min(self._running, sequences),
-            self._cache_usage,
+            min(self._steps.running, sequences),
+            self._steps.cache_usage,
             downloading,
             self._downloads.waiting_requests(_SLOW_DOWNLOAD_S),
         )
@@ -212,9 +213,8 @@ class VllmEngine(Controls):
                 its[state.request_index] = state.detokenizer.num_output_tokens()
         return lengths
 
-    def _on_step(self, stats: Any) -> None:
-        self._steps += 1
-        self._running, self._cache_usage = stats.num_running_reqs, stats.kv_cache_usage
+    def _on_step(self, rank: int, stats: Any) -> None:
+        self._steps.note(rank, stats)
         if self._listener:
             self._listener.stepped()
 

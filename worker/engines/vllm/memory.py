@@ -7,11 +7,15 @@ from promptmill.errors import PoolError
 
 from ... import machine
 from .. import Placement
+from . import versions
+from .cache_size import context_bytes
 
 GIB = 2**30
 
 CPU_CACHE_BYTES = 2 * GIB
 CUDA_CONTEXT_BYTES = GIB // 2  # which vLLM leaves out of its budget
+SMALL_GPU_BYTES = 10 * GIB  # taken for a GPU of unknown size, so that a context's share is not too small
+AMPLE_BYTES = 1024 * GIB  # a size for a cache that its number of blocks limits
 
 FEWEST_SEQUENCES = 256  # for each of the engines that share a GPU evenly
 
@@ -38,35 +42,52 @@ def fit(config: Any, placement: Placement) -> tuple[int, int | None]:
     if current_platform.is_cpu():
         _fit_cpu(config, placement.sharers)
         return 0, None
-    cache, share = config.cache_config, gpu_share(current_platform.get_device_total_memory(), config, placement)
+    if placement == Placement():
+        return 0, None
+    cache, share = config.cache_config, gpu_share(_gpu_bytes(current_platform), config, placement)
+    if placement.sharers == 1 and not (share.side_workers or share.cache_bytes):
+        return 0, None  # It has the GPU to itself, so vLLM's own sizing stands.
+    versions.fix_the_cache(cache)
     cache.gpu_memory_utilization = share.utilization
     if share.cache_bytes:
         cache.kv_cache_memory_bytes, cache.num_gpu_blocks_override = share.cache_bytes, placement.cache_blocks
     return share.side_workers, share.side_cache_bytes
 
 
-def gpu_share(total_bytes: int, config: Any, placement: Placement) -> GpuShare:
+def gpu_share(total_bytes: int | None, config: Any, placement: Placement) -> GpuShare:
     """An engine's share of a GPU with `total_bytes`, by the model and the options in `config`, which it only reads."""
     cache = config.cache_config
-    budget = total_bytes * cache.gpu_memory_utilization
+    utilization = versions.utilization_of_a_fixed_cache(cache)
+    budget = total_bytes * utilization if total_bytes else AMPLE_BYTES
     if placement.side_cache_bytes or placement.cache_blocks:
         # A size in bytes keeps vLLM from measuring. The utilization is then only checked against free memory.
         return GpuShare(0.01, cache.kv_cache_memory_bytes or placement.side_cache_bytes or int(budget))
     if placement.sharers > 1:
-        return GpuShare((budget / placement.sharers - CUDA_CONTEXT_BYTES) / total_bytes)
-    if placement.max_side_workers and _may_have_side_workers(config):
-        weights, side_cache = _weights_bytes(config), max(SIDE_CACHE_BYTES, _context_bytes(config))
+        return GpuShare(utilization / placement.sharers - CUDA_CONTEXT_BYTES / (total_bytes or SMALL_GPU_BYTES))
+    if total_bytes and placement.max_side_workers and _may_have_side_workers(config):
+        weights, side_cache = _weights_bytes(config), max(SIDE_CACHE_BYTES, context_bytes(config))
         logits = 6 * 4 * SIDE_SEQUENCES * config.model_config.get_vocab_size()
         side = weights + side_cache + SIDE_OVERHEAD_BYTES + logits
         room = min(total_bytes * WEIGHTS_SHARE // weights - 1, budget * SIDE_WORKERS_SHARE // side)
         if (side_workers := min(placement.max_side_workers, int(room))) > 0:
             return GpuShare((budget - side_workers * side) / total_bytes, None, side_workers, side_cache)
-    return GpuShare(cache.gpu_memory_utilization)
+    return GpuShare(utilization)
+
+
+def full_batch(config: Any) -> int:
+    """How many requests vLLM itself would run at once. Each data-parallel rank has a batch of its own."""
+    return int(config.scheduler_config.max_num_seqs * config.parallel_config.data_parallel_size)
+
+
+def cache_blocks(config: Any) -> int | None:
+    """The blocks of one rank's cache, once the engine has started. vLLM gives the sum over the data-parallel ranks."""
+    blocks = config.cache_config.num_gpu_blocks
+    return int(blocks // config.parallel_config.data_parallel_size) if blocks else None
 
 
 def slots(config: Any, placement: Placement, *, given: bool) -> int:
     """How many requests run at once. Engines on one GPU divide the default: three full batches leave it idler."""
-    most: int = config.scheduler_config.max_num_seqs
+    most = full_batch(config)
     if placement.side_cache_bytes:
         return min(most, SIDE_SEQUENCES)
     if given or config.device_config.device_type == "cpu":
@@ -81,14 +102,26 @@ def is_plain(config: Any) -> bool:
     return not (is_special or config.speculative_config)
 
 
+def _gpu_bytes(platform: Any) -> int | None:
+    """The GPU's own memory. For a MIG instance NVML gives the whole card's, and for unified memory none or the RAM."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES", "").startswith("MIG-"):
+        return None
+    try:
+        total: int = platform.get_device_total_memory()
+    except Exception:  # NVML's errors have no base but this one, and each vendor's library has its own.
+        return None
+    return None if machine.is_all_the_ram(total) else total
+
+
 def _fit_cpu(config: Any, engines: int) -> None:
     """Left alone, vLLM would take nine tenths of the machine's memory."""
     cache = config.cache_config
     cache.gpu_memory_utilization = 0.01
     if cache.kv_cache_memory_bytes or "VLLM_CPU_KVCACHE_SPACE" in os.environ:
         return
-    each = machine.available_ram() // (engines * config.parallel_config.world_size)
-    context = _context_bytes(config)
+    parallel = config.parallel_config
+    each = machine.available_ram() // (engines * parallel.world_size * parallel.data_parallel_size)
+    context = context_bytes(config)
     if context > each // 2:
         raise PoolError(
             f"a context of {config.model_config.max_model_len:,} tokens needs {context / GIB:.1f} GiB of cache, "
@@ -101,13 +134,6 @@ def _may_have_side_workers(config: Any) -> bool:
     cache = config.cache_config
     is_sized = cache.kv_cache_memory_bytes or cache.num_gpu_blocks_override
     return is_plain(config) and not (is_sized or config.model_config.enable_sleep_mode)
-
-
-def _context_bytes(config: Any) -> int:
-    """The cache for one whole context, with a margin for its blocks' rounding. vLLM refuses less."""
-    model, parallel = config.model_config, config.parallel_config
-    token = 2 * model.get_num_layers(parallel) * model.get_num_kv_heads(parallel) * model.get_head_size()
-    return int(token * model.dtype.itemsize * (model.max_model_len + 512))
 
 
 def _weights_bytes(config: Any) -> int:

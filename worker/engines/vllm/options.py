@@ -17,6 +17,7 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 from promptmill.errors import UsageError
 
 from .. import EngineSpec
+from ..options import EngineOptions
 
 # `LLM`'s batch limits. With the default context they would be 128 sequences and 2,048 tokens a step.
 USAGE_CONTEXT = UsageContext.LLM_CLASS
@@ -34,9 +35,10 @@ class Options:
     """The engine's options, and those of the server around it, which bear on chats and OpenAI bodies."""
 
     def __init__(self, spec: EngineSpec) -> None:
-        self._words = list(spec.options.words)
+        self._words = _with_config_file(spec.options)
         ours = {"model": spec.model, "served_model_name": [spec.served_model or spec.model], **spec.parallel_sizes}
         self._keywords: dict[str, Any] = spec.options.keywords | ours
+        self._keywords.pop("config", None)
         types = {field.name: field.type for field in dataclasses.fields(AsyncEngineArgs)}
         # The compile options start as None, so that one which is given with its default value can be seen.
         unset = dict.fromkeys(_COMPILE_OPTIONS)
@@ -86,10 +88,12 @@ class Options:
 
 
 def engine_config(arguments: Any) -> Any:
-    method = os.environ.get("VLLM_WORKER_MULTIPROC_METHOD", "fork")
+    method = os.environ.get("VLLM_WORKER_MULTIPROC_METHOD")
     config = arguments.create_engine_config(USAGE_CONTEXT)
     # On a CPU that call asks for spawn, which doubles the time to start. This process is fresh, so it may fork.
-    os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = method
+    # But a processor of images starts OpenMP's threads here, and a forked core would wait for them for ever.
+    starts_threads = config.device_config.device_type == "cpu" and config.model_config.is_multimodal_model
+    os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = method or ("spawn" if starts_threads else "fork")
     if config.parallel_config.worker_cls == "vllm.v1.worker.cpu_worker.CPUWorker":
         config.parallel_config.worker_cls = f"{__package__}.cpu_rank.CpuRank"
     return config
@@ -102,6 +106,13 @@ def _node_options(spec: EngineSpec, given: dict[str, Any]) -> dict[str, Any]:
     if given.get("nnodes", 1) > 1:
         raise UsageError("give --nnodes, --node-rank and --master-addr on the command line, and spelt out")
     return {}
+
+
+def _with_config_file(options: EngineOptions) -> list[str]:
+    """The words, with a `--config` file in the one spelling that vLLM reads. It ignores the others in silence."""
+    if path := options.keywords.get("config"):
+        return ["--config", os.fspath(path), *options.words]
+    return [part for word in options.words for part in (word.split("=", 1) if word.startswith("--config=") else [word])]
 
 
 def _as_config(value: Any, annotation: Any) -> Any:

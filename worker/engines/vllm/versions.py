@@ -101,3 +101,14 @@ def whole_layers(adapter: Any) -> int:
 def switch_for_statistics(manager: type) -> str:
     """The argument of `CoreEngineProcManager` that has a core report its steps. 0.35 has renamed it."""
     return "collect_stats" if "collect_stats" in inspect.signature(manager).parameters else "log_stats"
+
+
+def utilization_of_a_fixed_cache(cache: Any) -> float:
+    """The share of a GPU that the user allows. From 0.34 it is None unless given, and depends on the kind of cache."""
+    return float(cache.gpu_memory_utilization or cache.DEFAULT_GPU_MEMORY_UTILIZATION)
+
+
+def fix_the_cache(cache: Any) -> None:
+    """Turn off the extensible cache, which from 0.34 is the default, and takes what it finds free on the GPU."""
+    if hasattr(cache, "enable_extensible_kv_cache"):
+        cache.enable_extensible_kv_cache = False
