@@ -33,7 +33,12 @@ engine_options = together(
     click.option("--served-model-name", metavar="NAME", help="The name that clients use. [default: --model]"),
     click.option("--gpus", metavar="0,1,...", help="Which GPUs to use. [default: all that are visible]"),
     click.option(
-        "--tp", "-tp", "--tensor-parallel-size", "tensor_parallel_size", type=int, help="GPUs for each worker."
+        "--tp",
+        "-tp",
+        "--tensor-parallel-size",
+        "tensor_parallel_size",
+        type=int,
+        help="GPUs for each worker. [default: as few as hold the model]",
     ),
     click.option("--pipeline-parallel-size", "-pp", "pipeline_parallel_size", type=int, help="Times --tp GPUs."),
     click.option("--data-parallel-size", "-dp", "data_parallel_size", type=int, help="As --workers."),
