@@ -10,7 +10,8 @@ RUN pip install --no-cache-dir ".[http]"
 ENTRYPOINT ["promptmill"]
 
 FROM broker AS gpu
-# Triton compiles its launchers with a C compiler. There is no nvcc, so workers do without FlashInfer's sampler.
+# Triton compiles its launchers with a C compiler.
+# There is no nvcc, so workers do without FlashInfer's sampler and DeepGEMM.
 RUN apt-get update && apt-get install -y --no-install-recommends g++ && rm -rf /var/lib/apt/lists/*
 RUN pip install --no-cache-dir ".[gpu]"
 

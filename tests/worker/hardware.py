@@ -23,7 +23,7 @@ class Hardware:
     def __init__(self, folder, monkeypatch):
         self.folder, self._patch = folder, monkeypatch
         folder.mkdir()
-        for name in [name for name in os.environ if name.startswith(("CUDA_", "HIP_", "ROCR_", "VLLM_USE_FLASH"))]:
+        for name in [name for name in os.environ if name.startswith(("CUDA_", "HIP_", "ROCR_", "VLLM_USE_", "DG_"))]:
             monkeypatch.delenv(name)
         monkeypatch.setenv("PATH", str(folder))
         monkeypatch.setenv("ROCM_PATH", str(folder.parent / "rocm"))

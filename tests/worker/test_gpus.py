@@ -128,6 +128,13 @@ def test_flashinfers_sampler_is_off_where_it_is_neither_built_nor_can_be(
     assert environment(["0"], 1, tmp_path).get("VLLM_USE_FLASHINFER_SAMPLER") == setting
 
 
+def test_deep_gemm_is_off_without_nvcc(hardware, monkeypatch, tmp_path):
+    monkeypatch.setattr(vllm_environment, "_USUAL_NVCC", str(hardware.folder / "usual" / "nvcc"))
+    assert environment(["0"], 1, tmp_path)["VLLM_USE_DEEP_GEMM"] == "0"
+    hardware.program("usual/nvcc", {})
+    assert "VLLM_USE_DEEP_GEMM" not in environment(["0"], 1, tmp_path)
+
+
 @pytest.mark.vllm
 @pytest.mark.slow
 def test_vllm_finds_the_card_of_any_mig_instance_and_only_a_cards_own_memory_is_divided(shell):

@@ -39,8 +39,7 @@ def environment(gpus: list[str], processes: int, scratch: Path) -> dict[str, str
     }
     if gpus:
         forced |= selecting(gpus)
-        if not _flashinfer_can_sample():
-            defaults["VLLM_USE_FLASHINFER_SAMPLER"] = "0"
+        defaults |= _without_kernels_that_cannot_be_built()
     else:
         # Compiling takes minutes on a CPU, and without a C++ compiler it kills the engine.
         defaults["TORCH_COMPILE_DISABLE"] = "1"
@@ -80,16 +79,17 @@ def options_with_values() -> list[str] | None:
     return names
 
 
-def _flashinfer_can_sample() -> bool:
-    """vLLM's default sampler is compiled at its first use, and the engine dies if that cannot be done.
-
-    Only `flashinfer-jit-cache` has it prebuilt. vLLM checks from 0.34, but takes `flashinfer-cubin` for enough.
-    """
-    if importlib.util.find_spec("flashinfer_jit_cache"):
-        return True
+def _without_kernels_that_cannot_be_built() -> dict[str, str]:
+    """Turns off the libraries that vLLM compiles at their first use. It checks for `nvcc` only in later versions."""
     home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
     nvcc = shutil.which(f"{home}/bin/nvcc") if home else shutil.which("nvcc") or shutil.which(_USUAL_NVCC)
-    return bool(nvcc and shutil.which("ninja"))
+    can_run = {
+        # Of FlashInfer's two packages of kernels, `flashinfer-cubin` lacks the sampler.
+        "VLLM_USE_FLASHINFER_SAMPLER": (nvcc and shutil.which("ninja"))
+        or importlib.util.find_spec("flashinfer_jit_cache"),
+        "VLLM_USE_DEEP_GEMM": nvcc or os.environ.get("DG_JIT_NVCC_COMPILER"),
+    }
+    return {name: "0" for name, can in can_run.items() if not can}
 
 
 def _torchvision_cannot_load() -> bool:
