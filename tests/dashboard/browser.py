@@ -91,7 +91,9 @@ class Page:
     def download(self, extension):
         self.choose("#format", extension)
         self.click("#download")
-        return wait_until(lambda: next(self._downloads.glob(f"*.{extension}"), None))
+        # The browser reserves the name with an empty file, and then renames the whole download to it.
+        files = self._downloads.glob
+        return wait_until(lambda: next((file for file in files(f"*.{extension}") if file.stat().st_size), None))
 
     def set_theme(self, theme):
         features = [{"name": "prefers-color-scheme", "value": theme}]
