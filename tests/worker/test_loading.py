@@ -17,6 +17,8 @@ from promptmill.worker.engines import EngineSpec
 from promptmill.worker.engines.options import EngineOptions
 from promptmill.worker.engines.vllm.model_download import Download
 from promptmill.worker.supervision.load_notices import LoadNotices
+from promptmill.worker.supervision.settings import Settings
+from promptmill.worker.supervision.supervisor import Supervisor
 from tests.support import SIM, ready_workers, wait_until
 
 FOR_EVER_MS = 10**6
@@ -25,6 +27,14 @@ FOR_EVER_MS = 10**6
 def append(log, text):
     with log.open("a") as file:
         file.write(text)
+
+
+def test_workers_that_could_not_start_never_look_ready_or_retired(tmp_path):
+    settings = Settings.of("echo", {"load_ms": FOR_EVER_MS}, engine="sim", workers=1, load_timeout=0.1)
+    supervisor = Supervisor(settings, f"ipc://{tmp_path}/none", tmp_path, tmp_path)
+    with pytest.raises(PoolError, match="no progress"):
+        wait_until(supervisor.poll)
+    assert not supervisor.mains_are_ready and not supervisor.is_retired
 
 
 def test_a_load_that_hangs_ends_with_an_error_that_names_its_log(tmp_path):

@@ -329,9 +329,10 @@ class Supervisor:
         self.is_retired = not self._slots
 
     def _give_up(self, slot: Slot, error: PromptmillError) -> None:
-        self._set_aside(slot)
-        others_run = any(other.has_run and not other.is_side for other in self._slots)
+        others_run = any(other.has_run and not other.is_side for other in self._slots if other is not slot)
         if slot.is_side or ((slot.has_run or slot.is_extra) and others_run):
+            # Only here. If the failure is fatal, another thread must not see the workers as all ready, or as retired.
+            self._set_aside(slot)
             log.warning("Going on without worker %s, which could not start: %s", slot.id, error.message)
         elif error.code == "usage":
             raise error

@@ -155,12 +155,12 @@ class RayWorkers:
             self._add(is_extra=True)
 
     def _give_up(self, member: _Member, error: PromptmillError) -> None:
+        others_run = any(other.has_run for other in self._members if other is not member)
+        if not (self._is_draining or ((member.has_run or member.is_extra) and others_run)):
+            raise error  # It stays a member until `kill`, or another thread might see the workers as all ready.
         self._remove([member])
-        if self._is_draining:
-            return
-        if not ((member.has_run or member.is_extra) and any(other.has_run for other in self._members)):
-            raise error
-        log.warning("Going on without worker %s: %s", member.position.id, error.message)
+        if not self._is_draining:
+            log.warning("Going on without worker %s: %s", member.position.id, error.message)
 
     def _remove(self, members: list[_Member]) -> None:
         self._members = [member for member in self._members if member not in members]
