@@ -166,10 +166,10 @@ class Broker:
                 ):
                     self._add_model(worker.info.model)
                 self._scheduler(worker).report(worker, self.controls.gate(worker, message))
-            case m.Loaded() if not worker.info.side:
-                self._compare(worker, message.fingerprint, now)
             case m.Loaded():
-                pass  # its main worker has answered for it
+                worker.cache_tokens, worker.max_num_seqs = message.cache_tokens, message.max_num_seqs
+                if not worker.info.side:  # for which its main worker has answered
+                    self._compare(worker, message.fingerprint, now)
             case m.Applied():
                 self.controls.applied(worker, message)
             case m.RpcReply():
@@ -220,7 +220,7 @@ class Broker:
             case m.GetState() | m.ChangeState():
                 self.controls.answer(peer, message)
             case m.AskWorkers():
-                self._rpc.start(peer, message)
+                self._rpc.start(peer, message, may_name_adapters=self.access.may_name_adapters(peer))
             case m.GetStatus():
                 self._peers.send(peer, m.Reply(message.call, self._status(message.tenant, now)))
             case m.GetOverview():

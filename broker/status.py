@@ -93,6 +93,8 @@ def _describe_worker(worker: Worker) -> dict[str, Any]:
         "requests": worker.active,
         "running": worker.heartbeat.running,
         "cache_usage": worker.heartbeat.cache_usage,
+        "cache_tokens": worker.cache_tokens,
+        "max_num_seqs": worker.max_num_seqs,
     }
 
 

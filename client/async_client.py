@@ -1,5 +1,6 @@
 """The client for asyncio programs."""
 
+import os
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping
 from contextlib import aclosing, closing
 from datetime import timedelta
@@ -14,7 +15,7 @@ from .core import ClientCore
 from .job_handles import AsyncJob
 from .jobs.encoding import ParamsLike, Prompt, Prompts
 from .jobs.outputs import PoolingRequestOutput, RequestOutput, read_output
-from .options import CallOptions, RequestOptions, StreamOptions, check_options
+from .options import GenerateOptions, RequestOptions, StreamOptions, check_options
 from .prompts_call import PromptsCall
 
 
@@ -24,6 +25,7 @@ class AsyncClient(Controls):
     `key` is a file from `promptmill keys`, and defaults to $PROMPTMILL_KEY.
     `listen` is where workers push outputs: "auto", an address, or None to have the broker relay them.
     A call fails once the broker has been silent for `connect_timeout` seconds.
+    With a `cache` folder, `as_completed` and `map` keep their answers there, and reuse those that it has.
     """
 
     def __init__(
@@ -35,8 +37,9 @@ class AsyncClient(Controls):
         connect_timeout: float | None = 60.0,
         *,
         seed: int | None = None,
+        cache: str | os.PathLike[str] | None = None,
     ) -> None:
-        super().__init__(ClientCore(address, model, key, listen, connect_timeout, seed))
+        super().__init__(ClientCore(address, model, key, listen, connect_timeout, seed, cache))
         self.address = self._core.address
 
     @property
@@ -144,10 +147,10 @@ class AsyncClient(Controls):
         self,
         prompts: Prompts,
         sampling_params: ParamsLike | Iterable[ParamsLike] = None,
-        **options: Unpack[CallOptions],
+        **options: Unpack[GenerateOptions],
     ) -> AsyncIterator[tuple[int, RequestOutput]]:
         """Each prompt's index and output, as they finish. Closing the iterator cancels the rest."""
-        check_options(options, CallOptions)
+        check_options(options, GenerateOptions)
         call = PromptsCall(self._core, prompts, sampling_params, options)
         with closing(call.progress), closing(call.live):
             while not call.is_over:

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import os
 import uuid
 from collections.abc import AsyncGenerator, Iterator, Mapping
 from contextlib import aclosing
@@ -21,6 +22,8 @@ from .jobs.live import LiveCall
 from .jobs.outputs import RequestOutput
 from .jobs.stored import StoredJob
 from .options import RequestOptions, check_options, check_seconds, check_text
+from .reuse.calls import ClientCache, ReusingCall
+from .reuse.kept_answers import cache_folder
 from .transport.connection import Connection
 
 Ttl = float | timedelta | None
@@ -37,6 +40,7 @@ class ClientCore:
         listen: str | None = "auto",
         connect_timeout: float | None = 60.0,
         seed: int | None = None,
+        cache: str | os.PathLike[str] | None = None,
     ) -> None:
         check_text("address", address)
         check_text("model", model)
@@ -49,6 +53,9 @@ class ClientCore:
         self._listen = listen if listen in ("auto", None) else addresses.check(listen or "")
         self.connect_timeout, self.seed = math.inf if connect_timeout is None else connect_timeout, seed
         self._seeds = seeds_from(seed)  # one series for all calls, so the same prompts draw new samples each time
+        self.own_tenant = self._key.tenant if self._key else keys.ADMIN
+        folder = cache_folder("cache", cache)
+        self.cache = ClientCache(folder, self.own_tenant, seed) if folder else None
         self.request_ids: dict[LiveCall, str] = {}  # of the single requests that are running
         self.trust_remote_code = False  # for loading the model's tokenizer in this process
         self._connection: Connection | None = None
@@ -68,6 +75,8 @@ class ClientCore:
     async def aclose(self) -> None:
         """Cancels the live calls. Stored jobs go on."""
         await self.connection.close()
+        if self.cache:
+            self.cache.folder.close()
 
     async def call(self, call: m.Call, timeout_s: float | None = None) -> Any:
         """The broker's reply. Every call about a stored job comes through here."""
@@ -87,6 +96,16 @@ class ClientCore:
         """A live job that has no rows yet."""
         model = options.get("model") or self.model
         return LiveCall(self.connection, model, options.get("priority") or 0, options.get("timeout"))
+
+    def call_of_prompts(
+        self, prompts: Prompts, params: Any, options: Mapping[str, Any]
+    ) -> tuple[LiveCall, Iterator[Row]]:
+        """A live job, which uses this client's cache if it has one, and the rows to feed it."""
+        if not (self.cache and options.get("cache", True)):
+            return self.live_call(options), self.live_rows(prompts, params, options)
+        model, priority = options.get("model") or self.model, options.get("priority") or 0
+        call = ReusingCall(self.connection, model, priority, options.get("timeout"), self.cache)
+        return call, rows_of(prompts, params, options)  # the call derives their seeds from their keys
 
     def live_rows(self, prompts: Prompts, params: Any, options: Mapping[str, Any]) -> Iterator[Row]:
         """The prompts as rows, each with the next of this client's seeds."""

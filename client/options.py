@@ -8,7 +8,7 @@ from promptmill.errors import UsageError
 from .progress import QueueProgress
 
 # Set by the calls themselves.
-_OWN_FIELDS = ("task", "stream", "trace_headers")
+_OWN_FIELDS = ("task", "stream", "trace_headers", "fail_on_length", "is_json")
 
 
 class RowOptions(TypedDict, total=False):
@@ -31,13 +31,18 @@ class CallOptions(StreamOptions, total=False):
     use_tqdm: Any
     on_progress: Callable[[QueueProgress], None] | None
     progress_interval: float | None
+    cache: bool  # False draws afresh, on a client that has a cache
+
+
+class GenerateOptions(CallOptions, total=False):
+    schema: Any  # a pydantic class or a JSON schema
 
 
 class ScoreOptions(CallOptions, total=False):
     chat_template: str | None
 
 
-class ChatOptions(CallOptions, total=False):
+class ChatOptions(GenerateOptions, total=False):
     tools: list[dict[str, Any]] | None
     chat_template: str | None
     chat_template_kwargs: Mapping[str, Any] | None
@@ -47,7 +52,7 @@ class ChatOptions(CallOptions, total=False):
 
 
 # A prompt may have these too.
-CHAT_OPTIONS = ChatOptions.__optional_keys__ - CallOptions.__optional_keys__ | {"mm_processor_kwargs"}
+CHAT_OPTIONS = ChatOptions.__optional_keys__ - GenerateOptions.__optional_keys__ | {"mm_processor_kwargs"}
 
 
 def check_options(options: Mapping[str, Any], allowed: Any) -> None:
@@ -59,6 +64,8 @@ def check_options(options: Mapping[str, Any], allowed: Any) -> None:
     check_text("model", options.get("model"))
     if not isinstance(options.get("tokenization_kwargs") or {}, Mapping):
         raise UsageError("tokenization_kwargs: give a dict")
+    if not isinstance(options.get("cache", True), bool):
+        raise UsageError("cache: on a call, give True or False. The folder is given to the Pool or the Client")
     for name in ("timeout", "progress_interval"):
         check_seconds(name, options.get(name))
 

@@ -1,10 +1,11 @@
-"""How far a job has come: the `queue_progress` record, and a bar for terminals."""
+"""How far a job has come: the `queue_progress` record, and a bar for terminals and notebooks."""
 
 import sys
 import time
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Literal, TypedDict
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict
 
+from .notebook_bar import NotebookBar, is_in_notebook
 from .transport.live_job_state import Counts
 
 if TYPE_CHECKING:
@@ -27,11 +28,20 @@ class Progress:
 
     def __init__(self, *, bar: bool, on_progress: Callable[[QueueProgress], None] | None, interval_s: float) -> None:
         self._on_progress, self._interval_s = on_progress, interval_s
-        self._wants_bar = bar and sys.stderr is not None and sys.stderr.isatty()
+        self._notebook = NotebookBar() if bar and is_in_notebook() else None
+        self._wants_bar = bar and bool(self._notebook or (sys.stderr is not None and sys.stderr.isatty()))
         self._bar: RichProgress | None = None
         self._started_at = time.monotonic()
         self._due_at = self._started_at + interval_s
         self._first: tuple[float, int] | None = None  # the time and the tokens when this run's first appeared
+
+    @classmethod
+    def of_call(cls, options: Mapping[str, Any]) -> Self:
+        """As the options of a library call ask for it."""
+        interval_s = 30.0 if options.get("progress_interval") is None else options["progress_interval"]
+        return cls(
+            bar=bool(options.get("use_tqdm", True)), on_progress=options.get("on_progress"), interval_s=interval_s
+        )
 
     @property
     def look_every_s(self) -> float | None:
@@ -75,9 +85,12 @@ class Progress:
         if self._first is None or tokens <= self._first[1]:
             self._first = now, tokens
         rate = (tokens - self._first[1]) / max(now - self._first[0], 0.5)
+        note = label or f"{rate:,.0f} tokens/s"
+        if self._notebook:
+            self._notebook.show(counts, note, now - self._started_at)
+            return
         if self._bar is None:
             self._bar = _start_bar(counts)
-        note = label or f"{rate:,.0f} tokens/s"
         self._bar.update(self._bar.task_ids[0], completed=counts.finished, total=counts.queued, description=note)
 
 

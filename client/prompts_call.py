@@ -6,6 +6,7 @@ from typing import Any
 
 from promptmill.protocol.rows import Output
 
+from . import schemas
 from .core import ClientCore
 from .jobs.encoding import Prompts, head_start, is_one_prompt
 from .progress import Progress
@@ -20,13 +21,12 @@ class PromptsCall:
     """
 
     def __init__(self, core: ClientCore, prompts: Prompts, params: Any, options: Mapping[str, Any]) -> None:
-        self.live, self._prompts, self._params = core.live_call(options), prompts, params
-        self._rows, self._is_fed, self.is_over = core.live_rows(prompts, params, options), False, False
-        self.progress = Progress(
-            bar=bool(options.get("use_tqdm", True)),
-            on_progress=options.get("on_progress"),
-            interval_s=30.0 if (interval_s := options.get("progress_interval")) is None else interval_s,
-        )
+        self._prompts, self._params, self._schema = prompts, params, options.get("schema")
+        if self._schema is not None:
+            options = {**options, **schemas.JSON_CHECKS, "json_schema": schemas.json_schema_of(self._schema)}
+        self.live, self._rows = core.call_of_prompts(prompts, params, options)
+        self._is_fed = self.is_over = False
+        self.progress = Progress.of_call(options)
 
     async def step(self) -> list[Output]:
         """What has finished since the last step, which may be nothing if progress is due."""
@@ -39,7 +39,9 @@ class PromptsCall:
 
     def read(self, outputs: list[Output], decode: Callable[[int, bytes], Any]) -> Iterator[Any]:
         """Decode a step's outputs, and then report progress."""
-        yield from (decode(output.ticket, output.body) for output in outputs)
+        for output in outputs:
+            decoded = decode(output.ticket, output.body)
+            yield decoded if self._schema is None else schemas.parse_samples(decoded, self._schema)
         (self.progress.finish if self.is_over else self.progress.update)(self.live.record.counts)
 
     async def _feed(self) -> None:
@@ -47,11 +49,11 @@ class PromptsCall:
         if is_one_prompt(prompts) or (isinstance(prompts, Sequence) and len(prompts) <= _ENCODED_IN_PLACE):
             # A caller's generator may block, or call this client.
             is_lazy = isinstance(self._params, Iterator)
-            self.live.add(await asyncio.to_thread(lambda: list(rows)) if is_lazy else list(rows), last=True)
+            await self.live.feed(await asyncio.to_thread(lambda: list(rows)) if is_lazy else list(rows), last=True)
         elif isinstance(prompts, Sized):
             head, rest = await asyncio.to_thread(head_start, rows, len(prompts))
             if head:
-                self.live.add(head)
-            self.live.add(await asyncio.to_thread(lambda: list(rest)), last=True)
+                await self.live.feed(head)
+            await self.live.feed(await asyncio.to_thread(lambda: list(rest)), last=True)
         else:
             self.live.draw_from(rows)

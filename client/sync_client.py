@@ -1,6 +1,7 @@
 """The client for blocking programs: it runs the core on a thread of its own."""
 
 import atexit
+import os
 from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from itertools import cycle
@@ -17,7 +18,15 @@ from .job_handles import Job
 from .jobs.encoding import ParamsLike, Prompt, Prompts, refuse_tables
 from .jobs.outputs import PoolingRequestOutput, RequestOutput, read_output
 from .jobs.stored import StoredJob
-from .options import CallOptions, ChatOptions, RequestOptions, ScoreOptions, StreamOptions, check_options
+from .options import (
+    CallOptions,
+    ChatOptions,
+    GenerateOptions,
+    RequestOptions,
+    ScoreOptions,
+    StreamOptions,
+    check_options,
+)
 from .prompts_call import PromptsCall
 from .transport.background_loop import blocking
 
@@ -31,6 +40,7 @@ class Client:
     `listen` is where workers push outputs: "auto", an address, or None to have the broker relay them.
     A call fails once the broker has been silent for `connect_timeout` seconds.
     With a `seed`, each row that has none gets its own, derived from it.
+    With a `cache` folder, answers are kept there, and a request that was answered before is not run again.
     """
 
     def __init__(
@@ -42,8 +52,9 @@ class Client:
         connect_timeout: float | None = 60.0,
         *,
         seed: int | None = None,
+        cache: str | os.PathLike[str] | None = None,
     ) -> None:
-        self._core = BlockingCore(address, model, key, listen, connect_timeout, seed).__enter__()
+        self._core = BlockingCore(address, model, key, listen, connect_timeout, seed, cache).__enter__()
         self._async, self._background = Controls(self._core), self._core.background
         atexit.register(self.close)
 
@@ -75,10 +86,10 @@ class Client:
         self,
         prompts: Prompts,
         sampling_params: ParamsLike | Iterable[ParamsLike] = None,
-        **options: Unpack[CallOptions],
+        **options: Unpack[GenerateOptions],
     ) -> list[RequestOutput]:
         """An output for each prompt, in input order. A bad prompt fails only its own."""
-        check_options(options, CallOptions)
+        check_options(options, GenerateOptions)
         return _in_order(self._outputs(prompts, sampling_params, options))
 
     def chat(
@@ -100,13 +111,13 @@ class Client:
         self,
         prompts: Prompts,
         sampling_params: ParamsLike | Iterable[ParamsLike] = None,
-        **options: Unpack[CallOptions],
+        **options: Unpack[GenerateOptions],
     ) -> Iterator[tuple[int, RequestOutput]]:
         """Each prompt's index and output, as they finish. Leaving the loop cancels the rest.
 
         A lazy or endless iterable is read as there is room, on another thread.
         """
-        check_options(options, CallOptions)
+        check_options(options, GenerateOptions)
         return ((output.index, output) for output in self._outputs(prompts, sampling_params, options))
 
     def stream(

@@ -8,7 +8,7 @@ from typing import Any
 from promptmill.errors import RequestError
 from promptmill.protocol.bodies import Body, unpack
 from promptmill.protocol.keys import Grant
-from promptmill.protocol.media import media_urls, parts_of
+from promptmill.protocol.media import names_outside_media, parts_of
 
 from .engines.openai_shapes import read_request
 
@@ -24,7 +24,7 @@ def confine(body: Body, tenant: str, grants: Collection[Grant], adapter_paths: C
     request = read_request(body) if body.http_body else {**(body.chat or {}), "messages": body.messages}
     if body.lora and body.lora[1] not in adapter_paths and "lora-paths" not in grants:
         raise _refusal("lora_request: the pool has no adapter with this path", "load others", "lora-paths", tenant)
-    if "media-urls" not in grants and _names_media(request, body.multi_modal_data):
+    if "media-urls" not in grants and names_outside_media(request, body.multi_modal_data):
         raise _refusal("media must be in the request, as data: URLs or objects", "fetch any", "media-urls", tenant)
     if "extensions" not in grants and (name := _extension(request, body.params)):
         raise _refusal(f"{name}: it could run code on a worker", "set it", "extensions", tenant)
@@ -33,17 +33,6 @@ def confine(body: Body, tenant: str, grants: Collection[Grant], adapter_paths: C
     _salt_media_ids(request, tenant)
     if body.http_body:
         body.http_body = json.dumps(request | {"cache_salt": _salted(tenant, request.get("cache_salt"))})
-
-
-def _names_media(request: Mapping[str, Any], data: Mapping[str, Any] | None) -> bool:
-    """A model's processor takes a string in place of an image for a path or a URL."""
-    if any(not (isinstance(url, str) and url.lower().startswith("data:")) for url in media_urls(request)):
-        return True
-    items = list((data or {}).values())
-    while items and not isinstance(items[-1], str | bytes):
-        if isinstance(item := items.pop(), list):
-            items += item
-    return bool(items)
 
 
 def _extension(request: Mapping[str, Any], packed_params: bytes) -> str | None:

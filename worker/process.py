@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import asdict, dataclass
+from typing import Any
 
 import zmq
 
@@ -122,7 +123,7 @@ class Worker:
                 self._send_to_parent(notice=f"fails chats, because {NO_CHAT_TEMPLATE}")
         elif self._working and self._tracker.state == "loading":
             self._load_watch.stop()
-            self._tracker.loaded(self._info.fingerprint)
+            self._tracker.loaded(self._info)
             self._tracker.runner = self._working[0]
             self._reconciler.attach_engine(self._working[0])
             self._send_to_parent(ready=asdict(self._info))
@@ -149,7 +150,8 @@ class Worker:
                 task.add_done_callback(self._rpc_tasks.discard)
 
     async def _answer(self, rpc: m.RpcRequest) -> None:
-        session_id, value = self._tracker.session.session_id, None
+        session_id = self._tracker.session.session_id
+        value: Any = None
         try:
             arguments = unpack_value(rpc.arguments)
             if rpc.method == "check_health":
@@ -161,7 +163,13 @@ class Worker:
                 self._drain(float(arguments["drain_timeout"]))
             elif rpc.method == "do_log_stats" and self._working:
                 print(self._working[0].current_load(), flush=True)
+            elif rpc.method == "stamps" and self._tracker.stamps:
+                lora = arguments["lora"] and (str(arguments["lora"][0]), str(arguments["lora"][1]))
+                may_look = not lora or rpc.may_name_adapters or lora[1] in self._tracker.adapter_paths
+                value = self._tracker.stamps.accepted(lora) if may_look else []
             elif self._working:
+                if rpc.method == "collective_rpc" and self._tracker.stamps:
+                    self._tracker.stamps.forget_weights()
                 value = await self._working[0].ask(rpc.method, arguments)
             if rpc.method == "model_info":
                 value = {"name": self._spec.served_model, **asdict(self._info)}

@@ -19,6 +19,8 @@ from promptmill.protocol.session import DiallingSession
 
 from .answer_checks import AnswerRules
 from .confinement import confine
+from .engines import EngineInfo
+from .stamps import StampFacts, Stamps
 
 RESEND_S = 3.0
 _LONGEST_RESEND_S = 24.0
@@ -47,6 +49,7 @@ class _Run(NamedTuple):
     ticket: int
     size_bytes: int
     rules: AnswerRules
+    stamp_facts: StampFacts
 
 
 @dataclass
@@ -71,8 +74,9 @@ class RequestTracker:
         self.active_bytes = self.held_bytes = 0
         self.finished_count = 0
         self._tally = m.Tally()
-        self._fingerprint: dict[str, str] = {}
-        self._adapter_paths: set[str] = set()
+        self.stamps: Stamps | None = None
+        self._loaded: m.Loaded | None = None
+        self.adapter_paths: set[str] = set()
         self._jobs: dict[str, _Job] = {}
         self._due: dict[str, None] = {}  # those that may have something to send
         self._ids = count()
@@ -97,14 +101,15 @@ class RequestTracker:
                 self.runner.abort([job.running[ticket] for ticket in message.tickets if ticket in job.running])
             case m.SetState():
                 self._info.rank = message.rank
-                self._adapter_paths = {adapter.path for adapter in message.state.adapters.values()}
+                self.adapter_paths = {adapter.path for adapter in message.state.adapters.values()}
             case m.WorkerPulse():
                 self.pool_is_done = message.done
         return message
 
-    def loaded(self, fingerprint: dict[str, str]) -> None:
-        self._fingerprint = fingerprint
-        self.session.send(m.Loaded(fingerprint))
+    def loaded(self, info: EngineInfo) -> None:
+        self.stamps = Stamps(info)
+        self._loaded = m.Loaded(info.fingerprint, info.cache_tokens, info.max_num_seqs)
+        self.session.send(self._loaded)
 
     def progressed(self, request_id: int, delta: Answer) -> None:
         if run := self.runs.get(request_id):
@@ -117,6 +122,8 @@ class RequestTracker:
         if request_id in self._deltas_sent:
             answer["attempt"] = f"{self._life}-{request_id}"
         if run := self._leave(request_id):
+            if self.stamps:
+                self.stamps.add_to(answer, run.stamp_facts, pool_has_adapters=bool(self.adapter_paths))
             self._hold(run.job, to_output(run.ticket, answer, self._info.id, run.rules))
 
     def flush(self, limit: int, now: float) -> None:
@@ -173,8 +180,8 @@ class RequestTracker:
         held = {job_id: [*job.running, *job.unsent, *job.sent] for job_id, job in self._jobs.items()}
         self._left, self._left_bytes, self._reported = 0, 0, None
         self.session.send(m.WorkerHello(self._info, held, len(self.runs), self.active_bytes))
-        if self._fingerprint:
-            self.session.send(m.Loaded(self._fingerprint))
+        if self._loaded:
+            self.session.send(self._loaded)
         for job in self._jobs.values():
             job.unsent |= {ticket: output for ticket, (output, _) in job.sent.items()}
             job.sent.clear()
@@ -192,13 +199,13 @@ class RequestTracker:
             try:
                 body = read_body(packed)
                 if assign.tenant != ADMIN:
-                    confine(body, assign.tenant, assign.grants, self._adapter_paths)
+                    confine(body, assign.tenant, assign.grants, self.adapter_paths)
             except RequestError as error:
                 self._left, self._left_bytes = self._left + 1, self._left_bytes + len(packed)
                 self._hold(assign.job, error_output(ticket, error.code, error.message, self._info.id))
                 continue
             request_id = job.running[ticket] = next(self._ids)
-            self.runs[request_id] = _Run(assign.job, ticket, len(packed), AnswerRules.of(body))
+            self.runs[request_id] = _Run(assign.job, ticket, len(packed), AnswerRules.of(body), StampFacts.of(body))
             self.active_bytes += len(packed)
             accepted.append((request_id, body))
         self.runner.add(accepted)

@@ -161,7 +161,9 @@ class StateReconciler:
     async def _load_weights(self, engine: Engine, weights: m.Weights) -> None:
         self._weights_are_whole, self._adapters = False, {}
         self._a_load_has_failed = True
-        await engine.load_weights(weights.path)
+        digest = await engine.load_weights(weights.path)
+        if self._tracker.stamps:
+            self._tracker.stamps.weights = digest
         self._a_load_has_failed = False
         if weights != self._weights:
             self._earlier = {

@@ -63,7 +63,7 @@ class LiveJobs:
         job.upstream, job.output_tokens, job.paused = feed.unsent, feed.output_tokens, feed.paused
         job.expects_more = feed.unsent > 0 or not feed.closed
         self._registry.of(job).finish(job, feed.done)
-        self._registry.of(job).feed(job, feed.requests)
+        self._registry.of(job).feed(job, feed.requests, ahead=feed.ahead)
         # With slack, since after a reconnect it may still hold requests that the client has had outputs for.
         if job.size_bytes > 3 * limits.WINDOW_BYTES or len(job.entries) > 2 * limits.WINDOW_ROWS:
             self._stop(job, "overloaded", "the client sent more than the broker's window")

@@ -178,7 +178,7 @@ class StoredJobs:
         first, feeder = record.total, self.feeders.get(record.id)
         segments = feeder.segments_for(call.rows, bulk=call.bulk) if feeder else [0] * len(call.rows)
         self._store.add_batch(record, call, segments, now)
-        self._registry.totals.failed += sum(row.failed for row in call.rows)
+        self._registry.totals.failed += sum(row.outcome == FAILED for row in call.rows)
         if feeder:
             feeder.note_arrival(now, more_coming=call.bulk)
         self._update(record)

@@ -5,6 +5,8 @@ A model's name must stand for one model, or a job's outputs would differ by the 
 
 from collections.abc import Iterable
 
+from promptmill.fingerprint import JOIN, REUSE, select
+
 from ..scheduling.state import Worker
 
 WEIGHTS = "weights"
@@ -32,11 +34,12 @@ def difference(newcomer: Worker, others: Iterable[Worker], *, weights_were_repla
     staying = (w for w in others if w.fingerprint and w is not newcomer and w.state not in ("draining", "dead"))
     if (other := next(staying, None)) is None:
         return None
+    may_differ = select(REUSE, {}).keys() - select(JOIN, {}) | ({WEIGHTS} if weights_were_replaced else set())
     # A worker reports every field that it knows, also an unset one. So one that it lacks is unknown, and matches.
     unlike = [
         f"{name} {value} where they have {other.fingerprint[name]}"
         for name, value in sorted(newcomer.fingerprint.items())
-        if other.fingerprint.get(name, value) != value and not (name == WEIGHTS and weights_were_replaced)
+        if other.fingerprint.get(name, value) != value and name not in may_differ
     ]
     if not unlike:
         return None

@@ -18,6 +18,7 @@ MAX_RPCS = 4096
 class _Rpc:
     client: bytes
     call: m.AskWorkers
+    may_name_adapters: bool
     values: dict[str, bytes | None] = field(default_factory=dict)  # by worker id, in order of rank
     errors: dict[str, str] = field(default_factory=dict)
     awaited: set[Worker] = field(default_factory=set)
@@ -30,14 +31,14 @@ class WorkerRpc:
         self._sent: dict[int, _Rpc] = {}
         self._ids = count()
 
-    def start(self, client: bytes, call: m.AskWorkers) -> None:
+    def start(self, client: bytes, call: m.AskWorkers, *, may_name_adapters: bool) -> None:
         rpcs = [*self._unsent, *self._sent.values()]
         if len(rpcs) >= MAX_RPCS:
             self._peers.send(
                 client, m.Reply(call.call, error=("overloaded", f"{MAX_RPCS} calls already wait for workers"))
             )
         elif not any((rpc.client, rpc.call.call) == (client, call.call) for rpc in rpcs):
-            self._unsent.append(_Rpc(client, call))
+            self._unsent.append(_Rpc(client, call, may_name_adapters))
 
     def advance(self) -> None:
         unsent, self._unsent = self._unsent, []
@@ -50,7 +51,9 @@ class WorkerRpc:
             self._sent[rpc_id := next(self._ids)] = rpc
             rpc.awaited, rpc.values = set(workers), dict.fromkeys(worker.info.id for worker in workers)
             for worker in workers:
-                self._peers.send(worker.peer, m.RpcRequest(rpc_id, rpc.call.method, rpc.call.arguments))
+                self._peers.send(
+                    worker.peer, m.RpcRequest(rpc_id, rpc.call.method, rpc.call.arguments, rpc.may_name_adapters)
+                )
 
     def on_reply(self, worker: Worker, reply: m.RpcReply) -> None:
         rpc = self._sent.get(reply.rpc_id)

@@ -35,6 +35,11 @@ class Access:
     def member(self, peer: bytes) -> Member | None:
         return self.members.get(peer[:PUBLIC_CHARS].decode(errors="replace"))
 
+    def may_name_adapters(self, peer: bytes) -> bool:
+        """Whether this client may have workers open an adapter's folder that the pool has not loaded."""
+        member = self.member(peer)
+        return member is None or member.role == "admin" or "lora-paths" in self._grants.get(member.tenant, [])
+
     def admits(self, peer: bytes) -> bool:
         return not self.has_keys or self.member(peer) is not None
 

@@ -80,10 +80,13 @@ class Scheduler:
         """Its `upstream` or `paused` has changed."""
         self._job_queue.join(job)
 
-    def feed(self, job: Job, requests: list[Request], strikes: Mapping[int, int] | None = None) -> None:
+    def feed(
+        self, job: Job, requests: list[Request], strikes: Mapping[int, int] | None = None, *, ahead: int = 0
+    ) -> None:
+        """The first `ahead` of the requests go before the job's other waiting ones."""
         holders = self.leases.of_job(job.id)
         has_choice = len(self.workers) > 1
-        for request in requests:
+        for number, request in enumerate(requests):
             if request.ticket in job.entries:
                 continue
             entry = job.entries[request.ticket] = Entry(request, strikes.get(request.ticket, 0) if strikes else 0)
@@ -94,7 +97,7 @@ class Scheduler:
                 self.isolation.add(job, entry)
             else:
                 owner = self._affinity.owner(request.key) if has_choice else None
-                job.backlog.add(entry, owner if owner in self.workers else None)
+                job.backlog.add(entry, owner if owner in self.workers else None, is_ahead=number < ahead)
         if requests:
             side_workers.note_sizes(job, requests)
         self.wake(job)

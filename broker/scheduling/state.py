@@ -18,6 +18,8 @@ class Worker:
     state: WorkerState = "loading"
     error: str | None = None  # why it could not take on the pool's state
     fingerprint: dict[str, str] = field(default_factory=dict)  # empty until it has loaded
+    cache_tokens: int = 0
+    max_num_seqs: int = 0
     limit: int = 0
     # Requests that went into its engine, and that have left it, in this session.
     sent: int = 0

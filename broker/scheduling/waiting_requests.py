@@ -3,6 +3,7 @@
 Requests that share a prefix stand together in the queue. A worker takes them in *runs* that end where
 the least is shared. What it has no room for yet waits in its *lane*, and so does a new request whose
 prefix it has seen. Another worker takes from that lane only when there is nothing else.
+A request that goes on with an earlier one, such as a conversation's next turn, never waits in the queue.
 """
 
 from collections import deque
@@ -30,14 +31,17 @@ class Backlog:
     def __init__(self) -> None:
         self.size = 0
         self.queue: deque[Entry] = deque()
+        self.ahead: deque[Entry] = deque()  # these go before the queue, to any worker
         self.lanes: dict[str, deque[Entry]] = {}  # by worker id
         self._last_key = b""
 
-    def add(self, entry: Entry, owner: str | None = None) -> None:
+    def add(self, entry: Entry, owner: str | None = None, *, is_ahead: bool = False) -> None:
         entry.waiting = True
         self.size += 1
-        if owner is not None and len(self.lanes.get(owner, ())) < LOOKAHEAD:
+        if owner is not None and (is_ahead or len(self.lanes.get(owner, ())) < LOOKAHEAD):
             self.lanes.setdefault(owner, deque()).append(entry)
+        elif is_ahead:
+            self.ahead.append(entry)
         else:
             entry.shared = shared_blocks(self._last_key, entry.request.key)
             self._last_key = entry.request.key
@@ -69,6 +73,8 @@ class Backlog:
                     entry.waiting = False
                     size_bytes -= len(entry.request.body)
                     taken.append(entry)
+            elif fresh and self.ahead:
+                lane.append(self.ahead.popleft())
             elif fresh and self.queue:
                 lane.extend(self.queue.popleft() for _ in range(self._run_length(count - len(taken))))
             elif steal and self.lanes:

@@ -176,9 +176,9 @@ class Store:
         )
         self._db.executemany(
             "insert into queue values(?,?,?,?)",
-            [(record.number, s, r.key, t & INDEX_MASK) for t, s, r in rows if not r.failed],
+            [(record.number, s, r.key, t & INDEX_MASK) for t, s, r in rows if r.outcome is None],
         )
-        self._add_outputs(record, [Output(t, FAILED, 0, 0, 0, r.body) for t, _, r in rows if r.failed])
+        self._add_outputs(record, [Output(t, r.outcome, 0, 0, 0, r.body) for t, _, r in rows if r.outcome is not None])
 
     def first_segment(self, record: StoredJob) -> int:
         (segment,) = self._db.execute("select min(segment) from queue where job = ?", (record.number,)).fetchone()

@@ -14,10 +14,10 @@ import msgpack
 
 from promptmill.errors import RequestError, UsageError
 from promptmill.protocol import limits, media, openai
-from promptmill.protocol.bodies import error_body
+from promptmill.protocol.bodies import error_body, unpack
 from promptmill.protocol.params import Params, PoolingParams, SamplingParams, checked, given
 from promptmill.protocol.prefix import prefix_key
-from promptmill.protocol.rows import Row
+from promptmill.protocol.rows import FAILED, Row
 
 from ..lora import check_lora
 from ..options import CHAT_OPTIONS, body_fields
@@ -86,6 +86,8 @@ def rows_of(
     """A call's rows, made lazily. `metadata` is a value for each prompt, or one dict or text for them all."""
     fields = body_fields(options)
     pairs = _pair_up(prompts, params, PoolingParams if "task" in options else SamplingParams)
+    if json_schema := options.get("json_schema"):
+        pairs = ((prompt, _following(json_schema, its_params)) for prompt, its_params in pairs)
     lora = options.get("lora_request")
     loras: Any = (
         repeat(lora and check_lora(lora)) if not isinstance(lora, Iterable) else [x and check_lora(x) for x in lora]
@@ -141,6 +143,16 @@ def _pair_up(prompts: Prompts, params: Any, kind: type[Params]) -> Iterator[tupl
     return _with_each(many, params, name)
 
 
+def _following(json_schema: Mapping[str, Any], params: ParamsLike) -> ParamsLike:
+    """The parameters, with a constraint to the schema. Bad ones are left as they are, to fail their row."""
+    try:
+        packed = pack_params(params)
+    except RequestError:
+        return params
+    values = unpack(packed.params) | {"structured_outputs": {"json": json_schema}}
+    return packed._replace(params=pack_params(values).params)
+
+
 def _with_each(items: Iterable[Any], values: Iterable[Any], name: str) -> Iterator[tuple[Any, Any]]:
     remaining, missing = iter(values), object()
     for item in items:
@@ -184,7 +196,7 @@ def encode_row(prompt: Any, params: ParamsLike, options: Mapping[str, Any], meta
         encoded = _within_limit(pack_fields(body), len(packed_metadata))
         return Row(_key(body), packed.max_tokens, encoded, packed_metadata)
     except RequestError as error:
-        return Row(b"", 0, error_body(error.code, error.message), packed_metadata, failed=True)
+        return Row(b"", 0, error_body(error.code, error.message), packed_metadata, FAILED)
 
 
 def openai_row(url: str, request: Mapping[str, Any], options: Mapping[str, Any], metadata: Any = None) -> Row:
@@ -202,7 +214,7 @@ def openai_row(url: str, request: Mapping[str, Any], options: Mapping[str, Any],
 
 
 def failed_row(code: str, message: str, metadata: Any) -> Row:
-    return Row(b"", 0, error_body(code, message), pack_value("metadata", metadata), failed=True)
+    return Row(b"", 0, error_body(code, message), pack_value("metadata", metadata), FAILED)
 
 
 def pack_fields(fields: dict[str, Any]) -> bytes:

@@ -36,16 +36,29 @@ class LiveCall:
         self._pump: asyncio.Task[None] | None = None
         self._opened = self._is_closed = False
 
-    def add(self, rows: list[Row], *, last: bool = False) -> range:
+    def add(self, rows: list[Row], *, last: bool = False, ahead: bool = False) -> range:
         if self.record.error:
             raise self.record.error
         if not self._opened:
             self._connection.open(self.record)
             self._opened = True
-        indices = self.record.add(rows)
+        indices = self.record.add(rows, ahead=ahead)
         self.record.closed = last  # only now, since another thread may be asking whether it is over
         self._connection.touch(self.record)
         return indices
+
+    async def feed(self, rows: list[Row], *, last: bool = False) -> None:
+        """As `add`, for a caller that can wait. A call that reuses answers looks them up here."""
+        self.add(rows, last=last)
+
+    @contextlib.asynccontextmanager
+    async def within_timeout(self) -> AsyncIterator[None]:
+        """For whatever the call must wait for before its rows can go in."""
+        try:
+            async with asyncio.timeout(self._deadline and self._deadline - time.monotonic()):
+                yield
+        except TimeoutError:
+            raise WaitTimeoutError(f"no worker had answered after {self._timeout_s:g} s") from None
 
     def abort(self, tickets: list[int]) -> None:
         self._connection.abort(self.record, tickets)
@@ -101,7 +114,7 @@ class LiveCall:
             while not (self.record.closed or self.record.error):
                 await reader.gather()
                 ended = reader.ended
-                self.add(reader.take(), last=ended and reader.error is None)
+                await self.feed(reader.take(), last=ended and reader.error is None)
                 if ended and reader.error:
                     raise reader.error
         except Exception as error:

@@ -32,7 +32,11 @@ class WeightVersionSpan:
 
 @dataclass(slots=True)
 class CompletionOutput:
-    """One sample of a request. The last three fields are for chats, on a pool that has a parser for them."""
+    """One sample of a request.
+
+    `reasoning`, `tool_calls` and `content` are for chats, on a pool that has a parser for them. `parsed` is for a call
+    that has a `schema`.
+    """
 
     index: int
     text: str
@@ -45,6 +49,7 @@ class CompletionOutput:
     reasoning: str | None = None
     tool_calls: list[dict[str, Any]] | None = None
     content: str | None = None
+    parsed: Any = None
 
     def finished(self) -> bool:
         return self.finish_reason is not None
@@ -121,6 +126,16 @@ class RequestOutput(_Output[list[CompletionOutput]]):
         self.prompt_token_id_logprobs = answer.get("prompt_token_id_logprobs")
         self._outputs = [_completion(n, sample, answer) for n, sample in enumerate(answer.get("outputs", ()))]
 
+    @property
+    def text(self) -> str:
+        """The first sample's text, without the reasoning and the tool calls that a parser has taken out of it."""
+        return answer_text(self.outputs[0])
+
+    @property
+    def parsed(self) -> Any:
+        """The first sample, as the call's `schema` read it. None for a call that had none."""
+        return self.outputs[0].parsed
+
 
 class PoolingRequestOutput(_Output[PoolingOutput]):
     """The same, for `embed`, `classify`, `score` and `encode`."""
@@ -131,6 +146,12 @@ class PoolingRequestOutput(_Output[PoolingOutput]):
             self._outputs = PoolingOutput(*answer["data"])
         elif not self.error:
             self.error = RequestError("the request was aborted", "aborted")
+
+
+def answer_text(sample: CompletionOutput) -> str:
+    """What the sample says to the user."""
+    was_parsed = sample.content is not None or sample.reasoning is not None or sample.tool_calls
+    return sample.content or "" if was_parsed else sample.text
 
 
 def read_output(index: int, body: bytes, cursor: int | None = None, metadata: Any = None) -> Any:

@@ -31,12 +31,12 @@ def blocking(method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]) -> C
 
 
 class Background:
-    def __init__(self) -> None:
+    def __init__(self, name: str = "promptmill-client") -> None:
         self._loop = asyncio.new_event_loop()
         self._pid = os.getpid()
         self._lock = threading.Lock()
         self._stopped = False
-        self._thread = threading.Thread(target=self._serve, name="promptmill-client", daemon=True)
+        self._thread = threading.Thread(target=self._serve, name=name, daemon=True)
         self._thread.start()
 
     @property
@@ -45,7 +45,7 @@ class Background:
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
         try:
-            future = self._submit(work)
+            future = self.submit(work)
         except PromptmillError:
             work.close()
             raise
@@ -57,7 +57,8 @@ class Background:
             if future.cancel():  # after Ctrl-C
                 _wait_until_over(work)
 
-    def _submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+    def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        """Start it, and do not wait."""
         # Before the lock, which another thread may have held at the fork.
         if os.getpid() != self._pid:
             raise PoolError("the client belongs to the process that made it: make a new Client", "closed")

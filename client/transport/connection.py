@@ -27,7 +27,7 @@ _FIRST_NOTICE_S, _NOTICE_EVERY_S = 5.0, 60.0
 class Connection:
     def __init__(self, address: str, key: Key | None, listen: str | None, connect_timeout_s: float) -> None:
         self._address, self._listen, self._connect_timeout_s = address, listen, connect_timeout_s
-        self._loop = asyncio.get_running_loop()
+        self.loop = asyncio.get_running_loop()
         self._context = zmq.Context[sockets.Socket]()
         self._socket = BrokerSocket(self._context, address, key)
         self._pending = PendingCalls(self._socket.send)
@@ -44,7 +44,7 @@ class Connection:
 
     async def call(self, call: m.Call, timeout_s: float | None = None) -> Any:
         self._check()
-        future: asyncio.Future[m.Reply] = self._loop.create_future()
+        future: asyncio.Future[m.Reply] = self.loop.create_future()
         call_id = self._pending.call(call, lambda reply: None if future.done() else future.set_result(reply))
         try:
             reply = await asyncio.wait_for(future, timeout_s)
@@ -95,7 +95,7 @@ class Connection:
             await self._keeper
 
     def _check(self) -> None:
-        if asyncio.get_running_loop() is not self._loop:
+        if asyncio.get_running_loop() is not self.loop:
             raise UsageError("an AsyncClient belongs to the event loop that first used it: make one for each loop")
         if self.error:
             raise self.error

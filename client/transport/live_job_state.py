@@ -11,7 +11,7 @@ from promptmill.protocol import limits
 from promptmill.protocol.bodies import aborted_output
 from promptmill.protocol.messages import Abort, Feed
 from promptmill.protocol.order import in_running_order
-from promptmill.protocol.rows import FAILED, Delta, Output, Request, Row, body_size
+from promptmill.protocol.rows import Delta, Output, Request, Row, body_size
 
 from .token_stream import Stream
 
@@ -44,6 +44,7 @@ class LiveJobState:
         # What arrives while one segment is being sent is sorted as the next.
         self._segment: deque[Request] = deque()
         self._arrivals: list[Request] = []
+        self._ahead: deque[Request] = deque()  # these are sent first, and pass the others in the broker too
         self._out: dict[int, Request] = {}
         self._out_bytes = self._unread_bytes = 0
         self._done: list[int] = []
@@ -52,7 +53,7 @@ class LiveJobState:
 
     @property
     def unsent(self) -> int:
-        return len(self._segment) + len(self._arrivals)
+        return len(self._ahead) + len(self._segment) + len(self._arrivals)
 
     @property
     def paused(self) -> bool:
@@ -72,14 +73,14 @@ class LiveJobState:
         """Whether the broker needs to hear no more until an output comes."""
         return self._last_sent == (0, False, True) and not (self._done or self._aborting)
 
-    def add(self, rows: list[Row]) -> range:
+    def add(self, rows: list[Row], *, ahead: bool = False) -> range:
         indices = range(self.counts.queued, self.counts.queued + len(rows))
         self.counts.queued += len(rows)
         for index, row in zip(indices, rows, strict=True):
-            if row.failed:
-                self._keep(Output(index, FAILED, 0, 0, 0, row.body))
+            if row.outcome is not None:
+                self._keep(Output(index, row.outcome, 0, 0, 0, row.body))
             else:
-                self._arrivals.append(Request(index, row.key, row.max_tokens, row.body))
+                (self._ahead if ahead else self._arrivals).append(Request(index, row.key, row.max_tokens, row.body))
                 self.unsent_bytes += len(row.body)
         self.on_change()
         return indices
@@ -100,9 +101,12 @@ class LiveJobState:
         wanted = set(tickets)
         self._aborting |= wanted & self._out.keys()
         if wanted - self._out.keys():
-            for request in [request for request in (*self._segment, *self._arrivals) if request.ticket in wanted]:
+            for request in [
+                request for request in (*self._ahead, *self._segment, *self._arrivals) if request.ticket in wanted
+            ]:
                 self.unsent_bytes -= len(request.body)
                 self._keep(aborted_output(request.ticket))
+            self._ahead = deque(request for request in self._ahead if request.ticket not in wanted)
             self._segment = deque(request for request in self._segment if request.ticket not in wanted)
             self._arrivals = [request for request in self._arrivals if request.ticket not in wanted]
         self.on_change()
@@ -123,9 +127,12 @@ class LiveJobState:
     def feeds(self, window: int, *, afresh: bool = False) -> Iterator[Feed]:
         """What the broker has yet to hear. `afresh` is for one that may have forgotten the job."""
         requests = list(self._out.values()) if afresh else []
+        ahead = 0
         # Refilled in larger steps than it drains, since a message costs more than a request in it.
         if len(self._out) <= window - window // 16 and not self.paused:
-            requests += self._take(window)
+            ahead, taken = len(self._ahead), self._take(window)
+            ahead = min(ahead, len(taken))
+            requests = taken[:ahead] + requests + taken[ahead:]
         state = (self.unsent, self.paused, self.closed)
         if not (requests or self._done or afresh or state != self._last_sent):
             return
@@ -133,14 +140,24 @@ class LiveJobState:
         for batch in list(limits.batches(requests, body_size)) or [[]]:
             done, self._done = self._done[: limits.WINDOW_ROWS], self._done[limits.WINDOW_ROWS :]
             unsent -= len(batch)
-            yield Feed(self.id, batch, done, unsent, self.counts.output_tokens, self.paused, self.closed)
+            yield Feed(
+                self.id,
+                batch,
+                done,
+                unsent,
+                self.counts.output_tokens,
+                self.paused,
+                self.closed,
+                min(ahead, len(batch)),
+            )
+            ahead = max(0, ahead - len(batch))
 
     def _take(self, window: int) -> list[Request]:
         taken = []
         while self.unsent and len(self._out) < window and self._out_bytes < limits.WINDOW_BYTES:
-            if not self._segment:
+            if not (self._ahead or self._segment):
                 self._segment, self._arrivals = deque(in_running_order(self._arrivals)), []
-            request = self._segment.popleft()
+            request = (self._ahead or self._segment).popleft()
             self._out[request.ticket] = request
             self._out_bytes += len(request.body)
             self.unsent_bytes -= len(request.body)

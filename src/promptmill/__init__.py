@@ -18,7 +18,6 @@ from .errors import (
 )
 
 if TYPE_CHECKING:
-    from .client.async_client import AsyncClient
     from .client.incremental_job import Session
     from .client.job_handles import AsyncJob, Job
     from .client.jobs.outputs import (
@@ -30,7 +29,9 @@ if TYPE_CHECKING:
         WeightVersionSpan,
     )
     from .client.lora import LoRARequest
-    from .client.sync_client import Client
+    from .clients import AsyncClient, Client
+    from .pipeline.llm import PipelineLLM
+    from .pipeline.result import MapResult
     from .pool import Pool
     from .protocol.params import PoolingParams, RequestOutputKind, SamplingParams, StructuredOutputsParams
 
@@ -44,6 +45,8 @@ __all__ = [
     "JobError",
     "LoRARequest",
     "Logprob",
+    "MapResult",
+    "PipelineLLM",
     "Pool",
     "PoolError",
     "PoolingOutput",
@@ -68,9 +71,11 @@ _HOMES = (
     "client.jobs.outputs",
     "client.lora",
     "client.job_handles",
-    "client.async_client",
-    "client.sync_client",
+    "client.incremental_job",
+    "clients",
     "pool",
+    "pipeline.result",
+    "pipeline.llm",
 )
 
 

@@ -36,6 +36,7 @@ FIELDS: dict[str, tuple[Purpose, Any]] = {
     "revision": (RESUME, None),
     "override-generation-config": (RESUME, None),
     "config": (RESUME, None),
+    "model-config": (REUSE, None),  # A digest of config.json, which only a worker reads.
     # A run may need other values of these to go on with other hardware, or to mend its failed rows.
     "dtype": (JOIN | REUSE, "auto"),
     "kv-cache-dtype": (JOIN | REUSE, "auto"),

@@ -3,7 +3,7 @@
 import os
 from typing import Protocol
 
-from .client.sync_client import Client
+from .clients import Client
 from .errors import PromptmillError, UsageError
 from .pool import Pool
 from .protocol.params import SamplingParams

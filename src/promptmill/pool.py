@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from .client.sync_client import Client
-from .errors import JobError, PoolError
+from .client.reuse.kept_answers import cache_folder
+from .clients import Client
+from .errors import JobError, PoolError, UsageError
 from .launch.launcher import Launch
 from .protocol import keys
 from .worker.supervision.settings import DEFAULT_SIZE, Settings
@@ -18,6 +19,7 @@ class Pool(Client):
 
     Without `tensor_parallel_size`, a model that one GPU cannot hold is divided among as few as can.
     With a `state` folder, its stored jobs outlive it. `engine_options` are those of `vllm.LLM`.
+    With a `cache` folder, answers are kept there, and a request that was answered before is not run again.
     With `launcher="ray"`, the workers run on a Ray cluster, and other processes need `key_file` to join.
     """
 
@@ -33,6 +35,7 @@ class Pool(Client):
         launcher: Literal["local", "ray"] = "local",
         seed: int | None = None,
         listen: str | None = "auto",
+        cache: str | os.PathLike[str] | None = None,
         **engine_options: Any,
     ) -> None:
         settings = Settings.of(
@@ -46,6 +49,8 @@ class Pool(Client):
         )
         settings.refuse_follower()
         settings.check_can_start()
+        cache_folder("cache", cache)
+        self._models, self._added = [settings], list[Launch]()
         self._launch = launch = Launch(Path(state) if state else None)
         self._pid = os.getpid()
         try:
@@ -54,14 +59,46 @@ class Pool(Client):
             address = launch.start_broker(bind, key=key)
             if state:
                 _rouse(address, settings.served_model, self.key_file)
-            supervisor = launch.start_workers(settings, address, keys.own(key, "worker"))
+            self._worker_key = keys.own(key, "worker")
+            supervisor = launch.start_workers(settings, address, self._worker_key)
             launch.wait_until(lambda: supervisor.mains_are_ready)
-            super().__init__(address, settings.served_model, self.key_file, listen=listen, seed=seed)
+            super().__init__(address, settings.served_model, self.key_file, listen=listen, seed=seed, cache=cache)
             self._core.trust_remote_code = bool(engine_options.get("trust_remote_code"))
             launch.on_error = self._core.fail
         except BaseException:
             launch.stop()
             raise
+
+    def add_model(
+        self,
+        name: str | os.PathLike[str],
+        *,
+        gpus: str | Sequence[int | str] | None = None,
+        workers: int | Literal["auto"] = "auto",
+        **engine_options: Any,
+    ) -> None:
+        """Start workers for another model, such as a judge, and return once they are ready. `model=name` chooses it.
+
+        Give it `gpus` that the pool's other models do not use, or else give each a `gpu_memory_utilization`.
+        """
+        first = self._models[0]
+        own = {name: engine_options.pop(name) for name in ("tensor_parallel_size", "engine") if name in engine_options}
+        same = {"engine": first.engine, "launcher": first.launcher}
+        settings = Settings.of(name, engine_options, gpus=gpus, workers=workers, **same | own)
+        if settings.served_model in (each.served_model for each in self._models):
+            raise UsageError(f"name: this pool has {settings.served_model}; give the new one a served_model_name")
+        settings.check_can_start()
+        self._added.append(launch := Launch())
+        try:
+            supervisor = launch.start_workers(settings, self.address, self._worker_key)
+            launch.wait_until(lambda: supervisor.mains_are_ready)
+            # The broker hears of a worker a moment after its supervisor does.
+            launch.wait_until(lambda: any(each["name"] == settings.served_model for each in self.status()["models"]))
+        except BaseException:
+            self._added.pop().stop()
+            raise
+        launch.on_error = self._core.fail
+        self._models.append(settings)
 
     def close(self) -> None:
         """Stops the workers and the broker."""
@@ -69,7 +106,8 @@ class Pool(Client):
             super().close()
         finally:
             if os.getpid() == self._pid:
-                self._launch.stop()
+                for launch in [*self._added, self._launch]:
+                    launch.stop()
 
 
 def _rouse(address: str, model: str, key: Path | None) -> None:

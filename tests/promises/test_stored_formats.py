@@ -40,6 +40,14 @@ def test_a_finished_run_is_continued(stored, output, file):
     assert sorted(row["text"] for row in read_rows(stored.folder / file)) == ["Say", "Say first row", "Say second row"]
 
 
+def test_an_update_of_a_finished_run_without_kept_answers_changes_nothing(stored):
+    before = (stored.folder / "done.jsonl").read_bytes()
+    command = ["run", "in.jsonl", "-o", "done.jsonl", "--order", "finished", *SIM, "--template", "Say {text}", "-n", 2]
+    assert "Give --restart" in stored.run(*command, "--update", status=2).stderr
+    assert (stored.folder / "done.jsonl").read_bytes() == before
+    stored.run(*command, "--crash-on", "first")
+
+
 def test_a_pool_has_its_keys_its_state_and_its_jobs_of_every_kind(stored):
     served, key = serve(stored, "--state", "pool", "--key", "keys/broker.key"), stored.folder / "keys/ann.key"
     with Client(served.broker, key=key) as ann:

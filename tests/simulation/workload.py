@@ -9,7 +9,7 @@ from itertools import count
 from promptmill.client.transport.live_job_state import LiveJobState
 from promptmill.protocol import messages as m
 from promptmill.protocol.bodies import error_body, pack, unpack
-from promptmill.protocol.rows import Row
+from promptmill.protocol.rows import FAILED, Row
 
 _FAILS_WITH = {"poison": "engine_crash", "unreadable": "invalid_request", "unencodable": "usage"}
 
@@ -31,7 +31,7 @@ def _draw_kind(world):
 def to_row(world, prompt):
     key = b"".join(world.random.choices([b"aa", b"bb", b"cc"], k=world.random.randrange(4)))
     if prompt.endswith("unencodable"):
-        return Row(b"", 0, error_body("usage", prompt), prompt.encode(), failed=True)
+        return Row(b"", 0, error_body("usage", prompt), prompt.encode(), FAILED)
     body = b"\xc1" if prompt.endswith("unreadable") else pack({"prompt": prompt, "params": b""})
     return Row(key, 0, body, prompt.encode())
 

@@ -78,6 +78,7 @@ class EngineInfo:
     tokenizer: str | None = None
     tokenizer_revision: str | None = None
     cache_blocks: int | None = None
+    cache_tokens: int = 0  # 0 where the model has no cache
     side_workers: int = 0
     side_cache_bytes: int | None = None
     fingerprint: dict[str, str] = field(default_factory=dict)  # what workers of one model must agree on
@@ -148,8 +149,8 @@ class Engine(Protocol):
     async def check_weights(self, path: str) -> None:
         """Find the faults that can be found without touching the weights in use."""
 
-    async def load_weights(self, path: str | None) -> None:
-        """None is the model as it was first loaded. Nothing that the old weights computed stays cached."""
+    async def load_weights(self, path: str | None) -> str:
+        """Returns their digest. None is the model as it was first loaded. Nothing of the old weights stays cached."""
 
     async def add_adapter(self, name: str, path: str) -> None: ...
 

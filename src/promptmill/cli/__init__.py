@@ -22,6 +22,7 @@ _COMMANDS = {
     "gateway": "gateway",
     **dict.fromkeys(("submit", "results", "cancel", "retry", "delete"), "jobs"),
     **dict.fromkeys(("jobs", "status"), "status"),
+    "cache": "cache",
     "control": "control",
     "keys": "keys",
 }

@@ -10,6 +10,7 @@ from promptmill.client.blocking_core import BlockingCore
 from promptmill.client.sync_client import Client
 from promptmill.errors import JobError, UsageError
 from promptmill.run.dry_run import dry_run
+from promptmill.run.output_rows import stored_pages
 from promptmill.run.report import log_notes
 from promptmill.run.writing import Writer
 
@@ -76,7 +77,8 @@ def results(core: BlockingCore, name: str, output: str | None, partial: bool, fo
     if status["waiting_for"] and not partial:
         log.info("Job %s is waiting for %s.", name, status["waiting_for"])
     order: Any = "finished" if follow else "input"
-    Writer(job, {"": output} if output else {}, files.Layout(), (), order, partial).write()
+    paths = {"": output} if output else {}
+    Writer(lambda: stored_pages(job, order, partial=partial), paths, files.Layout(), (), order).write()
     status = job.status()
     if status["state"] == "cancelled" and not partial:
         raise JobError(f"job {name!r} was cancelled before all its rows had finished", "cancelled")

@@ -2,26 +2,19 @@
 
 import json
 from collections.abc import Sequence
-from pathlib import Path
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import click
 
 from promptmill import files
-from promptmill.client.lora import as_seen_by_workers
 from promptmill.errors import UsageError
-from promptmill.protocol.params import PoolingParams, SamplingParams, checked
+from promptmill.run.options import prompt_options, read_options, recipe_of
 from promptmill.run.requests import Recipe
 
 from .common import PATH, Options, together
 
-_READ_OPTIONS = ("format", "encoding", "delimiter", "quoting", "limit", "shard")
-_PROMPT_OPTIONS = (
-    *("column", "messages_column", "image_column", "keep_columns", "task", "chat"),
-    *("system", "system_column", "system_template", "drop_last_answer", "continue_last_answer"),
-)
 _ESCAPES = {"n": "a line break", "t": "a tab", "r": "a carriage return"}
-_SCHEMA_KEYWORDS = {"type", "properties", "items", "enum", "const", "pattern", "anyOf", "oneOf", "allOf", "$ref"}
 
 
 def _shard(text: str) -> tuple[int, int]:
@@ -82,7 +75,7 @@ request_options = together(
     option("--seed", type=int, help="Each row gets its own seed, from this and its index."),
     option("-n", type=int, help="Samples for each prompt."),
     option("--stop", multiple=True, metavar="TEXT", help="Stop at this text. Repeatable."),
-    option("--json-schema", type=PATH, help="Answers follow this schema, and are parsed."),
+    option("--json-schema", type=PATH, help="Answers follow this schema, and are parsed. Or FILE.py:CLASS."),
     option("--param", "params", type=_assignment, multiple=True, metavar="KEY=JSON", help="Any other parameter."),
     option(
         "--override", "overrides", type=_assignment, multiple=True, metavar="KEY=JSON", help="Wins over a row's own."
@@ -107,20 +100,9 @@ def requests_from(
     paths = [*paths, *options["input_files"]]
     if bool(paths) == bool(options["prompts"]):
         raise UsageError("give either input files (- is standard input) or --prompt")
-    if options["template"] is not None and options["template_file"]:
-        raise UsageError("give only one of --template and --template-file")
-    recipe = _recipe(options)
-    read = files.ReadOptions(**{name: options[name] for name in _READ_OPTIONS}, legacy=legacy)
-    tools = _read_json("--tools", options["tools"], list) if options["tools"] else None
-    template = options["template"]
-    if options["template_file"]:
-        template = files.read_small_file(options["template_file"], legacy=legacy).removesuffix("\n")
-    prompt = files.PromptOptions(
-        **{name: options[name] for name in _PROMPT_OPTIONS},
-        template=template,
-        tools=tools,
-        param_columns=options["param_columns"] or (),
-    )
+    has_function = bool(options.get("fn"))
+    recipe, read = recipe_of(options), read_options(options, legacy=legacy, typed=has_function)
+    prompt = replace(prompt_options(options, legacy=legacy), makes_prompts=not has_function)
     source = (
         files.Input(paths, read, prompt, output) if paths else files.Input.of_prompts(options["prompts"], read, prompt)
     )
@@ -146,39 +128,3 @@ def _escape_notices(options: Options) -> list[str]:
                 f"for {_ESCAPES[found[0]]}, put $ before single quotes in bash or zsh, as in $'\\{found[0]}'"
             )
     return notices
-
-
-def _recipe(options: Options) -> Recipe:
-    params = {name: options[name] for name in ("max_tokens", "temperature", "top_p", "n") if options[name] is not None}
-    if options["stop"]:
-        params["stop"] = list(options["stop"])
-    if options["json_schema"]:
-        schema = _read_json("--json-schema", options["json_schema"], dict)
-        if not _SCHEMA_KEYWORDS & schema.keys():
-            raise UsageError(f'--json-schema: {options["json_schema"]} is no JSON Schema: it has no "type" or the like')
-        params["structured_outputs"] = {"json": schema}
-    params |= dict(options["params"])
-    overrides = dict(options["overrides"])
-    checked(SamplingParams if options["task"] == "generate" else PoolingParams, params | overrides)
-    return Recipe(
-        task=options["task"],
-        lora=options["lora"] and as_seen_by_workers("--lora", options["lora"]),
-        params=params,
-        overrides=overrides,
-        seed=options["seed"],
-        fail_on_length=options["fail_on"] == "length",
-        truncate_prompt_tokens=options["truncate_prompt_tokens"],
-        add_special_tokens=options["add_special_tokens"],
-    )
-
-
-def _read_json(option_name: str, path: Path, kind: type) -> Any:
-    try:
-        value = json.loads(files.read_small_file(path))
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise UsageError(f"{option_name}: {path} is not JSON ({error})") from None
-    if not value or not isinstance(value, kind):
-        raise UsageError(
-            f"{option_name}: {path} should hold a JSON {'list' if kind is list else 'object'} that is not empty"
-        )
-    return value

@@ -7,14 +7,17 @@ from typing import Any
 
 import click
 
+from promptmill.client.reuse.kept_answers import cache_folder
 from promptmill.errors import UsageError
-from promptmill.run.dry_run import dry_run
+from promptmill.pipeline.mapping import run_pipeline
+from promptmill.run.dry_run import dry_run, show_function_rows
 from promptmill.run.plan import Plan, state_beside
 from promptmill.run.resuming import needs_legacy_reading
 from promptmill.run.runner import run_file
 
 from .common import PATH, check_bind, key_option, listen_options, was_typed
 from .engine_options import EPILOG, PASS_ON, engine_options, refuse_engine_options, settings_from, split_words
+from .pipeline_options import pipeline_from, with_defaults
 from .request_options import request_options, requests_from
 from .terminal import say
 
@@ -32,6 +35,15 @@ _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the limits that vLLM offers
 @click.option(
     "--order", type=click.Choice(["input", "finished"]), default="input", help="finished writes rows at once."
 )
+@click.option("--fn", metavar="FILE.py:NAME", help="Run `async def NAME(llm, row)` for each row.")
+@click.option("--id", "id_column", metavar="NAME", help="With --fn: the column that identifies a row.")
+@click.option("--concurrency", type=int, metavar="N", help="With --fn: the most rows under way.")
+@click.option("--row-timeout", type=float, metavar="S", help="With --fn: a row fails after this long.")
+@click.option("--trace", type=PATH, help="With --fn: write each call and its answer here.")
+@click.option("--flat", is_flag=True, help="Write the input's columns and the answer's side by side.")
+@click.option("--update", is_flag=True, help="After an edit, run only the rows that have no kept answer.")
+@click.option("--cache", metavar="DIR", help="Keep answers here too, and reuse those that any run has kept.")
+@click.option("--no-cache", is_flag=True, help="Keep no answers once the run has finished.")
 @click.option("--overwrite", is_flag=True, help="Replace an output that this run did not write.")
 @click.option("--restart", is_flag=True, help="Start over, and do not resume.")
 @click.option("--retry-failed", is_flag=True, help="Run the failed rows again, with new parameters if you like.")
@@ -51,6 +63,7 @@ def run(words: tuple[str, ...], **options: Any) -> int:
     \b
     Example:
       promptmill run prompts.jsonl -o answers.jsonl --model Qwen/Qwen3-8B --max-tokens 200
+      promptmill run questions.csv -o best.parquet --model Qwen/Qwen3-8B --fn pipeline.py:best_of_eight
 
     \b
     Exit status: 0 every row succeeded; 3 some rows failed; 1 could not finish;
@@ -58,6 +71,8 @@ def run(words: tuple[str, ...], **options: Any) -> int:
     """
     paths, engine_words = split_words(words, for_vllm=options["engine"] != "sim" and not options["broker"])
     output = None if options["output"] == "-" else options["output"]
+    _refuse_contradictions(options, output)
+    pipeline = pipeline_from(options)
     settings = None
     if options["broker"]:
         refuse_engine_options(options, engine_words)
@@ -75,16 +90,32 @@ def run(words: tuple[str, ...], **options: Any) -> int:
     on_ray = options["launcher"] == "ray"  # which makes keys if there are none
     if options["bind"]:
         check_bind(options["bind"], options["key"], insecure=options["insecure"] or on_ray)
-    may_resume = not (options["restart"] or options["dry_run"])
+    may_resume = not (options["restart"] or options["dry_run"] or options["update"] or pipeline)
     legacy = may_resume and needs_legacy_reading(options["state"] or state_beside(output), output)
     requests = requests_from(options, paths, output, legacy=legacy)
     if legacy:
         requests.source.notes.append(
             "Release 0.1 began this run, so its input is read as it was then; --restart reads it by today's rules."
         )
+    if options["flat"] and requests.source.is_openai_batch:
+        raise UsageError("OpenAI batch lines have an output format of their own; leave out --flat")
+    if options["dry_run"] and pipeline:
+        return show_function_rows(requests.source, say)
     if options["dry_run"]:
         return SOME_ROWS_FAILED if dry_run(requests.source, requests.recipe, say) else 0
-    same_name = ("broker", "bind", "address_file", "priority", "state", "order", "overwrite", "restart", "retry_failed")
+    same_name = (
+        "broker",
+        "bind",
+        "address_file",
+        "priority",
+        "state",
+        "order",
+        "overwrite",
+        "restart",
+        "retry_failed",
+        "flat",
+        "update",
+    )
     plan = Plan(
         *requests,
         model=settings.served_model if settings else options["model"],
@@ -94,9 +125,21 @@ def run(words: tuple[str, ...], **options: Any) -> int:
         key=options["key"] if options["broker"] or options["bind"] or (on_ray and was_typed("key")) else None,
         insecure=options["insecure"],
         progress_interval_s=options["progress_interval"],
+        cache=cache_folder("--cache", options["cache"]),
+        keeps_answers=not options["no_cache"],
         **{name: options[name] for name in same_name},
     )
+    if pipeline:
+        return SOME_ROWS_FAILED if run_pipeline(plan, with_defaults(pipeline, plan)) else 0
     return SOME_ROWS_FAILED if run_file(plan) else 0
+
+
+def _refuse_contradictions(options: dict[str, Any], output: str | None) -> None:
+    for first, second in (("update", "restart"), ("cache", "no_cache")):
+        if options[first] and options[second]:
+            raise UsageError(f"give only one of --{first} and --{second.replace('_', '-')}")
+    if options["update"] and not (options["state"] or state_beside(output) or options["cache"]):
+        raise UsageError("--update reuses the answers in OUTPUT.state, so give the earlier run's -o")
 
 
 def _needed_by_the_rows(options: dict[str, Any]) -> list[str]:

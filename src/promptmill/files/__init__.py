@@ -5,9 +5,9 @@ It knows no socket and no engine, and may import only `errors` and `durable`.
 
 from promptmill.files.appender import Appender
 from promptmill.files.input import Input, InputRow
-from promptmill.files.layout import Layout
+from promptmill.files.layout import Flat, Layout
 from promptmill.files.options import FORMATS, QUOTINGS, TASKS, PromptOptions, ReadOptions
-from promptmill.files.output import OutputFile, open_output
+from promptmill.files.output import OutputFile, open_output, to_arrow
 from promptmill.files.output_paths import (
     check_output,
     is_device,
@@ -25,6 +25,7 @@ __all__ = [
     "QUOTINGS",
     "TASKS",
     "Appender",
+    "Flat",
     "Input",
     "InputRow",
     "Layout",
@@ -41,4 +42,5 @@ __all__ = [
     "output_size",
     "output_stamp",
     "read_small_file",
+    "to_arrow",
 ]

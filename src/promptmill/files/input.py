@@ -13,6 +13,7 @@ from promptmill.files.cells import RowError
 from promptmill.files.columns import LIKELY_COLUMNS, PROMPT_COLUMNS, find, fold
 from promptmill.files.duplicate_ids import RepeatedIds
 from promptmill.files.input_paths import resolve
+from promptmill.files.memory_reader import source_of
 from promptmill.files.notices import Notices
 from promptmill.files.options import PromptOptions, ReadOptions
 from promptmill.files.prompts import Prompt, PromptMaker
@@ -86,6 +87,19 @@ class Input:
         self.notes[:] = [note for note in self.notes if not note.startswith(f"{source.label}: read as")]
         return self
 
+    @classmethod
+    def of_rows(cls, rows: Any, read: ReadOptions, prompt: PromptOptions) -> Self:
+        """Of a table or an iterable that a program has."""
+        self = cls.__new__(cls)
+        self._prepare([source_of(rows, typed=read.typed)], read, prompt, [])
+        self.files = []
+        return self
+
+    @property
+    def can_read_again(self) -> bool:
+        """False for a pipe or an iterator."""
+        return all(plan.source.can_reopen for plan in self._plans)
+
     def __iter__(self) -> Iterator[InputRow]:
         limit, (shard, shards) = self._read.limit, self._read.shard or (0, 1)
         repeats = RepeatedIds(self.notes) if self.is_openai_batch else None
@@ -139,6 +153,13 @@ class Input:
             self._keep = [find(name, seen, "--keep-columns") for name in options.keep_columns]
         binary = {name for look in looks for name in look.table.binary_columns}
         self.columns = [name for name in (seen if self._keep is None else self._keep) if name not in binary]
+        self.all_columns = seen
+        self.arrow_types = {
+            name: kind
+            for look in looks[:1]
+            for name, kind in look.table.arrow_types.items()
+            if all(other.table.arrow_types.get(name) == kind for other in looks)
+        }
         self._said: Counter[str] = Counter()
         self._plans = [self._plan(look) for look in looks]
         notes += [
@@ -146,17 +167,20 @@ class Input:
             for note, count in self._said.items()
             if count > _FILES_DESCRIBED
         ]
-        self._notices.see_options(seen)
+        if options.makes_prompts:
+            self._notices.see_options(seen)
         if not looks:
             notes.append("the input has no rows")
 
     def _plan(self, look: "_Look") -> _Plan:
         source, table, options = look.source, look.table, self._options
         make_prompt: Callable[[Cells], Prompt] = batch_request
-        make_params: Callable[[Cells], dict[str, Any]] = _no_params
+        make_params: Callable[[Cells], dict[str, Any]] = _nothing
         maker: PromptMaker | None = None
         head: list[Cells] = []
-        if self.is_openai_batch:
+        if not options.makes_prompts:
+            make_prompt, notes = _nothing, [f"read as {table.kind}"]
+        elif self.is_openai_batch:
             notes = [f"read as {table.kind}; the lines are OpenAI batch requests"]
         else:
             head = look.head or _usable(source.look(legacy=self._read.legacy)[1])
@@ -201,7 +225,9 @@ class _Look:
             number, fault = records[0]
             raise UsageError(
                 f"{source.label}: read as {table.kind}, none of its first rows can be used "
-                f"({table.unit} {number}: {fault or 'empty'}). For another format, give --format"
+                f"({table.unit} {number}: {fault or 'empty'})"
+                + ". For another format, give --format"
+                * (table.kind != "rows")
             )
         is_batch = 2 * sum(map(is_batch_line, head)) >= len(head)
         is_held = not source.can_reopen or (hold and sum(map(size_chars, head)) <= _HELD_CHARS)
@@ -222,7 +248,7 @@ def _header_names(options: PromptOptions) -> set[str]:
 
 
 def _is_batch(looks: list[_Look], options: PromptOptions) -> bool:
-    if options.prompt_column is not None or options.template is not None:
+    if options.prompt_column is not None or options.template is not None or not options.makes_prompts:
         return False
     kinds = {look.is_batch: look.source.label for look in looks}
     if len(kinds) > 1:
@@ -239,5 +265,5 @@ def _templates(options: PromptOptions, columns: Sequence[str]) -> Templates:
     return Templates(template(options.template, "prompt"), template(options.system_template, "system message"))
 
 
-def _no_params(_: Cells) -> dict[str, Any]:
+def _nothing(_: Cells) -> dict[str, Any]:
     return {}

@@ -1,12 +1,24 @@
 """The keys of a job's output rows, which are the same whether a row succeeded or failed."""
 
-from collections.abc import Collection
-from dataclasses import dataclass, fields, replace
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, Self
 
+from promptmill.files import flat
+
 _SAMPLE_KEYS = ("reasoning", "tool_calls", "parsed", "logprobs", "prompt_logprobs", "completions")
 _POOLING_KEYS = ("embedding", "probs", "score")
+
+
+@dataclass(frozen=True)
+class Flat:
+    """The columns of flat rows, as far as they are known. A row may bring more."""
+
+    inputs: tuple[str, ...] = ()
+    results: tuple[str, ...] = ()  # the fields of the schema, or the columns that a function returned
+    is_returned: bool = False  # records have a function's columns under `returned`, in place of an answer's keys
+    arrow_types: Mapping[str, Any] = field(default_factory=dict)  # of input columns
 
 
 @dataclass(frozen=True)
@@ -25,6 +37,7 @@ class Layout:
     score: bool = False
     openai_batch: bool = False
     embedding_type: str = "float32"  # of its numbers in Parquet
+    flat: "Flat | None" = None
 
     @cached_property
     def keys(self) -> tuple[str, ...]:
@@ -38,13 +51,28 @@ class Layout:
 
     @property
     def flags(self) -> list[str]:
-        return [field.name for field in fields(self) if getattr(self, field.name) is True]
+        return [each.name for each in fields(self) if getattr(self, each.name) is True]
 
     def widened(self, keys: Collection[str]) -> Self:
         """With a flag set for each of these keys that has one."""
-        flags: dict[str, Any] = {field.name: True for field in fields(self) if field.name in keys}
+        flags: dict[str, Any] = {each.name: True for each in fields(self) if each.name in keys}
         return replace(self, **flags)
 
     def fill(self, record: dict[str, Any]) -> dict[str, Any]:
-        """The record with exactly these keys, in order."""
-        return {key: record.get(key) for key in self.keys}
+        """The record with exactly these keys, in order. Or else as a flat row."""
+        if self.flat is None:
+            return {key: record.get(key) for key in self.keys}
+        inputs = dict.fromkeys(self.flat.inputs) | record.get("input", {})
+        if self.flat.is_returned:
+            absent = {name: None for name in self.flat.results if name not in inputs or name in ("index", "error")}
+            return flat.returned_row(record, inputs, absent | record.get("returned", {}))
+        results = {key: record.get(key) for key in self.keys if key not in ("index", "input", "error")}
+        has_fields = self.parsed and self.flat.results
+        return flat.flat_row(record, inputs, flat.with_fields(results, self.flat.results) if has_fields else results)
+
+    def flat_types(self) -> dict[str, Any]:
+        """Every known column of a flat row, in order, with the Arrow type of the input column that it is, or None."""
+        assert self.flat
+        types = {name: kind for name, kind in self.flat.arrow_types.items() if name in self.flat.inputs}
+        replaced = dict.fromkeys(self.flat.results if self.flat.is_returned else ())
+        return self.fill({"index": None, "input": types, "returned": replaced})

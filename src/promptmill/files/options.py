@@ -32,6 +32,7 @@ class ReadOptions:
     shard: tuple[int, int] | None = None  # (I, N): the rows whose index modulo N is I
     quoting: str | None = None  # "csv" lets quotes enclose a cell, and with "none" they are text
     legacy: bool = False  # read as release 0.1 did, for a run that it began
+    typed: bool = False  # dates and bytes stay what they are, for a function to get them
 
     def __post_init__(self) -> None:
         if self.format not in (None, *FORMATS):
@@ -70,6 +71,7 @@ class PromptOptions:
     system_template: str | None = None
     drop_last_answer: bool = False
     continue_last_answer: bool = False
+    makes_prompts: bool = True  # False where a function makes them
 
     def __post_init__(self) -> None:
         if self.task not in TASKS:

@@ -3,7 +3,7 @@
 import gzip
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, cast
@@ -12,7 +12,8 @@ from promptmill.errors import PromptmillError
 from promptmill.files import storage
 from promptmill.files.layout import Layout
 from promptmill.files.output_paths import is_device, output_format
-from promptmill.files.parquet_writer import ParquetWriter
+from promptmill.files.parquet_reader import open_parquet
+from promptmill.files.parquet_writer import FlatParquetWriter, ParquetWriter
 from promptmill.files.staging import staged
 from promptmill.files.writers import CsvWriter, JsonLinesWriter, TerminalWriter, Writer
 
@@ -46,13 +47,13 @@ def open_output(
     """
     if path is None:
         is_read = sys.stdout.isatty() and not layout.openai_batch
-        shown = TerminalWriter(sys.stdout) if is_read else JsonLinesWriter(sys.stdout.buffer)
+        shown = TerminalWriter(sys.stdout, is_flat=bool(layout.flat)) if is_read else JsonLinesWriter(sys.stdout.buffer)
         yield OutputFile("standard output", layout, shown, sys.stdout.flush)
         return
     stack = ExitStack()
     try:
         with storage.failing_as(PromptmillError, f"cannot write {path}"):
-            writer = _file_writer(path, columns, stack)
+            writer = _file_writer(path, layout, columns, stack)
             output = OutputFile(path, layout, writer, None)
         if keep_rows:
             is_parquet = isinstance(writer, ParquetWriter)
@@ -72,7 +73,19 @@ def open_output(
         raise
 
 
-def _file_writer(path: str, columns: Sequence[str], stack: ExitStack) -> JsonLinesWriter | CsvWriter | ParquetWriter:
+def to_arrow(records: Iterable[dict[str, Any]], layout: Layout) -> Any:
+    """An Arrow table of flat rows, with the types that they would have in a Parquet file."""
+    with tempfile.TemporaryFile() as file, tempfile.TemporaryFile() as spool:
+        writer = FlatParquetWriter(file, spool, layout)
+        for record in records:
+            writer.write(layout.fill(record))
+        writer.finish(layout)
+        return open_parquet(file).read()
+
+
+def _file_writer(
+    path: str, layout: Layout, columns: Sequence[str], stack: ExitStack
+) -> JsonLinesWriter | CsvWriter | ParquetWriter:
     stream = stack.enter_context(staged(path))
     if path.lower().endswith(".gz"):
         # With no name and no time in its header, the same rows give the same bytes.
@@ -84,5 +97,5 @@ def _file_writer(path: str, columns: Sequence[str], stack: ExitStack) -> JsonLin
     folder = None if storage.is_url(path) or is_device(path) else Path(path).resolve().parent
     spool = stack.enter_context(tempfile.TemporaryFile(dir=folder))  # noqa: SIM115
     if format == "parquet":
-        return ParquetWriter(stream, spool, columns)
-    return CsvWriter(stream, spool, columns, "\t" if format == "tsv" else ",")
+        return FlatParquetWriter(stream, spool, layout) if layout.flat else ParquetWriter(stream, spool, columns)
+    return CsvWriter(stream, spool, columns, "\t" if format == "tsv" else ",", layout)

@@ -53,12 +53,12 @@ def open_table(name: str, options: ReadOptions, wanted: Collection[str]) -> Iter
             yield _text_table(stream, format, options, wanted)
         elif storage.can_reopen(name) and not storage.is_web(name) and not storage.is_gzip(name):
             with storage.open_stored(name) as stored:
-                yield read_parquet(stored, skip_null_rows=options.legacy)
+                yield read_parquet(stored, options)
         else:
             # Parquet is read from its end, which a pipe or a download cannot give first.
             with tempfile.TemporaryFile() as copy:
                 shutil.copyfileobj(stream, copy)
-                yield read_parquet(copy, skip_null_rows=options.legacy)
+                yield read_parquet(copy, options)
 
 
 def _text_table(stream: io.BufferedReader, format: str | None, options: ReadOptions, wanted: Collection[str]) -> Table:

@@ -19,3 +19,4 @@ class Table:
     binary_columns: frozenset[str] = frozenset()
     pads_with_null: bool = False  # an object has every key that any object of its column has
     notes: list[str] = field(default_factory=list)
+    arrow_types: dict[str, Any] = field(default_factory=dict)  # of the columns that flat Parquet gives their types back

@@ -1,13 +1,22 @@
 """JSON that every parser accepts, and that every line splitter leaves on one line."""
 
+import base64
 import json
 import math
 import re
+from datetime import date
 from typing import Any
 
 _INFINITY = 1e308
 _UNSAFE = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
-_encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
+
+
+def _spelt(value: date | bytes) -> str:
+    """JSON has neither dates nor bytes."""
+    return value.isoformat() if isinstance(value, date) else base64.b64encode(value).decode()
+
+
+_encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=_spelt).encode
 
 
 def dumps(value: Any) -> str:
@@ -26,7 +35,7 @@ def dump_line(value: Any) -> bytes:
 def as_text(value: Any) -> str:
     """Text as it is and anything else as JSON, for a column of text. UTF-8 cannot hold a lone surrogate."""
     if not isinstance(value, str):
-        return dumps(value)
+        return _spelt(value) if isinstance(value, date | bytes) else dumps(value)
     return value if value.isascii() else value.encode(errors="backslashreplace").decode()
 
 

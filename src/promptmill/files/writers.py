@@ -42,9 +42,14 @@ class JsonLinesWriter:
 class CsvWriter:
     """Rows wait in `spool`, because the last of them may bring a column that the header must have."""
 
-    def __init__(self, stream: IO[bytes], spool: IO[bytes], columns: Sequence[str], delimiter: str) -> None:
+    def __init__(
+        self, stream: IO[bytes], spool: IO[bytes], columns: Sequence[str], delimiter: str, layout: Layout
+    ) -> None:
         self._stream, self._spool, self._delimiter = stream, spool, delimiter
-        self._inputs = dict.fromkeys(strict_json.as_text(f"input.{name}") for name in columns)
+        # These are the columns that rows may add to: all of a flat row's, and otherwise the input's.
+        self._prefix = "" if layout.flat else "input."
+        names = layout.flat_types() if layout.flat else columns
+        self._inputs = dict.fromkeys(strict_json.as_text(self._prefix + name) for name in names)
 
     def keep(self, old: IO[bytes], rows: int) -> int:
         csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARS))
@@ -58,24 +63,26 @@ class CsvWriter:
     def write(self, record: dict[str, Any]) -> None:
         cells: dict[str, str] = {}
         for key, value in record.items():
-            if key in ("input", "error") and isinstance(value, dict):
+            if isinstance(value, dict) and (key == "error" or (key == "input" and self._prefix)):
                 cells |= {strict_json.as_text(f"{key}.{name}"): _cell(item) for name, item in value.items()}
-            elif value is not None:
-                cells[key] = _cell(value)
+            elif value is not None or not self._prefix:
+                cells[strict_json.as_text(key)] = _cell(value)
         self._add(cells)
 
     def finish(self, layout: Layout) -> None:
         spread = {"input": list(self._inputs), "error": ["error.code", "error.message"]}
         header = [name for key in layout.keys for name in spread.get(key, [key])]
+        if layout.flat:
+            header = [name for name in self._inputs if name not in ("error", *spread["error"])] + spread["error"]
         text = io.TextIOWrapper(self._stream, "utf-8", newline="")
         writer = csv.DictWriter(text, header, delimiter=self._delimiter, extrasaction="ignore")
-        writer.writeheader()
+        writer.writerow({name: formulas.guard(name) for name in header})
         self._spool.seek(0)
         writer.writerows(map(json.loads, self._spool))
         text.detach()
 
     def _add(self, cells: dict[str, str]) -> None:
-        self._inputs |= {name: None for name in cells if name.startswith("input.")}
+        self._inputs |= {name: None for name in cells if name.startswith(self._prefix)}
         self._spool.write(strict_json.dump_line(cells))
 
 
@@ -86,13 +93,14 @@ def _cell(value: Any) -> str:
 class TerminalWriter:
     """Each input and its answer, for a person to read. No text can move the cursor or set a colour."""
 
-    def __init__(self, stream: IO[str]) -> None:
-        self._stream = stream
+    def __init__(self, stream: IO[str], *, is_flat: bool = False) -> None:
+        self._stream, self._is_flat = stream, is_flat
 
     def write(self, record: dict[str, Any]) -> None:
-        cells = record.get("input") or {}
+        flat = {name: value for name, value in record.items() if name not in ("index", "error") and value is not None}
+        cells = flat if self._is_flat else record.get("input") or {}
         pairs = [(name, _shortened(strict_json.as_text(value))) for name, value in cells.items()]
-        for sample in record.get("completions") or [record]:
+        for sample in () if self._is_flat else record.get("completions") or [record]:
             shown = ("reasoning", "text", "tool_calls", "embedding", "probs", "score")
             pairs += [_answer(key, sample[key]) for key in shown if sample.get(key) is not None]
         if record.get("error"):

@@ -82,6 +82,7 @@ class Answer(TypedDict, total=False):
     weights: str  # their version, unless it is the default
     earlier_weights: list[tuple[str, dict[int, int]]]  # a version, and each sample's length when it was replaced
     lora: str  # the adapter's name and version
+    made_by: str  # the worker's stamp; an answer without one is never kept
     attempt: str  # of a streamed request
     prompt: str | None
     prompt_token_ids: list[int]

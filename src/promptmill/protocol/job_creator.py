@@ -15,6 +15,7 @@ class FileRow(NamedTuple):
     where: str
     input: str  # as JSON, which can hold the lone surrogates that msgpack cannot
     keys: list[str]  # the optional keys that its output row has, even if it fails
+    answer_key: bytes | None = None  # under which `run` keeps its answer
 
 
 class BatchRow(TypedDict):

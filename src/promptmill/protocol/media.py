@@ -35,6 +35,17 @@ def media_urls(request: Mapping[str, Any]) -> Iterator[Any]:
                 yield url
 
 
+def names_outside_media(request: Mapping[str, Any], data: Mapping[str, Any] | None) -> bool:
+    """Whether a worker would open a file or a URL. A model's processor takes a string in `data` for one."""
+    if any(not (isinstance(url, str) and url.lower().startswith("data:")) for url in media_urls(request)):
+        return True
+    items = list((data or {}).values())
+    while items and not isinstance(items[-1], str | bytes):
+        if isinstance(item := items.pop(), list):
+            items += item
+    return bool(items)
+
+
 def is_image(value: object) -> bool:
     return any(kind.__module__ == "PIL.Image" for kind in type(value).__mro__)
 

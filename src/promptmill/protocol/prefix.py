@@ -23,6 +23,11 @@ def prefix_key(prompt: bytes, salt: bytes = b"") -> bytes:
     return bytes(key)
 
 
+def covered_bytes(key: bytes) -> int:
+    """How much of its prompt the key stands for."""
+    return _ENDS[len(key) // BLOCK - 1] if key else 0
+
+
 def shared_blocks(a: bytes, b: bytes) -> int:
     if a[:BLOCK] != b[:BLOCK]:
         return 0

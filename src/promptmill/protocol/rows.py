@@ -55,8 +55,8 @@ class Row(NamedTuple):
     max_tokens: Tokens
     body: Annotated[Blob, Field(max_length=limits.REQUEST_BYTES)]
     metadata: Annotated[Blob, Field(max_length=limits.REQUEST_BYTES)] = b""
-    # For a row that could not be made into a request: `body` is then its error output.
-    failed: bool = False
+    # Set for a row that need not run, since it is no valid request or has a kept answer. `body` is then its output.
+    outcome: Outcome | None = None
 
 
 def body_size(item: Request | Output | Delta) -> int:

@@ -35,8 +35,23 @@ def dry_run(source: files.Input, recipe: Recipe, say: Callable[[str], None]) -> 
     return failures
 
 
+def show_function_rows(source: files.Input, say: Callable[[str], None]) -> int:
+    """What a function would get. It is not called, since it may do more than call a model."""
+    rows = 0
+    for note in source.notes:
+        say(note)
+    for row in source:
+        rows += 1
+        if row.error:
+            say(f"would fail: {row.error}")
+        elif rows <= _SHOWN:
+            say(f"row {row.index}: {row.cells!r}")
+    say(f"{rows:,} rows")
+    return 0
+
+
 def _fault(request: Row) -> str | None:
-    if request.failed:
+    if request.outcome is not None:
         return str(unpack(request.body)["error"][1])
     try:
         body = read_body(request.body)

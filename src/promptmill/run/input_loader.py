@@ -17,6 +17,7 @@ from promptmill.protocol.rows import Row, row_size
 
 from .plan import Plan
 from .resuming import differences
+from .reusing import Drawn, RowKeys
 from .state import Chunk, Manifest, State
 
 _SLOW_INPUT_S = 0.4  # a chunk does not wait longer than this to fill
@@ -25,9 +26,11 @@ _UNCAPPED_TOKENS = 2000  # a guess at an answer that has no `max_tokens`
 
 
 class InputLoader:
-    def __init__(self, plan: Plan, state: State, manifest: Manifest, job: BlockingJob) -> None:
+    def __init__(
+        self, plan: Plan, state: State, manifest: Manifest, job: BlockingJob, row_keys: RowKeys | None
+    ) -> None:
         self._plan, self._state, self._manifest = plan, state, manifest
-        self._job = job
+        self._job, self._row_keys = job, row_keys
         self._rows = iter(plan.source)
         # The job's first row comes after those that are only in the output.
         self._first = manifest.kept_rows
@@ -57,27 +60,35 @@ class InputLoader:
             self._refuse_changes(rows, chunk)
             start = self._read - self._first
             self._read += len(rows)
+            is_stored = start + len(rows) <= stored
+            # A row's key depends on the equal requests before it, so even those that are stored are counted.
+            drawn = [self._drawn(row) for row in rows] if self._row_keys or not is_stored else []
             while next_failed is not None and next_failed < start + len(rows):
-                yield next_failed, self._request(rows[next_failed - start], self._manifest.retries)
+                retry = self._request(rows[next_failed - start], self._manifest.retries)
+                yield (
+                    next_failed,
+                    self._row_keys.with_key(retry, drawn[next_failed - start][1]) if self._row_keys else retry,
+                )
                 next_failed = next(failed, None)
-            if start + len(rows) > stored:
+            if not is_stored:
                 self._refuse_new_parameters()
-                self._job.load([self._request(row) for row in rows], start, same_weights=True)
+                self._job.load(self._to_store(drawn), start, same_weights=True)
 
     def add_new(self) -> None:
         """Store the rest of the input."""
         while True:
-            rows, requests, size_bytes, until = [], [], 0, time.monotonic() + _SLOW_INPUT_S
+            rows, drawn, size_bytes, until = [], [], 0, time.monotonic() + _SLOW_INPUT_S
             for row in self._rows:
                 rows.append(row)
-                requests.append(self._request(row))
-                size_bytes += row_size(requests[-1])
-                self.tokens += self._tokens_of(row, requests[-1])
+                drawn.append(self._drawn(row))
+                size_bytes += row_size(drawn[-1][0])
                 if size_bytes >= limits.BATCH_BYTES or len(rows) >= limits.BATCH_ROWS or time.monotonic() > until:
                     break
             if not rows:
                 return
             self._refuse_new_parameters()
+            requests = self._to_store(drawn)
+            self.tokens += sum(self._tokens_of(*pair) for pair in zip(rows, requests, strict=True))
             self._state.add_chunk(Chunk(len(rows), self._digest(rows)))
             try:
                 self._job.load(requests, self._read - self._first, same_weights=True)
@@ -86,6 +97,13 @@ class InputLoader:
                     self._state.drop_last_chunk()
                 raise
             self._read += len(rows)
+
+    def _drawn(self, row: files.InputRow) -> Drawn:
+        request = self._request(row)
+        return self._row_keys.count(request) if self._row_keys else (request, None)
+
+    def _to_store(self, drawn: list[Drawn]) -> list[Row]:
+        return self._row_keys.to_store(drawn) if self._row_keys else [request for request, _ in drawn]
 
     def _request(self, row: files.InputRow, retries: int = 0) -> Row:
         if self._watches_models and row.prompt:
@@ -98,6 +116,8 @@ class InputLoader:
         return self._plan.recipe.request(row, self._plan.source, self._plan.output_keys.get(row.source, ""), retries)
 
     def _tokens_of(self, row: files.InputRow, request: Row) -> int:
+        if request.outcome is not None:
+            return 0
         params = (row.prompt or {}).get("body", {}) | self._plan.recipe.params_of(row)
         samples = params["n"] if isinstance(params.get("n"), int) else 1
         answer = (request.max_tokens or _UNCAPPED_TOKENS) if self._plan.recipe.task == "generate" else 0
@@ -112,7 +132,7 @@ class InputLoader:
             return
         raise UsageError(
             f"the input is not the one that {self._state.folder} holds: {difference}. "
-            "Only appended rows continue a run; --restart starts over"
+            "Only appended rows continue a run. --update runs the rows that have changed, and --restart starts over"
         )
 
     def _refuse_new_parameters(self) -> None:

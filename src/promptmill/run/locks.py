@@ -9,10 +9,24 @@ from pathlib import Path
 from promptmill import files
 from promptmill.errors import UsageError
 
+_held: dict[Path, object] = {}  # The system's locks do not keep one process from taking the same one twice.
+
 
 @contextmanager
 def lock_file(path: Path) -> Iterator[None]:
-    """The file exists while it is held. Raises BlockingIOError if another process holds it."""
+    """The file exists while it is held. Raises BlockingIOError if another process, or another thread, holds it."""
+    mine = object()
+    if _held.setdefault(place := path.resolve(), mine) is not mine:
+        raise BlockingIOError
+    try:
+        with _lock_against_processes(path):
+            yield
+    finally:
+        del _held[place]
+
+
+@contextmanager
+def _lock_against_processes(path: Path) -> Iterator[None]:
     while True:
         with path.open("a") as file:
             try:

@@ -2,16 +2,32 @@
 
 import contextlib
 import json
+from collections.abc import Callable, Iterator
 from typing import Any
 
+from promptmill.client.blocking_core import BlockingJob
 from promptmill.client.jobs.notes import log_note
 from promptmill.client.jobs.outputs import PoolingOutput
+from promptmill.client.jobs.stored import Order
 from promptmill.client.jobs.stored_result import FinishedRow
-from promptmill.protocol.bodies import Completion, Logprobs, unpack_value
+from promptmill.protocol.bodies import Answer, Completion, Logprobs, unpack_value
 
 from .requests import POOLED_KEYS
 
 OutputRow = dict[str, Any]
+
+
+def stored_pages(
+    job: BlockingJob,
+    order: Order,
+    *,
+    partial: bool = False,
+    on_page: Callable[[list[FinishedRow]], None] = lambda page: None,
+) -> Iterator[list[OutputRow]]:
+    """A stored job's rows, as a `Writer` takes them."""
+    for page in job.pages(order, partial=partial):
+        on_page(page)
+        yield [to_output_row(row) for row in page]
 
 
 def to_output_row(finished: FinishedRow) -> OutputRow:
@@ -29,6 +45,12 @@ def to_output_row(finished: FinishedRow) -> OutputRow:
         given = {"prompt": answer.get("prompt"), "metadata": json.loads(json.dumps(metadata, default=repr))}
         record = {"index": finished.position, "input": {k: value for k, value in given.items() if value is not None}}
         where, parse = "", False
+    return record | answer_columns(answer, where, parse=parse)
+
+
+def answer_columns(answer: Answer, where: str, *, parse: bool) -> OutputRow:
+    """What the answer puts into its row. `where` goes before the message of an error."""
+    record: OutputRow = {}
     if "error" in answer:
         code, message = answer["error"]
         record["error"] = {"code": code, "message": where + message}

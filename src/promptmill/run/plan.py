@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from promptmill import files, fingerprint
+from promptmill.client.reuse.answer_folder import AnswerFolder
 from promptmill.worker.supervision.settings import Settings
 
-from .requests import Recipe
+from .requests import Recipe, schema_fields
 
 # These names are stored, so they are spelt out.
 _PROMPT_OPTIONS = (
@@ -44,6 +45,10 @@ class Plan:
     restart: bool = False
     retry_failed: bool = False
     progress_interval_s: float = 30.0
+    flat: bool = False
+    update: bool = False
+    cache: AnswerFolder | None = None  # one that runs share
+    keeps_answers: bool = True  # in the state folder, also after the run has finished
 
     def state_folder(self) -> Path | None:
         """None if the run cannot be resumed, since there is no file to come back to."""
@@ -68,12 +73,14 @@ class Plan:
     def first_layout(self) -> files.Layout:
         """The keys that the command line calls for. Rows may call for more."""
         recipe = self.recipe
+        fields = schema_fields(recipe.params | recipe.overrides)
         for_chats = {} if self.source.has_raw_text else self._engine_fields
         return files.Layout(
             source=len(self.source.files) > 1 and not self.output_keys,
             reasoning=bool(for_chats.get("reasoning-parser")),
             tool_calls=bool(for_chats.get("tool-call-parser")),
             embedding_type="float64" if self.read.legacy else "float32",
+            flat=files.Flat(tuple(self.source.columns), fields, False, self.source.arrow_types) if self.flat else None,
         ).widened(recipe.output_keys(recipe.params | recipe.overrides, self.source))
 
     @cached_property
@@ -89,6 +96,7 @@ class Plan:
             },
             "--order": self.order if self.order != "input" else None,
             "--task": recipe.task if recipe.task != "generate" else None,
+            "--flat": self.flat or None,
             "--raw": self.prompt.chat is False or None,
             "--shard": self.read.shard,
             "--chat": self.prompt.chat or None,

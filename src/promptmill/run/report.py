@@ -25,8 +25,7 @@ _LIMITS = {
 class Report:
     def __init__(self, plan: Plan, kept_rows: int, status: dict[str, Any]) -> None:
         self._plan, self._kept_rows, self._before = plan, kept_rows, status
-        on_progress = None if sys.stderr.isatty() else _print_line
-        self._progress = Progress(bar=True, on_progress=on_progress, interval_s=plan.progress_interval_s)
+        self._progress = terminal_progress(plan.progress_interval_s)
         self._running_since: float | None = None
         if done := kept_rows + status["completed"] + status["failed"]:
             log.info("Resuming: %s already finished.", "1 row is" if done == 1 else f"{done:,} rows are")
@@ -52,7 +51,8 @@ class Report:
     def close(self) -> None:
         self._progress.close()
 
-    def summary(self, status: dict[str, Any]) -> None:
+    def summary(self, status: dict[str, Any], reused: int | None) -> None:
+        """`reused` is None for a run that looked for no kept answers."""
         self._progress.finish(self._counts(status))
         self.close()
         done, new = self._kept_rows + status["completed"], {k: status[k] - self._before[k] for k in _TOKEN_COUNTS}
@@ -61,12 +61,11 @@ class Report:
         cut_rows_fail = recipe.fail_on_length or is_constrained(recipe.params | recipe.overrides)
         cut_off = "counting any" if cut_rows_fail else f"{status['cut_off']:,}"
         lines = [f"{done:,} {rows} done, {status['failed']:,} failed, {cut_off} cut off by length."]
+        if reused is not None:
+            lines.append(reused_line(reused))
         if new["prompt_tokens"]:
-            seconds = max(time.monotonic() - (self._running_since or 0), 1e-3)
-            lines.append(
-                f"{new['output_tokens']:,} tokens in {seconds:.1f} s ({new['output_tokens'] / seconds:,.0f} tokens/s); "
-                f"{new['cached_tokens'] / new['prompt_tokens']:.0%} of prompt tokens came from the cache."
-            )
+            seconds = time.monotonic() - (self._running_since or 0)
+            lines.append(speed_line(new["output_tokens"], seconds, new["cached_tokens"] / new["prompt_tokens"]))
             lines.append(_LIMITS.get(status["limited_by"], ""))
         if status["concurrency"]:
             lines.append(f"After an engine died, each worker ran at most {status['concurrency']} rows at once.")
@@ -84,6 +83,24 @@ class Report:
 
 
 _TOKEN_COUNTS = ("prompt_tokens", "cached_tokens", "output_tokens")
+
+
+def speed_line(tokens: int, seconds: float, cached_share: float) -> str:
+    """The summary's sentence on the tokens that this run made."""
+    return (
+        f"{tokens:,} tokens in {seconds:.1f} s ({tokens / max(seconds, 1e-3):,.0f} tokens/s); "
+        f"{cached_share:.0%} of prompt tokens came from the cache."
+    )
+
+
+def reused_line(reused: int) -> str:
+    """The summary's sentence on kept answers."""
+    return "1 answer was reused." if reused == 1 else f"{reused:,} answers were reused."
+
+
+def terminal_progress(interval_s: float) -> Progress:
+    """A bar on a terminal, and otherwise a line of JSON now and then."""
+    return Progress(bar=True, on_progress=None if sys.stderr.isatty() else _print_line, interval_s=interval_s)
 
 
 def log_notes(notes: list[str]) -> None:

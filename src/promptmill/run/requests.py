@@ -7,6 +7,7 @@ from typing import Any
 
 from promptmill import files
 from promptmill.client.jobs.encoding import encode_row, failed_row, openai_row, row_seed
+from promptmill.files.cells import parsed
 from promptmill.protocol import limits
 from promptmill.protocol.job_creator import FileRow
 from promptmill.protocol.rows import Row
@@ -24,6 +25,7 @@ class Recipe:
     task: str = "generate"
     params: dict[str, Any] = field(default_factory=dict)
     overrides: dict[str, Any] = field(default_factory=dict)
+    schema: Any = None  # the pydantic class or the JSON schema that `params` has as a constraint
     seed: int | None = None
     fail_on_length: bool = False
     truncate_prompt_tokens: int | None = None
@@ -31,10 +33,15 @@ class Recipe:
     add_special_tokens: bool | None = None
 
     @cached_property
-    def _tokenization(self) -> dict[str, Any]:
+    def tokenization(self) -> dict[str, Any]:
         """The options for the tokenizer that were given."""
         options = {"truncate_prompt_tokens": self.truncate_prompt_tokens, "add_special_tokens": self.add_special_tokens}
         return {name: value for name, value in options.items() if value is not None}
+
+    @property
+    def adapter(self) -> tuple[str, str] | None:
+        """Its name and its path."""
+        return (self.lora.rstrip("/").rpartition("/")[2], self.lora) if self.lora else None
 
     def params_of(self, row: files.InputRow) -> dict[str, Any]:
         return self.params | row.params | self.overrides
@@ -54,28 +61,34 @@ class Recipe:
         return [key for key, is_wanted in wanted.items() if is_wanted]
 
     def request(self, row: files.InputRow, source: files.Input, output_file: str = "", retries: int = 0) -> Row:
-        params = self.params_of(row)
+        """The row as a stored job takes it."""
         name = _text(row.source) if len(source.files) > 1 and not output_file else None
-        keys = self.output_keys(params, source)
+        keys = self.output_keys(self.params_of(row), source)
         origin = FileRow(row.index, name, output_file, _text(row.where), json.dumps(row.input), keys)
         if len(origin.input) > _MOST_INPUT_BYTES:
             reason = f"its columns take over {_MOST_INPUT_BYTES:,} bytes as JSON; leave some out with --keep-columns"
             return failed_row("too_large", reason, origin._replace(input="{}"))
+        parts = (self.seed, row.index, retries) if retries else (self.seed, row.index)
+        return self.encode(row, source, None if self.seed is None else row_seed(*parts), origin)
+
+    def encode(self, row: files.InputRow, source: files.Input, seed: int | None, origin: FileRow | None) -> Row:
+        """The row's request, with this seed and this metadata."""
         if row.prompt is None:
             return failed_row("invalid_request", (row.error or "").removeprefix(f"{row.where}: "), origin)
+        params = self.params_of(row)
         fields: dict[str, Any] = {"echo": False}
-        if self.seed is not None:
-            fields["seed"] = row_seed(self.seed, row.index, retries) if retries else row_seed(self.seed, row.index)
+        if seed is not None:
+            fields["seed"] = seed
         if self.fail_on_length or _has_constraint(params, *_OPEN_ENDED_CONSTRAINTS):
             fields["fail_on_length"] = True
         if wants_json(params):
             fields["is_json"] = True
         if _has_constraint(params, "choice"):
             fields["is_choice"] = True
-        if self._tokenization:
-            fields["tokenization"] = self._tokenization
-        if self.lora:
-            fields["lora"] = self.lora.rstrip("/").rpartition("/")[2], self.lora
+        if self.tokenization:
+            fields["tokenization"] = self.tokenization
+        if self.adapter:
+            fields["lora"] = self.adapter
         if source.is_openai_batch:
             fields |= {"token_details": False, "fit_to_context": True}
             return openai_row(row.prompt["url"], self._batch_body(row.prompt["body"]), fields, origin)
@@ -85,7 +98,7 @@ class Recipe:
 
     def _batch_body(self, body: dict[str, Any]) -> dict[str, Any]:
         """A line's own limit wins over ours, under whichever of its names."""
-        params = self.params | self._tokenization
+        params = self.params | self.tokenization
         if "max_completion_tokens" in body or "max_output_tokens" in body:
             params.pop("max_tokens", None)
         merged = params | body | self.overrides
@@ -94,6 +107,17 @@ class Recipe:
         if "input" in body and "max_tokens" in merged:
             merged["max_output_tokens"] = merged.pop("max_tokens")
         return merged
+
+
+def schema_fields(params: dict[str, Any]) -> tuple[str, ...]:
+    """The fields of the object that the answer must be. There are none if it may be anything else."""
+    schema = parsed(params["structured_outputs"].get("json")) if wants_json(params) else None
+    if isinstance(schema, dict) and (name := str(schema.get("$ref")).removeprefix("#/$defs/")) in schema.get(
+        "$defs", ()
+    ):
+        schema = schema["$defs"][name]  # as pydantic writes a class that refers to itself
+    fields = schema.get("properties") if isinstance(schema, dict) else None
+    return tuple(fields) if isinstance(fields, dict) else ()
 
 
 def wants_json(params: dict[str, Any]) -> bool:

@@ -4,25 +4,66 @@ import hashlib
 import json
 import logging
 import re
+from contextlib import suppress
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from promptmill import files, fingerprint
-from promptmill.errors import StateError, UsageError
+from promptmill.client.reuse.kept_answers import KeptAnswers
+from promptmill.errors import JobError, StateError, UsageError
 from promptmill.worker.engines.options import EngineOptions
 
+from .connecting import RunPool
 from .plan import Plan
+from .reusing import Keeper
 from .state import Kept, Manifest, Size, State
 
 log = logging.getLogger("promptmill")
 
 _RETRY_MAY_CHANGE = ("parameter ", "override ", "--seed", "--fail-on", "--truncate-prompt-tokens")
+_WAYS_ON = "--update runs only the rows that have no kept answer, --restart starts over, and another -o keeps both"
 _JSON_FIELDS = ("hf-overrides", "default-chat-template-kwargs", "override-generation-config")
 
 
 def resume(plan: Plan, state: State) -> Manifest:
     """The manifest of the run to continue, or of a new one. Refuses whatever would lose or mix up rows."""
+    earlier, ours = look_back(plan, state)
+    # A run may have died between its first finished row and its note of that.
+    goes_on = earlier and not plan.restart and (earlier.started or state.has_finished_rows())
+    if earlier and goes_on and plan.update:
+        _keep_stored_answers(plan, state, earlier)
+    elif earlier and goes_on:
+        if earlier.is_pipeline:
+            raise UsageError(f"{state.folder} holds the answers of a pipeline. {_WAYS_ON}")
+        for stored in filter(None, (earlier.asked, earlier.retried_as)):
+            _bring_up_to_date(stored, earlier.fingerprint_fields, plan)
+        if plan.options != earlier.retried_as:
+            _refuse_differences(earlier.asked, plan)
+        if not (lost := earlier.kept.keys() - ours.keys()):
+            return earlier
+        _refuse_to_lose_rows(plan, state, earlier, min(lost))
+        log.warning("The output of the earlier run is gone or has changed, so this one starts over.")
+    # A run deletes the job that it replaces before it makes its own. So if the earlier run still names a job to
+    # replace, it never made one, and that older job is the one left to delete.
+    replaces = (earlier.replaces or earlier.job) if earlier else None
+    fields = list(fingerprint.select(fingerprint.RESUME, {}))
+    manifest = Manifest(asked=plan.options, fingerprint_fields=fields, served_model=plan.model, replaces=replaces)
+    manifest.legacy_reading = plan.read.legacy
+    manifest.keeps_answers = plan.keeps_answers and state.answers is not None
+    if earlier and goes_on and plan.update:
+        manifest.is_update = manifest.started = True
+        manifest.retries, manifest.run_id = earlier.retries + plan.retry_failed, earlier.run_id
+    else:
+        state.discard_answers()
+    state.save(manifest)
+    state.clear(keep_sizes=[*ours.values()])
+    return manifest
+
+
+def look_back(plan: Plan, state: State) -> tuple[Manifest | None, dict[str, Size]]:
+    """The earlier run's manifest, and those of the output files that it wrote. Refuses to replace any others."""
     try:
         earlier, sizes = state.load(), state.sizes()
     except StateError:
@@ -37,25 +78,7 @@ def resume(plan: Plan, state: State) -> Manifest:
         path, size = present[foreign[0]], sizes.get(foreign[0])
         reason = "has changed since this run wrote it" if size and size.place == state.place_of(path) else "exists"
         raise UsageError(f"{path} {reason}; --overwrite replaces it")
-    # A run may have died between its first finished row and its note of that.
-    if earlier and not plan.restart and (earlier.started or state.has_finished_rows()):
-        for stored in filter(None, (earlier.asked, earlier.retried_as)):
-            _bring_up_to_date(stored, earlier.fingerprint_fields, plan)
-        if plan.options != earlier.retried_as:
-            _refuse_differences(earlier.asked, plan)
-        if not (lost := kept.keys() - ours):
-            return earlier
-        _refuse_to_lose_rows(plan, state, earlier, min(lost))
-        log.warning("The output of the earlier run is gone or has changed, so this one starts over.")
-    # A run deletes the job that it replaces before it makes its own. So if the earlier run still names a job to
-    # replace, it never made one, and that older job is the one left to delete.
-    replaces = (earlier.replaces or earlier.job) if earlier else None
-    fields = list(fingerprint.select(fingerprint.RESUME, {}))
-    manifest = Manifest(asked=plan.options, fingerprint_fields=fields, served_model=plan.model, replaces=replaces)
-    manifest.legacy_reading = plan.read.legacy
-    state.save(manifest)
-    state.clear(keep_sizes=[size for key, size in sizes.items() if key in ours])
-    return manifest
+    return earlier, {key: sizes[key] for key in ours}
 
 
 def needs_legacy_reading(folder: Path | None, output: str | None) -> bool:
@@ -91,6 +114,23 @@ def differences(before: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:
         for name in sorted(before.keys() | now.keys())
         if before.get(name) != now.get(name)
     }
+
+
+def _keep_stored_answers(plan: Plan, state: State, earlier: Manifest) -> None:
+    """Before an update, which gives up the earlier run's job. Refuses one that would run every row by surprise."""
+    has_rows, own = bool(earlier.kept), KeptAnswers(state.answers)
+    if plan.broker or state.has_store:
+        only_to_read = replace(plan, settings=None, bind=None, address_file=None, key=plan.key if plan.broker else None)
+        with RunPool(only_to_read, state.folder) as pool, suppress(JobError):  # it may have no job yet
+            keeper = Keeper(own)
+            for page in pool.core.blocking_job(pool.core.find_job(earlier.job)).pages("input", partial=True):
+                has_rows |= any("outputs" in row.answer() or "error" not in row.answer() for row in page[:100])
+                keeper.keep(page)
+    if has_rows and not replace(own, shared=plan.cache).has_answers():
+        raise UsageError(
+            f"{state.folder} holds no answers, so --update would run every row. An earlier release or --no-cache "
+            "made it, or it was pruned. Give --restart in place of --update to run them all"
+        )
 
 
 def _bring_up_to_date(stored: dict[str, Any], known: list[str], plan: Plan) -> None:
@@ -133,8 +173,7 @@ def _refuse_differences(before: dict[str, Any], plan: Plan) -> None:
     if refused := beyond_a_retry if plan.retry_failed else list(changes.values()):
         retry = "" if beyond_a_retry else "--retry-failed applies this to the failed rows, "
         raise UsageError(
-            f"this is not the run that {plan.state_folder()} holds: {'; '.join(refused)}. "
-            f"{retry}--restart starts over, and another -o keeps both"
+            f"this is not the run that {plan.state_folder()} holds: {'; '.join(refused)}. {retry}{_WAYS_ON}"
         )
 
 
@@ -143,5 +182,6 @@ def _refuse_to_lose_rows(plan: Plan, state: State, earlier: Manifest, key: str) 
     if has_gone_on and (plan.broker or state.has_finished_rows()):
         raise UsageError(
             f"this run's first rows are only in {plan.outputs.get(key, key)}, which is gone or has changed, "
-            f"and {state.folder} holds later ones. Put it back as it was, or give --restart to start over"
+            f"and {state.folder} holds later ones. Put it back as it was; or give --update to reuse the answers "
+            "that are kept, or --restart to start over"
         )

@@ -4,24 +4,27 @@ import contextlib
 import logging
 import tempfile
 import threading
-import time
+import uuid
 from collections.abc import Callable, Iterator
 from concurrent import futures
 from pathlib import Path
 from typing import Any
 
 from promptmill import files
-from promptmill.client.blocking_core import BlockingCore
+from promptmill.client.jobs.stored_result import FinishedRow
+from promptmill.client.reuse.kept_answers import KeptAnswers
+from promptmill.client.reuse.keys import Keys
+from promptmill.client.reuse.stamps import weights_of
 from promptmill.errors import JobError, PromptmillError, Terminated
-from promptmill.launch.launcher import Launch
-from promptmill.protocol import addresses, keys
-from promptmill.worker.process import HAND_OVER_S
 
+from .connecting import RunPool
 from .input_loader import InputLoader
 from .locks import lock_output
+from .output_rows import OutputRow, stored_pages
 from .plan import Plan
 from .report import Report, log_notes
 from .resuming import kept_in, resume
+from .reusing import Keeper, RowKeys
 from .state import Manifest, State, UnsavedState, new_job_name
 from .writing import Writer
 
@@ -29,34 +32,42 @@ log = logging.getLogger("promptmill")
 
 _LOOK_S = 0.1
 _SIZING_S = 2.0
-_SIGNAL_S = 1.0  # for workers elsewhere to get the same signal, and to say that they drain
 
 
 def run_file(plan: Plan) -> int:
     """Returns how many rows failed."""
+    with opened_state(plan) as state:
+        run = _Run(plan, state, resume(plan, state))
+        try:
+            with run.connected():
+                failed = run.to_the_end()
+        except (KeyboardInterrupt, Terminated):
+            if folder := plan.state_folder():
+                log.info("The finished rows are kept in %s, and the same command resumes the run.", folder)
+            raise
+        if run.is_only_in_output:
+            state.remove_store()
+            if not plan.keeps_answers:
+                state.discard_answers()
+        return failed
+
+
+@contextlib.contextmanager
+def opened_state(plan: Plan) -> Iterator[State]:
+    """Checks the output, and holds the locks on it and on the state folder."""
     files.check_output(plan.output, plan.source.files)
     if plan.order == "finished" and plan.output:
         files.Appender.check(plan.output)
     log_notes(plan.source.notes)
     with contextlib.ExitStack() as stack:
-        folder = plan.state_folder()
-        if folder:
+        if folder := plan.state_folder():
             state = State(folder)
             stack.enter_context(state.locked())
         else:
             state = UnsavedState(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="promptmill-"))))
         stack.enter_context(lock_output([*plan.outputs.values()]))
-        run = _Run(plan, state, resume(plan, state))
-        try:
-            with run.connected(folder):
-                failed = run.to_the_end()
-        except (KeyboardInterrupt, Terminated):
-            if folder:
-                log.info("The finished rows are kept in %s, and the same command resumes the run.", folder)
-            raise
-        if run.is_only_in_output:
-            state.remove_store()
-        return failed
+        stack.callback(KeptAnswers(state.answers).close)
+        yield state
 
 
 class _Run:
@@ -64,43 +75,33 @@ class _Run:
         self._plan, self._state, self._manifest = plan, state, manifest
         if plan.settings:  # a model's folder may be spelt another way than the last time
             plan.model = plan.settings.served_model_name = manifest.served_model or plan.model
-        self._launch: Launch | None = None
+        self._reuses = manifest.is_update or plan.cache is not None
+        manifest.keeps_answers &= plan.keeps_answers
+        self._kept = KeptAnswers(state.answers if manifest.keeps_answers or manifest.is_update else None, plan.cache)
         self._threads: list[futures.Future[None]] = []
-        self._stamps = {name: files.output_stamp(path) for name, path in plan.outputs.items()}
+        self._output_stamps = {name: files.output_stamp(path) for name, path in plan.outputs.items()}
         self.is_only_in_output = False
 
     @contextlib.contextmanager
-    def connected(self, folder: Path | None) -> Iterator[None]:
+    def connected(self) -> Iterator[None]:
         """A client and the job, on a broker of our own unless the plan names one."""
-        plan = self._plan
+        plan, folder = self._plan, self._plan.state_folder()
         with contextlib.ExitStack() as stack:
-            if plan.broker is None:
-                # A run holds GPUs, and nobody is there to make room.
-                self._launch = Launch(folder, stop_on_full_disk=True)
-                stack.callback(self._launch.stop)
-                if plan.settings and plan.settings.launcher == "ray":
-                    plan.bind, plan.key = self._launch.open_to_ray(plan.bind, plan.key, insecure=plan.insecure)
-                self._bound = self._launch.start_broker(plan.bind, plan.address_file, plan.key)
             stack.callback(lambda: futures.wait(self._threads[:1], 5))  # the writer removes its draft
-            key = plan.key if plan.broker else keys.own(plan.key, "admin")
-            self._core = core = stack.enter_context(
-                BlockingCore(
-                    plan.broker or addresses.local_form(self._bound),
-                    plan.model,
-                    key,
-                    connect_timeout=plan.connect_timeout,
-                )
-            )
-            if self._launch:
-                self._launch.on_error = core.fail
+            self._pool = stack.enter_context(RunPool(plan, folder))
+            self._core, self._stamps = self._pool.core, self._pool.stamps(self._kept)
             self._delete_the_job_before()
-            self._job = core.blocking_job(
-                core.open_job(self._manifest.job, "run", priority=plan.priority, weights=self._manifest.kept_weights)
+            if self._reuses and not (plan.broker or self._manifest.kept_weights):
+                # Kept answers go into the job before any worker has, and a resume must not add others' to them.
+                self._save(kept_weights=weights_of(self._current_stamps()))
+            weights = self._manifest.kept_weights
+            self._job = self._core.blocking_job(
+                self._core.open_job(self._manifest.job, "run", priority=plan.priority, weights=weights)
             )
             try:
                 yield
             except Terminated:
-                self._drain()
+                self._pool.drain()
                 raise
             finally:
                 self._leave_shared_pool(resumable=folder is not None)
@@ -109,12 +110,14 @@ class _Run:
         plan, manifest = self._plan, self._manifest
         before = self._job.status()
         self._state.check_chunks(manifest.kept_rows + before["total"])
-        if not manifest.started and before["total"]:
-            self._start_workers()
+        must_start = not (manifest.started or self._reuses)
+        if must_start and before["total"]:
+            self._pool.start_workers()
         if plan.retry_failed and before["failed"]:
             self._save(retries=manifest.retries + 1)
         self._job.reopen()
-        loader = InputLoader(plan, self._state, manifest, self._job)
+        row_keys = self._row_keys()
+        loader = InputLoader(plan, self._state, manifest, self._job, row_keys)
         loader.check_known(stored=before["total"])
         if plan.retry_failed:
             self._save(retried_as=plan.options)
@@ -124,15 +127,15 @@ class _Run:
             self._job.close()
 
         report, writer = Report(plan, manifest.kept_rows, self._job.status()), self._writer()
-        self._threads = [_in_thread(writer.write), _in_thread(read_the_rest)]
+        self._threads = [in_thread(writer.write), in_thread(read_the_rest)]
         with contextlib.closing(report):
             if not before["total"]:
                 self._size_the_job(loader, self._threads[1])
-            if not manifest.started:
-                self._start_workers()
+            if must_start:
+                self._pool.start_workers()
             status = self._watch(report)
             self._finish(writer, status)
-            report.summary(status)
+            report.summary(status, row_keys.reused if row_keys and self._reuses else None)
         return int(status["failed"])
 
     def _watch(self, report: Report) -> dict[str, Any]:
@@ -143,13 +146,12 @@ class _Run:
                 thread.result()
             status = self._job.status()
             if status["completed"] + status["failed"] < status["total"]:
-                self._start_workers()
+                self._pool.start_workers()
             if not self._manifest.started and (self._plan.broker or status["state"] != "waiting"):
                 self._save(started=True)
-            supervisor = self._launch and self._launch.supervisor
-            if supervisor and supervisor.info and not reported_engine:
+            if (info := self._pool.engine_info) and not reported_engine:
                 reported_engine = True
-                report.engine_is_ready(supervisor.info)
+                report.engine_is_ready(info)
             report.update(status)
             if not unfinished:
                 if status["state"] != "finished":
@@ -162,36 +164,40 @@ class _Run:
             reading.result()
             self._plan.settings.job_tokens = loader.tokens
 
-    def _start_workers(self) -> None:
-        launch, settings = self._launch, self._plan.settings
-        if launch and settings and not launch.supervisor:
-            launch.start_workers(settings, self._bound, keys.own(self._plan.key, "worker"))
+    def _row_keys(self) -> RowKeys | None:
+        plan, manifest = self._plan, self._manifest
+        if not self._kept:
+            return None
+        keys = Keys(self._core.own_tenant, plan.recipe.seed, manifest.run_id)
+        retries = manifest.retries if manifest.is_update and plan.retry_failed else 0
+        return RowKeys(keys, self._kept, self._current_stamps if self._reuses else None, retries, plan.state_folder())
 
-    def _drain(self) -> None:
-        """A cluster manager stops every node at once, and their workers need this broker for their last rows."""
-        plan, started = self._plan, time.monotonic()
-        if self._launch:
-            self._launch.drain()
-        if not (plan.bind and plan.settings):
-            return
-        while (elapsed := time.monotonic() - started) < plan.settings.drain_timeout + HAND_OVER_S:
-            states = {worker["state"] for worker in self._core.background.run(self._core.overview())["workers"]}
-            if not states or (elapsed > _SIGNAL_S and "draining" not in states):
-                return
-            time.sleep(_LOOK_S)
+    def _current_stamps(self) -> list[str]:
+        return self._core.background.run(self._stamps.get(self._plan.model, self._plan.recipe.adapter))
+
+    def _pages(self) -> Iterator[list[OutputRow]]:
+        keeper = Keeper(self._kept)
+
+        def on_page(page: list[FinishedRow]) -> None:
+            if any(row.cursor is None for row in page):
+                raise JobError("the job was cancelled; the same command resumes it", "cancelled")
+            keeper.keep(page)
+
+        yield from stored_pages(self._job, "finished" if self._plan.order == "finished" else "input", on_page=on_page)
+        if self._kept:
+            self._core.background.run(self._stamps.confirm(self._plan.recipe.adapter))
 
     def _writer(self) -> Writer:
         plan, manifest = self._plan, self._manifest
         return Writer(
-            self._job,
+            self._pages,
             plan.outputs,
             layout=plan.first_layout().widened(manifest.kept_keys),
             columns=plan.source.columns,
             order="finished" if plan.order == "finished" else "input",
-            cancelled_is_error=True,
             kept_rows={key: kept.rows for key, kept in manifest.kept.items()},
             note_size=self._state.note_size,
-            stamps=self._stamps,
+            stamps=self._output_stamps,
         )
 
     def _finish(self, writer: Writer, status: dict[str, Any]) -> None:
@@ -203,6 +209,8 @@ class _Run:
             kept_keys=writer.layout.flags,
             kept_weights=status["weights"],
             job=new_job_name(),  # so that a store which a crash leaves behind is not taken for the next rows'
+            is_update=False,
+            run_id=uuid.uuid4().hex,
         )
         self.is_only_in_output = True
 
@@ -223,7 +231,7 @@ class _Run:
         self._state.save(self._manifest)
 
 
-def _in_thread(work: Callable[[], None]) -> futures.Future[None]:
+def in_thread(work: Callable[[], None]) -> futures.Future[None]:
     """A daemon, since standard input may block for ever."""
     future: futures.Future[None] = futures.Future()
 

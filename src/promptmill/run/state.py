@@ -1,7 +1,7 @@
 """A run's state folder: what it was asked to do, which input it has read, and what it has written.
 
 The rows themselves are in the broker's store, beside these files. Once a run has ended with no failed
-row, they are only in its output, and the store is removed.
+row, they are only in its output, and the store is removed. Their answers stay in `answers/`, for `--update`.
 """
 
 import contextlib
@@ -18,6 +18,7 @@ from pydantic import BaseModel, Field, TypeAdapter
 from promptmill import files
 from promptmill.broker.storage import database
 from promptmill.client.blocking_core import BlockingCore
+from promptmill.client.reuse.answer_folder import AnswerFolder
 from promptmill.durable import replace_file
 from promptmill.errors import StateError
 from promptmill.launch.launcher import Launch
@@ -25,6 +26,7 @@ from promptmill.launch.launcher import Launch
 from .locks import lock_file
 
 FORMAT = 1
+PIPELINE = {"--fn": True}  # its `asked`, since a pipeline may change in any way
 _MANIFEST, _CHUNKS, _SIZES, _LOCK = "manifest.json", "chunks.txt", "sizes.txt", "lock"
 
 T = TypeVar("T")
@@ -61,6 +63,15 @@ class Manifest(BaseModel):
     kept_keys: list[str] = []  # the optional keys that those rows have
     kept_weights: str | None = None  # the digest of the weights that made them
     legacy_reading: bool = True  # release 0.1 began it, and wrote no such field; see `ReadOptions.legacy`
+    keeps_answers: bool = False  # its rows have had keys from the first one on
+    is_update: bool = False  # rows that have a kept answer do not run
+    # An answer to a URL is reused only under the same id, which is new once a run has finished.
+    run_id: str = Field(default_factory=lambda: uuid.uuid4().hex)
+
+    @property
+    def is_pipeline(self) -> bool:
+        """Whether `map` or `run --fn` made it. Such a state has only answers, and no stored job."""
+        return self.asked == PIPELINE
 
     @property
     def kept_rows(self) -> int:
@@ -83,6 +94,7 @@ class Size(NamedTuple):
 class State:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self.answers: AnswerFolder | None = AnswerFolder(folder / "answers")
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -162,9 +174,13 @@ class State:
             return path.partition("?")[0]
         return os.path.relpath(Path(path).resolve(), self.folder.resolve())
 
+    @property
+    def has_store(self) -> bool:
+        return (self.folder / database.FILE).exists()
+
     def has_finished_rows(self) -> bool:
         """Only a broker can read the store, so one is started to be asked."""
-        if not (self.folder / database.FILE).exists():
+        if not self.has_store:
             return False
         with contextlib.ExitStack() as stack:
             stack.callback((launch := Launch(self.folder, stop_on_full_disk=True)).stop)
@@ -178,6 +194,10 @@ class State:
             path.unlink()
         with contextlib.suppress(OSError):
             (self.folder / "logs").rmdir()
+
+    def discard_answers(self) -> None:
+        if self.answers:
+            self.answers.discard()
 
     def clear(self, keep_sizes: list[Size]) -> None:
         self.remove_store()
@@ -216,6 +236,10 @@ class State:
 
 class UnsavedState(State):
     """For a run that cannot be resumed. It writes nothing, so it does not mind if a cleaner removes its folder."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self.answers = None
 
     def save(self, manifest: Manifest) -> None:
         """Nobody would read it."""

@@ -1,4 +1,4 @@
-"""Follows a stored job, and writes its outputs: to one file, to a file for each input, or as they come."""
+"""Writes rows as they become ready: to one file, to a file for each input, or as they come."""
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -7,10 +7,9 @@ from itertools import chain, groupby
 from typing import Literal
 
 from promptmill import files
-from promptmill.client.blocking_core import BlockingJob
-from promptmill.errors import JobError, StateError
+from promptmill.errors import StateError
 
-from .output_rows import OutputRow, to_output_row
+from .output_rows import OutputRow
 
 log = logging.getLogger("promptmill")
 
@@ -28,13 +27,11 @@ class Writer:
     `write` returns only once it has checked that each file is as it wrote it, since a run then deletes its store.
     """
 
-    job: BlockingJob
+    pages: Callable[[], Iterator[list[OutputRow]]]  # all the rows, from the first; it may be called again
     paths: dict[str, str]  # none for standard output
     layout: files.Layout
     columns: Sequence[str] = ()
     order: Literal["input", "finished"] = "input"
-    partial: bool = False
-    cancelled_is_error: bool = False
     kept_rows: dict[str, int] = field(default_factory=dict)  # rows of the old file that stay
     note_size: Callable[[str, str, int | None], None] = lambda name, path, size: None  # None just before it changes
     stamps: dict[str, tuple[int, ...] | None] = field(default_factory=dict)  # of each file as we last left or found it
@@ -139,10 +136,7 @@ class Writer:
 
     def _pages(self) -> Iterator[list[OutputRow]]:
         """Each widens the layout as it needs."""
-        for rows in self.job.pages(self.order, partial=self.partial):
-            if self.cancelled_is_error and any(row.cursor is None for row in rows):
-                raise JobError("the job was cancelled; the same command resumes it", "cancelled")
-            page = [to_output_row(row) for row in rows]
+        for page in self.pages():
             self.layout = self.layout.widened({key for record in page for key in record})
             yield page
 

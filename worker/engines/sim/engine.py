@@ -20,6 +20,7 @@ from promptmill.protocol.params import PoolingParams
 
 from .. import EngineDeadError, EngineInfo, EngineSpec, Listener, Load, openai_shapes, request_checks
 from ..request_checks import adapter_version
+from ..sampled_digest import sampled_digest
 from . import batching, openai, toy_model
 from .toy_model import VOCAB_SIZE
 
@@ -81,7 +82,13 @@ class SimEngine:
             threading.Event().wait()
         fingerprint = {"engine": "sim", "weights": Path(self._model).name, "max-model-len": str(options.max_model_len)}
         limits = self._max_model_len, options.max_num_seqs, options.max_num_batched_tokens
-        return EngineInfo(*limits, has_chat_template=False, default_sampling_params={}, fingerprint=fingerprint)
+        return EngineInfo(
+            *limits,
+            has_chat_template=False,
+            default_sampling_params={},
+            cache_tokens=options.kv_tokens,
+            fingerprint=fingerprint,
+        )
 
     async def run(self, listener: Listener) -> NoReturn:
         while True:
@@ -174,8 +181,13 @@ class SimEngine:
         if not Path(path).exists():
             raise PoolError(f"there are no weights at {path}")
 
-    async def load_weights(self, path: str | None) -> None:
+    async def load_weights(self, path: str | None) -> str:
         self._core.cache.clear()
+        return (
+            sampled_digest(sorted(filter(Path.is_file, Path(path).glob("*.safetensors"))))
+            if path
+            else Path(self._model).name
+        )
 
     async def add_adapter(self, name: str, path: str) -> None:
         adapter_version(name, path)

@@ -51,13 +51,14 @@ class Controls:
     async def check_weights(self, path: str) -> None:
         await asyncio.to_thread(weight_files.check, path)
 
-    async def load_weights(self, path: str | None) -> None:
+    async def load_weights(self, path: str | None) -> str:
         # By its folder, since vLLM forgets the revision once it has loaded other weights.
         revision = None if path else self._llm.model_config.revision
         folder = await asyncio.to_thread(weight_files.folder_of, path or self._spec.model, revision, download=False)
         self._adapters.forget_all()
         await self._llm.collective_rpc("reload_weights", kwargs={"weights_path": str(folder)})
         await self.pause(clear_cache=True)
+        return await asyncio.to_thread(weight_files.digest, str(folder), None, self._llm.vllm_config.load_config)
 
     async def add_adapter(self, name: str, path: str) -> None:
         await self._adapters.add(name, path)

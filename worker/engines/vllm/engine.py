@@ -121,6 +121,7 @@ class VllmEngine(Controls):
             tokenizer=config.model_config.tokenizer,
             tokenizer_revision=config.model_config.tokenizer_revision,
             cache_blocks=memory.cache_blocks(config),
+            cache_tokens=(config.cache_config.num_gpu_blocks or 0) * (config.cache_config.block_size or 0),
             side_workers=side_workers,
             side_cache_bytes=side_cache_bytes,
             fingerprint=fingerprint_of(self._llm, given),

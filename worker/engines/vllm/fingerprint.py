@@ -2,10 +2,12 @@
 
 import hashlib
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from promptmill.fingerprint import JOIN, select
+from promptmill.errors import PoolError
+from promptmill.fingerprint import JOIN, REUSE, select
 
 from . import weight_files
 from .options import Options
@@ -13,12 +15,13 @@ from .versions import load_chat_template
 
 
 def fingerprint_of(llm: Any, options: Options) -> dict[str, str]:
-    """Every field that the workers of one model must agree on."""
+    """Every field that the workers of one model must agree on, or that a stamp on an answer covers."""
     config, model = llm.vllm_config, llm.model_config
     template = load_chat_template(options.chat_template) or getattr(llm.renderer.tokenizer, "chat_template", None)
     # Where vLLM works a value out, that counts, so `--dtype auto` is the same as the type that it stands for.
     resolved = {
         "weights": weight_files.digest(model.model, model.revision, config.load_config),
+        "model-config": _config_digest(model),
         "dtype": str(model.dtype).removeprefix("torch."),
         "quantization": model.quantization,
         "kv-cache-dtype": config.cache_config.cache_dtype,
@@ -37,8 +40,17 @@ def fingerprint_of(llm: Any, options: Options) -> dict[str, str]:
             if (path := options.by_name.get(name)) and Path(path).is_dir()
         },
     }
-    values = select(JOIN, options.by_name | resolved) | {"engine": "vllm"}
+    given = options.by_name | resolved
+    values = select(JOIN, given) | select(REUSE, given) | {"engine": "vllm"}
     return {name: _as_text(value or "unset") for name, value in values.items()}
+
+
+def _config_digest(model: Any) -> str | None:
+    """The same weights answer otherwise under another config.json, and dummy weights are told apart only by it."""
+    with suppress(OSError, ValueError, PoolError):
+        folder = weight_files.folder_of(model.model, model.revision, download=False)
+        return _digest((folder / "config.json").read_bytes())
+    return None
 
 
 def _digest(data: bytes) -> str:

@@ -1,7 +1,6 @@
 """A model's weight files: where they are, whether they are all there, and a digest that tells models apart."""
 
 import contextlib
-import hashlib
 import re
 from pathlib import Path
 from typing import Any
@@ -10,9 +9,10 @@ import huggingface_hub
 
 from promptmill.errors import PoolError
 
+from ..sampled_digest import sampled_digest
+
 _PATTERNS = ("model*.safetensors", "*.safetensors", "pytorch_model*.bin", "*.gguf", "*.pt", "*.bin")
 _SHARD = re.compile(r".+-\d+-of-(?P<count>\d+)\.\w+")
-_SAMPLES, _SAMPLE_BYTES = 128, 4096
 
 
 def folder_of(model: str, revision: str | None, *, download: bool) -> Path:
@@ -46,18 +46,8 @@ def digest(model: str, revision: str | None, loading: Any) -> str:
             files = _files(Path(huggingface_hub.snapshot_download(model, local_files_only=True, **where)))
     if not files:
         return f"{model}@{revision or 'main'}"
-    return hashlib.sha256(b"".join(map(_samples, files))).hexdigest()[:12]
+    return sampled_digest(files)
 
 
 def _files(path: Path) -> list[Path]:
     return [path] if path.is_file() else next(filter(None, (sorted(path.glob(p)) for p in _PATTERNS)), [])
-
-
-def _samples(path: Path) -> bytes:
-    size = path.stat().st_size
-    parts = [b"%d" % size]
-    with path.open("rb", buffering=0) as file:
-        for number in range(_SAMPLES):
-            file.seek(size * number // _SAMPLES)
-            parts.append(file.read(_SAMPLE_BYTES))
-    return hashlib.sha256(b"".join(parts)).digest()

@@ -74,8 +74,8 @@ async def _lines(backend: Backend, job: StoredJob) -> AsyncIterator[bytes]:
 async def _table(backend: Backend, job: StoredJob, format: Format) -> AsyncIterator[bytes]:
     """Its columns are known only after the last row, so it is made on disk before any of it is sent."""
     with tempfile.TemporaryFile() as spool, tempfile.TemporaryFile() as file:
-        writer = ParquetWriter(file, spool, ()) if format == "parquet" else CsvWriter(file, spool, (), ",")
         layout = Layout()
+        writer = ParquetWriter(file, spool, ()) if format == "parquet" else CsvWriter(file, spool, (), ",", layout)
         async for layout in _write_pages(backend, job, writer):  # noqa: B007, since the last one is wanted
             pass
         async with backend.table_writing:

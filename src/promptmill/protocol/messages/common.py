@@ -17,7 +17,9 @@ Seconds = Annotated[float, Field(gt=0, lt=1e12)]
 WorkerState = Literal["loading", "ready", "updating", "paused", "asleep", "failed", "draining", "dead"]
 PauseMode = Literal["abort", "wait", "keep"]
 # What workers can be asked. A look-up changes nothing, so any client may ask for one.
-LookUp = Literal["model_info", "tokenize", "detokenize", "get_supported_tasks", "is_tracing_enabled", "check_health"]
+LookUp = Literal[
+    "model_info", "stamps", "tokenize", "detokenize", "get_supported_tasks", "is_tracing_enabled", "check_health"
+]
 Method = Literal[
     LookUp,
     "reset_prefix_cache",

@@ -37,6 +37,7 @@ class Feed(Message):
     output_tokens: Count  # of all its outputs so far
     paused: bool  # its reader is behind
     closed: bool  # the caller will add no more
+    ahead: Count = 0  # this many of the first requests go on with earlier ones, and pass those that wait
 
 
 @dataclass

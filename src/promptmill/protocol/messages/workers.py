@@ -46,9 +46,11 @@ class WorkerHello(Message):
 
 @dataclass
 class Loaded(Message):
-    """Whatever bears on its engine's answers, which the workers of one model must agree on."""
+    """Whatever bears on its engine's answers, which the workers of one model must agree on, and its sizes."""
 
     fingerprint: Annotated[dict[Name, Text], Field(max_length=64)]
+    cache_tokens: Count = 0
+    max_num_seqs: Count = 0
 
 
 @dataclass
@@ -151,6 +153,7 @@ class RpcRequest(Message):
     rpc_id: Count
     method: Method
     arguments: Blob
+    may_name_adapters: bool = False  # its sender may have a worker look at adapters that the pool does not have
 
 
 @dataclass

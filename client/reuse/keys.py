@@ -1,0 +1,109 @@
+"""The key of an answer: what was asked, by whom, and how many times the same had been asked before.
+
+Keys are stored, so a change to how they are made loses every kept answer.
+"""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from promptmill.protocol.bodies import pack, unpack
+from promptmill.protocol.media import names_outside_media
+from promptmill.protocol.rows import Row
+from promptmill.scratch_db import scratch_db
+
+from ..jobs.encoding import row_seed
+
+Lora = tuple[str, str]  # an adapter's name and path
+
+_FOR_ALL, _FOR_ITS_RUN = b"a", b"r"  # a key's first byte
+
+
+class Content(NamedTuple):
+    """What a request asks, without the seed that was drawn for it."""
+
+    digest: bytes
+    lora: Lora | None = None  # not in the digest, since the stamp has the adapter's content
+    is_fleeting: bool = False  # it names a URL or a file, which may hold something else in another run
+
+
+class Draw(NamedTuple):
+    """One answer to some content. Equal draws are the same answer."""
+
+    content: Content
+    earlier: int  # how many equal requests came before it, within its row if it has one
+    row: bytes = b""  # the identity of the row whose function made it
+    branch: str = ""  # the `key=` of that call
+    attempt: int = 0
+
+
+@dataclass(frozen=True)
+class Keys:
+    """Makes the keys and the seeds of one run, or of one client."""
+
+    tenant: str
+    seed: int | None
+    run_id: str
+
+    def key(self, draw: Draw) -> bytes:
+        """Where this draw's answer is kept."""
+        is_fleeting = draw.content.is_fleeting
+        parts = [self.tenant, str(self.seed), self.run_id if is_fleeting else "", draw.content.digest, *draw[1:]]
+        return (_FOR_ITS_RUN if is_fleeting else _FOR_ALL) + digest_of(pack(parts))
+
+    def seed_for(self, draw: Draw) -> int | None:
+        """It depends on neither the row's position nor timing. None if there is no seed to derive it from."""
+        return None if self.seed is None else row_seed(self.seed, draw.content.digest, *draw[1:])
+
+
+class Occurrences:
+    """Counts equal things on the disk, so that memory does not grow with the input."""
+
+    def __init__(self, folder: Path | None = None) -> None:
+        self._db = scratch_db("create table seen (digest blob primary key, count integer) without rowid", folder)
+
+    def count(self, digest: bytes) -> int:
+        """How many times it was seen before."""
+        query = "insert into seen values (?, 0) on conflict do update set count = count + 1 returning count"
+        return int(self._db.execute(query, (digest,)).fetchall()[0][0])
+
+
+def digest_of(data: bytes) -> bytes:
+    """Long enough that no two things in any cache have the same."""
+    return hashlib.sha256(data).digest()[:16]
+
+
+def content_of(request: Row) -> Content:
+    """Of a request that can run."""
+    body = unpack(request.body)
+    seed, lora = body.pop("seed", None), body.pop("lora", None)
+    digest = digest_of(request.body if seed is None and lora is None else pack(body))
+    # Searching the bytes first saves walking through every message of every request.
+    is_fleeting = any(word in request.body for word in (b"_url", b"image_pil", b"multi_modal_data"))
+    if is_fleeting:
+        parts = json.loads(body["http_body"]) if "http_body" in body else {"messages": body.get("messages")}
+        is_fleeting = names_outside_media(parts, body.get("multi_modal_data"))
+    return Content(digest, lora and (lora[0], lora[1]), is_fleeting)
+
+
+def is_for_all(key: bytes) -> bool:
+    """Whether another run could ever ask for this key."""
+    return key.startswith(_FOR_ALL)
+
+
+def redrawn(request: Row, attempt: int) -> Row:
+    """For an attempt after the first. A seed among its parameters would give the same answer again."""
+    if not attempt:
+        return request
+    body = unpack(request.body)
+    params = unpack(body["params"])
+    if params.get("seed") is not None:
+        params["seed"] = row_seed(params["seed"], attempt)
+    return request._replace(body=pack(body | {"params": pack(params)}))
+
+
+def with_seed(request: Row, seed: int | None) -> Row:
+    """The request with this seed in place of the one that was drawn for it. A seed among its parameters still wins."""
+    return request if seed is None else request._replace(body=pack(unpack(request.body) | {"seed": seed}))

@@ -1,0 +1,58 @@
+"""What `run --fn` makes of the command line."""
+
+from dataclasses import replace
+from typing import Any
+
+from promptmill.client.lora import LoRARequest
+from promptmill.errors import UsageError
+from promptmill.pipeline.spec import EXAMPLE, Pipeline
+from promptmill.run import user_code
+from promptmill.run.plan import Plan
+
+from .common import Options
+
+_NEED_A_FUNCTION = {
+    "id_column": "--id",
+    "concurrency": "--concurrency",
+    "row_timeout": "--row-timeout",
+    "trace": "--trace",
+}
+# These say how a row becomes a request, which is the function's job.
+_NOT_WITH_A_FUNCTION = (
+    *("column", "messages_column", "template", "template_file", "image_column", "param_columns"),
+    *("system_column", "system_template", "drop_last_answer", "continue_last_answer"),
+)
+
+
+def pipeline_from(options: Options) -> Pipeline | None:
+    """None for a run without `--fn`. The function is imported and checked now, before any model loads."""
+    if options["fn"] is None:
+        if given := [flag for name, flag in _NEED_A_FUNCTION.items() if options[name] is not None]:
+            raise UsageError(f"{given[0]} goes with --fn")
+        return None
+    given = [name for name in _NOT_WITH_A_FUNCTION if options[name]] + ["task"] * (options["task"] != "generate")
+    if given:
+        raise UsageError(f"with --fn the function makes the requests; leave out --{given[0].replace('_', '-')}")
+    function = user_code.load(
+        "--fn", options["fn"], f"{EXAMPLE}\n\nin pipeline.py is run by --fn pipeline.py:summarise"
+    )
+    if function is None or isinstance(function, str):
+        raise UsageError(f"--fn: {options['fn']} is no function. {EXAMPLE}")
+    return Pipeline(function, options["id_column"], options["concurrency"], options["row_timeout"], options["trace"])
+
+
+def with_defaults(pipeline: Pipeline, plan: Plan) -> Pipeline:
+    """The options for a request become the defaults of the function's calls."""
+    recipe = plan.recipe
+    defaults: dict[str, Any] = {
+        **recipe.params,
+        "system": plan.prompt.system,
+        "tools": plan.prompt.tools,
+        "tokenization_kwargs": recipe.tokenization,
+        "lora_request": recipe.adapter and LoRARequest(recipe.adapter[0], 1, recipe.adapter[1]),
+        "fail_on": "length" if recipe.fail_on_length else None,
+    }
+    if recipe.schema is not None:
+        defaults["schema"] = recipe.schema
+        del defaults["structured_outputs"]
+    return replace(pipeline, defaults=defaults, overrides=recipe.overrides)

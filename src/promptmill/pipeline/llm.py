@@ -1,0 +1,233 @@
+"""What a pipeline's function calls the model with."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+from promptmill.client import schemas
+from promptmill.client.jobs.encoding import Prompt, encode_row, pack_params
+from promptmill.client.jobs.outputs import PoolingRequestOutput, RequestOutput
+from promptmill.client.lora import check_lora
+from promptmill.client.options import CHAT_OPTIONS, RowOptions, body_fields, check_text
+from promptmill.client.reuse.keys import Draw, content_of
+from promptmill.errors import RequestError, UsageError
+from promptmill.protocol.bodies import Answer, unpack
+from promptmill.protocol.params import Params, PoolingParams, SamplingParams, checked
+
+from .calls import Ask, Calls
+from .spec import Pipeline
+from .state import RowState
+from .steps import Steps
+
+Check = Callable[[RequestOutput], Any]
+
+# The options that are no parameters of the engine: those of every call, and those of a call that generates.
+_COMMON = frozenset({"model", "key", "cache", "echo", *RowOptions.__optional_keys__})
+_GENERATING = frozenset({"schema", "check", "retries", "system", "fail_on", *CHAT_OPTIONS})
+
+
+class _Default:
+    """Stands for an option that was not given, so that the one which `map` was given applies."""
+
+    def __repr__(self) -> str:
+        return "default"
+
+
+_DEFAULT: Any = _Default()
+
+
+class PipelineLLM:
+    """The first argument of a pipeline's function. Each call is one request, and raises a RequestError if it fails.
+
+    Every call also takes these:
+
+    - `model`, for another of the pool's models.
+    - `key`, a name that tells apart equal requests which a row makes at the same time.
+    - `cache=False`, so that no later run reuses its answer.
+    - `echo=False`, to leave the prompt and its token ids out of the output, and so out of the kept answers.
+    - `lora_request`, `truncate_prompt_tokens` and `tokenization_kwargs`, as `Client.generate` does.
+    """
+
+    __slots__ = ("_calls", "_pipeline", "_row", "_steps")
+
+    def __init__(self, pipeline: Pipeline, calls: Calls, steps: Steps, row: RowState) -> None:
+        self._pipeline, self._calls, self._steps, self._row = pipeline, calls, steps, row
+
+    async def chat(
+        self,
+        text_or_messages: str | Sequence[Mapping[str, Any]],
+        *,
+        system: str | None = _DEFAULT,
+        schema: schemas.Schema | None = _DEFAULT,
+        check: Check | None = _DEFAULT,
+        retries: int = _DEFAULT,
+        model: str | None = _DEFAULT,
+        **params: Any,
+    ) -> RequestOutput:
+        """Answer a user's turn or a conversation. `params` are those of `SamplingParams` and of `Client.chat`.
+
+        With a `schema`, which is a pydantic class or a JSON schema, the output has `parsed`. With a `schema`, a `check`
+        or `retries`, an answer that is cut off, fails the schema or makes `check(output)` false is drawn again, up to
+        `retries` times. If none passes, this raises with the code "check_failed".
+        """
+        options = self._options(params, system=system, schema=schema, check=check, retries=retries, model=model)
+        if isinstance(text_or_messages, str):
+            messages: list[Any] = [{"role": "user", "content": text_or_messages}]
+        elif isinstance(text_or_messages, Sequence) and all(isinstance(turn, Mapping) for turn in text_or_messages):
+            messages = list(text_or_messages)
+        else:
+            raise RequestError(f"chat: give text or a list of messages, not {_kind_of(text_or_messages)}")
+        if options.get("system") and messages and messages[0].get("role") not in ("system", "developer"):
+            messages.insert(0, {"role": "system", "content": options["system"]})
+        return await self._generate({"messages": messages}, options)
+
+    async def generate(
+        self,
+        prompt: Prompt,
+        *,
+        schema: schemas.Schema | None = _DEFAULT,
+        check: Check | None = _DEFAULT,
+        retries: int = _DEFAULT,
+        model: str | None = _DEFAULT,
+        **params: Any,
+    ) -> RequestOutput:
+        """As `chat`, for raw text or token ids."""
+        if "system" in params:
+            raise UsageError("system: raw text has no system message; call `chat`")
+        options = self._options(params, schema=schema, check=check, retries=retries, model=model)
+        for name in () if isinstance(prompt, Mapping) else CHAT_OPTIONS - params.keys():
+            options.pop(name, None)
+        return await self._generate(prompt, options)
+
+    async def embed(self, prompt: Prompt, **params: Any) -> PoolingRequestOutput:
+        """The output has `outputs.embedding`. `params` are those of `PoolingParams`."""
+        return await self._pool("embed", prompt, params)
+
+    async def classify(self, prompt: Prompt, **params: Any) -> PoolingRequestOutput:
+        """The output has `outputs.probs`."""
+        return await self._pool("classify", prompt, params)
+
+    async def score(self, query: str, document: str, **params: Any) -> PoolingRequestOutput:
+        """The output has `outputs.score`."""
+        return await self._pool("score", {"query": query, "document": document}, params)
+
+    async def step(self, function: Callable[..., Any], *args: Any, version: Any = None) -> Any:
+        """`function(*args)`, whose result is kept like an answer. A function that is not async runs on a thread.
+
+        It is known by its name, its own source, its arguments and `version`, so raise that after an edit to what it
+        calls. Its arguments and its result must be plain data; tuples come back as lists, and models as dicts.
+        """
+        return await self._steps.run(self._row, function, args, version)
+
+    def _options(self, params: dict[str, Any], **named: Any) -> dict[str, Any]:
+        given = {name: value for name, value in named.items() if value is not _DEFAULT}
+        return {**self._pipeline.defaults, **given, **params, **self._pipeline.overrides}
+
+    async def _generate(self, prompt: Any, options: dict[str, Any]) -> RequestOutput:
+        schema, check, retries = options.get("schema"), options.get("check"), options.get("retries") or 0
+        params = generating_params(options)
+        fields = schemas.JSON_CHECKS if schema is not None else {"fail_on_length": options.get("fail_on") == "length"}
+        ask = self._ask(prompt, params, SamplingParams, options | fields, params.get("n", 1), retries)
+        is_checked = schema is not None or check is not None or retries > 0
+        output: RequestOutput | None = None
+
+        async def accept(answer: Answer) -> bool:
+            nonlocal output
+            output = RequestOutput(self._row.row.index, answer)
+            if answer.get("aborted"):
+                output.error = RequestError("the request was aborted", "aborted")
+            elif is_checked and "outputs" in answer:
+                fault = await _fault_of(output, schema, check)
+                output.error = RequestError(fault, "check_failed") if fault else None
+            return not output.error
+
+        await self._calls.draw(self._row, ask, accept)
+        assert output
+        if output.error and output.error.code == "check_failed":
+            draws = f"none of {retries + 1} draws passed; in the last, " if retries else ""
+            raise RequestError(draws + output.error.message, "check_failed")
+        if output.error:
+            raise output.error
+        return output
+
+    async def _pool(self, task: str, prompt: Any, params: dict[str, Any]) -> PoolingRequestOutput:
+        """Of the defaults, only those apply that are not about generating."""
+        options = {name: value for name, value in self._pipeline.defaults.items() if name in _COMMON} | params
+        own = {name: value for name, value in params.items() if name not in _COMMON}
+        ask = self._ask(prompt, own, PoolingParams, options | {"task": task}, 1, 0)
+        answer, _ = await self._calls.draw(self._row, ask, _has_no_error)
+        output = PoolingRequestOutput(self._row.row.index, answer)
+        if output.error:
+            raise output.error
+        return output
+
+    def _ask(
+        self,
+        prompt: Any,
+        params: dict[str, Any],
+        kind: type[Params],
+        options: dict[str, Any],
+        samples: int,
+        retries: int,
+    ) -> Ask:
+        model, lora, branch = options.get("model"), options.get("lora_request"), options.get("key")
+        check_text("model", model)
+        packed = pack_params(params)
+        _check_params(kind, packed.params)
+        fields = body_fields(options)
+        if lora:
+            fields["lora"] = check_lora(lora)
+        if not options.get("echo", True):
+            fields["echo"] = False
+        request = encode_row(prompt, packed, fields)
+        if request.outcome is not None:
+            code, message = unpack(request.body)["error"]
+            raise RequestError(message, code)
+        content, branch = content_of(request), "" if branch is None else str(branch)
+        if not options.get("cache", True):
+            content = content._replace(is_fleeting=True)
+        asked = self._row.asked
+        draw = Draw(content, asked[model, content, branch], self._row.row.identity, branch)
+        asked[model, content, branch] += 1
+        return Ask(model, request, draw, samples, retries)
+
+
+def generating_params(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The engine's parameters among the options of a call that generates. Refuses options that cannot work."""
+    params = {name: value for name, value in options.items() if name not in _COMMON and name not in _GENERATING}
+    if options.get("schema") is not None:
+        params["structured_outputs"] = {"json": schemas.json_schema_of(options["schema"])}
+    retries = options.get("retries") or 0
+    if not (isinstance(retries, int) and retries >= 0):
+        raise UsageError("retries: give a whole number from 0")
+    if retries and params.get("temperature") == 0:
+        raise UsageError("retries: at temperature 0 every draw is the same; raise the temperature, or leave them out")
+    if options.get("check") is not None and not callable(options["check"]):
+        raise UsageError("check: give a function that takes the output, and returns whether it is good")
+    return params
+
+
+@lru_cache(maxsize=1024)
+def _check_params(kind: type[Params], packed: bytes) -> None:
+    checked(kind, unpack(packed))
+
+
+async def _fault_of(output: RequestOutput, schema: schemas.Schema | None, check: Check | None) -> str | None:
+    if schema is not None:
+        schemas.parse_samples(output, schema)
+    if output.error:
+        return output.error.message
+    if any(sample.finish_reason == "length" for sample in output.outputs):
+        return "the answer was cut off by length"
+    verdict = check(output) if check else True
+    passes = await verdict if inspect.isawaitable(verdict) else verdict
+    return None if passes else f"`check` refused the answer {output.text[:200]!r}"
+
+
+async def _has_no_error(answer: Answer) -> bool:
+    return "error" not in answer
+
+
+def _kind_of(value: object) -> str:
+    return f"a list of {type(value[0]).__name__}" if isinstance(value, list) and value else type(value).__name__

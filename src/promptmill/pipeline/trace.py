@@ -1,0 +1,38 @@
+"""Each call of each row with its answer, as JSON Lines, for debugging a pipeline."""
+
+from pathlib import Path
+from typing import Any
+
+from promptmill.errors import PromptmillError, UsageError
+from promptmill.files.storage import failing_as
+from promptmill.files.strict_json import dump_line
+from promptmill.protocol.bodies import Answer, unpack
+from promptmill.protocol.rows import Row
+
+_ASKED = ("task", "prompt", "prompt_token_ids", "messages", "query", "document")
+_SAID = ("text", "reasoning", "tool_calls", "finish_reason")
+
+
+class Trace:
+    """It replaces the file. A line can be read as soon as it is written."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        with failing_as(UsageError, f"trace: cannot write {path}"):
+            self._file = path.open("wb")
+
+    def write(self, index: int, model: str | None, request: Row, attempt: int, answer: Answer, is_reused: bool) -> None:
+        """One draw of one call."""
+        body = unpack(request.body)
+        line: dict[str, Any] = {"index": index, "model": model, "try": attempt, "reused": is_reused}
+        line |= {name: body[name] for name in _ASKED if name in body} | {"params": unpack(body["params"])}
+        line["seed"] = line["params"].get("seed", body.get("seed"))
+        line["answers"] = [{k: v for k, v in sample.items() if k in _SAID} for sample in answer.get("outputs", ())]
+        line["error"] = dict(zip(("code", "message"), answer["error"], strict=True)) if "error" in answer else None
+        with failing_as(PromptmillError, f"cannot write {self._path}"):
+            self._file.write(dump_line(line))
+            self._file.flush()
+
+    def close(self) -> None:
+        """Nothing is written after this."""
+        self._file.close()

@@ -1,0 +1,54 @@
+"""In a real Jupyter kernel, whose own event loop is running."""
+
+import sys
+
+import pytest
+from jupyter_client.manager import start_new_kernel
+
+CELL = """
+from promptmill import Client
+
+def size(text):
+    return len(text)
+
+async def two_calls(llm, row):
+    answered.append(await llm.chat(row["prompt"]))
+    await llm.chat("a", ignore_eos=True, max_tokens=most)
+    return await llm.step(size, row["prompt"])
+
+answered = []
+Client(address).map(two_calls, [f"row {n}" for n in range(30)], output=output)
+"""
+
+
+@pytest.fixture
+def kernel(tmp_path, monkeypatch):
+    for name in ("JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR"):
+        monkeypatch.setenv(name, str(tmp_path))
+    monkeypatch.setenv("PATH", sys.executable.rpartition("/")[0], prepend=":")
+    manager, client = start_new_kernel()
+    yield manager, client
+    client.stop_channels()
+    manager.shutdown_kernel(now=True)
+
+
+def test_a_cell_shows_a_bar_and_keeps_its_calls_when_it_is_interrupted(kernel, pool, tmp_path):
+    def run(code, on_message=lambda message: None):
+        messages = []
+        client.execute_interactive(code, output_hook=lambda m: (messages.append(m), on_message(m)), timeout=60)
+        return {message["msg_type"]: message["content"] for message in messages}
+
+    def interrupt_once_the_bar_counts_tokens(message):
+        is_bar = message["msg_type"] == "update_display_data"
+        if is_bar and not interrupts and pool.status()["workers"][0]["requests"]:
+            interrupts.append(manager.interrupt_kernel())
+
+    (manager, client), interrupts = kernel, []
+    run(f"address, output, most = {pool.address!r}, {str(tmp_path / 'out.jsonl')!r}, 19_000")
+    shown = run(CELL, interrupt_once_the_bar_counts_tokens)
+    assert shown["error"]["ename"] == "KeyboardInterrupt"
+    assert '<progress value="0" max="30">' in shown["update_display_data"]["data"]["text/html"]
+    answered = run("len(answered)")["execute_result"]["data"]["text/plain"]
+    assert int(answered) > 0
+    result = run(f"most = 1\n{CELL}")["execute_result"]["data"]["text/plain"]
+    assert result.startswith(f"MapResult(30 rows, 0 failed, 0 dropped, {answered} answers reused)")
