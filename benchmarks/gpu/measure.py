@@ -52,7 +52,7 @@ def measure(turn: dict[str, Any]) -> None:
             items = workloads.get(name)
             timing = runners[way](items)
             is_fixed = "stop_token_ids" not in items[0].params
-            if is_fixed and timing.output_tokens != sum(item.output_tokens * item.samples for item in items):
+            if is_fixed and timing.output_tokens != sum(item.total_tokens for item in items):
                 raise SystemExit(f"{turn['label']} made {timing.output_tokens} tokens on {case}, which is not all")
             figures = {"seconds": timing.watch.seconds, "tokens": timing.output_tokens, "busy": timing.watch.gpu_busy}
             record(case, **figures, cached=timing.cached_share, rows=timing.rows_by_engine)

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from . import pipelines
 from .stopwatch import Stopwatch
 from .workloads import Item
 
@@ -38,7 +39,7 @@ def flags(options: Options) -> list[str]:
 
 
 def time_call(engine: Any, params_type: Any, items: list[Item]) -> Timing:
-    """`vllm.LLM` and `Pool` take the same calls."""
+    """`vllm.LLM` and `Pool` take the same calls, but only a pool runs a pipeline as one."""
     params = [params_type(**sampling(item)) for item in items]
     # A fresh start for each prompt's cache, on any number of engines.
     salt = uuid.uuid4().hex[:8]
@@ -47,7 +48,12 @@ def time_call(engine: Any, params_type: Any, items: list[Item]) -> Timing:
     else:
         call, prompts = engine.chat, [[{"role": "system", "content": salt}, *item.prompt] for item in items]
     with Stopwatch() as watch:
-        outputs = call(prompts, params, use_tqdm=False)
+        if not (items[0].later_turns or items[0].rubric):
+            outputs = call(prompts, params, use_tqdm=False)
+        elif hasattr(engine, "map"):
+            outputs = pipelines.by_map(engine, items)
+        else:
+            outputs = pipelines.by_passes(engine, params_type, items)
     cached = sum(output.num_cached_tokens for output in outputs) / sum(len(o.prompt_token_ids) for o in outputs)
     tokens = sum(len(sample.token_ids) for output in outputs for sample in output.outputs)
     engines = Counter(getattr(output, "worker", "") for output in outputs)

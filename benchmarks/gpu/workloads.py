@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 TOKENS_A_WORD = 1.05
 VOCABULARY = 49_152  # of the models that the stop tokens are counted for
+VERDICT_TOKENS = 100
 
 
 class Item(NamedTuple):
@@ -16,6 +17,14 @@ class Item(NamedTuple):
     output_tokens: int | None  # the most for each sample
     samples: int = 1
     params: dict[str, Any] = {}  # noqa: RUF012
+    later_turns: tuple[str, ...] = ()  # the user's, each of which follows an answer
+    rubric: str = ""  # by which each sample is then judged
+
+    @property
+    def total_tokens(self) -> int:
+        """Of all its answers, where their lengths are fixed."""
+        own = (self.output_tokens or 0) * (self.samples + len(self.later_turns))
+        return own + VERDICT_TOKENS * self.samples * bool(self.rubric)
 
     @property
     def text(self) -> str:
@@ -44,6 +53,8 @@ class Workloads:
             "reason": self._reason,
             "uncapped": self._uncapped,
             "top-p": lambda: [item._replace(params={"top_p": 0.95, "top_k": 20}) for item in self._short(3000, 64)],
+            "turns": self._turns,
+            "best-of-8": self._best_of_eight,
             "ten": lambda: self._short(6000, 64)[:10],
         }
         return makers[name]()
@@ -99,6 +110,19 @@ class Workloads:
         """Eight long samples of each question, whose lengths nobody knows beforehand."""
         questions = self._short(40, 0)
         return [Item(item.prompt, 4096, 8, _ends_by_chance(1700, seed)) for seed, item in enumerate(questions)]
+
+    def _turns(self) -> list[Item]:
+        """Conversations of six turns, each on a document of its own. The documents do not all fit in the cache."""
+        rng = random.Random(9)
+        return [
+            Item(self._text(rng, 3060), 100, later_turns=tuple(self._text(rng, 60) for _ in range(5)))
+            for _ in range(self._count(300))
+        ]
+
+    def _best_of_eight(self) -> list[Item]:
+        """Eight samples of each question, and then a verdict on each sample."""
+        rubric = self._text(random.Random(10), 2000)
+        return [Item(item.prompt, 300, 8, rubric=rubric) for item in self._short(250, 0)]
 
     def _uncapped(self) -> list[Item]:
         """Answers with no `max_tokens`, of which the cache holds only a part at a time."""
