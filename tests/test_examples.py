@@ -1,10 +1,11 @@
 import subprocess
 import sys
 
+import pyarrow.parquet
 import pytest
 
 from promptmill import Pool
-from tests.support import EXACT, MODEL, ROOT
+from tests.support import EXACT, MODEL, ROOT, read_rows
 
 EXAMPLES = ROOT / "examples"
 REAL = [pytest.mark.vllm, pytest.mark.slow]
@@ -21,6 +22,13 @@ def served(request):
 def example(shell, served):
     shell.env["PROMPTMILL_BROKER"] = served.address
     return lambda name, *words: shell.python(EXAMPLES / name, *words).stdout.splitlines()
+
+
+@pytest.fixture
+def schema_example(example, served):
+    if not served.model_info()["tokenizer"]:
+        pytest.skip("the simulated engine follows no schema")
+    return example
 
 
 def labels(lines):
@@ -45,6 +53,25 @@ def test_producer_and_consumer(example, shell):
         assert example("producer.py") == example("producer.py") == ["monday [0, 1]", "tuesday [2]"]
         assert labels(consumer.stdout) == ["rice", "soup", "tea"]
     assert consumer.returncode == 0
+
+
+def test_best_of_n(schema_example, shell):
+    first, again = schema_example("best_of_n.py"), schema_example("best_of_n.py")
+    assert [row["score"] in range(1, 6) for row in read_rows(shell.folder / "best.jsonl")] == [True] * 3
+    assert first[:3] == again[:3] and first[3] == "reused: 0" and int(again[3].split()[1]) >= 15
+
+
+def test_extraction(schema_example, shell):
+    schema_example("extraction.py")
+    table = pyarrow.parquet.read_table(shell.folder / "reviews.parquet")
+    assert table["error"].null_count == len(table) == 2
+    assert [str(table[name].type) for name in ("mood", "stars", "would_buy_again")] == ["string", "int64", "bool"]
+
+
+def test_tool_loop(schema_example, shell):
+    schema_example("tool_loop.py")
+    rows = read_rows(shell.folder / "shop.jsonl")
+    assert [row["error"] for row in rows] == [None, None] and any(row["looked_up"] for row in rows)
 
 
 def test_rl_loop(example, served, shell):

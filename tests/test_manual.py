@@ -49,6 +49,8 @@ def test_a_run(shell, words):
     write_rows(shell.folder / "batch.jsonl", [line("a", "a b")])
     (shell.folder / "reviews.csv").write_text("review\na b\n")
     pandas.DataFrame({"text": ["a b"]}).to_parquet(shell.folder / "texts.parquet")
+    function = "async def longest_of_four(llm, row):\n    return (await llm.chat(row['prompt'])).text"
+    (shell.folder / "pipeline.py").write_text(function)
     if "--dry-run" in words:
         assert "a b" in shell.run(*words).stdout
     else:
