@@ -1,5 +1,6 @@
 """Whatever happens to a run's output or its state, it reports success only if the output has every row."""
 
+import contextlib
 import errno
 import fcntl
 import json
@@ -10,8 +11,10 @@ import sys
 
 import pytest
 
+from promptmill import files
 from promptmill.errors import StateError
 from promptmill.run.state import State
+from promptmill.run.writing import Writer
 from tests.support import SIM, read_rows, sentences, wait_until, write_rows
 
 ROWS = sentences(200)
@@ -86,6 +89,20 @@ def test_a_file_of_a_folder_that_is_removed_before_the_last_is_written_keeps_the
     assert answers(first) + answers(shell.folder / "out/in.jsonl") == ["a", *ROWS]
 
 
+def test_a_file_that_is_removed_just_as_it_appears_counts_as_changed(tmp_path, monkeypatch):
+    output, open_output = tmp_path / "out.jsonl", files.open_output
+
+    @contextlib.contextmanager
+    def removed_at_once(*args, **kwargs):
+        with open_output(*args, **kwargs) as opened:
+            yield opened
+        output.unlink()
+
+    monkeypatch.setattr(files, "open_output", removed_at_once)
+    with pytest.raises(StateError, match="something else changed"):
+        Writer(lambda: iter([]), {"": str(output)}, files.Layout()).write()
+
+
 def test_a_file_that_appears_at_the_output_during_the_run_is_not_replaced_unasked(shell):
     output, running = shell.folder / "out.jsonl", shell.start(*RUN, "-o", "out.jsonl", *SLOWLY)
     wait_until(running.completed)
@@ -106,7 +123,7 @@ def test_a_second_run_with_the_same_output_and_another_state_is_refused(shell, o
 
     assert harm_meanwhile(first, run_the_second) == 0
     assert answers(shell.folder / ("out/in.jsonl" if output == ["out/"] else "out.jsonl")) == ROWS
-    assert list(shell.folder.rglob("*.lock")) == []
+    assert list(shell.folder.rglob(".*.lock")) == []
 
 
 def test_runs_of_other_inputs_may_share_an_output_folder(shell):

@@ -46,7 +46,7 @@ def output_size(path: str) -> int:
 
 
 def output_stamp(path: str) -> tuple[int, ...] | None:
-    """It changes when the file is written to or replaced, and is None if there is none. A URL has only its size."""
+    """The file's size and the time of its last change, or None if there is no file. A URL has only its size."""
     if not output_exists(path):
         return None
     if storage.is_url(path):

@@ -124,8 +124,11 @@ class Writer:
             raise _changed(path)
 
     def _wrote(self, name: str, rows: int) -> None:
-        self.rows[name], self.stamps[name] = rows, files.output_stamp(self.paths[name])
-        self.note_size(name, self.paths[name], files.output_size(self.paths[name]))
+        path = self.paths[name]
+        if (stamp := files.output_stamp(path)) is None:
+            raise _changed(path)
+        self.rows[name], self.stamps[name] = rows, stamp
+        self.note_size(name, path, stamp[0])
 
     def _alike(self) -> Iterator[OutputRow]:
         layout = self.layout
