@@ -44,10 +44,11 @@ def test_the_same_command_does_only_the_unfinished_rows(shell, how, status):
     assert 0 < tokens_made(done) <= 5 * (300 - counted)
 
 
-def test_a_finished_run_leaves_a_manifest_and_does_nothing_the_next_time(shell):
+def test_a_finished_run_leaves_a_manifest_and_its_answers_and_does_nothing_the_next_time(shell):
     shell.run(*RUN)
     written = (shell.folder / "out.jsonl").stat()
-    assert sum(path.stat().st_size for path in (shell.folder / "out.jsonl.state").iterdir()) < 1000
+    left = {path.name for path in (shell.folder / "out.jsonl.state").iterdir()}
+    assert left == {"manifest.json", "chunks.txt", "sizes.txt", "answers"}
     assert "300 rows done" in shell.run(*RUN, "--crash-on", "r").stderr
     assert (shell.folder / "out.jsonl").stat() == written
 

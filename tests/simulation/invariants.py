@@ -35,7 +35,8 @@ def _check_workers(scheduler):
 
 def _check_window(scheduler, job):
     backlog = job.backlog
-    waiting = {entry.request.ticket for entry in chain(backlog.queue, *backlog.lanes.values()) if entry.waiting}
+    entries = chain(backlog.ahead, backlog.queue, *backlog.lanes.values())
+    waiting = {entry.request.ticket for entry in entries if entry.waiting}
     leased = job.entries.keys() & scheduler.leases.of_job(job.id)
     places = [*waiting, *leased, *scheduler.isolation.waiting.get(job, ())]
     assert sorted(places) == sorted(job.entries), "a request must be in exactly one place"

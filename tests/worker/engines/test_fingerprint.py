@@ -56,7 +56,7 @@ def test_the_tables_names_and_defaults_are_vllms():
     from promptmill.worker.engines.vllm.options import Options
 
     defaults = vars(Options(Settings(MODEL).engine_spec()).server)
-    for name in FIELDS.keys() - {"engine", "weights"}:
+    for name in FIELDS.keys() - {"engine", "weights", "model-config"}:
         assert (defaults[name.replace("-", "_")] or None) == FIELDS[name][1], name
 
 
