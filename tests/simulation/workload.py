@@ -65,7 +65,7 @@ def _live_call(world, client, batches):
     while not record.is_over and random.random() >= gives_up:
         if unsent and random.random() < 0.4:
             prompts += unsent[0]
-            record.add([to_row(world, prompt) for prompt in unsent.pop(0)])
+            record.add([to_row(world, prompt) for prompt in unsent.pop(0)], ahead=random.random() < 0.3)
             record.closed = not unsent
             tracker.touch(record)
         if record.unread and random.random() < reads:
