@@ -165,7 +165,8 @@ def test_a_retry_that_is_refused_for_its_new_rows_changes_nothing(shell):
     assert "--retry-failed applies this" in shell.run(*strict, "--max-tokens", 30, status=2).stderr
     assert "was 3 and is now 30" in shell.run(*strict, "--max-tokens", 30, "--retry-failed", status=2).stderr
     shell.run(*strict, "--max-tokens", 3, status=3)
-    assert answers(shell) == ["a", None, "x"]
+    assert answers(shell) == ["a", "a b c", "x"]
+    assert read_rows(shell.folder / "out.jsonl")[1]["error"]["code"] == "length"
 
 
 @pytest.mark.slow
