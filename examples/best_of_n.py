@@ -4,14 +4,17 @@ Start `promptmill serve --model ...` first. Then edit RUBRIC and run this again:
 """
 
 import asyncio
-from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel
 
 from promptmill import Client, PipelineLLM
 
-QUESTIONS = Path(__file__).with_name("questions.jsonl")
+QUESTIONS = [
+    {"id": "capital", "prompt": "What is the capital of France?"},
+    {"id": "colours", "prompt": "Name three colours of the rainbow."},
+    {"id": "python", "prompt": "Write a Python function that adds two numbers."},
+]
 RUBRIC = "Score the answer from 1 (wrong or unclear) to 5 (correct and clear). Reply in JSON."
 
 

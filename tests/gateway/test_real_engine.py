@@ -78,5 +78,6 @@ def test_a_streams_last_line_waits_for_the_output_so_that_hanging_up_on_it_cance
             await send({"type": "http.response.body", "body": part.encode()})
 
     events, deltas = ["data: {}\n\n", "data: [DONE]\n\n"], []
-    assert asyncio.run(OpenAIApp(None, None, None)._post(app, "/", b"", deltas.append)) == (200, "".join(events))
+    answer = asyncio.run(OpenAIApp(None, None, None, None)._post(app, "/", b"", deltas.append))
+    assert answer == (200, "".join(events))
     assert deltas == [{"response": (200, events[0])}]
