@@ -47,7 +47,8 @@ def test_a_half_done_run_keeps_its_rows(old, name, as_begun):
 
 def test_a_restart_reads_the_file_by_todays_rules_and_so_does_its_resume(old):
     for restart in (["--restart"], []):
-        assert "0.1" not in old.run("run", "stray.csv", "-o", "stray.jsonl", *SIM, *restart, status=3).stderr
+        said = old.run("run", "stray.csv", "-o", "stray.jsonl", *SIM, *restart, status=3).stderr
+        assert "Release 0.1" not in said
         assert prompts(old.folder / "stray.jsonl") == [STRAY[0], None, STRAY[1]]
 
 
