@@ -25,9 +25,10 @@ def test_the_ranks_last_reports_are_added_up():
 @pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_two_ranks_from_a_config_file_run_two_full_batches(tmp_path):
-    model, file = tiny_models.mixture_of_experts(tmp_path / "model"), tmp_path / "engine.yaml"
+    model, file = tiny_models.llama(tmp_path / "model"), tmp_path / "engine.yaml"
     file.write_text("data-parallel-size: 2\nenable-expert-parallel: true\nmax-num-seqs: 4\nserved-model-name: experts")
-    with Pool(model, config=file, kv_cache_memory_bytes=2**25, **EXACT) as pool:
+    # vLLM cannot send tokens to experts on a CPU. A dense model that claims to have some runs the same cores.
+    with Pool(model, config=file, hf_overrides={"num_local_experts": 2}, kv_cache_memory_bytes=2**25, **EXACT) as pool:
         assert [worker["model"] for worker in ready_workers(pool)] == ["experts"]
         assert pool.model_info()["max_num_seqs"] == 8
         pool.submit(sentences(200), SamplingParams(max_tokens=500, ignore_eos=True))
