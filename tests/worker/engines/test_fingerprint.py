@@ -11,7 +11,7 @@ from huggingface_hub import hf_hub_download
 
 from promptmill import Pool
 from promptmill.broker.models.fingerprint import difference
-from promptmill.fingerprint import FIELDS, JOIN, select
+from promptmill.fingerprint import FIELDS, JOIN, REUSE, select
 from promptmill.worker.engines.options import EngineOptions
 from promptmill.worker.supervision.settings import Settings
 from tests.support import EXACT, MODEL
@@ -124,11 +124,11 @@ def test_json_and_dotted_keys_are_read_as_vllm_reads_them(words):
 @pytest.mark.vllm
 @pytest.mark.slow
 @pytest.mark.timeout(600)
-def test_a_real_engine_reports_every_field_for_joining():
+def test_a_real_engine_reports_every_field_for_joining_and_for_reuse():
     with Pool(MODEL, logprobs_mode="processed_logprobs", **EXACT) as pool:
         # The public `model_info` leaves the fingerprint out of the worker's reply.
         reported = pool._background.run(pool._async._look_up("model_info", None))["fingerprint"]
         assert pool.generate("Hello")[0].outputs[0].text
-    assert reported.keys() == select(JOIN, {}).keys()
+    assert reported.keys() == select(JOIN, {}).keys() | select(REUSE, {}).keys()
     assert (reported["logprobs-mode"], reported["weights"]) == ("processed_logprobs", fingerprint()["weights"])
     assert "@" not in reported["weights"]
