@@ -6,7 +6,10 @@ import random
 import pytest
 
 from promptmill import Pool
+from promptmill.pipeline.cache_use import CacheUse
+from promptmill.pipeline.state import Call, RowState
 from promptmill.pipeline.window import BUSY_ROWS
+from promptmill.protocol.rows import Row
 from tests.pipeline.rig import column, questions
 from tests.support import wait_until
 
@@ -59,6 +62,14 @@ def test_a_row_under_way_goes_before_new_rows():
         for end in range(0, 1200, 50)
     ]
     assert max(under_way) < 100
+
+
+def test_a_new_row_reserves_the_cache_for_all_its_samples_but_for_the_growth_of_only_one():
+    def reserved(samples):
+        return CacheUse().tokens_with(Call(RowState(None), None, Row(b"", 100, b""), samples, b"", (), None))
+
+    assert reserved(1) > 100
+    assert reserved(8) == pytest.approx(reserved(1) + 700)
 
 
 def test_a_row_larger_than_the_cache_runs_and_a_lock_between_rows_does_not_deadlock():

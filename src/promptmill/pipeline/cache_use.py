@@ -15,7 +15,7 @@ from .state import Call, RowState
 # What is assumed until it has been seen.
 _TOKENS_A_BYTE = 0.25
 _ANSWER_TOKENS = 500
-_GROWTH = 1.3
+_GROWTH = 0.3
 _ROWS_TO_LEARN_FROM = 8
 _CONTINUING_SHARE = 0.1  # with fewer rows than this that continue, an engine is better off kept full
 
@@ -104,7 +104,9 @@ class CacheUse:
         usual = self._ratio("answer tokens", "answers", request.max_tokens or _ANSWER_TOKENS)
         answers = call.samples * min(usual, request.max_tokens or usual)
         own = len(request.body) * self._ratio("prompt tokens", "prompt bytes", _TOKENS_A_BYTE) + answers
-        in_the_end = (call.row.first_tokens or own) * self._ratio("most tokens", "first tokens", _GROWTH)
+        # A conversation goes on from one of its samples, so only that one's share is assumed to grow.
+        growth = self._ratio("most tokens", "first tokens", 1 + _GROWTH / call.samples)
+        in_the_end = (call.row.first_tokens or own) * growth
         return Hold(self, request.key, len(request.body), answers + max(0.0, in_the_end - own))
 
     def _change(self, hold: Hold, sign: int) -> None:
