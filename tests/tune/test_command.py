@@ -41,6 +41,32 @@ def test_it_compares_candidates_goes_on_after_failures_and_prints_commands_that_
     assert [row["text"] for row in read_rows(shell.folder / "o.jsonl")] == [row["prompt"] for row in ROWS]
 
 
+SLOW_FIRST_START = """
+import pathlib, time
+from promptmill.worker.engines.sim.engine import SimEngine
+
+def load(self, load=SimEngine.load):
+    with open("starts", "a") as starts:
+        print(self._model, file=starts)
+    if self._model == "other":
+        time.sleep(SECONDS[pathlib.Path("starts").read_text().count("other") - 1])
+    return load(self)
+
+SimEngine.load = load
+"""
+
+
+@pytest.mark.parametrize("second_start_s", [0, pytest.param(600, marks=pytest.mark.slow)])
+def test_a_candidate_that_compiles_is_started_again_or_else_a_note_says_so(shell, second_start_s):
+    (shell.folder / "sitecustomize.py").write_text(f"SECONDS = 4, {second_start_s}{SLOW_FIRST_START}")
+    shell.env["PYTHONPATH"] = str(shell.folder)
+    found = json.loads(shell.run("tune", *QUICK, "--try", "--model other", "--budget", 0.7, "--json").stdout)
+    _, other = found["candidates"]
+    assert (shell.folder / "starts").read_text().split() == ["echo", "echo", "other", "other"]
+    assert (other["error"], other["agreement"]) == (None, 1.0)
+    assert any("has a first start" in note for note in found["notes"]) == bool(second_start_s)
+
+
 def test_only_the_baseline_of_a_function_is_a_table_and_a_command(shell):
     function = "async def twice(llm, row):\n    return (await llm.chat((await llm.chat(row['prompt'])).text)).text\n"
     (shell.folder / "steps.py").write_text(function)

@@ -19,7 +19,7 @@ from . import speed
 from .agreement import Reference
 from .candidates import Candidate, Facts, suited_to
 from .requests import with_params
-from .results import Findings, Result
+from .results import NOISE, Findings, Result
 from .sample import draw_sample
 from .trial import Trial
 
@@ -125,7 +125,6 @@ class Tuner:
         log.info("Starting with your own settings again.")
         [result] = self.findings.results
         with self._trial(self._options.settings_with(())) as trial:
-            self._saved_s = max(0.0, result.start_s - trial.start_s)
             result.start_s = trial.start_s
             if self._reference:
                 result.agreement = self._reference.compare(trial)
@@ -148,6 +147,7 @@ class Tuner:
         try:
             with self._trial(self._options.settings_with(candidate.words)) as trial:
                 self._measure(trial, result)
+            self._start_again_if_slow(result)
             self._trial_s = time.monotonic() - started
         except WaitTimeoutError:
             is_slow = self._left_s() > 0
@@ -161,10 +161,8 @@ class Tuner:
                 self.findings.results.append(result)
 
     def _measure(self, trial: Trial, result: Result) -> None:
-        baseline = self.findings.results[0]
         result.is_exact, result.gpus = _reuse_fingerprint(trial) == self._fingerprint, _gpus_of(trial)
-        # It has compiled too, and its next start will save about as much as the baseline's did.
-        result.start_s = max(trial.start_s - self._saved_s, min(trial.start_s, baseline.start_s))
+        result.start_s = trial.start_s
         trial.deadline = min(self._deadline, time.monotonic() + _SLOWEST_TIMES * self._run.seconds + _SLOWEST_S)
         trial.ask(
             [with_params(each, max_tokens=2, min_tokens=0) for each in self._run.requests[: self._warm_up_size()]]
@@ -178,6 +176,20 @@ class Tuner:
         trial.deadline = self._deadline
         assert self._reference
         result.agreement = self._reference.compare(trial)
+
+    def _start_again_if_slow(self, result: Result) -> None:
+        """A first start may compile or download, which `run` then need not do. That matters only to a short job."""
+        if result.seconds < NOISE * (result.seconds - result.start_s + self.findings.results[0].start_s):
+            return
+        name = result.candidate.name
+        log.info("Starting %s again.", name)
+        try:
+            with self._trial(self._options.settings_with(result.candidate.words)) as trial:
+                result.start_s = trial.start_s
+        except WaitTimeoutError:
+            self.findings.notes.append(
+                f"The time for {name} has a first start, which may be longer than the next. Raise --budget."
+            )
 
     def _warm_up_size(self) -> int:
         return min(_WARM_UP_REQUESTS, max(1, self._run.rows // 8))
