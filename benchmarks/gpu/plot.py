@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from .results import PUBLISHED, median_seconds, read
 
 PICTURE = Path(__file__).parents[2] / "docs" / "performance.svg"
-CASES = {"8b": ["docs", "samples", "judge", "chat", "reason", "short"], "0.6b": ["short", "label", "long"]}
+CASES = {"8b": ["docs", "samples", "judge", "chat", "short", "reason"], "0.6b": ["short", "label", "long"]}
 BAR = 0.38
 
 
