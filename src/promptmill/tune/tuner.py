@@ -179,7 +179,9 @@ class Tuner:
 
     def _start_again_if_slow(self, result: Result) -> None:
         """A first start may compile or download, which `run` then need not do. That matters only to a short job."""
-        if result.seconds < NOISE * (result.seconds - result.start_s + self.findings.results[0].start_s):
+        assert result.speed
+        with_baseline_start_s = self.findings.results[0].start_s + result.speed.running_s
+        if result.seconds < NOISE * with_baseline_start_s:
             return
         name = result.candidate.name
         log.info("Starting %s again.", name)
