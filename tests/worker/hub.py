@@ -24,6 +24,7 @@ class Hub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.flows = threading.Event()  # While it is clear, a large file stops in the middle.
         self.flows.set()
+        self.lists_commits = True  # Some mirrors list the files of a branch, but not those of its commit.
 
     @contextlib.contextmanager
     def running(self):
@@ -45,6 +46,8 @@ class _Handler(BaseHTTPRequestHandler):
         is_known = token in (MEMBER, STRANGER)
         if not route or route["name"] not in ("lab/open", "lab/gated", "lab/gated-weights"):
             return self._refuse(404 if is_known else 401, "RepoNotFound")
+        if route["verb"] == "tree" and COMMIT in self.path and not self.server.lists_commits:
+            return self._send(b"{}", 404)
         if route["verb"] == "tree":
             entries = [
                 {"type": "file", "path": name, "size": len(data), "oid": _digest(data)} for name, data in files.items()
