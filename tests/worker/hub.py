@@ -27,7 +27,10 @@ class Hub(ThreadingHTTPServer):
         self.lists_commits = True  # Some mirrors list the files of a branch, but not those of its commit.
 
     @contextlib.contextmanager
-    def running(self):
+    def running(self, shell):
+        """The shell's commands use this Hub, with an empty cache and no token."""
+        shell.env = {name: value for name, value in shell.env.items() if not name.startswith(("HF_", "HUGGING"))}
+        shell.env |= {"HF_ENDPOINT": self.url, "HF_HOME": str(shell.folder / "hf"), "HF_HUB_DOWNLOAD_TIMEOUT": "300"}
         thread = threading.Thread(target=self.serve_forever, args=[0.05])
         thread.start()
         try:

@@ -34,9 +34,7 @@ def base_model(tmp_path_factory):
 
 @pytest.fixture
 def hub(base_model, shell):
-    with Hub(base_model).running() as hub:
-        shell.env = {name: value for name, value in shell.env.items() if not name.startswith(("HF_", "HUGGING"))}
-        shell.env |= {"HF_ENDPOINT": hub.url, "HF_HOME": str(shell.folder / "hf"), "HF_HUB_DOWNLOAD_TIMEOUT": "300"}
+    with Hub(base_model).running(shell) as hub:
         yield hub
 
 
