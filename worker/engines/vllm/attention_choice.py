@@ -2,15 +2,21 @@
 
 from typing import Any
 
+from vllm.platforms import current_platform
+
 from .. import EngineInfo
-from .shared_attention.suitability import objection_to_config
+from . import versions
+from .shared_attention.suitability import VLLMS_RANK, objection_to_config
 
 
 def choose(config: Any, *, is_wanted: bool) -> str | None:
-    """Give the engine the ranks that can share. Returns the reason if it cannot have them."""
+    """Give the engine our ranks. Returns the reason if they cannot share."""
     objection = objection_to_config(config) if is_wanted else "shared attention was turned off"
+    parallel = config.parallel_config
     if objection is None:
-        config.parallel_config.worker_cls = f"{__package__}.gpu_rank.GpuRank"
+        parallel.worker_cls = f"{__package__}.gpu_rank.SharingGpuRank"
+    elif current_platform.is_cuda() and parallel.worker_cls == VLLMS_RANK and versions.leaves_no_memory_spare():
+        parallel.worker_cls = f"{__package__}.gpu_rank.GpuRank"
     return objection
 
 

@@ -1,44 +1,80 @@
-"""vLLM's class for one rank on a GPU, with shared attention. vLLM imports it by name, in the rank's process."""
+"""vLLM's class for one rank on a GPU, with our attention. vLLM imports these by name, in the rank's process.
 
+A user's `worker_extension_cls` is mixed into them, as it would be into vLLM's.
+"""
+
+from collections.abc import Sequence
 from typing import Any
+from unittest.mock import patch
 
 from vllm.v1.worker.gpu_worker import Worker
 
+from . import versions
 from .failure_causes import in_brief
 
 
 class GpuRank(Worker):  # type: ignore[misc]
-    """A user's `worker_extension_cls` is mixed into this class, as it would be into vLLM's."""
-
-    _sharing: Any = None  # the builder that shares, or the reason why none does
+    """A rank with vLLM's attention, whose scratch memory is limited."""
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         """Register our backend first, since each layer chooses one as it is made."""
-        try:
-            from .shared_attention import startup
+        from .attention_registry import register
 
-            startup.register()
-        except (ImportError, AttributeError) as error:
-            self._sharing = f"shared attention cannot be loaded: {in_brief(error)}"
+        register(self._attention_backend())
         super().load_model(*args, **kwargs)
+
+    def initialize_from_config(self, kv_cache_config: Any) -> None:
+        """vLLM refuses a hybrid model whose cache has fewer blocks than `max_num_seqs`, as a large model's does.
+
+        Each running row holds a block, so no step can have more rows than that. It is the number to check.
+        """
+        kind = type(self.vllm_config.compilation_config)
+        resolve = kind.resolve_cudagraph_mode_and_sizes
+
+        def with_the_rows_that_fit(*args: Any, max_num_reqs: int, **kwargs: Any) -> Any:
+            return resolve(*args, max_num_reqs=min(max_num_reqs, kv_cache_config.num_blocks), **kwargs)
+
+        if not (kv_cache_config.has_mamba_layers and versions.runs_every_kind_of_model_fast()):
+            super().initialize_from_config(kv_cache_config)
+            return
+        with patch.object(kind, "resolve_cudagraph_mode_and_sizes", with_the_rows_that_fit):
+            super().initialize_from_config(kv_cache_config)
+
+    def _attention_backend(self) -> type:
+        from .split_limit import SplitLimitBackend
+
+        return SplitLimitBackend
+
+
+class SharingGpuRank(GpuRank):
+    """A rank with shared attention, for each kind of layer that suits it and passes its check."""
+
+    _sharing: Sequence[Any] = ()  # for each kind of layer that shares, the builder that plans its steps
+    _objection: str | None = None
 
     def compile_or_warm_up_model(self) -> Any:
         """By now the cache exists, and no CUDA graph has been captured for it."""
-        if self._sharing is None:
-            from .shared_attention import startup
+        if self._objection:
+            return super().compile_or_warm_up_model()
+        from .shared_attention import plain_graphs, startup
 
-            self._sharing = startup.turn_on(self.model_runner)
-        times = super().compile_or_warm_up_model()
-        if not isinstance(self._sharing, str):
-            from .shared_attention.plain_graphs import add_plain_graphs
-
-            add_plain_graphs(self.model_runner, self._sharing.plan)
-        return times
+        self._sharing, self._objection = startup.turn_on(self.model_runner)
+        # The second graphs must be there when vLLM measures what is left for the cache.
+        with plain_graphs.captured_too(self.model_runner, [builder.plan for builder in self._sharing if builder.plan]):
+            return super().compile_or_warm_up_model()
 
     def objection_to_shared_attention(self) -> str | None:
-        """Why this rank uses vLLM's attention, or None if it shares."""
-        return self._sharing if isinstance(self._sharing, str) else None
+        """Why this rank uses vLLM's attention for every layer, or None if it shares."""
+        return self._objection
 
-    def shared_attention_steps(self) -> int:
-        """How many steps have had enough in common for shared attention."""
-        return 0 if isinstance(self._sharing, str) else int(self._sharing.shared_steps)
+    def shared_attention_steps(self) -> list[int]:
+        """For each kind of layer that shares, how many steps have had enough in common."""
+        return [builder.shared_steps for builder in self._sharing]
+
+    def _attention_backend(self) -> type:
+        try:
+            from .shared_attention.backend import SharedAttentionBackend
+        except (ImportError, AttributeError) as error:
+            self._objection = f"shared attention cannot be loaded: {in_brief(error)}"
+            return super()._attention_backend()
+        return SharedAttentionBackend

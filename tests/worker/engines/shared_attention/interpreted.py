@@ -13,42 +13,55 @@ from promptmill.worker.engines.vllm.shared_attention.plan import Plan, Shape, Tu
 BLOCK_TOKENS, HEAD_SIZE, SCALE = 32, 16, 0.6
 
 
-def plain(query, keys, values, blocks, tokens):
+def plain(query, keys, values, blocks, tokens, window, soft_cap):
     """One token's attention, and its log-sum-exp."""
-    heads_per_kv = len(query) // keys.shape[2]
-    k, v = (half[blocks].flatten(0, 1)[:tokens].repeat_interleave(heads_per_kv, 1) for half in (keys, values))
+    heads_per_kv, seen = len(query) // keys.shape[2], slice(max(0, tokens - (window or tokens)), tokens)
+    k, v = (half[blocks].flatten(0, 1)[seen].repeat_interleave(heads_per_kv, 1) for half in (keys, values))
     scores = torch.einsum("hd,thd->ht", query, k) * SCALE
+    if soft_cap:
+        scores = soft_cap * torch.tanh(scores / soft_cap)
     return torch.einsum("ht,thd->hd", scores.softmax(1), v), scores.logsumexp(1)
 
 
-def main(heads, kv_heads):
+def main(heads, kv_heads, window, soft_cap):
     torch.manual_seed(0)
     ids = count(1)
     system, first, second = (list(islice(ids, blocks)) for blocks in (9, 4, 5))
     shared = [system + first, [], system + second, system + first, system, system + second, system + first] * 2
-    rows = [torch.tensor([*blocks, next(ids)], dtype=torch.int32) for blocks in shared]
+    own_tokens = [3 + row * 37 % 150 for row in range(len(shared))]
+    rows = [[*blocks, *islice(ids, own // BLOCK_TOKENS + 1)] for blocks, own in zip(shared, own_tokens, strict=True)]
+    rows = [torch.tensor(row, dtype=torch.int32) for row in rows]
     table = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
-    lengths = torch.tensor([len(blocks) * BLOCK_TOKENS + 3 + row for row, blocks in enumerate(shared)])
+    lengths = torch.tensor([len(blocks) * BLOCK_TOKENS + own for blocks, own in zip(shared, own_tokens, strict=True)])
+    # vLLM frees the blocks that a window has left, and block 0 stands for whatever they hold by now.
+    for row, length in enumerate(lengths if window else ()):
+        table[row, : max(0, length - window - 2 * (row == 3)) // BLOCK_TOKENS] = 0
     # The fourth row reads three tokens of a prompt, so the later rows' tokens are not at their rows' numbers.
     starts = torch.tensor([row + 2 * (row > 3) for row in range(len(rows) + 1)])
     keys, values = torch.randn(next(ids), BLOCK_TOKENS, kv_heads, 2 * HEAD_SIZE).split(HEAD_SIZE, -1)
+    keys[0] = values[0] = torch.nan
     query = torch.randn(starts[-1], heads, HEAD_SIZE)
     q_scale, k_scale, v_scale = scales = [torch.rand(kv_heads) + 0.5 for _ in range(3)]
     scaled = query * q_scale.repeat_interleave(heads // kv_heads)[:, None]
     scaled_cache = keys * k_scale[:, None], values * v_scale[:, None]
 
-    shape = Shape(heads, kv_heads, HEAD_SIZE, BLOCK_TOKENS, len(keys), len(rows) + 3, table.shape[1] + 2)
+    shape = Shape(
+        heads, kv_heads, HEAD_SIZE, BLOCK_TOKENS, len(keys), len(rows) + 3, table.shape[1] + 2, window or None
+    )
     plan = Plan(shape, Tuning(tile_queries=16), 5, torch.float32, torch.device("cpu"))
     saved = plan.share(table, lengths, starts)
     output, lse, expected = torch.zeros_like(query), torch.zeros(heads, len(query)), torch.zeros_like(query)
+    own_table, options = plan.own_blocks(table), (window, soft_cap)
     for row, token in enumerate(starts[1:] - 1):
-        output[token], lse[:, token] = plain(scaled[token], *scaled_cache, plan.own_table[row], plan.own_lengths[row])
-        expected[token], _ = plain(scaled[token], *scaled_cache, table[row], lengths[row])
-    plan.attend(table, query, keys, values, SCALE, scales)
+        output[token], lse[:, token] = plain(
+            scaled[token], *scaled_cache, own_table[row], plan.own_lengths[row], *options
+        )
+        expected[token], _ = plain(scaled[token], *scaled_cache, table[row], lengths[row], *options)
+    plan.attend(table, query, keys, values, SCALE, soft_cap, scales)
     plan.merge(len(rows), output, lse)
     # A CUDA graph runs the kernels in a step that shares nothing too, and then they must change nothing.
-    plan.share_nothing(table, lengths)
-    plan.attend(table, query, keys, values, SCALE, scales)
+    plan.share_nothing(lengths)
+    plan.attend(table, query, keys, values, SCALE, soft_cap, scales)
     plan.merge(len(rows), output, lse)
     print(int(saved), float((output - expected).abs().max()))
 

@@ -9,13 +9,11 @@ CACHE_BLOCKS = 400
 
 @st.composite
 def block_tables(draw):
-    """Each row continues a part of an earlier one. Now and then it has its own copy of one block."""
+    """Each row continues a part of an earlier one."""
     rows, ids = [], count(1)
     for _ in range(draw(st.integers(1, 24))):
         earlier = draw(st.sampled_from([[], *rows]))
         row = earlier[: len(earlier) - draw(st.integers(0, len(earlier)))]
-        if row and draw(st.integers(0, 9)) == 9:
-            row[draw(st.integers(0, len(row) - 1))] = next(ids)
         rows.append([*row, *islice(ids, draw(st.integers(0, 8)))])
     return rows
 

@@ -15,25 +15,30 @@ from promptmill.worker.engines.vllm.shared_attention.grouping import LEVELS, cut
 seeded = settings(derandomize=True, deadline=None, max_examples=150, database=None)
 
 
-def groups_of(rows, fewest_blocks):
-    return find_groups(padded(rows), torch.tensor([len(row) for row in rows]), CACHE_BLOCKS, fewest_blocks)
+def firsts(rows, window):
+    return [max(0, len(row) - window) for row in rows]
+
+
+def groups_of(rows, fewest_blocks, window=999):
+    first, shareable = torch.tensor(firsts(rows, window)), torch.tensor([len(row) for row in rows])
+    return find_groups(padded(rows), first, shareable, CACHE_BLOCKS, fewest_blocks)
 
 
 def as_sets(groups):
-    """For each level, the set of (start, stop, rows)."""
+    """For each level, the set of (the leader's start, stop, rows)."""
     levels = []
-    for level in zip(*(part.tolist() for part in groups), strict=True):
+    for leaders, starts, stops in zip(*(part.tolist() for part in groups), strict=True):
         members = {}
-        for row, (leader, start, stop) in enumerate(zip(*level, strict=True)):
+        for row, (leader, start, stop) in enumerate(zip(leaders, starts, stops, strict=True)):
             if stop > start:
-                members.setdefault((leader, start, stop), []).append(row)
-        levels.append({(start, stop, tuple(rows)) for (_, start, stop), rows in members.items()})
+                members.setdefault((leader, stop), []).append(row)
+        levels.append({(starts[leader], stop, tuple(rows)) for (leader, stop), rows in members.items()})
     return levels
 
 
-def plain_groups(rows, fewest_blocks):
-    holders = Counter(block for row in rows for block in row)
-    starts, levels = [0] * len(rows), []
+def plain_groups(rows, fewest_blocks, window):
+    starts, levels = firsts(rows, window), []
+    holders = Counter(block for row, first in zip(rows, starts, strict=True) for block in row[first:])
     for _ in range(LEVELS):
         wanting = {}
         for number, (row, start) in enumerate(zip(rows, starts, strict=True)):
@@ -41,42 +46,47 @@ def plain_groups(rows, fewest_blocks):
             saved = {stop: (holders[row[stop - 1]] - 1) * (stop - start) for stop in stops}
             if any(saved.values()):
                 stop = max(saved, key=saved.get)
-                wanting.setdefault((start, stop, row[stop - 1]), []).append(number)
+                wanting.setdefault((stop, row[stop - 1]), []).append(number)
         levels.append(set())
-        for (start, stop, _), numbers in wanting.items():
-            agreeing = [each for each in numbers if rows[each][start:stop] == rows[numbers[0]][start:stop]]
-            if len(agreeing) > 1:
-                levels[-1].add((start, stop, tuple(agreeing)))
-                for number in agreeing:
+        for (stop, _), numbers in wanting.items():
+            if len(numbers) > 1:
+                levels[-1].add((min(starts[number] for number in numbers), stop, tuple(numbers)))
+                for number in numbers:
                     starts[number] = stop
     return levels
 
 
-@seeded
-@given(block_tables(), st.integers(1, 4))
-def test_the_groups_are_those_of_a_plain_implementation(rows, fewest_blocks):
-    assert as_sets(groups_of(rows, fewest_blocks)) == plain_groups(rows, fewest_blocks)
+windows = st.sampled_from([999, 3, 6, 10])
 
 
 @seeded
-@given(block_tables(), st.integers(1, 5), st.integers(1, 7), st.integers(1, 4))
-def test_the_tiles_and_a_rows_own_blocks_cover_its_context_once(rows, tile_rows, parts, fewest_part_blocks):
-    groups = groups_of(rows, 2)
+@given(block_tables(), st.integers(1, 4), windows)
+def test_the_groups_are_those_of_a_plain_implementation(rows, fewest_blocks, window):
+    assert as_sets(groups_of(rows, fewest_blocks, window)) == plain_groups(rows, fewest_blocks, window)
+
+
+@seeded
+@given(block_tables(), st.integers(1, 5), st.integers(1, 7), st.integers(1, 4), windows)
+def test_the_tiles_and_a_rows_own_blocks_cover_its_window_once(rows, tile_rows, parts, fewest_part_blocks, window):
+    groups, first = groups_of(rows, 2, window), firsts(rows, window)
     tiles = cut_into_tiles(groups, tile_rows, parts, fewest_part_blocks)
-    row, start, length, end, size, _, part_length, first_position = (part.tolist() for part in tiles)
+    row, leader, start, length, end, size, positions, part_length, first_position = (part.tolist() for part in tiles)
+    own_start = dict(zip(positions, groups.start.flatten().tolist(), strict=True))
     read, slots = [[] for _ in rows], []
     for part, position in enumerate(first_position):
         at, until = part * part_length, min((part + 1) * part_length, end[-1])
         while at < until:
             assert 0 < size[position] <= tile_rows
             offset = start[position] - end[position] + length[position]
-            for lane in range(size[position]):
-                read[row[position + lane]] += rows[row[position]][at + offset : min(end[position], until) + offset]
-                slots.append(position + lane + part * tile_rows)
+            assert at + offset >= first[leader[position]]
+            for member in range(position, position + size[position]):
+                columns = slice(max(at + offset, own_start[member]), min(end[position], until) + offset)
+                read[row[member]] += rows[leader[position]][columns]
+                slots.append(member + part * tile_rows)
             at, position = end[position], position + size[position]
     assert len(set(slots)) == len(slots)
-    for blocks, shared, stop in zip(rows, read, groups.stop[-1].tolist(), strict=True):
-        assert sorted(shared + blocks[stop:]) == sorted(blocks)
+    for blocks, shared, its_first, stop in zip(rows, read, first, groups.stop[-1].tolist(), strict=True):
+        assert sorted(shared + blocks[stop:]) == sorted(blocks[its_first:])
 
 
 def test_a_system_prompt_and_documents_are_two_levels():
@@ -85,5 +95,6 @@ def test_a_system_prompt_and_documents_are_two_levels():
     assert as_sets(groups_of([*rows, [30, 31]], 2)) == [{(0, 4, (0, 1, 2, 3, 4))}, {(4, 6, (0, 2)), (4, 7, (1, 3))}]
 
 
-def test_a_row_that_holds_another_copy_of_one_block_stays_out():
-    assert as_sets(groups_of([[1, 2, 3], [1, 9, 3], [1, 2, 3]], 3))[0] == {(0, 3, (0, 2))}
+def test_rows_whose_windows_begin_apart_share_from_the_earliest():
+    groups = groups_of([[1, 2, 3, 4, 5, 10, 11], [1, 2, 3, 4, 5, 12]], 2, window=5)
+    assert (as_sets(groups)[0], groups.leader[0].tolist()) == ({(1, 5, (0, 1))}, [1, 1])

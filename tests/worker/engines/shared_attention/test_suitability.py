@@ -15,6 +15,7 @@ def suitability(monkeypatch):
     from promptmill.worker.engines.vllm.shared_attention import suitability
 
     hopper = SimpleNamespace(is_cuda=lambda: True, is_device_capability_family=lambda family: family == 90)
+    hopper.has_device_capability = lambda capability: capability <= 90
     monkeypatch.setattr(suitability, "current_platform", hopper)
     return suitability
 
@@ -33,13 +34,13 @@ def config():
 @pytest.mark.parametrize(
     ("change", "word"),
     [
-        ({"sliding_window": (4095, 0)}, "sliding window"),
-        ({"sinks": [0.0]}, "sinks"),
+        ({"sliding_window": (4095, 0)}, "needs vLLM 0.36"),
+        ({"sinks": [0.0]}, "needs vLLM 0.36"),
         ({"alibi_slopes": [0.5]}, "ALiBi"),
-        ({"logits_soft_cap": 50.0}, "caps"),
+        ({"logits_soft_cap": 50.0}, "needs vLLM 0.36"),
         ({"attn_type": "encoder_only"}, "causal"),
         ({"head_size": 96}, "size 96"),
-        ({"vllm_flash_attn_version": 2}, "FlashAttention 3"),
+        ({"vllm_flash_attn_version": 2}, "needs vLLM 0.36"),
     ],
 )
 def test_a_layer_that_does_not_suit(suitability, change, word):

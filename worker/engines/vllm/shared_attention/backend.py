@@ -4,15 +4,13 @@ Until its builder is given a plan, it does exactly what vLLM's own backend does.
 """
 
 import copy
+from functools import partial
 from typing import Any
 
 import torch
-from vllm.platforms import current_platform
-from vllm.utils.torch_utils import canonicalize_singleton_dim_strides
 from vllm.v1.attention.backends import flash_attn
-from vllm.v1.kv_cache_interface import is_quantized_kv_cache
-from vllm.vllm_flash_attn import flash_attn_varlen_func
 
+from ..split_limit import SplitLimitBuilder
 from .plan import Plan
 
 FEWEST_ROWS = 8  # smaller steps keep vLLM's own kernels, also in their CUDA graphs
@@ -22,18 +20,25 @@ WORTHWHILE_BYTES = 6 * 2**30
 RETRY_BYTES = 600 * 2**30
 
 
-class SharedAttentionBuilder(flash_attn.FlashAttentionMetadataBuilder):  # type: ignore[misc]
-    """Plans each step, and describes only the rows' own blocks to FlashAttention."""
+class SharedAttentionBuilder(SplitLimitBuilder):
+    """Describes only the rows' own blocks to FlashAttention. The first builder of a kind of layer plans each step."""
 
     supports_update_block_table = False
     plan: Plan | None = None
     always_shares = False
     shared_steps = 0
 
-    def use_plan(self, plan: Plan | None) -> None:
-        """Share from now on, or stop. CUDA graphs keep what was in use when they were captured."""
-        self.plan = plan
-        self._token_bytes = len(self.layer_names) * self.kv_cache_spec.page_size_bytes // self.block_size
+    def use_plan(self, plan: Plan | None, planned_layers: int = 0) -> None:
+        """Share from now on, or stop. CUDA graphs keep what was in use when they were captured.
+
+        The builder that makes the plan is told how many layers it does that for.
+        """
+        self.plan, self._is_planner = plan, planned_layers > 0
+        if plan is None:
+            return
+        size = plan.shape.most_rows, plan.shape.most_row_blocks
+        self._own_table = torch.zeros(size, dtype=torch.int32, device=self.device)
+        self._token_bytes = max(1, planned_layers * self.kv_cache_spec.page_size_bytes // self.block_size)
         self._tokens_read = RETRY_BYTES // self._token_bytes
         # The GPU writes here when it gets to a step, so the value is a step or two old. It only affects speed.
         self._tokens_saved = torch.zeros((), dtype=torch.int64, pin_memory=True)
@@ -48,19 +53,28 @@ class SharedAttentionBuilder(flash_attn.FlashAttentionMetadataBuilder):  # type:
         plan, step = self.plan, common_attn_metadata
         rows = step.num_reqs
         if plan is not None and rows >= FEWEST_ROWS:
-            table = step.block_table_tensor[:rows, : -(-step.max_seq_len // self.block_size)]
-            if self.always_shares or self._is_worth_grouping(step):
-                saved = plan.share(table, step.seq_lens[:rows], step.query_start_loc[: rows + 1])
-                self._tokens_saved.copy_(saved, non_blocking=True)
-            else:
-                plan.share_nothing(table, step.seq_lens[:rows])
+            width = -(-step.max_seq_len // self.block_size)
+            table = step.block_table_tensor[:rows, :width]
+            if self._is_planner:
+                self._plan_step(plan, table, step)
+            self._own_table[:rows, :width] = plan.own_blocks(table)
             step = copy.copy(step)
-            step.seq_lens, step.block_table_tensor = plan.own_lengths[:rows], plan.own_table[:rows]
+            step.seq_lens, step.block_table_tensor = plan.own_lengths[:rows], self._own_table[:rows]
         else:
             plan = None
         metadata = super().build(common_prefix_len, step, *args, **kwargs)
         metadata.plan, metadata.whole_table = plan, common_attn_metadata.block_table_tensor
         return metadata
+
+    def _plan_step(self, plan: Plan, table: torch.Tensor, step: Any) -> None:
+        rows = step.num_reqs
+        # Where an image is attended to in both directions, vLLM goes by the rows' whole lengths.
+        may_read_images = step.max_query_len > 1 and any((getattr(step, "mm_req_doc_ranges", None) or {}).values())
+        if not may_read_images and (self.always_shares or self._is_worth_grouping(step)):
+            saved = plan.share(table, step.seq_lens[:rows], step.query_start_loc[: rows + 1])
+            self._tokens_saved.copy_(saved, non_blocking=True)
+        else:
+            plan.share_nothing(step.seq_lens[:rows])
 
     def _is_worth_grouping(self, step: Any) -> bool:
         if self._tokens_saved.item() * self._token_bytes >= WORTHWHILE_BYTES:
@@ -93,45 +107,26 @@ class SharedAttentionImpl(flash_attn.FlashAttentionImpl):  # type: ignore[misc]
         # A graph is replayed for later steps, which may share something even though this one does not.
         if plan is None or not (plan.goes_into_graphs if torch.cuda.is_current_stream_capturing() else plan.is_sharing):
             return super().forward(layer, query, key, value, kv_cache, step, output, **options)
+        # vLLM prepares the call as it would for any layer, with its window, its sinks and its scales.
+        flash_attention = flash_attn.flash_attn_varlen_func
+        flash_attn.flash_attn_varlen_func = partial(_attend_in_parts, plan, step.whole_table, flash_attention)
+        try:
+            return super().forward(layer, query, key, value, kv_cache, step, output, **options)
+        finally:
+            flash_attn.flash_attn_varlen_func = flash_attention
 
-        rows, tokens = step.query_start_loc.shape[0] - 1, step.num_actual_tokens
-        keys, values = self.keys_and_values(kv_cache)
-        scales = None
-        if is_quantized_kv_cache(self.kv_cache_dtype):
-            own = layer._q_scale, layer._k_scale, layer._v_scale  # noqa: SLF001, as vLLM's own backends read them
-            scales = [each.expand(rows, self.num_kv_heads) for each in own]
-        plan.attend(step.whole_table, query, keys, values, self.scale, scales)
-        _, lse = flash_attn_varlen_func(
-            q=query[:tokens],
-            k=keys,
-            v=values,
-            out=output[:tokens],
-            cu_seqlens_q=step.query_start_loc,
-            max_seqlen_q=step.max_query_len,
-            seqused_k=step.seq_lens,
-            max_seqlen_k=step.max_seq_len,
-            block_table=step.block_table,
-            softmax_scale=self.scale,
-            causal=True,
-            scheduler_metadata=step.scheduler_metadata,
-            num_splits=step.max_num_splits,
-            fa_version=3,
-            return_softmax_lse=True,
-            **dict(zip(("q_descale", "k_descale", "v_descale"), scales or (), strict=False)),
-        )
-        plan.merge(rows, output, lse)
-        return output
 
-    def keys_and_values(self, kv_cache: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Views of a layer's cache, each with the shape [blocks, tokens, KV heads, head size]."""
-        if is_quantized_kv_cache(self.kv_cache_dtype):
-            kv_cache = kv_cache.view(current_platform.fp8_dtype())
-        keys, values = kv_cache.transpose(1, 2).split(self.head_size, dim=-1)
-        return canonicalize_singleton_dim_strides(keys), canonicalize_singleton_dim_strides(values)
+def _attend_in_parts(plan: Plan, whole_table: torch.Tensor, flash_attention: Any, **call: Any) -> None:
+    """Stands in for one call of FlashAttention. A sink counts once, in the log-sum-exp of the row's own blocks."""
+    # vLLM gives these also where they do not apply.
+    scales = [call.get(f"{name}_descale") if call[name].element_size() == 1 else None for name in "qkv"]
+    plan.attend(whole_table, call["q"], call["k"], call["v"], call["softmax_scale"], call["softcap"], scales)
+    _, lse = flash_attention(**call, return_softmax_lse=True)
+    plan.merge(len(call["cu_seqlens_q"]) - 1, call["out"], lse)
 
 
 class SharedAttentionBackend(flash_attn.FlashAttentionBackend):  # type: ignore[misc]
-    """Takes FlashAttention's place in vLLM's registry, so it is used only where vLLM would choose that."""
+    """Takes FlashAttention's place in vLLM's registry."""
 
     @staticmethod
     def get_impl_cls() -> type[SharedAttentionImpl]:

@@ -1,8 +1,9 @@
 """Which rows of a step have cache blocks in common, and how the work on those blocks is divided.
 
 These are functions of tensors on any device. On a GPU they never wait for a value, so the step's kernels
-are queued behind them without a gap. Sharing is read off the block table alone: rows that name the same
-blocks attend to the same keys and values, whatever their prompts, adapters or salts.
+are queued behind them without a gap. Sharing is read off the block table alone. The prefix cache gives two rows the
+same block only if they agree on all up to its end: the tokens, the adapter and the salt. So up to there they have the
+same keys and values in every layer, even where the cache happens to hold a second copy of them.
 """
 
 from typing import NamedTuple
@@ -15,8 +16,8 @@ LEVELS = 2  # such as a system prompt for all rows, and then a document for some
 class Groups(NamedTuple):
     """Each tensor has the shape [LEVELS, rows]. A row's levels follow each other from its first block.
 
-    At one level, the rows that have the same `leader` share the blocks from `start` up to `stop`. A row
-    that shares nothing at that level has `start == stop`.
+    At one level, a row shares the blocks from `start` up to `stop` with those that have the same `leader`. They all
+    stop together, and none starts before the leader. A row that shares nothing at that level has `start == stop`.
     """
 
     leader: torch.Tensor
@@ -28,12 +29,13 @@ class Tiles(NamedTuple):
     """The groups cut into tiles, each of as many rows as one matrix product takes.
 
     The tiles' blocks are laid end to end on a line, which is cut into equal parts for the kernel's programs.
-    The first five tensors are indexed by position: each row has one position for each level, and the rows
+    The first six tensors are indexed by position: each row has one position for each level, and the rows
     of a tile have consecutive positions.
     """
 
     row: torch.Tensor
-    start: torch.Tensor  # the first shared block's column in the block table
+    leader: torch.Tensor  # the row whose blocks are read
+    start: torch.Tensor  # the first of those blocks' columns in the block table
     length: torch.Tensor  # in blocks; 0 where nothing is shared
     end: torch.Tensor  # where this position's tile ends on the line
     size: torch.Tensor  # at a tile's first position, how many rows it has
@@ -42,29 +44,30 @@ class Tiles(NamedTuple):
     first_position: torch.Tensor  # for each part, the position of the tile in which it begins
 
 
-def find_groups(table: torch.Tensor, shareable: torch.Tensor, cache_blocks: int, fewest_blocks: int) -> Groups:
-    """Group the rows of a block table, of which only the first `shareable` blocks of each row count.
+def find_groups(
+    table: torch.Tensor, first: torch.Tensor, shareable: torch.Tensor, cache_blocks: int, fewest_blocks: int
+) -> Groups:
+    """Group the rows of a block table, of which only each row's columns from `first` up to `shareable` count.
 
     At each level, a row takes the run of blocks that saves the most reads, if it has `fewest_blocks` or more.
     """
     rows, width = table.shape
     row, column = torch.arange(rows, device=table.device), torch.arange(width, device=table.device)
-    counts = column < shareable[:, None]
+    counts = (column >= first[:, None]) & (column < shareable[:, None])
     # The other cells hold stale ids. They are spread out, since additions to one address wait for each other.
     blocks = torch.where(counts, table, cache_blocks + column)
     holders = table.new_zeros(cache_blocks + width).index_add_(0, blocks.flatten(), counts.flatten().to(table.dtype))
     other_holders = holders[blocks] - 1
 
-    levels, start = [], torch.zeros_like(row)
+    levels, start = [], first.long()
     for _ in range(LEVELS):
         length = column + 1 - start[:, None]
         reads_saved, last = (other_holders * length * (length >= fewest_blocks)).max(1)
-        run = torch.where(reads_saved > 0, (blocks[row, last] * width + last) * (width + 1) + start, -1 - row)
-        leader = (run[:, None] == run).to(torch.uint8).argmax(1)
-        # Runs that end in the same block almost always agree before it, but the cache can hold a block twice.
-        agrees = ~((blocks != blocks[leader]) & (length > 0) & (column <= last[:, None])).any(1)
-        members = torch.zeros_like(row).index_add_(0, leader, agrees.long())[leader]
-        stop = torch.where(agrees & (members > 1), last + 1, start)
+        run = torch.where(reads_saved > 0, blocks[row, last] * width + last, -1 - row)
+        is_member = run[:, None] == run
+        # A sliding window frees a row's earlier blocks, so only the member that starts first has all that is read.
+        leader = torch.where(is_member, start, width).argmin(1)
+        stop = torch.where(is_member.sum(1) > 1, last + 1, start)
         levels.append((leader, start, stop))
         start = stop
     return Groups(*map(torch.stack, zip(*levels, strict=True)))
@@ -74,7 +77,8 @@ def cut_into_tiles(groups: Groups, tile_rows: int, parts: int, fewest_part_block
     """Divide the groups' work evenly among at most `parts` programs."""
     rows, device = groups.leader.shape[1], groups.leader.device
     index = torch.arange(LEVELS * rows, device=device)
-    length = (groups.stop - groups.start).flatten()
+    start = groups.start.gather(1, groups.leader)
+    length = ((groups.stop - start) * (groups.stop > groups.start)).flatten()
     group, order = torch.where(length > 0, groups.leader.flatten() * LEVELS + index // rows, -1).sort(stable=True)
     is_first = (index - torch.searchsorted(group, group)) % tile_rows == 0
     length = length[order]
@@ -82,7 +86,8 @@ def cut_into_tiles(groups: Groups, tile_rows: int, parts: int, fewest_part_block
     part_length = ((end[-1] + parts - 1) // parts).clamp(min=fewest_part_blocks)
     return Tiles(
         row=order % rows,
-        start=groups.start.flatten()[order],
+        leader=groups.leader.flatten()[order],
+        start=start.flatten()[order],
         length=length,
         end=end,
         size=(torch.searchsorted(group, group, right=True) - index).clamp(max=tile_rows),

@@ -12,7 +12,10 @@ import triton
 import triton.language as tl
 
 # The columns of `tiles`, which has a row for each position.
-ROW, TOKEN, START, LENGTH, END, SIZE, COLUMNS = map(tl.constexpr, range(7))
+# TOKEN is the row's place among the step's queries. FIRST_KEY is the first token that it attends to in this tile.
+LEADER, TOKEN, FIRST_KEY, START, LENGTH, END, SIZE, COLUMNS = map(tl.constexpr, range(8))
+# Below any score. It is finite, so that a row whose window misses a whole part gets weights of 0, and not NaN.
+LOWEST = tl.constexpr(-1e30)
 LOG2_E = tl.constexpr(1.4426950408889634)
 
 
@@ -26,7 +29,7 @@ def attend_to_shared_blocks(
     values,
     partial_output,
     partial_lse,
-    q_scale,  # for an FP8 cache, these three have a value for each KV head
+    q_scale,  # for an FP8 cache, these three have a value for each KV head, or are None for 1
     k_scale,
     v_scale,
     softmax_scale,
@@ -41,7 +44,7 @@ def attend_to_shared_blocks(
     TILE_ROWS: tl.constexpr,
     TILE_QUERIES: tl.constexpr,
     STEP_TOKENS: tl.constexpr,
-    IS_FP8: tl.constexpr,
+    SOFT_CAP: tl.constexpr,
 ):
     """One program takes one KV head through one part of the line."""
     kv_head, part = tl.program_id(0), tl.program_id(1)
@@ -56,8 +59,11 @@ def attend_to_shared_blocks(
     head = kv_head * HEADS_PER_KV + tl.arange(0, TILE_QUERIES) % HEADS_PER_KV
     channel = tl.arange(0, HEAD_SIZE)[None, :]
     score_scale, output_scale = softmax_scale * LOG2_E, 1.0
-    if IS_FP8:
-        score_scale *= tl.load(q_scale + kv_head * SCALE_STRIDES[0]) * tl.load(k_scale + kv_head * SCALE_STRIDES[1])
+    if q_scale is not None:
+        score_scale *= tl.load(q_scale + kv_head * SCALE_STRIDES[0])
+    if k_scale is not None:
+        score_scale *= tl.load(k_scale + kv_head * SCALE_STRIDES[1])
+    if v_scale is not None:
         output_scale = tl.load(v_scale + kv_head * SCALE_STRIDES[2])
 
     position = tl.load(line + 2 + part)
@@ -67,13 +73,14 @@ def attend_to_shared_blocks(
         line_to_column = tl.load(tile + START) - (end - tl.load(tile + LENGTH))
         first_token = (at + line_to_column) * BLOCK_TOKENS
         stop_token = (tl.minimum(end, until) + line_to_column) * BLOCK_TOKENS
-        blocks = table + tl.load(tile + ROW) * table_stride
+        blocks = table + tl.load(tile + LEADER) * table_stride
 
         is_used = lane < size
         token = tl.load(tile + lane * COLUMNS + TOKEN, mask=is_used, other=0).to(tl.int64)
+        first_key = tl.load(tile + lane * COLUMNS + FIRST_KEY, mask=is_used, other=0)
         q = tl.load(query + (token * query_stride + head * HEAD_SIZE)[:, None] + channel).to(dtype)
 
-        largest = tl.full([TILE_QUERIES], float("-inf"), tl.float32)
+        largest = tl.full([TILE_QUERIES], LOWEST, tl.float32)
         total = tl.zeros([TILE_QUERIES], tl.float32)
         weighted = tl.zeros([TILE_QUERIES, HEAD_SIZE], tl.float32)
         for step_token in range(first_token, stop_token, STEP_TOKENS):
@@ -85,13 +92,19 @@ def attend_to_shared_blocks(
             k = tl.load(keys + place[:, None] + channel).to(dtype)
             v = tl.load(values + place[:, None] + channel).to(dtype)
 
-            scores = tl.where(wanted[None, :] < stop_token, tl.dot(q, tl.trans(k)) * score_scale, float("-inf"))
+            scores = tl.dot(q, tl.trans(k)) * score_scale
+            if SOFT_CAP > 0:
+                # This is cap * tanh(scores / cap), for scores in units of log 2.
+                scores = SOFT_CAP * LOG2_E * (2 * tl.sigmoid(scores * (2 / (SOFT_CAP * LOG2_E))) - 1)
+            is_seen = (wanted[None, :] >= first_key[:, None]) & (wanted[None, :] < stop_token)
+            scores = tl.where(is_seen, scores, float("-inf"))
             new_largest = tl.maximum(largest, tl.max(scores, 1))
             weights, decay = tl.exp2(scores - new_largest[:, None]), tl.exp2(largest - new_largest)
             total = total * decay + tl.sum(weights, 1)
             weighted = tl.dot(weights.to(dtype), v, weighted * decay[:, None])
             largest = new_largest
 
+        total = tl.maximum(total, 1.0)  # It is less only for a row that saw nothing here.
         slot = (position + part * TILE_ROWS + lane) * HEADS + head
         result = (weighted * (output_scale / total)[:, None]).to(dtype)
         tl.store(partial_output + slot[:, None] * HEAD_SIZE + channel, result, mask=is_used[:, None])
@@ -127,7 +140,7 @@ def merge_into_output(
     for row in range(tl.program_id(0), rows, tl.num_programs(0)):
         first_tile = tiles + tl.load(positions + row) * COLUMNS
         last_tile = tiles + tl.load(positions + (LEVELS - 1) * rows + row) * COLUMNS
-        if tl.load(last_tile + START) + tl.load(last_tile + LENGTH) > 0:
+        if tl.load(first_tile + LENGTH) + tl.load(last_tile + LENGTH) > 0:
             token = tl.load(first_tile + TOKEN).to(tl.int64)
             cells = output + token * output_stride + head[:, None] * HEAD_SIZE + channel
             weighted = tl.load(cells, mask=is_head[:, None], other=0.0).to(tl.float32)

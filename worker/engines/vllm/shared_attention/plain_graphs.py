@@ -6,7 +6,10 @@ Our two kernels cost about 5 µs a layer even when they have nothing to do, whic
 # vLLM has no public way to choose which graphs it captures, so this sets its manager's `_capture_descs`.
 # ruff: noqa: SLF001
 
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 from vllm.config import CompilationMode, CUDAGraphMode
 
@@ -19,17 +22,29 @@ MOST_ROWS = 256  # larger steps take so long that a second graph is not worth th
 class GraphPair(NamedTuple):
     """Stands in for one of vLLM's graphs. The step has been planned by the time that it is replayed."""
 
-    plan: Plan
+    plans: Sequence[Plan]
     sharing: Any
     plain: Any
 
     def replay(self) -> None:
         """Run the step."""
-        (self.sharing if self.plan.is_sharing else self.plain).replay()
+        (self.sharing if any(plan.is_sharing for plan in self.plans) else self.plain).replay()
 
 
-def add_plain_graphs(runner: Any, plan: Plan) -> None:
-    """Call it once vLLM has captured its graphs. Only its second model runner can capture them again."""
+def captured_too(runner: Any, plans: Sequence[Plan]) -> AbstractContextManager[Any]:
+    """While this lasts, vLLM's capture of its graphs is followed by that of the plain ones."""
+    capture = runner.capture_model
+
+    def capture_both() -> Any:
+        size_bytes = capture()
+        _add_plain_graphs(runner, capture, plans)
+        return size_bytes
+
+    return patch.object(runner, "capture_model", capture_both) if plans else nullcontext()
+
+
+def _add_plain_graphs(runner: Any, capture: Callable[[], Any], plans: Sequence[Plan]) -> None:
+    """Only vLLM's second model runner can capture graphs again."""
     config, manager = runner.vllm_config, getattr(runner, "cudagraph_manager", None)
     # An all-reduce reads the other ranks' buffers at addresses of its own graph, so ranks must not choose apart.
     is_alone = config.parallel_config.world_size_across_dp == 1
@@ -39,7 +54,14 @@ def add_plain_graphs(runner: Any, plan: Plan) -> None:
     assert manager is not None
     graphs, all_steps = manager.graphs, manager._capture_descs
     if steps := [step for step in graphs if FEWEST_ROWS <= step.num_tokens <= MOST_ROWS]:
-        manager.graphs, manager._capture_descs, plan.goes_into_graphs = {}, {CUDAGraphMode.FULL: steps}, False
-        runner.capture_model()
-        pairs = {step: GraphPair(plan, graphs[step], manager.graphs[step]) for step in steps}
-        manager.graphs, manager._capture_descs, plan.goes_into_graphs = graphs | pairs, all_steps, True
+        manager.graphs, manager._capture_descs = {}, {CUDAGraphMode.FULL: steps}
+        _let_into_graphs(plans, False)
+        capture()
+        _let_into_graphs(plans, True)
+        pairs = {step: GraphPair(plans, graphs[step], manager.graphs[step]) for step in steps}
+        manager.graphs, manager._capture_descs = graphs | pairs, all_steps
+
+
+def _let_into_graphs(plans: Sequence[Plan], is_let: bool) -> None:
+    for plan in plans:
+        plan.goes_into_graphs = is_let

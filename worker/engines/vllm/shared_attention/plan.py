@@ -14,7 +14,7 @@ FEWEST_PART_TOKENS = 256
 
 
 class Shape(NamedTuple):
-    """The sizes of one rank's attention."""
+    """The sizes of one kind of layer's attention, on one rank."""
 
     heads: int
     kv_heads: int
@@ -23,6 +23,7 @@ class Shape(NamedTuple):
     cache_blocks: int
     most_rows: int
     most_row_blocks: int
+    window: int | None = None
 
 
 class Tuning(NamedTuple):
@@ -35,8 +36,21 @@ class Tuning(NamedTuple):
     programs_per_sm: int = 2
 
 
+def tuning_for(head_size: int, *, is_hopper: bool) -> Tuning:
+    """Larger heads, and the smaller shared memory of other GPUs, need smaller steps."""
+    if head_size > 256:
+        return Tuning(tile_queries=32, step_tokens=32 if is_hopper else 16, warps=8, stages=2, programs_per_sm=1)
+    if head_size > 128:
+        return Tuning(step_tokens=32, stages=3 if is_hopper else 2)
+    return Tuning() if is_hopper else Tuning(stages=3)
+
+
 class Plan:
-    """Splits each row's context into shared blocks, which it attends to itself, and the row's own blocks."""
+    """Splits each row's context into shared blocks, which it attends to itself, and the row's own blocks.
+
+    A model's layers of one kind may have several block tables. They all hold the same rows' contexts, so the plan
+    that is made of one serves the others too.
+    """
 
     def __init__(self, shape: Shape, tuning: Tuning, sms: int, dtype: torch.dtype, device: torch.device) -> None:
         def integers(*size: int) -> torch.Tensor:
@@ -46,7 +60,7 @@ class Plan:
         self._tile_rows = tuning.tile_queries // (shape.heads // shape.kv_heads)
         self._parts = max(1, sms * tuning.programs_per_sm // shape.kv_heads)
         self.own_lengths = integers(shape.most_rows)
-        self.own_table = integers(shape.most_rows, shape.most_row_blocks)
+        self._own_columns = torch.empty(0)
         self._line = integers(2 + self._parts)
         self._tiles = integers(LEVELS * shape.most_rows, kernels.COLUMNS.value)
         self._positions = integers(LEVELS * shape.most_rows)
@@ -59,30 +73,37 @@ class Plan:
     def share(self, table: torch.Tensor, lengths: torch.Tensor, query_starts: torch.Tensor) -> torch.Tensor:
         """Group the step's decoding rows. Returns how many tokens' reads that saves, as a tensor on the device."""
         (rows, width), block_tokens = table.shape, self.shape.block_tokens
+        is_decoding = query_starts.diff() == 1
         # The block with the newest token always stays the row's own, so its own attention is never empty.
-        shareable = (lengths - 1) // block_tokens * (query_starts.diff() == 1)
-        groups = find_groups(table, shareable, self.shape.cache_blocks, triton.cdiv(FEWEST_SHARED_TOKENS, block_tokens))
+        shareable = (lengths - 1) // block_tokens * is_decoding
+        window = self.shape.window
+        window_start = (lengths - window).clamp_(min=0) * is_decoding if window else torch.zeros_like(lengths)
+        fewest_blocks = triton.cdiv(FEWEST_SHARED_TOKENS, block_tokens)
+        groups = find_groups(table, window_start // block_tokens, shareable, self.shape.cache_blocks, fewest_blocks)
         tiles = cut_into_tiles(groups, self._tile_rows, self._parts, triton.cdiv(FEWEST_PART_TOKENS, block_tokens))
-        columns = tiles.row, query_starts[tiles.row], tiles.start, tiles.length, tiles.end, tiles.size
+        first_key = torch.maximum(groups.start * block_tokens, window_start).flatten()
+        first_key = torch.empty_like(first_key).scatter_(0, tiles.position, first_key)
+        columns = tiles.leader, query_starts[tiles.row], first_key, tiles.start, tiles.length, tiles.end, tiles.size
         self._tiles[: LEVELS * rows] = torch.stack(columns, 1)
         self._positions[: LEVELS * rows] = tiles.position
         self._line[:] = torch.cat([tiles.end[-1:], tiles.part_length[None], tiles.first_position])
 
-        shared = groups.stop[-1]
-        own_columns = (torch.arange(width, device=table.device) + shared[:, None]).clamp_(max=width - 1)
-        self.own_table[:rows, :width] = table.gather(1, own_columns)
-        self.own_lengths[:rows] = lengths - shared * block_tokens
+        own_start = groups.stop[-1]
+        self._own_columns = (torch.arange(width, device=table.device) + own_start[:, None]).clamp_(max=width - 1)
+        self.own_lengths[:rows] = lengths - own_start * block_tokens
         self.is_sharing = True
-        return (shared.sum() - tiles.end[-1]) * block_tokens
+        return ((groups.stop - groups.start).sum() - tiles.end[-1]) * block_tokens
 
-    def share_nothing(self, table: torch.Tensor, lengths: torch.Tensor) -> None:
+    def share_nothing(self, lengths: torch.Tensor) -> None:
         """Leave every block to its row."""
-        rows, width = table.shape
-        self.own_table[:rows, :width] = table
-        self.own_lengths[:rows] = lengths
+        self.own_lengths[: len(lengths)] = lengths
         if self.is_sharing:
             self._line.zero_()
             self.is_sharing = False
+
+    def own_blocks(self, table: torch.Tensor) -> torch.Tensor:
+        """A block table in which each row begins with the first block that is left to it."""
+        return table.gather(1, self._own_columns) if self.is_sharing else table
 
     def attend(
         self,
@@ -91,18 +112,19 @@ class Plan:
         keys: torch.Tensor,
         values: torch.Tensor,
         softmax_scale: float,
-        fp8_scales: Sequence[torch.Tensor] | None,
+        soft_cap: float = 0.0,
+        fp8_scales: Sequence[torch.Tensor | None] = (None, None, None),
     ) -> None:
         """Attend to the shared blocks. The caches have the shape [blocks, tokens, KV heads, head size]."""
         shape, tuning = self.shape, self._tuning
         kernels.attend_to_shared_blocks[shape.kv_heads, self._parts](
             *(self._line, self._tiles, table, query, keys, values, self._partial_output, self._partial_lse),
-            *(fp8_scales or [None] * 3),
+            *fp8_scales,
             softmax_scale,
             table.stride(0),
             query.stride(0),
             CACHE_STRIDES=keys.stride(),
-            SCALE_STRIDES=tuple(scale.stride(-1) for scale in fp8_scales or ()),
+            SCALE_STRIDES=tuple(0 if scale is None else scale.stride(-1) for scale in fp8_scales),
             HEADS=shape.heads,
             HEADS_PER_KV=shape.heads // shape.kv_heads,
             HEAD_SIZE=shape.head_size,
@@ -110,7 +132,7 @@ class Plan:
             TILE_ROWS=self._tile_rows,
             TILE_QUERIES=tuning.tile_queries,
             STEP_TOKENS=tuning.step_tokens,
-            IS_FP8=fp8_scales is not None,
+            SOFT_CAP=float(soft_cap),
             num_warps=tuning.warps,
             num_stages=tuning.stages,
         )

@@ -1,75 +1,100 @@
-"""Puts shared attention into one rank of an engine, if it suits the model and passes its check."""
+"""Puts shared attention into one rank of an engine, for each kind of layer that suits it and passes its check."""
 
 import traceback
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
 from ..failure_causes import in_brief
-from ..versions import is_full_attention
 from . import self_check
-from .backend import FEWEST_ROWS, SharedAttentionBackend, SharedAttentionBuilder, SharedAttentionImpl
-from .plan import Plan, Shape, Tuning
-from .suitability import objection_to_layer
+from .backend import FEWEST_ROWS, SharedAttentionBuilder, SharedAttentionImpl
+from .plan import Plan, Shape, tuning_for
+from .suitability import objection_to_layer, window_of
 
 # Rounding alone gives about a fifth of these. FlashAttention rounds its weights to FP8 too, where we do not.
 TOLERANCE, FP8_TOLERANCE = 0.02, 0.12
 
 
-def register() -> None:
-    """Call it before the model is loaded. A plug-in that has taken FlashAttention's place keeps it."""
-    if not AttentionBackendEnum.FLASH_ATTN.is_overridden():
-        register_backend(AttentionBackendEnum.FLASH_ATTN)(SharedAttentionBackend)
+@dataclass
+class Kind:
+    """The layers that have the same sizes, the same window and the same sort of cache."""
+
+    builders: list[Any] = field(default_factory=list)  # one for each block table, in the order in which they build
+    layers: list[Any] = field(default_factory=list)
 
 
-def turn_on(runner: Any) -> SharedAttentionBuilder | str:
-    """Call it before CUDA graphs are captured. Returns the builder that now shares, or else why none does."""
-    try:
-        return _turn_on(runner)
-    except Exception as error:  # another version of vLLM, torch or Triton may differ in any way
-        traceback.print_exc()
-        return f"the check of shared attention failed: {in_brief(error)}"
-
-
-def _turn_on(runner: Any) -> SharedAttentionBuilder | str:
-    groups = [group for of_one_cache in runner.attn_groups for group in of_one_cache]
-    context = runner.vllm_config.compilation_config.static_forward_context
-    layers = [context[name] for group in groups for name in group.layer_names]
-    for layer in layers:
-        if type(layer.impl) is not SharedAttentionImpl:
-            return f"vLLM chose {type(layer.impl).__name__} for this model"
-        if objection := objection_to_layer(layer.impl):
-            return objection
-    builder = groups[0].get_metadata_builder()
-    if len(groups) > 1 or type(builder) is not SharedAttentionBuilder or not is_full_attention(builder.kv_cache_spec):
-        return "the model's layers do not all attend to the whole context"
+def turn_on(runner: Any) -> tuple[list[SharedAttentionBuilder], str | None]:
+    """Call it before CUDA graphs are captured. Returns each sharing kind's planner, and the reason if there is none."""
     if runner.vllm_config.scheduler_config.max_num_seqs < FEWEST_ROWS:
-        return f"a step has fewer than {FEWEST_ROWS} rows"
+        return [], f"a step has fewer than {FEWEST_ROWS} rows"
+    planners, objections = [], []
+    for kind in _kinds(runner):
+        try:
+            objection = _objection_to(kind) or _check_and_share(kind)
+        except Exception as error:  # another version of vLLM, torch or Triton may differ in any way
+            traceback.print_exc()
+            objection = f"the check of shared attention failed: {in_brief(error)}"
+        if objection:
+            print(f"{len(kind.layers)} layers use vLLM's attention, because {objection}.")
+            objections.append(objection)
+        else:
+            planners.append(kind.builders[0])
+    return planners, None if planners else next(iter(objections), "the model has no attention")
 
-    plan = plan_for(builder, layers[0])
-    error = self_check.largest_error(builder, plan, layers[0])
-    print(f"Shared attention differs from vLLM's by at most {error:.2g} on random data.")
-    if not error <= (FP8_TOLERANCE if layers[0].kv_cache.element_size() == 1 else TOLERANCE):
+
+def _kinds(runner: Any) -> list[Kind]:
+    context = runner.vllm_config.compilation_config.static_forward_context
+    kinds: dict[object, Kind] = {}
+    for group in (group for of_one_cache in runner.attn_groups for group in of_one_cache):
+        layers = [context[name] for name in group.layer_names]
+        if group.metadata_builders and hasattr(layers[0], "impl"):  # A recurrent layer has none.
+            kind = kinds.setdefault((group.kv_cache_spec, getattr(layers[0], "num_heads", None)), Kind())
+            builder = group.get_metadata_builder()
+            kind.builders.append(getattr(builder, "causal_builder", builder))
+            kind.layers += layers
+    return list(kinds.values())
+
+
+def _objection_to(kind: Kind) -> str | None:
+    attentions = [self_check.attention_of(layer) for layer in kind.layers]
+    for attention in attentions:
+        if type(attention) is not SharedAttentionImpl:
+            return f"vLLM chose {type(attention).__name__} for this model"
+    if any(type(builder) is not SharedAttentionBuilder for builder in kind.builders):
+        return "the model attends within chunks, or in another way of its own"
+    if len({window_of(attention) for attention in attentions}) > 1:
+        return "layers with different windows have one block table"
+    return next(filter(None, map(objection_to_layer, attentions)), None)
+
+
+def _check_and_share(kind: Kind) -> str | None:
+    planner, layer = kind.builders[0], kind.layers[0]
+    steps = self_check.steps_for(planner, layer)
+    plan = _plan_for(planner, layer, steps[-1])
+    error = self_check.largest_error(planner, plan, layer, steps)
+    print(f"Shared attention in {len(kind.layers)} layers differs from vLLM's by at most {error:.2g} on random data.")
+    if not error <= (FP8_TOLERANCE if layer.kv_cache.element_size() == 1 else TOLERANCE):
         return f"shared attention differed from it by {error:.2g} on random data"
-    builder.use_plan(plan)
-    return builder
+    for builder in kind.builders:
+        builder.use_plan(plan, len(kind.layers) if builder is planner else 0)
+    return None
 
 
-def plan_for(builder: SharedAttentionBuilder, layer: Any) -> Plan:
-    """Buffers for the largest step that this engine can take."""
-    config, attention = builder.vllm_config, layer.impl
+def _plan_for(builder: SharedAttentionBuilder, layer: Any, checked: self_check.Step) -> Plan:
+    """Buffers for the largest step that this engine can take, and for the largest of the check."""
+    config, attention = builder.vllm_config, self_check.attention_of(layer)
     shape = Shape(
         heads=attention.num_heads,
         kv_heads=attention.num_kv_heads,
         head_size=attention.head_size,
         block_tokens=builder.block_size,
-        cache_blocks=max(layer.kv_cache.shape[0], self_check.MOST_BLOCKS),
+        cache_blocks=max(layer.kv_cache.shape[0], checked.blocks),
         # A step may be padded to the size of a CUDA graph.
         most_rows=max(config.scheduler_config.max_num_seqs, builder.max_cudagraph_size or 0),
-        most_row_blocks=-(-max(config.model_config.max_model_len, self_check.LONGEST_TOKENS) // builder.block_size),
+        most_row_blocks=-(-max(config.model_config.max_model_len, checked.metadata.max_seq_len) // builder.block_size),
+        window=window_of(attention),
     )
-    sms = torch.cuda.get_device_properties(builder.device).multi_processor_count
-    # The largest heads would overflow an SM's shared memory and registers with the usual steps.
-    tuning = Tuning(step_tokens=32, stages=3) if shape.head_size > 128 else Tuning()
-    return Plan(shape, tuning, sms, config.model_config.dtype, builder.device)
+    gpu = torch.cuda.get_device_properties(builder.device)
+    tuning = tuning_for(shape.head_size, is_hopper=gpu.major == 9)
+    return Plan(shape, tuning, gpu.multi_processor_count, config.model_config.dtype, builder.device)

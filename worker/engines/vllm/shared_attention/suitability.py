@@ -6,26 +6,35 @@ import vllm
 from vllm import envs
 from vllm.platforms import current_platform
 
+from .. import versions
 from ..versions import NEWEST, OLDEST
 
-HEAD_SIZES = (64, 128, 256)
+VLLMS_RANK = "vllm.v1.worker.gpu_worker.Worker"
+HEAD_SIZES = (64, 128, 256, 512)
 MOST_HEADS_PER_KV = 32
+SHORTEST_WINDOW = 256  # Rows have too little of a shorter one in common.
+_NEEDS_NEWER = "shared attention needs vLLM 0.36 for this model or this GPU"
 
 
 def objection_to_config(config: Any) -> str | None:
     """What can be told before the model is loaded."""
     model, parallel, chosen = config.model_config, config.parallel_config, config.attention_config.backend
-    if not (current_platform.is_cuda() and current_platform.is_device_capability_family(90)):
-        return "shared attention needs a Hopper GPU, such as an H100 or an H200"
+    if not (current_platform.is_cuda() and current_platform.has_device_capability(80)):
+        return "shared attention needs an NVIDIA GPU, from the A100 on"
+    has_special_layers = model.is_hybrid or model.is_mm_prefix_lm
+    is_as_measured = current_platform.is_device_capability_family(90) and not has_special_layers
     objections = {
         f"shared attention does not know vLLM {vllm.__version__}": not OLDEST <= vllm.__version_tuple__[:2] <= NEWEST,
+        _NEEDS_NEWER: not (is_as_measured or versions.runs_every_kind_of_model_fast()),
         "another attention backend was chosen": chosen is not None and chosen.name != "FLASH_ATTN",
-        "another worker class was chosen": parallel.worker_cls != "vllm.v1.worker.gpu_worker.Worker",
+        "another worker class was chosen": parallel.worker_cls != VLLMS_RANK,
         "the model does not generate": model.runner_type != "generate",
         "the model has latent attention (MLA)": model.use_mla,
-        "the model has layers that are not attention": model.is_hybrid or model.is_attention_free,
-        "the model's attention is not causal": model.is_encoder_decoder or model.is_mm_prefix_lm,
+        "the model has no attention": model.is_attention_free,
+        "the model's attention is not causal": model.is_encoder_decoder or getattr(model, "is_diffusion", False),
+        "the model's window always holds the prompt": getattr(model, "rswa_window", None),
         "prefix caching is off": not config.cache_config.enable_prefix_caching,
+        "some layers skip the prompt": config.cache_config.kv_sharing_fast_prefill,
         "speculative decoding is on": config.speculative_config is not None,
         "the context is divided among GPUs": parallel.decode_context_parallel_size > 1
         or parallel.prefill_context_parallel_size > 1,
@@ -35,17 +44,25 @@ def objection_to_config(config: Any) -> str | None:
     return next((reason for reason, holds in objections.items() if holds), None)
 
 
+def window_of(attention: Any) -> int | None:
+    """How many tokens a layer's FlashAttention implementation attends to, if not to all."""
+    before, _ = attention.sliding_window
+    return None if before < 0 else int(before) + 1
+
+
 def objection_to_layer(attention: Any) -> str | None:
     """What rules out one layer's FlashAttention implementation."""
+    window = window_of(attention)
+    is_special = (
+        window or attention.sinks is not None or attention.logits_soft_cap or attention.kv_sharing_target_layer_name
+    )
+    is_as_measured = attention.vllm_flash_attn_version == 3 and not is_special
     objections = {
-        "the model has a sliding window": tuple(attention.sliding_window) != (-1, -1),
-        "the model has attention sinks": attention.sinks is not None,
+        _NEEDS_NEWER: not (is_as_measured or versions.runs_every_kind_of_model_fast()),
+        f"the model's window has only {window} tokens": window and window < SHORTEST_WINDOW,
         "the model has ALiBi": attention.alibi_slopes is not None,
-        "the model caps its attention scores": attention.logits_soft_cap,
         "the model's attention is not causal": attention.attn_type != "decoder",
-        "the model's layers share a cache": attention.kv_sharing_target_layer_name is not None,
         f"the model's heads have size {attention.head_size}": attention.head_size not in HEAD_SIZES,
         "the model has too many heads for each KV head": attention.num_queries_per_kv > MOST_HEADS_PER_KV,
-        "FlashAttention 3 is not in use": attention.vllm_flash_attn_version != 3,
     }
     return next((reason for reason, holds in objections.items() if holds), None)
