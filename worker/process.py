@@ -6,10 +6,8 @@ import math
 import os
 import signal
 import socket
-import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -26,7 +24,8 @@ from promptmill.protocol.sockets import Socket
 
 from .client_sockets import ClientSockets
 from .credit import Credit
-from .engines import NO_CHAT_TEMPLATE, Engine, EngineDeadError, EngineInfo, EngineSpec, make_engine
+from .engines import NO_CHAT_TEMPLATE, OUT_OF_MEMORY, Engine, EngineDeadError, EngineInfo, EngineSpec, make_engine
+from .engines.lasting_thread import on_a_lasting_thread
 from .load_watch import LoadWatch
 from .request_tracker import RequestTracker
 from .stall_watch import StallWatch
@@ -90,7 +89,7 @@ class Worker:
             # Under Slurm or systemd, the signal that drains us may be what ended the engine.
             if self._drain_until is None:
                 self._tracker.died(death.message, out_of_memory=death.out_of_memory)
-                raise
+                raise PoolError(death.message, OUT_OF_MEMORY if death.out_of_memory else None) from death
         except Exception as error:
             # A fault of ours may come from one request, which would otherwise end every worker that it reaches.
             if not isinstance(error, PromptmillError):
@@ -100,9 +99,8 @@ class Worker:
             await self._leave()
 
     async def _run_engine(self) -> None:
-        engine, info = await asyncio.wrap_future(
-            _load_in_background(self._spec.engine, self._reconciler.wait_until_awake)
-        )
+        loading = on_a_lasting_thread(lambda: _load(self._spec.engine, self._reconciler.wait_until_awake))
+        engine, info = await asyncio.wrap_future(loading)
         gc.freeze()
         gc.set_threshold(50_000)
         self._working = engine, Credit(info)
@@ -249,21 +247,11 @@ class Worker:
         self._context.destroy()
 
 
-def _load_in_background(spec: EngineSpec, wait_for_leave: Callable[[], None]) -> Future[tuple[Engine, EngineInfo]]:
-    """On a thread, so that heartbeats go on."""
-    future: Future[tuple[Engine, EngineInfo]] = Future()
-
-    def load() -> None:
-        # The engine's processes inherit this mask. So when a cluster manager signals every process
-        # of the job, they carry on, and the worker can still drain.
-        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-        try:
-            engine = make_engine(spec)
-            wait_for_leave()
-            future.set_result((engine, engine.load()))
-        except Exception as error:
-            future.set_exception(error)
-        threading.Event().wait()  # the kernel kills the engine's processes when the thread that started them ends
-
-    threading.Thread(target=load, name="load", daemon=True).start()
-    return future
+def _load(spec: EngineSpec, wait_for_leave: Callable[[], None]) -> tuple[Engine, EngineInfo]:
+    """Call it on a thread, so that heartbeats go on."""
+    # The engine's processes inherit this mask. So when a cluster manager signals every process
+    # of the job, they carry on, and the worker can still drain.
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    engine = make_engine(spec)
+    wait_for_leave()
+    return engine, engine.load()

@@ -15,6 +15,8 @@ from .options import EngineOptions
 NO_CHAT_TEMPLATE = (
     "the model has no chat template: take its instruction-tuned version, give --chat-template, or send plain text"
 )
+CANNOT_START = "cannot_start"  # the code of a failed start that none of our speed-ups can have caused
+OUT_OF_MEMORY = "out_of_memory"  # the code with which a worker tells its supervisor of that death
 
 
 class EngineDeadError(PoolError):
@@ -58,6 +60,7 @@ class EngineSpec:
     number: int = 0  # among this machine's workers
     log: str | None = None  # where this process's output goes
     shared_attention: bool = True
+    has_speedups: bool = True  # False after a start that failed with them
     quick_start: bool = False  # start without compiling, unless an option says how to compile
     nodes: Nodes | None = None
 
@@ -78,6 +81,7 @@ class EngineInfo:
     tokenizer: str | None = None
     tokenizer_revision: str | None = None
     cache_blocks: int | None = None
+    fewer_cache_blocks: int | None = None  # for the next start, if this engine runs out of memory
     cache_tokens: int = 0  # 0 where the model has no cache
     side_workers: int = 0
     side_cache_bytes: int | None = None

@@ -13,13 +13,13 @@ import uuid
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
-from promptmill.errors import PoolError, PromptmillError
+from promptmill.errors import PoolError, PromptmillError, UsageError
 from promptmill.processes.child import Child, describe_exit
 from promptmill.protocol.keys import Key
 from promptmill.protocol.loading import earliest
 from promptmill.protocol.messages import Loading
 
-from ..engines import EngineInfo, Placement
+from ..engines import CANNOT_START, OUT_OF_MEMORY, EngineInfo, Placement
 from ..process import HAND_OVER_S, REFUSED, WorkerSpec
 from . import quick_start
 from .automatic_tp import fit_to_gpus
@@ -64,6 +64,8 @@ class Slot:
     loading: Loading = field(default_factory=lambda: Loading("starting"))
     progress_at: float = 0.0  # of its load
     has_run: bool = False
+    has_speedups: bool = True  # in its latest start
+    fewer_cache_blocks: int | None = None  # what its engine asked to be given after running out of memory
     is_extra: bool = False  # `scale` asked for it, so the others go on if it cannot start
     is_retired: bool = False
     failed_starts: int = 0
@@ -99,6 +101,7 @@ class Supervisor:
         self.to_add = 0  # workers that `scale` has asked for
         self._capacity: int | None = None
         self._stop_by: float | None = None
+        self._uses_speedups = True  # until an engine fails to start with them
         self.info: EngineInfo | None = None  # from the first engine that is ready
         self.is_done = False  # the pool has had jobs, and has none left
         self.connected = False
@@ -209,11 +212,13 @@ class Supervisor:
 
     def _start(self, slot: Slot) -> None:
         settings = self._settings
+        slot.has_speedups = self._uses_speedups
         engine = replace(
             settings.engine_spec(),
             placement=slot.placement,
             number=slot.number,
             log=str(self._log_of(slot)),
+            has_speedups=slot.has_speedups,
             quick_start=self._starts_quickly,
         )
         spec = WorkerSpec(
@@ -282,7 +287,7 @@ class Supervisor:
         return timed_out(slot.loading, settings.load_timeout) if is_stuck else None
 
     def _on_ready(self, slot: Slot, info: EngineInfo, now: float) -> None:
-        slot.ready_at, slot.failed_starts = now, 0
+        slot.ready_at, slot.failed_starts, slot.fewer_cache_blocks = now, 0, info.fewer_cache_blocks
         if slot.has_run:
             return
         slot.has_run = True
@@ -304,12 +309,18 @@ class Supervisor:
         quick_start.note_start(self._settings)
         if info.is_quick_start:
             log.info("The job is small, so the model was not compiled. The next start will compile it.")
-        if self._settings.shared_attention and not info.shared_attention and not info.is_pooling:
+        is_expected = self._settings.shared_attention and self._uses_speedups and not info.is_pooling
+        if is_expected and not info.shared_attention:
             log.warning("Using vLLM's attention, because %s.", info.shared_attention_reason)
 
     def _on_exit(self, slot: Slot, error: PromptmillError, now: float, *, was_signalled: bool) -> None:
         if error.code == REFUSED:
             raise error
+        if not was_signalled and self._may_be_our_fault(slot, error):
+            self._start_without_speedups(slot, error, now)
+            return
+        if error.code == OUT_OF_MEMORY and slot.fewer_cache_blocks:
+            slot.placement = replace(slot.placement, cache_blocks=slot.fewer_cache_blocks)
         if slot.ready_at is None:
             slot.failed_starts += 1
             if slot.failed_starts >= FAILED_STARTS or not (slot.has_run or was_signalled):
@@ -321,6 +332,18 @@ class Supervisor:
         slot.start_at = now + slot.back_off_s
         slot.restart_cause = error.message[:2000].encode(errors="backslashreplace").decode()
         slot.back_off_s = min(2 * slot.back_off_s, LONGEST_BACK_OFF_S)
+
+    def _may_be_our_fault(self, slot: Slot, error: PromptmillError) -> bool:
+        """Whether the start that has just failed had speed-ups which have never been seen to work on this machine."""
+        have_worked = any(other.has_run and other.has_speedups for other in self._slots)
+        is_untried = self._settings.engine == "vllm" and slot.has_speedups and not have_worked
+        return is_untried and error.code not in (CANNOT_START, UsageError.code)
+
+    def _start_without_speedups(self, slot: Slot, error: PromptmillError, now: float) -> None:
+        if self._uses_speedups:
+            cause = error.message.partition("\n")[0]
+            log.warning("Starting again without promptmill's speed-ups, since the engine failed with them: %s", cause)
+        self._uses_speedups, slot.start_at = False, now
 
     def _set_aside(self, slot: Slot) -> None:
         self._slots.remove(slot)

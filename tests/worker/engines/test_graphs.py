@@ -20,16 +20,7 @@ def compilation(sizes=None, largest=None):
     ],
 )
 def test_graphs_reach_a_full_batch(vllms_largest, sequences, added):
-    config = compilation([1, 2, vllms_largest], vllms_largest)
-    cuda_graphs.cover_full_batches(config, sequences)
-    sizes = [1, 2, vllms_largest, *added]
-    assert config == compilation(sizes, sizes[-1])
-
-
-def test_an_engine_without_graphs_gets_none():
-    config = compilation([], 0)
-    cuda_graphs.cover_full_batches(config, 1024)
-    assert config == compilation([], 0)
+    assert cuda_graphs.for_full_batches([1, 2, vllms_largest], sequences) == [1, 2, vllms_largest, *added]
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,10 @@
-"""The other versions of vLLM: the oldest runs, and those that have no CPU build are read."""
+"""The other versions of vLLM: the oldest runs, the newest runs but for its kernels, and those between are read."""
 
 import ast
 import importlib.util
 import shutil
 import subprocess
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -13,8 +14,8 @@ from promptmill.worker.engines.vllm import load_phases, versions
 from tests.support import ROOT
 from tests.worker.engines.vllm_source import Ours, Source, reliances
 
-SOURCES = ROOT / ".venv/vllm-sources"
-READ = ["0.33.0", "0.34.0", "0.35.0"]
+SOURCES, NEWEST = ROOT / ".venv/vllm-sources", ROOT / ".venv/newest"
+READ = ["0.33.0", "0.34.0", "0.35.0", "0.36.0"]
 
 # What has moved since the installed version, with the reason why we still work.
 KNOWN = {
@@ -85,8 +86,17 @@ def test_each_version_has_the_words_that_we_look_for_in_a_starts_log(version):
     assert [words for words in failures if words not in source] == []
 
 
-def test_the_versions_that_are_read_end_with_the_newest_that_we_know():
+def test_the_gpu_extra_installs_the_newest_version_that_we_know_and_no_other():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    assert extras["gpu"] == [f"vllm=={READ[-1]}"]
+    assert f"vllm=={READ[-1]}" in (ROOT / "requirements/newest.txt").read_text().splitlines()
+    assert f"vLLM {READ[-1]}" in (ROOT / "README.md").read_text()
     assert READ[-1].startswith("{}.{}.".format(*versions.NEWEST))
+
+
+@pytest.mark.timeout(600)
+def test_the_newest_version_takes_all_that_we_add_to_it():
+    subprocess.run([NEWEST / "bin/python", "-m", "pytest", "-q", "--disable-warnings", "tests/newest"], cwd=ROOT, check=True)
 
 
 @pytest.mark.slow
@@ -100,7 +110,7 @@ def test_the_oldest_version_keeps_the_engines_contract():
     subprocess.run([python, "-m", "pytest", "-q", "-m", "vllm", contract], cwd=ROOT, check=True)
 
 
-@pytest.mark.parametrize(("version", "is_warned"), [("0.35.2", False), ("0.36.0", True), ("1.0.0rc1", True)])
+@pytest.mark.parametrize(("version", "is_warned"), [("0.36.2", False), ("0.37.0", True), ("1.0.0rc1", True)])
 def test_a_version_that_we_do_not_know_gets_a_warning_and_is_tried(shell, version, is_warned):
     build = shell.folder / "site" / f"vllm-{version}.dist-info"
     build.mkdir(parents=True)

@@ -9,7 +9,8 @@ from huggingface_hub import hf_hub_download
 
 from promptmill import PoolError
 from promptmill.worker.engines.vllm import weight_files
-from tests.support import MODEL
+from tests.support import MODEL, ROOT
+from tests.worker.hub import MEMBER, Hub
 
 COMMIT = "abc1" * 10
 SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
@@ -22,17 +23,37 @@ def checkpoint(folder, content=b"weights"):
     return folder
 
 
+def config(download_dir=None, token=None):
+    loading = SimpleNamespace(load_format="auto", download_dir=download_dir)
+    return SimpleNamespace(load_config=loading, model_config=SimpleNamespace(hf_token=token))
+
+
 def digest(model, revision=None, download_dir=None):
-    return weight_files.digest(str(model), revision, SimpleNamespace(load_format="auto", download_dir=download_dir))
+    return weight_files.digest(str(model), revision, config(download_dir))
 
 
 @pytest.mark.parametrize("absent", SHARDS)
 def test_a_checkpoint_that_is_still_being_saved_is_refused(tmp_path, absent):
     folder = checkpoint(tmp_path / "step-1")
-    weight_files.check(str(folder))
+    weight_files.check(str(folder), config())
     (folder / absent).unlink()
     with pytest.raises(PoolError, match="not whole: it has 1 of 2 files"):
-        weight_files.check(str(folder))
+        weight_files.check(str(folder), config())
+
+
+def test_new_weights_are_fetched_with_the_engines_token_into_its_download_folder(shell):
+    program = f"""
+from promptmill.worker.engines.vllm import weight_files
+from tests.worker.engines.test_weight_files import config
+given = config("downloads", "{MEMBER}")
+weight_files.check("lab/gated", given)
+print(weight_files.folder_of("lab/gated", None, given, download=False))
+"""
+    with Hub(checkpoint(shell.folder / "served")).running(shell):
+        shell.env["PYTHONPATH"] = str(ROOT)
+        folder = shell.folder / shell.python("-c", program).stdout.strip()
+    assert folder.is_relative_to(shell.folder / "downloads")
+    assert sorted(file.name for file in folder.iterdir()) == SHARDS
 
 
 def test_a_copy_has_the_same_digest_also_in_a_download_folder_and_a_fine_tune_has_another(tmp_path):

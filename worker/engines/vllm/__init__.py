@@ -4,7 +4,7 @@ import gc
 
 from promptmill.errors import PoolError
 
-from .. import Engine, EngineSpec
+from .. import CANNOT_START, Engine, EngineSpec
 
 
 def make_vllm_engine(spec: EngineSpec) -> Engine:
@@ -13,5 +13,5 @@ def make_vllm_engine(spec: EngineSpec) -> Engine:
     try:
         from .engine import VllmEngine
     except (ImportError, OSError, RuntimeError) as error:
-        raise PoolError(f"vLLM cannot be imported: {error}") from error
+        raise PoolError(f"vLLM cannot be imported: {error}", CANNOT_START) from error
     return VllmEngine(spec)

@@ -6,6 +6,8 @@ import traceback
 import huggingface_hub
 
 _REPOSITORY = re.compile(r"https?://[^/\s]+/(?:api/models/)?([\w.-]+/[\w.-]+)/(?:resolve|revision|tree)/")
+# These are the words of torch and of CUDA's runtime.
+_OLD_DRIVER = ("NVIDIA driver on your system is too old", "CUDA driver version is insufficient")
 _LOG_IN = "set HF_TOKEN or run `hf auth login`"
 _MORE_MEMORY = "give the cache more memory with --gpu-memory-utilization, --kv-cache-memory-bytes or --tp"
 
@@ -15,7 +17,16 @@ def for_failed_start(error: BaseException, cause: str, model: str, *, token_is_g
     # The Hub's errors arrive wrapped in those of other libraries.
     whole = "".join([cause, "\n", *traceback.format_exception(error)])
     has_token = token_is_given or bool(huggingface_hub.get_token())
-    return _about_the_context(cause) or _about_the_hub(whole, model, has_token=has_token)
+    return _about_the_driver(whole) or _about_the_context(cause) or _about_the_hub(whole, model, has_token=has_token)
+
+
+def _about_the_driver(text: str) -> str | None:
+    if not any(sign in text for sign in _OLD_DRIVER):
+        return None
+    return (
+        "the NVIDIA driver is too old for this vLLM, whose CUDA 13 needs driver 580 or newer: "
+        "update the driver, or install a build of vLLM for the CUDA version that `nvidia-smi` shows"
+    )
 
 
 def _about_the_hub(text: str, model: str, *, has_token: bool) -> str | None:

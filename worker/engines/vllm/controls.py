@@ -49,16 +49,18 @@ class Controls:
         await self._llm.collective_rpc("wake_up", kwargs={"tags": tags})
 
     async def check_weights(self, path: str) -> None:
-        await asyncio.to_thread(weight_files.check, path)
+        await asyncio.to_thread(weight_files.check, path, self._llm.vllm_config)
 
     async def load_weights(self, path: str | None) -> str:
         # By its folder, since vLLM forgets the revision once it has loaded other weights.
-        revision = None if path else self._llm.model_config.revision
-        folder = await asyncio.to_thread(weight_files.folder_of, path or self._spec.model, revision, download=False)
+        config, model = self._llm.vllm_config, path or self._spec.model
+        revision = None if path else config.model_config.revision
+        folder = await asyncio.to_thread(weight_files.folder_of, model, revision, config, download=False)
         self._adapters.forget_all()
-        await self._llm.collective_rpc("reload_weights", kwargs={"weights_path": str(folder)})
+        # Loading needs room, and the extensible cache lends its own only from a pause that has cleared it.
         await self.pause(clear_cache=True)
-        return await asyncio.to_thread(weight_files.digest, str(folder), None, self._llm.vllm_config.load_config)
+        await self._llm.collective_rpc("reload_weights", kwargs={"weights_path": str(folder)})
+        return await asyncio.to_thread(weight_files.digest, str(folder), None, config)
 
     async def add_adapter(self, name: str, path: str) -> None:
         await self._adapters.add(name, path)

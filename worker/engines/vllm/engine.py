@@ -10,7 +10,6 @@ from contextvars import ContextVar
 from itertools import islice
 from typing import Any, NoReturn
 
-from vllm.config import CompilationConfig
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.metrics.loggers import StatLoggerBase
 
@@ -18,13 +17,12 @@ from promptmill.errors import PoolError, PromptmillError, RequestError
 from promptmill.protocol.bodies import Answer, Body, aborted_answer
 from promptmill.protocol.deltas import extend
 
-from .. import EngineDeadError, EngineInfo, EngineSpec, Listener, Load
+from .. import CANNOT_START, EngineDeadError, EngineInfo, EngineSpec, Listener, Load
 from . import (
-    adapter_matching,
-    admission,
     advice,
     attention_choice,
-    cuda_graphs,
+    configuration,
+    core_start,
     downloads,
     media_cache,
     memory,
@@ -72,27 +70,16 @@ class VllmEngine(Controls):
         self._slot: AbstractAsyncContextManager[None] = nullcontext()
 
     def load(self) -> EngineInfo:
+        own_config = None
         try:
             given = options.Options(self._spec)
             parsers.import_plugins(given)
-            slots_are_given = given.engine.max_num_seqs is not None
-            graphs_are_given = cuda_graphs.are_given(given.engine)
-            is_quick = self._spec.quick_start and not given.say_how_to_compile()
-            if is_quick:
-                given.engine.compilation_config = CompilationConfig(**cuda_graphs.WITHOUT_COMPILING)
-            config = options.engine_config(given.engine)
-            objection = attention_choice.choose(config, is_wanted=self._spec.shared_attention)
-            if is_quick:
-                cuda_graphs.keep_few(config.compilation_config)
-            elif not graphs_are_given and memory.is_plain(config):
-                cuda_graphs.cover_full_batches(config.compilation_config, config.scheduler_config.max_num_seqs)
-            admission.choose(config)
-            adapter_matching.add_to_ranks(config)
-            media_cache.halve(config)
-            side_workers, side_cache_bytes = memory.fit(config, self._spec.placement)
+            own_config = configuration.vllms_own(given)
+            setup = configuration.set_up(self._spec, given, own_config)
+            config = setup.config
             if self._spec.is_follower:
                 follow(config, self._log)
-            self._llm = self._start(config)
+            self._llm = core_start.watched(lambda: self._start(config), self._log)
             media_cache.keep_in_renderer(self._llm.renderer)
             self._preparer = RequestPreparer(self._llm, given)
             self._adapters = Adapters(self._llm)
@@ -100,14 +87,9 @@ class VllmEngine(Controls):
         except PromptmillError:
             raise
         except Exception as error:
-            in_core = "initialization failed" in str(error)
-            cause = (in_core and self._log.last_exception()) or in_brief(error)
-            traceback.print_exc()
-            token_is_given = isinstance(self._spec.options.by_name().get("hf-token"), str)
-            sentence = advice.for_failed_start(error, cause, self._spec.model, token_is_given=token_is_given)
-            raise PoolError(sentence or cause) from None
+            raise self._failed_start(error, may_be_ours=own_config is not None) from None
         self._log.skip_to_end()
-        slots = memory.slots(config, self._spec.placement, given=slots_are_given)
+        slots = memory.slots(config, self._spec.placement, given=given.engine.max_num_seqs is not None)
         if slots < memory.full_batch(config):
             # Kept here, since a `max_num_seqs` of its own would make this engine compile the model again.
             self._slot = asyncio.Semaphore(slots)
@@ -119,16 +101,27 @@ class VllmEngine(Controls):
             default_sampling_params=self._preparer.default_params,
             is_pooling=config.model_config.runner_type == "pooling",
             tokenizer=config.model_config.tokenizer,
-            tokenizer_revision=config.model_config.tokenizer_revision,
+            tokenizer_revision=versions.commit_of(config.model_config.tokenizer_revision),
             cache_blocks=memory.cache_blocks(config),
             cache_tokens=(config.cache_config.num_gpu_blocks or 0) * (config.cache_config.block_size or 0),
-            side_workers=side_workers,
-            side_cache_bytes=side_cache_bytes,
+            fewer_cache_blocks=memory.fewer_cache_blocks(config),
+            side_workers=setup.side_workers,
+            side_cache_bytes=setup.side_cache_bytes,
             fingerprint=fingerprint_of(self._llm, given),
-            shared_attention_reason=objection,
-            is_quick_start=is_quick,
+            shared_attention_reason=setup.shared_attention_reason,
+            is_quick_start=setup.is_quick_start,
         )
         return self._info
+
+    def _failed_start(self, error: Exception, *, may_be_ours: bool) -> PoolError:
+        """The error for the user. A cause that we can give advice on is never one of our speed-ups."""
+        traceback.print_exc()
+        in_core = "initialization failed" in str(error)
+        cause = (in_core and self._log.last_exception()) or in_brief(error)
+        token_is_given = isinstance(self._spec.options.by_name().get("hf-token"), str)
+        if sentence := advice.for_failed_start(error, cause, self._spec.model, token_is_given=token_is_given):
+            return PoolError(sentence, CANNOT_START)
+        return PoolError(cause, None if may_be_ours else CANNOT_START)
 
     def _start(self, config: Any) -> Any:
         on_step = self._on_step

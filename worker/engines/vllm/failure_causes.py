@@ -20,12 +20,16 @@ class Log:
     def skip_to_end(self) -> None:
         self._start = self._path.stat().st_size if self._path else 0
 
-    def last_exception(self) -> str | None:
+    def tail(self) -> str:
+        """The end of what has been logged since `skip_to_end`."""
         if self._path is None:
-            return None
+            return ""
         with self._path.open("rb") as file:
             file.seek(max(self._start, self._path.stat().st_size - _TAIL_BYTES))
-            found: list[str] = _EXCEPTION.findall(file.read().decode(errors="replace"))
+            return file.read().decode(errors="replace")
+
+    def last_exception(self) -> str | None:
+        found: list[str] = _EXCEPTION.findall(self.tail())
         return next((line[:1500] for line in reversed(found) if not any(echo in line for echo in _ECHOES)), None)
 
 

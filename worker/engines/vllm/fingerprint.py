@@ -6,7 +6,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from promptmill.errors import PoolError
 from promptmill.fingerprint import JOIN, REUSE, select
 
 from . import weight_files
@@ -20,7 +19,7 @@ def fingerprint_of(llm: Any, options: Options) -> dict[str, str]:
     template = load_chat_template(options.chat_template) or getattr(llm.renderer.tokenizer, "chat_template", None)
     # Where vLLM works a value out, that counts, so `--dtype auto` is the same as the type that it stands for.
     resolved = {
-        "weights": weight_files.digest(model.model, model.revision, config.load_config),
+        "weights": weight_files.digest(model.model, model.revision, config),
         "model-config": _config_digest(model),
         "dtype": str(model.dtype).removeprefix("torch."),
         "quantization": model.quantization,
@@ -47,9 +46,8 @@ def fingerprint_of(llm: Any, options: Options) -> dict[str, str]:
 
 def _config_digest(model: Any) -> str | None:
     """The same weights answer otherwise under another config.json, and dummy weights are told apart only by it."""
-    with suppress(OSError, ValueError, PoolError):
-        folder = weight_files.folder_of(model.model, model.revision, download=False)
-        return _digest((folder / "config.json").read_bytes())
+    with suppress(OSError, ValueError):
+        return _digest(weight_files.config_file(model.model, model.revision).read_bytes())
     return None
 
 

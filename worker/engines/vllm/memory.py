@@ -1,5 +1,6 @@
 """How much memory an engine takes: on a CPU, on a shared GPU, and beside side workers."""
 
+import math
 import os
 from typing import Any, NamedTuple
 
@@ -16,6 +17,8 @@ CPU_CACHE_BYTES = 2 * GIB
 CUDA_CONTEXT_BYTES = GIB // 2  # which vLLM leaves out of its budget
 SMALL_GPU_BYTES = 10 * GIB  # taken for a GPU of unknown size, so that a context's share is not too small
 AMPLE_BYTES = 1024 * GIB  # a size for a cache that its number of blocks limits
+
+CACHE_KEPT_AFTER_A_SHORTAGE = 0.9
 
 FEWEST_SEQUENCES = 256  # for each of the engines that share a GPU evenly
 
@@ -39,18 +42,20 @@ def fit(config: Any, placement: Placement) -> tuple[int, int | None]:
     """Set the cache's size. Returns how many side workers it left room for, and each one's cache in bytes."""
     from vllm.platforms import current_platform  # Imported here, so that the sizing needs no vLLM.
 
+    cache = config.cache_config
+    cache.num_gpu_blocks_override = placement.cache_blocks or cache.num_gpu_blocks_override
     if current_platform.is_cpu():
         _fit_cpu(config, placement.sharers)
         return 0, None
     if placement == Placement():
         return 0, None
-    cache, share = config.cache_config, gpu_share(_gpu_bytes(current_platform), config, placement)
+    share = gpu_share(_gpu_bytes(current_platform), config, placement)
     if placement.sharers == 1 and not (share.side_workers or share.cache_bytes):
         return 0, None  # It has the GPU to itself, so vLLM's own sizing stands.
     versions.fix_the_cache(cache)
     cache.gpu_memory_utilization = share.utilization
     if share.cache_bytes:
-        cache.kv_cache_memory_bytes, cache.num_gpu_blocks_override = share.cache_bytes, placement.cache_blocks
+        cache.kv_cache_memory_bytes = share.cache_bytes
     return share.side_workers, share.side_cache_bytes
 
 
@@ -83,6 +88,15 @@ def cache_blocks(config: Any) -> int | None:
     """The blocks of one rank's cache, once the engine has started. vLLM gives the sum over the data-parallel ranks."""
     blocks = config.cache_config.num_gpu_blocks
     return int(blocks // config.parallel_config.data_parallel_size) if blocks else None
+
+
+def fewer_cache_blocks(config: Any) -> int | None:
+    """The blocks to start with again, should this engine run out of memory. They still hold one whole context."""
+    blocks, contexts = cache_blocks(config), config.cache_config.kv_cache_max_concurrency
+    if not (blocks and contexts):
+        return None
+    # vLLM keeps one block back.
+    return min(blocks, max(int(blocks * CACHE_KEPT_AFTER_A_SHORTAGE), math.ceil(blocks / contexts) + 1))
 
 
 def slots(config: Any, placement: Placement, *, given: bool) -> int:

@@ -1,7 +1,8 @@
 """Reasoning and tool calls in a chat's answer, found by vLLM's parsers where the pool was given any."""
 
 import importlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -39,8 +40,10 @@ def _import_plugin(flag: str, plugin: str) -> str:
 class ChatParser:
     """vLLM's parser for one chat. It is used in the same steps as in vLLM's server, so that both answer alike."""
 
-    def __init__(self, parser: Any, request: Any) -> None:
-        self._parser, self._request = parser, request
+    def __init__(self, make_parser: Callable[[], Any], request: Any) -> None:
+        self._make_parser, self._parser, self._request = make_parser, make_parser(), request
+        self._prompt_token_ids: list[int] = []
+        self._has_parsed = False
 
     def adjust(self, params: Any) -> None:
         """Change `params` as the parser asks: it keeps special tokens, and fits a constraint to the model's format."""
@@ -49,8 +52,9 @@ class ChatParser:
         params.spaces_between_special_tokens &= request.spaces_between_special_tokens
         params.structured_outputs = request.structured_outputs
 
-    def core_arguments(self, prompt_token_ids: list[int]) -> dict[str, Any]:
-        """The arguments of `generate` from which the core's own parser learns where a constraint starts to hold."""
+    def read_prompt(self, prompt_token_ids: list[int]) -> dict[str, Any]:
+        """Returns the arguments of `generate` from which the core's own parser learns where a constraint holds."""
+        self._prompt_token_ids = prompt_token_ids
         if self._request.structured_outputs is None:
             return {}
         if versions.grammar_covers_reasoning(self._request):
@@ -65,6 +69,10 @@ class ChatParser:
     def parse(self, completion: Completion) -> None:
         """Add `content` to a finished sample, with `reasoning` and `tool_calls` where they apply."""
         has_tools = bool(self._request.tools)
+        if self._has_parsed:  # A parser has a state, so each sample gets its own.
+            self._parser = self._make_parser()
+        self._has_parsed = True
+        versions.give_prompt_to(self._parser, self._prompt_token_ids)
         reasoning, completion["content"], calls = self._parser.parse(
             completion["text"],
             self._request,
@@ -108,13 +116,14 @@ class Parsers:
         request = ChatCompletionRequest(messages=[], **({"tools": tools} if tools else {}))
         request.structured_outputs = params.structured_outputs
         request.chat_template_kwargs = {name: value for name, value in template_kwargs.items() if name != "tools"}
-        parser = self._parser_class(
+        make_parser = partial(
+            self._parser_class,
             self._llm.get_tokenizer(),
             request.tools,
             chat_template_kwargs=request.chat_template_kwargs,
             model_config=self._llm.model_config,
         )
-        return ChatParser(parser, request)
+        return ChatParser(make_parser, request)
 
 
 def _whole(text: str) -> str:

@@ -106,7 +106,7 @@ class RequestPreparer:
         room = request_checks.room_after(len(token_ids), self._model.max_model_len)
         params.max_tokens = min(params.max_tokens or room, room)
         params.min_tokens = min(params.min_tokens, params.max_tokens)
-        return Prepared(prompt, params, parser, parser.core_arguments(token_ids) if parser else {})
+        return Prepared(prompt, params, parser, parser.read_prompt(token_ids) if parser else {})
 
     def _build_params(self, packed: bytes, model_defaults: bool) -> Any:
         values = request_checks.read_params(packed, self._vocab_size, _VLLM_FIELDS)

@@ -1,8 +1,8 @@
 """The probability of given tokens, with a request to vLLM for each continuation.
 
 The requests are queued together, so the first computes the context and the others find it in the prefix cache. Each
-is forced to generate its continuation's last token, and gives the earlier ones as `prompt_logprobs`.
-`logprob_token_ids` would need fewer requests, but it spoils the `logprobs` of other rows on vLLM's first model runner.
+is forced to generate its continuation's last token, and gives the earlier ones as `prompt_logprobs`. Where vLLM can,
+continuations of one token have one request together, which names them in `logprob_token_ids`.
 """
 
 import asyncio
@@ -23,6 +23,7 @@ from .prompts import Prompts
 # The options of `tokenization_kwargs` that are applied here. With any other, vLLM tokenizes the context by itself.
 _OWN_OPTIONS = frozenset({"add_special_tokens", "truncate_prompt_tokens"})
 _SHORT_CONTEXT = 128  # tokens
+_MOST_TOKEN_IDS = 256  # that vLLM takes in `logprob_token_ids`
 
 
 @dataclass
@@ -38,43 +39,50 @@ class Scored:
     async def run(self, llm: Any, name: str, lora: Any) -> Answer:
         """Score every continuation that has passed its checks."""
 
-        async def generate(part: str, pair: Pair) -> Any:
-            prompt = self.prompt | {"prompt_token_ids": pair.context + pair.tokens[:-1]}
-            outputs = llm.generate(prompt, self._params(pair), f"{name}-{part}", lora_request=lora)
+        async def generate(part: str, token_ids: list[int], params: Any) -> Any:
+            outputs = llm.generate(
+                self.prompt | {"prompt_token_ids": token_ids}, params, f"{name}-{part}", lora_request=lora
+            )
             return [output async for output in outputs][-1]
 
         good = {number: pair for number, pair in enumerate(self.checked) if isinstance(pair, Pair)}
-        requests = [generate(str(number), pair) for number, pair in good.items()]
+        groups = _group_by_request(good)
+        requests = []
         # `prompt_logprobs` makes the logits of every token that is computed, which for a long context takes gigabytes.
         # So a request without them computes the context.
-        pairs = [pair for pair in good.values() if len(pair.tokens) > 1 and len(pair.context) > _SHORT_CONTEXT]
-        first = (
-            [generate("context", Pair(pairs[0].context, pairs[0].tokens[:1]))] if pairs and self.can_read_cache else []
-        )
-        outputs = await asyncio.gather(*first, *requests)
+        long = [pair for pair in good.values() if len(pair.tokens) > 1 and len(pair.context) > _SHORT_CONTEXT]
+        if long and self.can_read_cache:
+            requests.append(
+                generate("context", long[0].context, self._params([Pair(long[0].context, long[0].tokens[:1])]))
+            )
+        for numbers in groups:
+            pairs = [good[number] for number in numbers]
+            requests.append(generate(str(numbers[0]), pairs[0].context + pairs[0].tokens[:-1], self._params(pairs)))
+        outputs = await asyncio.gather(*requests)
         if any(output.outputs[0].finish_reason == "abort" for output in outputs):
             return aborted_answer()
-        scores = map(_score_of, good.values(), outputs[len(first) :])
-        answer = answer_of(self.body, self.pairs, [next(scores) if isinstance(x, Pair) else x for x in self.checked])
+        scores = list[Any](self.checked)
+        for numbers, output in zip(groups, outputs[len(outputs) - len(groups) :], strict=True):
+            for number in numbers:
+                scores[number] = _score_of(good[number], output)
+        answer = answer_of(self.body, self.pairs, scores)
         answer["cached_tokens"] = min((output.num_cached_tokens or 0 for output in outputs), default=0)
         return answer
 
-    def _params(self, pair: Pair) -> Any:
-        values: dict[str, Any] = {}
+    def _params(self, pairs: list[Pair]) -> Any:
+        """For the one request of these pairs. Its logprobs include the likeliest token's, which decides `is_greedy`."""
+        pair = pairs[0]
+        values: dict[str, Any] = {"allowed_token_ids": pair.tokens[-1:], "logprobs": 1}
+        if len(pairs) > 1:
+            values = {"logprob_token_ids": sorted({each.tokens[0] for each in pairs})}
         if len(pair.tokens) > 1:
-            values = {"prompt_logprobs": 1, "skip_reading_prefix_cache": not self.can_read_cache}
+            values |= {"prompt_logprobs": 1, "skip_reading_prefix_cache": not self.can_read_cache}
             if versions.scores_cached_prompts():
                 values["prompt_logprob_start"] = len(pair.context) - 1
             else:
                 values["extra_args"] = {scored_prefixes.CONTEXT_TOKENS: len(pair.context)}
         return SamplingParams(
-            temperature=0,
-            max_tokens=1,
-            allowed_token_ids=pair.tokens[-1:],
-            logprobs=1,
-            detokenize=False,
-            output_kind=RequestOutputKind.FINAL_ONLY,
-            **values,
+            temperature=0, max_tokens=1, detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY, **values
         )
 
 
@@ -135,6 +143,17 @@ class Scoring:
     def _scored(self, body: Body, prompt: Any, pairs: list[Pair]) -> Scored:
         checked = check_pairs(body, pairs, self._model.get_vocab_size(), self._model.max_model_len)
         return Scored(body, prompt, pairs, checked, self._can_read_cache)
+
+
+def _group_by_request(pairs: dict[int, Pair]) -> list[list[int]]:
+    """The numbers of the pairs that each request scores."""
+    single = [number for number, pair in pairs.items() if len(pair.tokens) == 1]
+    # A continuation that changes the context's last token has a context of its own.
+    together = [number for number in single if pairs[number].context == pairs[single[0]].context]
+    if not versions.scores_many_tokens_at_once():
+        together = []
+    groups = [together[start : start + _MOST_TOKEN_IDS] for start in range(0, len(together), _MOST_TOKEN_IDS)]
+    return groups + [[number] for number in sorted(pairs.keys() - together)]
 
 
 def _score_of(pair: Pair, output: Any) -> Score:

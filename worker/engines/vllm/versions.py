@@ -5,11 +5,11 @@ import re
 from argparse import Namespace
 from typing import Any
 
-OLDEST, NEWEST = (0, 26), (0, 35)
+OLDEST, NEWEST = (0, 26), (0, 36)
 
 
 def warning_about(build: str) -> str | None:
-    """What to tell someone who has this build, such as "vllm 0.36.0", if we do not know its version."""
+    """What to tell someone who has this build, such as "vllm 0.37.0", if we do not know its version."""
     found = re.search(r" (\d+)\.(\d+)", build)
     if found is None or OLDEST <= (int(found[1]), int(found[2])) <= NEWEST:
         return None
@@ -33,10 +33,9 @@ def late_chunking_params(values: Any) -> Any:
     return LateChunkingParams(**values)
 
 
-def is_full_attention(cache_spec: Any) -> bool:
-    """Whether a layer with this cache attends to the whole context. From 0.35, windows are no part of the spec."""
-    is_plain = type(cache_spec).__name__ in ("FullAttentionSpec", "AttentionSpec")
-    return is_plain and not getattr(cache_spec, "attention_chunk_size", None)
+def leaves_no_memory_spare() -> bool:
+    """Whether the cache takes all of a GPU but what a step needed while warming up, as it does from 0.34."""
+    return _is_at_least(0, 34)
 
 
 def load_chat_template(template: str | None) -> str | None:
@@ -81,6 +80,37 @@ def _is_at_least(*release: int) -> bool:
     from vllm.version import __version_tuple__
 
     return bool(__version_tuple__[:2] >= release)
+
+
+def runs_every_kind_of_model_fast() -> bool:
+    """Whether our speed-ups for windowed, hybrid and mixture-of-experts models apply. They were built on 0.36."""
+    return _is_at_least(0, 36)
+
+
+def scores_many_tokens_at_once() -> bool:
+    """Whether `logprob_token_ids` is safe. It spoils other rows' logprobs on the first model runner, gone in 0.34."""
+    return _is_at_least(0, 34)
+
+
+def graph_options(sizes: list[int], sequences: int) -> dict[str, list[int]]:
+    """The options that ask for CUDA graphs of these sizes. From 0.34, steps that only decode have their own."""
+    from vllm.config import CompilationConfig
+
+    if not hasattr(CompilationConfig, "decode_cudagraph_capture_request_sizes"):
+        return {"cudagraph_capture_sizes": sizes}
+    decode_sizes = sorted({min(size, sequences) for size in sizes})
+    return {"prefill_cudagraph_capture_token_sizes": sizes, "decode_cudagraph_capture_request_sizes": decode_sizes}
+
+
+def commit_of(revision: str | None) -> str | None:
+    """Newer versions keep the commit that a branch stood at, in a string that still reads as the branch's name."""
+    return getattr(revision, "resolved", revision)
+
+
+def give_prompt_to(parser: Any, token_ids: list[int]) -> None:
+    """From 0.33, a parser learns from the prompt whether the answer begins inside the reasoning."""
+    if hasattr(parser, "set_prompt_token_ids"):
+        parser.set_prompt_token_ids(token_ids)
 
 
 def masks_rows_without_adapter() -> bool:

@@ -15,35 +15,42 @@ _PATTERNS = ("model*.safetensors", "*.safetensors", "pytorch_model*.bin", "*.ggu
 _SHARD = re.compile(r".+-\d+-of-(?P<count>\d+)\.\w+")
 
 
-def folder_of(model: str, revision: str | None, *, download: bool) -> Path:
+def folder_of(model: str, revision: str | None, config: Any, *, download: bool) -> Path:
+    """A model on the Hub is looked for as the engine of `config` looks for its own: in its folder, with its token."""
     if Path(model).is_dir():
         return Path(model)
     if model.startswith(("/", ".")):
         raise PoolError(f"there is no folder {model}")
-    wanted = ["*.json", "*.safetensors"]
-    if download:
-        return Path(huggingface_hub.snapshot_download(model, revision=revision, allow_patterns=wanted))
-    return Path(huggingface_hub.hf_hub_download(model, "config.json", revision=revision, local_files_only=True)).parent
+    where = {"revision": revision, "cache_dir": config.load_config.download_dir, "token": config.model_config.hf_token}
+    # With no file allowed, it finds the snapshot even if that has only the files that vLLM needs.
+    wanted = ["*.json", "*.safetensors"] if download else []
+    return Path(huggingface_hub.snapshot_download(model, allow_patterns=wanted, local_files_only=not download, **where))
 
 
-def check(model: str) -> None:
+def config_file(model: str, revision: str | None) -> Path:
+    """vLLM keeps this in the Hub's usual cache, also where the weights have a download folder of their own."""
+    if Path(model).is_dir():
+        return Path(model, "config.json")
+    return Path(huggingface_hub.hf_hub_download(model, "config.json", revision=revision, local_files_only=True))
+
+
+def check(model: str, config: Any) -> None:
     """vLLM would load what there is of a checkpoint that is still being saved, and keep the rest of the old one."""
-    if not (files := _files(folder_of(model, None, download=True))):
+    if not (files := _files(folder_of(model, None, config, download=True))):
         raise PoolError(f"there are no weights in {model}")
     if (shard := _SHARD.fullmatch(files[0].name)) and len(files) < int(shard["count"]):
         raise PoolError(f"the checkpoint in {model} is not whole: it has {len(files)} of {int(shard['count'])} files")
 
 
-def digest(model: str, revision: str | None, loading: Any) -> str:
+def digest(model: str, revision: str | None, config: Any) -> str:
     """From samples of the files, so that a copy in another place is the same model, and a fine-tune is not."""
-    if loading.load_format == "dummy":
+    if config.load_config.load_format == "dummy":
         return "dummy"
     files = _files(Path(model))
     if not files:
-        with contextlib.suppress(OSError, ValueError):  # It raises ValueError for a name that is not a repository's.
-            # With no file allowed, it finds the snapshot even if that has only the files that vLLM needs.
-            where = {"revision": revision, "cache_dir": loading.download_dir, "allow_patterns": []}
-            files = _files(Path(huggingface_hub.snapshot_download(model, local_files_only=True, **where)))
+        # The Hub's library raises ValueError for a name that is not a repository's.
+        with contextlib.suppress(OSError, ValueError, PoolError):
+            files = _files(folder_of(model, revision, config, download=False))
     if not files:
         return f"{model}@{revision or 'main'}"
     return sampled_digest(files)

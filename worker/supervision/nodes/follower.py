@@ -102,15 +102,16 @@ class Follower:
         elif order.kind == "reset":
             self._end_ranks()
         elif order.kind == "run" and self._ranks is None:
-            self._start(order.seed)
+            self._start(order)
         elif self._ranks and order.is_ready:
             self.is_ready = True
             self._ranks[1].stop()
 
-    def _start(self, seed: int) -> None:
-        spec, leader_ip = replace(self._settings.engine_spec(), log=str(self._log)), self._state.leader_ip
+    def _start(self, order: Order) -> None:
+        spec = replace(self._settings.engine_spec(), log=str(self._log), has_speedups=order.has_speedups)
+        leader_ip = self._state.leader_ip
         assert spec.nodes
-        spec.nodes.address, spec.nodes.seed = leader_ip, seed
+        spec.nodes.address, spec.nodes.seed = leader_ip, order.seed
         env = environment(self._gpus, self._settings.gpus_for_each, self._scratch) if spec.kind == "vllm" else {}
         env |= link.environment_for(addresses.own_host_towards(leader_ip, spec.nodes.port))
         child = Child("promptmill.worker", {"follow": asdict(spec)}, self._log, env)

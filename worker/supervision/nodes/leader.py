@@ -50,7 +50,7 @@ class Leader(Supervisor):
         settings, now = self._settings, time.monotonic()
         if not (absent := self._roster.absent):
             self._waiting_since, self._drains_for = None, []
-            self._roster.begin()
+            self._roster.begin(has_speedups=self._uses_speedups)
             super()._start(slot)
         elif self._waiting_since is None:
             self._waiting_since = now

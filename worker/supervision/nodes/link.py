@@ -44,6 +44,7 @@ class Order(BaseModel):
     kind: Literal["wait", "run", "reset", "finish", "fail", "refuse"]
     ticket: Name
     seed: int = 0
+    has_speedups: bool = True
     is_ready: bool = False
     reason: Text = ""
 

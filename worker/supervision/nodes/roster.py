@@ -45,6 +45,7 @@ class Roster:
         self._members: dict[int, _Member] = {}
         self._replaced: set[bytes] = set()
         self.seed = 0
+        self._has_speedups = True
         self.failure: Failure | None = None
         assert settings.master_addr
         try:
@@ -83,9 +84,9 @@ class Roster:
         """Once no node is absent."""
         return self._members[1].state.leader_ip if self._is_alias else self._ip
 
-    def begin(self) -> None:
+    def begin(self, *, has_speedups: bool) -> None:
         """Have every follower start its ranks. They share a seed, since all must draw the same tokens."""
-        self.seed, self.failure = secrets.randbits(31), None
+        self.seed, self.failure, self._has_speedups = secrets.randbits(31), None, has_speedups
         for member in self._members.values():
             member.order = "run"
 
@@ -109,7 +110,9 @@ class Roster:
                 self._send(peer, Order(kind="refuse", ticket=state.ticket, reason=reason[:4096]))
             else:
                 order = self._hear(peer, state, now).order
-                self._send(peer, Order(kind=order, ticket=state.ticket, seed=self.seed, is_ready=is_ready))
+                answer = Order(kind=order, ticket=state.ticket, seed=self.seed, is_ready=is_ready)
+                answer.has_speedups = self._has_speedups
+                self._send(peer, answer)
         else:
             return  # What is still unread may break a silence.
         for rank, member in list(self._members.items()):

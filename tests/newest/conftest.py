@@ -1,0 +1,23 @@
+"""These tests run the official vLLM's own code for an H100, on a CPU: `.venv/newest/bin/pytest tests/newest`.
+
+In any other environment, `tests/worker/engines/test_versions.py` starts them there.
+"""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+from benchmarks.gpu import shapes
+from tests.newest import h100
+
+if Path(sys.prefix).name == "newest":
+    h100.stand_in()
+else:
+    collect_ignore_glob = ["test_*.py"]
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """A folder for each kind of model, with its real shapes and no weights."""
+    return {kind: shapes.write(tmp_path_factory.mktemp(kind), config) for kind, config in shapes.MODELS.items()}

@@ -1,0 +1,86 @@
+"""vLLM's configuration for one engine: the user's options, and what promptmill adds to them.
+
+vLLM works many values out from others, and its core does so a second time. So a speed-up that changes one of vLLM's
+own options goes into the arguments, and the configuration is made anew. Afterwards only classes and memory are set.
+"""
+
+import copy
+from dataclasses import dataclass, replace
+from typing import Any
+
+from vllm.config import CompilationConfig
+
+from .. import EngineSpec
+from . import adapter_matching, admission, attention_choice, cuda_graphs, media_cache, memory, options, versions
+
+
+@dataclass
+class Setup:
+    """A configuration that is ready to start, and what was decided on the way."""
+
+    config: Any
+    is_quick_start: bool = False
+    shared_attention_reason: str | None = None
+    side_workers: int = 0
+    side_cache_bytes: int | None = None
+
+
+def vllms_own(given: options.Options) -> Any:
+    """The configuration that `LLM` would make of these options. If this fails, no other start can succeed."""
+    return options.engine_config(copy.deepcopy(given.engine))
+
+
+def set_up(spec: EngineSpec, given: options.Options, own: Any) -> Setup:
+    """Add to vLLM's `own` configuration what this engine needs, and our speed-ups unless `spec` is without them."""
+    if spec.has_speedups:
+        setup, placement = _with_speedups(spec, given, own), spec.placement
+    else:
+        setup = Setup(own, shared_attention_reason="the engine did not start with promptmill's speed-ups")
+        placement = replace(spec.placement, max_side_workers=0)
+    adapter_matching.add_to_ranks(setup.config)
+    media_cache.halve(setup.config)
+    setup.side_workers, setup.side_cache_bytes = memory.fit(setup.config, placement)
+    return setup
+
+
+def _with_speedups(spec: EngineSpec, given: options.Options, own: Any) -> Setup:
+    is_quick = spec.quick_start and not given.say_how_to_compile()
+    changes = _quick_start(own) if is_quick else _graphs_for_full_batches(given.engine, own)
+    if _can_replay_states(spec, own):
+        changes["use_replayssm"] = True
+    config = options.engine_config(replace(copy.deepcopy(given.engine), **changes)) if changes else own
+    admission.choose(config)
+    return Setup(config, is_quick, attention_choice.choose(config, is_wanted=spec.shared_attention))
+
+
+def _can_replay_states(spec: EngineSpec, own: Any) -> bool:
+    """Whether a recurrent layer may keep its last few inputs, and so write its large state only every few steps."""
+    is_for_us = versions.runs_every_kind_of_model_fast() and own.device_config.device_type == "cuda"
+    if not (is_for_us and own.model_config.supports_replayssm) or "use-replayssm" in spec.options.by_name():
+        return False
+    parallel = own.parallel_config
+    is_divided = parallel.pipeline_parallel_size > 1 or parallel.use_ubatching
+    return not (
+        is_divided or own.kv_transfer_config or own.speculative_config or own.mamba_config.enable_stochastic_rounding
+    )
+
+
+def _quick_start(own: Any) -> dict[str, Any]:
+    values: dict[str, Any] = dict(cuda_graphs.WITHOUT_COMPILING)
+    if sizes := own.compilation_config.cudagraph_capture_sizes:  # A CPU has none.
+        values |= versions.graph_options(cuda_graphs.for_a_quick_start(sizes), own.scheduler_config.max_num_seqs)
+    return {"compilation_config": CompilationConfig(**values)}
+
+
+def _graphs_for_full_batches(arguments: Any, own: Any) -> dict[str, Any]:
+    vllms_sizes, sequences = own.compilation_config.cudagraph_capture_sizes, own.scheduler_config.max_num_seqs
+    suits_model = not own.speculative_config if versions.runs_every_kind_of_model_fast() else memory.is_plain(own)
+    if not (vllms_sizes and suits_model) or cuda_graphs.are_given(arguments):
+        return {}
+    sizes = cuda_graphs.for_full_batches(vllms_sizes, sequences)
+    if sizes == vllms_sizes:
+        return {}
+    compilation = copy.deepcopy(arguments.compilation_config)
+    for name, value in versions.graph_options(sizes, sequences).items():
+        setattr(compilation, name, value)
+    return {"compilation_config": compilation}

@@ -1,0 +1,31 @@
+"""Waiting for vLLM's core to start. vLLM itself waits ten minutes for one that fails just after its handshake."""
+
+import concurrent.futures
+import multiprocessing
+from collections.abc import Callable
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+from ..lasting_thread import on_a_lasting_thread
+from .failure_causes import Log
+
+FAILED = "Engine core initialization failed"  # These are vLLM's words for it too.
+_LOGGED = "EngineCore failed to start"
+_LOOK_EVERY_S = 0.5
+_GRACE_S = 2.0  # for the core to log all of its traceback
+
+
+def watched(start: Callable[[], Any], log: Log) -> Any:
+    """What `start` returns. It raises within seconds if a core has died, or has logged that it cannot start."""
+    started = on_a_lasting_thread(start)
+    cores: set[BaseProcess] = set()
+    while not _is_done(started, _LOOK_EVERY_S):
+        cores |= {child for child in multiprocessing.active_children() if child.name.startswith("EngineCore")}
+        has_failed = _LOGGED in log.tail() or not all(core.is_alive() for core in cores)
+        if has_failed and not _is_done(started, _GRACE_S):
+            raise RuntimeError(FAILED)
+    return started.result()
+
+
+def _is_done(future: concurrent.futures.Future[Any], timeout_s: float) -> bool:
+    return bool(concurrent.futures.wait([future], timeout_s).done)
