@@ -12,6 +12,7 @@ from .workloads import Workloads
 
 SYSTEMS = {
     "llm": systems.llm,
+    "expert": systems.expert,
     "pool": systems.pool,
     "run": systems.run,
     "serve": peers.serve,
@@ -44,7 +45,9 @@ def measure(turn: dict[str, Any]) -> None:
             record("start" if compiled_models() == compiled else "start, compiling", seconds=seconds)
         if "" in runners and cases:
             # Kernels that are compiled at first use are then ready in every engine.
-            runners[""](workloads.get("short")[: max(11, round(1000 * turn["scale"]))])
+            has_token_ids = isinstance(workloads.get(cases[0].partition(":")[0])[0].prompt, tuple)
+            short = workloads.get("short")[: max(11, round(1000 * turn["scale"]))]
+            runners[""](workloads.get("warm-up") if has_token_ids else short)
         if "" in runners and any(case.startswith("top-p") for case in cases):
             runners[""](workloads.get("top-p")[:1000])
         if any(case.startswith("choices") for case in cases):

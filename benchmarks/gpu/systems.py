@@ -7,7 +7,7 @@ import tempfile
 import time
 import uuid
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -38,18 +38,26 @@ def flags(options: Options) -> list[str]:
     return [f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}") for name, value in options.items()]
 
 
-def time_call(engine: Any, params_type: Any, items: list[Item]) -> Timing:
-    """`vllm.LLM` and `Pool` take the same calls, but only a pool runs a pipeline as one."""
+def time_call(engine: Any, params_type: Any, items: list[Item], primers: Sequence[list[int]] = ()) -> Timing:
+    """`vllm.LLM` and `Pool` take the same calls, but only a pool runs a pipeline as one. `primers` run first."""
     if items[0].choices:
         return time_choices(engine, params_type, items)
     params = [params_type(**sampling(item)) for item in items]
     # A fresh start for each prompt's cache, on any number of engines.
     salt = uuid.uuid4().hex[:8]
-    if isinstance(items[0].prompt, str):
+    if isinstance(items[0].prompt, tuple):
+        call, prompts = engine.generate, [{"prompt_token_ids": list(item.prompt), "cache_salt": salt} for item in items]
+    elif isinstance(items[0].prompt, str):
         call, prompts = engine.generate, [{"prompt": item.prompt, "cache_salt": salt} for item in items]
     else:
         call, prompts = engine.chat, [[{"role": "system", "content": salt}, *item.prompt] for item in items]
     with Stopwatch() as watch:
+        if primers:
+            call(
+                [{"prompt_token_ids": each, "cache_salt": salt} for each in primers],
+                params_type(max_tokens=1),
+                use_tqdm=False,
+            )
         if not (items[0].later_turns or items[0].rubric):
             outputs = call(prompts, params, use_tqdm=False)
         elif hasattr(engine, "map"):
@@ -97,6 +105,26 @@ def llm(model: str, options: Options) -> Iterator[dict[str, Runner]]:
 
 
 @contextmanager
+def expert(model: str, options: Options) -> Iterator[dict[str, Runner]]:
+    """`LLM` with graphs for full batches and a hybrid's best options, rows that are sorted, and prefixes run first."""
+    from vllm import LLM, EngineArgs, SamplingParams
+
+    tuned: Options = {"compilation_config": {"max_decode_cudagraph_capture_requests": 1024}}
+    if EngineArgs(model).create_model_config().is_hybrid:
+        tuned |= {"prefix_match_unit": 64, "use_replayssm": True}
+    engine = LLM(model, **tuned | options)
+
+    def run(items: list[Item]) -> Timing:
+        if not isinstance(items[0].prompt, tuple):
+            return time_call(engine, SamplingParams, sorted(items, key=lambda item: item.text))
+        items = sorted(items, key=lambda item: (item.prompt[: item.shared_tokens], -(item.output_tokens or 0)))
+        prefixes = {item.prompt[: item.shared_tokens] for item in items if item.shared_tokens}
+        return time_call(engine, SamplingParams, items, [[*prefix, 7] for prefix in prefixes])
+
+    yield {"": run}
+
+
+@contextmanager
 def state_folder() -> Iterator[Path]:
     """A pool's logs are printed at the end, so that they stand beside those of the other systems."""
     with tempfile.TemporaryDirectory() as folder:
@@ -113,6 +141,7 @@ def pool(model: str, options: Options) -> Iterator[dict[str, Runner]]:
 
     with state_folder() as state, Pool(model, state, **options) as engine:
         print("Shared attention:", engine.model_info()["shared_attention_reason"] or "on")
+        [first] = [worker["pid"] for worker in engine.status()["workers"] if worker["rank"] == 0]
 
         def settled(run: Runner) -> Runner:
             """No job waits for side workers, but a figure for warm engines does."""
@@ -120,7 +149,10 @@ def pool(model: str, options: Options) -> Iterator[dict[str, Runner]]:
             def run_when_settled(items: list[Item]) -> Timing:
                 while len(items) > 10 and engine._launch.supervisor.is_starting:
                     time.sleep(0.1)
-                return run(items)
+                timing = run(items)
+                if first not in [worker["pid"] for worker in engine.status()["workers"]]:
+                    raise SystemExit("the engine was restarted, so its time means nothing")
+                return timing
 
             return run_when_settled
 

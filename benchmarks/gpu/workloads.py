@@ -13,13 +13,14 @@ VERDICT_TOKENS = 100
 
 
 class Item(NamedTuple):
-    prompt: str | list[dict[str, Any]]  # text, or a conversation
+    prompt: str | list[dict[str, Any]] | tuple[int, ...]  # text, a conversation, or token ids
     output_tokens: int | None  # the most for each sample
     samples: int = 1
     params: dict[str, Any] = {}  # noqa: RUF012
     later_turns: tuple[str, ...] = ()  # the user's, each of which follows an answer
     rubric: str = ""  # by which each sample is then judged
     choices: tuple[str, ...] = ()  # which are scored, in place of generating
+    shared_tokens: int = 0  # how many of its first token ids other rows have too
 
     @property
     def total_tokens(self) -> int:
@@ -60,6 +61,16 @@ class Workloads:
             "choices-8": lambda: self._questions_with_choices(lambda rng: [f" {self._text(rng, 8.5)}" for _ in "ABCD"]),
             "choices-1-500": lambda: self.get("choices-1")[:500],
             "choices-8-500": lambda: self.get("choices-8")[:500],
+            "labels": lambda: self._behind_one_prefix(1000, 450, range(60, 140), 4),
+            "judge-500": lambda: self._behind_one_prefix(500, 1500, range(100, 500), 150),
+            "docs-50": self._fifty_docs,
+            "samples-40": self._forty_samples,
+            "reason-256": self._reason_with_fixed_lengths,
+            "chat-250": self._chat_as_token_ids,
+            "warm-up": lambda: [
+                item._replace(samples=1 + number % 2)
+                for number, item in enumerate(self._behind_one_prefix(150, 700, range(5, 200), 12))
+            ],
             "ten": lambda: self._short(6000, 64)[:10],
         }
         return makers[name]()
@@ -91,9 +102,11 @@ class Workloads:
     def _chat(self) -> list[Item]:
         """Prompt and answer lengths from Azure's conversation trace. Nothing is shared."""
         rng = random.Random(3)
+        return [Item(self._text(rng, prompt), answer) for prompt, answer in self._trace()[: self._count(1000)]]
+
+    def _trace(self) -> list[tuple[int, int]]:
         with (self._data / "azure_llm_2023_conv.csv").open() as file:
-            rows = list(csv.DictReader(file))[: self._count(1000)]
-        return [Item(self._text(rng, min(6000, int(r["ContextTokens"]))), int(r["GeneratedTokens"])) for r in rows]
+            return [(min(6000, int(row["ContextTokens"])), int(row["GeneratedTokens"])) for row in csv.DictReader(file)]
 
     def _long(self, count: int) -> list[Item]:
         """Short questions with long answers, as in reasoning."""
@@ -138,6 +151,42 @@ class Workloads:
         """Answers with no `max_tokens`, of which the cache holds only a part at a time."""
         rng = random.Random(8)
         return [Item(self._text(rng, 500), None, 4, _ends_by_chance(400, seed)) for seed in range(self._count(400))]
+
+    # The rest are smaller, so that one turn on a GPU can take several models. They are given as token ids.
+
+    def _behind_one_prefix(self, count: int, shared: int, own: range, answer: int) -> list[Item]:
+        rng = random.Random(12)
+        prefix = _ids(rng, shared)
+        return [
+            Item(prefix + _ids(rng, rng.choice(own)), answer, shared_tokens=shared) for _ in range(self._count(count))
+        ]
+
+    def _fifty_docs(self) -> list[Item]:
+        """Four questions on each of 50 documents, shuffled."""
+        rng = random.Random(13)
+        texts = [_ids(rng, rng.randrange(2500, 4500)) for _ in range(self._count(50))]
+        items = [Item(text + _ids(rng, rng.randrange(30, 120)), 48, shared_tokens=len(text)) for text in texts * 4]
+        rng.shuffle(items)
+        return items
+
+    def _forty_samples(self) -> list[Item]:
+        rng = random.Random(14)
+        prompts = [_ids(rng, rng.randrange(1000, 1800)) for _ in range(self._count(40))]
+        return [Item(prompt, 250, samples=12, shared_tokens=len(prompt) - 1) for prompt in prompts]
+
+    def _reason_with_fixed_lengths(self) -> list[Item]:
+        """Eight rows for each of 32 short questions."""
+        rng = random.Random(15)
+        questions = [_ids(rng, 80) for _ in range(self._count(32))]
+        return [Item(each, min(2000, 100 + int(rng.expovariate(1 / 800)))) for each in questions for _ in range(8)]
+
+    def _chat_as_token_ids(self) -> list[Item]:
+        rng = random.Random(16)
+        return [Item(_ids(rng, prompt), answer) for prompt, answer in self._trace()[5000 : 5000 + self._count(250)]]
+
+
+def _ids(rng: random.Random, count: int) -> tuple[int, ...]:
+    return tuple(rng.choices(range(100, 49_000), k=count))
 
 
 def _ends_by_chance(mean_tokens: int, number: int) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from .. import versions
 from ..versions import NEWEST, OLDEST
 
 VLLMS_RANK = "vllm.v1.worker.gpu_worker.Worker"
+_OUR_BACKENDS = ("FLASH_ATTN", "TRITON_FLASH_ATTN")
 HEAD_SIZES = (64, 128, 256, 512)
 MOST_HEADS_PER_KV = 32
 SHORTEST_WINDOW = 256  # Rows have too little of a shorter one in common.
@@ -26,7 +27,7 @@ def objection_to_config(config: Any) -> str | None:
     objections = {
         f"shared attention does not know vLLM {vllm.__version__}": not OLDEST <= vllm.__version_tuple__[:2] <= NEWEST,
         _NEEDS_NEWER: not (is_as_measured or versions.runs_every_kind_of_model_fast()),
-        "another attention backend was chosen": chosen is not None and chosen.name != "FLASH_ATTN",
+        "another attention backend was chosen": chosen is not None and chosen.name not in _OUR_BACKENDS,
         "another worker class was chosen": parallel.worker_cls != VLLMS_RANK,
         "the model does not generate": model.runner_type != "generate",
         "the model has latent attention (MLA)": model.use_mla,
