@@ -168,6 +168,7 @@ class Broker:
                 self._scheduler(worker).report(worker, self.controls.gate(worker, message))
             case m.Loaded():
                 worker.cache_tokens, worker.max_num_seqs = message.cache_tokens, message.max_num_seqs
+                worker.cache_costs = message.cache_costs
                 if not worker.info.side:  # for which its main worker has answered
                     self._compare(worker, message.fingerprint, now)
             case m.Applied():

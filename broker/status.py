@@ -94,6 +94,7 @@ def _describe_worker(worker: Worker) -> dict[str, Any]:
         "running": worker.heartbeat.running,
         "cache_usage": worker.heartbeat.cache_usage,
         "cache_tokens": worker.cache_tokens,
+        "cache_costs": asdict(worker.cache_costs),
         "max_num_seqs": worker.max_num_seqs,
     }
 

@@ -13,6 +13,7 @@ from promptmill.errors import RequestError
 from promptmill.protocol import limits
 from promptmill.protocol import messages as m
 from promptmill.protocol.bodies import Answer, Body, error_output, pack, read_body
+from promptmill.protocol.cache_costs import CacheCosts
 from promptmill.protocol.keys import ADMIN
 from promptmill.protocol.rows import ABORTED, CUT, FAILED, OK, Delta, Output, body_size
 from promptmill.protocol.session import DiallingSession
@@ -108,7 +109,7 @@ class RequestTracker:
 
     def loaded(self, info: EngineInfo) -> None:
         self.stamps = Stamps(info)
-        self._loaded = m.Loaded(info.fingerprint, info.cache_tokens, info.max_num_seqs)
+        self._loaded = m.Loaded(info.fingerprint, info.cache_tokens, info.max_num_seqs, CacheCosts(**info.cache_costs))
         self.session.send(self._loaded)
 
     def progressed(self, request_id: int, delta: Answer) -> None:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from promptmill.protocol.cache_costs import CacheCosts
 from promptmill.protocol.keys import ADMIN
 from promptmill.protocol.messages import Heartbeat, Route, WorkerInfo, WorkerState
 
@@ -19,6 +20,7 @@ class Worker:
     error: str | None = None  # why it could not take on the pool's state
     fingerprint: dict[str, str] = field(default_factory=dict)  # empty until it has loaded
     cache_tokens: int = 0
+    cache_costs: CacheCosts = field(default_factory=CacheCosts)
     max_num_seqs: int = 0
     limit: int = 0
     # Requests that went into its engine, and that have left it, in this session.

@@ -9,6 +9,7 @@ from promptmill import Pool
 from promptmill.pipeline.cache_use import CacheUse
 from promptmill.pipeline.state import Call, RowState
 from promptmill.pipeline.window import BUSY_ROWS
+from promptmill.protocol.cache_costs import CacheCosts
 from promptmill.protocol.rows import Row
 from tests.pipeline.rig import column, questions
 from tests.support import wait_until
@@ -70,6 +71,17 @@ def test_a_new_row_reserves_the_cache_for_all_its_samples_but_for_the_growth_of_
 
     assert reserved(1) > 100
     assert reserved(8) == pytest.approx(reserved(1) + 700)
+
+
+def test_a_row_reserves_its_states_and_only_a_window_of_its_tokens():
+    def reserved(prompt_bytes, **costs):
+        use = CacheUse()
+        use.costs = CacheCosts(**costs)
+        return use.tokens_with(Call(RowState(None), None, Row(b"", 100, b"x" * prompt_bytes), 1, b"", (), None))
+
+    assert reserved(400, state_tokens=1000) == reserved(400) + 3000
+    assert reserved(400, window=1000, windowed_share=0.75) == reserved(400)
+    assert reserved(40_000, window=1000, windowed_share=0.75) == pytest.approx(750 + reserved(40_000) / 4)
 
 
 def test_a_row_larger_than_the_cache_runs_and_a_lock_between_rows_does_not_deadlock():

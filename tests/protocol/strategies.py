@@ -65,6 +65,8 @@ def _bounded(kind, bounds):
         high = given["le"] if "le" in given else given["lt"] - 1
         return st.sampled_from([low, 1, 2, high]) | st.integers(low, high)
     if kind is float:
+        if "le" in given:
+            return st.floats(given["ge"], given["le"])
         return st.floats(given["gt"], given["lt"], exclude_min=True, exclude_max=True)
     if kind is str:
         return st.just("model") | st.text(min_size=given.get("min_length", 0), max_size=8)

@@ -83,6 +83,7 @@ class EngineInfo:
     cache_blocks: int | None = None
     fewer_cache_blocks: int | None = None  # for the next start, if this engine runs out of memory
     cache_tokens: int = 0  # 0 where the model has no cache
+    cache_costs: dict[str, Any] = field(default_factory=dict)  # the fields of a `CacheCosts`
     side_workers: int = 0
     side_cache_bytes: int | None = None
     fingerprint: dict[str, str] = field(default_factory=dict)  # what workers of one model must agree on

@@ -7,6 +7,7 @@ come. A prefix that several rows share counts once.
 from collections import Counter
 from dataclasses import dataclass
 
+from promptmill.protocol.cache_costs import CacheCosts
 from promptmill.protocol.prefix import BLOCK, covered_bytes, shared_blocks
 from promptmill.protocol.rows import Output
 
@@ -18,6 +19,7 @@ _ANSWER_TOKENS = 500
 _GROWTH = 0.3
 _ROWS_TO_LEARN_FROM = 8
 _CONTINUING_SHARE = 0.1  # with fewer rows than this that continue, an engine is better off kept full
+_KEPT_STATES = 2  # a recurrent model keeps a context's state before its question, and at the end of its prompt
 
 
 @dataclass(eq=False, slots=True)
@@ -27,6 +29,7 @@ class Hold:
     use: "CacheUse"
     key: bytes
     prompt_bytes: int
+    samples: int
     more_tokens: float  # of its answers, and of the turns that are expected to follow
     is_answered: bool = False
     is_counted: bool = False
@@ -38,6 +41,8 @@ class CacheUse:
     def __init__(self) -> None:
         self._prefixes: Counter[bytes] = Counter()  # for each, how many longer prefixes and holds rest on it
         self._prompt_bytes, self._more_tokens = 0, 0.0
+        self._contexts = self._sequences = 0
+        self.costs = CacheCosts()
         self._seen: Counter[str] = Counter()
 
     @property
@@ -55,6 +60,7 @@ class CacheUse:
         hold = self._hold_for(call)
         self.count(hold)
         tokens = self._prompt_bytes * self._ratio("prompt tokens", "prompt bytes", _TOKENS_A_BYTE) + self._more_tokens
+        tokens = self.costs.tokens(tokens, self._sequences, self._sequences + _KEPT_STATES * self._contexts)
         self.release(hold)
         return tokens
 
@@ -107,7 +113,7 @@ class CacheUse:
         # A conversation goes on from one of its samples, so only that one's share is assumed to grow.
         growth = self._ratio("most tokens", "first tokens", 1 + _GROWTH / call.samples)
         in_the_end = (call.row.first_tokens or own) * growth
-        return Hold(self, request.key, len(request.body), answers + max(0.0, in_the_end - own))
+        return Hold(self, request.key, len(request.body), call.samples, answers + max(0.0, in_the_end - own))
 
     def _change(self, hold: Hold, sign: int) -> None:
         """Walk up from the hold's whole key, as far as the prefixes that nothing else rests on."""
@@ -121,6 +127,8 @@ class CacheUse:
             key = key[:-BLOCK]
         self._prompt_bytes += sign * (hold.prompt_bytes - covered_bytes(key))
         self._more_tokens += sign * hold.more_tokens
+        self._contexts += sign
+        self._sequences += sign * hold.samples
 
     def _ratio(self, above: str, below: str, otherwise: float) -> float:
         return self._seen[above] / self._seen[below] if self._seen[below] else otherwise

@@ -17,6 +17,7 @@ from promptmill.client.reuse.kept_answers import KeptAnswers
 from promptmill.client.reuse.keys import Draw, Keys, Lora, redrawn, with_seed
 from promptmill.client.reuse.stamps import PoolStamps
 from promptmill.protocol.bodies import Answer, unpack
+from promptmill.protocol.cache_costs import CacheCosts
 from promptmill.protocol.rows import Output, Row
 
 from .channel import Channel, on_loop
@@ -231,7 +232,8 @@ class Calls:
         if ready and self._totals.first_sent_at is None:
             self._totals.first_sent_at = time.monotonic()
         cache_tokens = sum(worker["cache_tokens"] for worker in ready if not worker["side"])
-        gate.set_sizes(sum(worker["max_num_seqs"] for worker in ready), cache_tokens)
+        costs = CacheCosts(**ready[0]["cache_costs"]) if ready else CacheCosts()
+        gate.set_sizes(sum(worker["max_num_seqs"] for worker in ready), cache_tokens, costs)
 
     def _wake_gates(self) -> None:
         for gate in self._gates.values():

@@ -9,6 +9,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 
+from promptmill.protocol.cache_costs import CacheCosts
 from promptmill.protocol.order import FAMILY_KEY_BYTES, ranks
 from promptmill.protocol.rows import Output
 
@@ -37,9 +38,10 @@ class Gate:
         self._arrived_at = 0.0
         self.changed = asyncio.Event()
 
-    def set_sizes(self, max_sequences: int, cache_tokens: int) -> None:
+    def set_sizes(self, max_sequences: int, cache_tokens: int, cache_costs: CacheCosts) -> None:
         """Set the limits to those of all the model's ready workers together."""
         self._max_sequences, self._cache_tokens = max_sequences, cache_tokens
+        self._cache.costs = cache_costs
         self.changed.set()
 
     def submit(self, call: Call) -> None:

@@ -6,6 +6,7 @@ import time
 from dataclasses import dataclass
 
 from promptmill.client.jobs.encoding import encode_row
+from promptmill.protocol.cache_costs import CacheCosts
 
 from .sample import Sample, Work
 from .trial import Run, Trial
@@ -60,7 +61,9 @@ def next_size(run: Run, trial: Trial, step_s: float, most_s: float) -> int:
     sequences = len(run.lengths) or 1
     room = sum(worker["max_num_seqs"] for worker in trial.workers)
     if cache_tokens := sum(worker["cache_tokens"] for worker in trial.workers):
-        room = min(room, math.ceil(cache_tokens * sequences / (run.computed_tokens + run.output_tokens + 1)))
+        costs = CacheCosts(**trial.workers[0]["cache_costs"])
+        taken = costs.tokens(run.computed_tokens + run.output_tokens + 1, sequences, states=sequences)
+        room = min(room, math.ceil(cache_tokens * sequences / taken))
     tail_s = _tail_seconds(run, room, step_s)
     row_s = (run.seconds - tail_s) / run.rows
     wanted = max(2 * run.rows, _TIMES_FULL * room * run.rows / sequences, 1.5 * _LONG_ENOUGH_S / row_s)

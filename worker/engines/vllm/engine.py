@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, nullcontext
 from contextvars import ContextVar
+from dataclasses import asdict
 from itertools import islice
 from typing import Any, NoReturn
 
@@ -32,6 +33,7 @@ from . import (
 )
 from .adapters import Adapters
 from .answers import to_answer
+from .cache_layout import Group, Layout
 from .controls import Controls
 from .failure_causes import Log, in_brief, is_refusal
 from .fingerprint import fingerprint_of
@@ -103,7 +105,6 @@ class VllmEngine(Controls):
             tokenizer=config.model_config.tokenizer,
             tokenizer_revision=versions.commit_of(config.model_config.tokenizer_revision),
             cache_blocks=memory.cache_blocks(config),
-            cache_tokens=(config.cache_config.num_gpu_blocks or 0) * (config.cache_config.block_size or 0),
             fewer_cache_blocks=memory.fewer_cache_blocks(config),
             side_workers=setup.side_workers,
             side_cache_bytes=setup.side_cache_bytes,
@@ -148,12 +149,22 @@ class VllmEngine(Controls):
         self._downloads.watch()
         self._preparer.know_tasks(await self._llm.get_supported_tasks())
         await attention_choice.confirm(self._llm, self._info)
+        await self._count_cache()
         feeding = asyncio.create_task(self._feed(listener))
         while not (self._llm.errored or feeding.done()):
             await asyncio.sleep(_WATCH_S)
         if feeding.done():
             feeding.result()
         raise EngineDeadError(self._log.last_exception() or "the engine's core process died")
+
+    async def _count_cache(self) -> None:
+        """Only the core knows how the layers were grouped, and it cannot be asked before the loop runs."""
+        groups = await self._llm.engine_core.call_utility_async("get_kv_cache_group_metadata")
+        layout = Layout(Group(each["kind"], each["block_size"], each["sliding_window"]) for each in groups)
+        info, blocks = self._info, self._llm.vllm_config.cache_config.num_gpu_blocks or 0
+        info.cache_tokens, info.cache_costs = layout.cache_tokens(blocks), asdict(layout.costs())
+        if layout.has_states:
+            info.max_num_seqs = min(info.max_num_seqs, layout.most_rows(blocks))
 
     def add(self, requests: Sequence[tuple[int, Body]]) -> None:
         self._unprepared.update(requests)

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from ..cache_costs import CacheCosts
 from ..keys import ADMIN, Grant
 from ..rows import Blob, Count, Request
 from .common import JobId, Message, Method, Name, PoolState, Route, Seconds, Text, WorkerState
@@ -51,6 +52,7 @@ class Loaded(Message):
     fingerprint: Annotated[dict[Name, Text], Field(max_length=64)]
     cache_tokens: Count = 0
     max_num_seqs: Count = 0
+    cache_costs: CacheCosts = field(default_factory=CacheCosts)
 
 
 @dataclass
