@@ -1,4 +1,4 @@
-"""Small models of each kind, which have the heads of real ones. `extension.py` gives them their weights."""
+"""Small models of each kind, which have the heads of real ones. `trained_scale.py` gives them their weights."""
 
 import importlib.util
 

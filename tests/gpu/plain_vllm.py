@@ -14,9 +14,6 @@ class PlainVllm(ProcessPoolExecutor):
         super().__init__(1, multiprocessing.get_context("spawn"))
         self._started = self.submit(_start, model, options)
 
-    def collective_rpc(self, method):
-        self._call(_collective_rpc, method)
-
     def samples(self, prompts, params, adapter=None):
         """For each sample its prompt, its tokens and their logprobs."""
         return self._call(_samples, prompts, params, adapter)
@@ -48,10 +45,6 @@ def _start(model, options):
     from vllm import LLM
 
     _llm = LLM(model, **options)
-
-
-def _collective_rpc(method):
-    _llm.collective_rpc(method)
 
 
 def _generate(prompts, params, adapter):

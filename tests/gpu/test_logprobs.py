@@ -12,11 +12,15 @@ import pytest
 
 from benchmarks.gpu import shapes
 from promptmill import LoRARequest, Pool, SamplingParams
-from tests.gpu import extension, models
+from tests.gpu import models
 from tests.gpu.plain_vllm import PlainVllm, samples_of
 
 SMALL = {"load_format": "dummy", "max_model_len": 2048, "max_num_batched_tokens": 2048, "max_num_seqs": 128}
-SMALL |= {"gpu_memory_utilization": 0.01, "kv_cache_memory_bytes": 2**30, "worker_extension_cls": extension.NAME}
+SMALL |= {
+    "gpu_memory_utilization": 0.01,
+    "kv_cache_memory_bytes": 2**30,
+    "worker_extension_cls": "tests.gpu.trained_scale.Extension",
+}
 FEW_GRAPHS = {"decode_cudagraph_capture_request_sizes": [4, 16, 48, 96], "prefill_cudagraph_capture_token_sizes": [96]}
 NOT_COMPILED = {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY", **FEW_GRAPHS}}
 # A watermark turns our admission off, so that vLLM overfills this small cache.
@@ -91,8 +95,6 @@ def measure(case, folder):
             return differences(samples_of(prompts, outputs), plain, adapter)
 
         assert pool.model_info()["shared_attention_reason"] is None
-        for engine in (pool, plain):
-            engine.collective_rpc("draw_weights_of_a_trained_models_scale")
         pool.collective_rpc("share_eagerly_and_count_preemptions")
         # The second time, every prompt is in the cache already.
         found.ours = our_differences() + our_differences()

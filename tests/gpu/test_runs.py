@@ -99,7 +99,7 @@ def test_a_full_gpu_takes_new_weights_and_comes_back_from_a_lack_of_memory_with_
     prompts, params = [f"{number}. Once upon a" for number in range(50)], SamplingParams(max_tokens=8, temperature=0)
     with Pool(MODEL, tmp_path, workers=1, enforce_eager=True, worker_extension_cls=extension.NAME) as pool:
         [before], [answer] = ready_workers(pool), pool.generate(prompts[0], params)
-        pool.collective_rpc("draw_weights_of_a_trained_models_scale")
+        pool.collective_rpc("spoil_weights")
         pool.reload_weights(MODEL, "again")
         assert pool.generate(prompts[0], params)[0].outputs[0].text == answer.outputs[0].text
 

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from promptmill import LoRARequest, Pool
-from tests.support import EXACT, EXACT_FLAGS, read_rows, write_rows
+from promptmill import LoRARequest, Pool, SamplingParams
+from tests.support import EXACT, EXACT_FLAGS, read_rows, texts, write_rows
 from tests.worker.engines import tiny_models
 from tests.worker.engines.tiny_models import WIDTH
 
@@ -85,6 +85,13 @@ def alone_and_together(pool, params, adapters):
 
     places = range(len(adapters))
     return [generate([place], "alone")[0] for place in places], generate(places, "together")
+
+
+def test_a_seeded_row_whose_prompt_takes_two_steps_gets_the_tokens_that_it_gets_alone(real):
+    prompts = [{"prompt_token_ids": [100 + row] * 900} for row in range(12)]
+    params = SamplingParams(seed=1, max_tokens=4, ignore_eos=True)
+    together = real.generate([prompt | {"cache_salt": "together"} for prompt in prompts], params)
+    assert texts(together) == [texts(real.generate(prompt, params))[0] for prompt in prompts]
 
 
 def test_a_row_without_an_adapter_does_not_get_that_of_another(real, adapter):
@@ -179,7 +186,7 @@ def test_a_parser_keeps_special_tokens_only_if_it_asks_for_them(asked, skips):
 
     request = SimpleNamespace(skip_special_tokens=asked, spaces_between_special_tokens=True, structured_outputs=None)
     params = SimpleNamespace(skip_special_tokens=True, spaces_between_special_tokens=True)
-    ChatParser(SimpleNamespace(adjust_request=lambda given: given), request).adjust(params)
+    ChatParser(lambda: SimpleNamespace(adjust_request=lambda given: given), request).adjust(params)
     assert params.skip_special_tokens is skips
 
 

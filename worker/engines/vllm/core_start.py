@@ -1,11 +1,13 @@
-"""Waiting for vLLM's core to start. vLLM itself waits ten minutes for one that fails just after its handshake."""
+"""Waiting for vLLM's core to start. vLLM itself may wait for ever for one that has failed."""
 
+import asyncio
 import concurrent.futures
 import multiprocessing
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from multiprocessing.process import BaseProcess
 from typing import Any
 
+from .. import EngineDeadError
 from ..lasting_thread import on_a_lasting_thread
 from .failure_causes import Log
 
@@ -25,6 +27,17 @@ def watched(start: Callable[[], Any], log: Log) -> Any:
         if has_failed and not _is_done(started, _GRACE_S):
             raise RuntimeError(FAILED)
     return started.result()
+
+
+async def first_answer(question: Awaitable[Any], llm: Any, log: Log) -> Any:
+    """A core still has work to do once it has reported its start. If that fails, no question is ever answered."""
+    asking = asyncio.ensure_future(question)
+    while not (asking.done() or llm.errored or _LOGGED in log.tail()):
+        await asyncio.wait([asking], timeout=_LOOK_EVERY_S)
+    if asking.done() and not llm.errored:
+        return asking.result()
+    await asyncio.sleep(_GRACE_S)
+    raise EngineDeadError(log.last_exception() or FAILED)
 
 
 def _is_done(future: concurrent.futures.Future[Any], timeout_s: float) -> bool:

@@ -24,6 +24,20 @@ class CpuRank(CPUWorker):  # type: ignore[misc]
             file.unlink(missing_ok=True)
         return super().compile_or_warm_up_model()
 
+    def sample_tokens(self, *args: Any, **kwargs: Any) -> Any:
+        """A seeded row whose prompt is not yet all read draws nothing.
+
+        vLLM would draw a token for it and then rewind its generator. A CPU's cannot be rewound, so the engine died.
+        """
+        if not hasattr(self.model_runner, "discard_request_mask"):  # Only vLLM's first model runner does that.
+            return super().sample_tokens(*args, **kwargs)
+        generators, is_unread = self.model_runner.input_batch.generators, self.model_runner.discard_request_mask.np
+        set_aside = {row: generators.pop(row) for row in list(generators) if is_unread[row]}
+        try:
+            return super().sample_tokens(*args, **kwargs)
+        finally:
+            generators.update(set_aside)
+
     def reload_weights(self, *args: Any, **kwargs: Any) -> None:
         super().reload_weights(*args, **kwargs)
         # A head that is tied to the embeddings computes with a packed copy of them, which a reload leaves as it was.

@@ -90,7 +90,6 @@ class VllmEngine(Controls):
             raise
         except Exception as error:
             raise self._failed_start(error, may_be_ours=own_config is not None) from None
-        self._log.skip_to_end()
         slots = memory.slots(config, self._spec.placement, given=given.engine.max_num_seqs is not None)
         if slots < memory.full_batch(config):
             # Kept here, since a `max_num_seqs` of its own would make this engine compile the model again.
@@ -147,7 +146,8 @@ class VllmEngine(Controls):
     async def run(self, listener: Listener) -> NoReturn:
         self._listener = listener
         self._downloads.watch()
-        self._preparer.know_tasks(await self._llm.get_supported_tasks())
+        self._preparer.know_tasks(await core_start.first_answer(self._llm.get_supported_tasks(), self._llm, self._log))
+        self._log.skip_to_end()
         await attention_choice.confirm(self._llm, self._info)
         await self._count_cache()
         feeding = asyncio.create_task(self._feed(listener))
