@@ -1,8 +1,10 @@
 """vLLM's scheduler, which here starts a waiting row only if the cache will still hold it as it grows.
 
+On a windowed or hybrid model it also has `SharedPrefixes` decide what the cache keeps, and which rows wait for that.
 vLLM imports these classes by name, in the core's process.
 """
 
+import math
 from bisect import bisect_left
 from itertools import takewhile
 from typing import Any
@@ -12,8 +14,12 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.request import RequestStatus
 
+from . import versions
+from .cache_layout import Group, Layout
 from .forecast import HORIZON, Forecast, Lengths, Row
+from .quiet_steps import skip_bookkeeping
 from .scored_prefixes import limit_cache_hits
+from .shared_prefixes import SharedPrefixes
 
 GROUP_SHARE = 8  # no request waits for more than this part of the cache, for the sake of starting all its samples
 
@@ -21,10 +27,16 @@ GROUP_SHARE = 8  # no request waits for more than this part of the cache, for th
 def choose(config: Any) -> None:
     """Give the engine this scheduler, unless the user has said how rows are to be admitted."""
     scheduling = config.scheduler_config
-    is_users = scheduling.scheduler_cls or scheduling.watermark or scheduling.policy != "fcfs"
-    if not (is_users or config.kv_transfer_config or config.model_config.runner_type != "generate"):
+    if suits(config):
         kind = AdmittingAsyncScheduler if scheduling.async_scheduling else AdmittingScheduler
         scheduling.scheduler_cls = f"{__name__}.{kind.__name__}"
+
+
+def suits(config: Any) -> bool:
+    """Whether `choose` would give the engine this scheduler."""
+    scheduling = config.scheduler_config
+    is_users = scheduling.scheduler_cls or scheduling.watermark or scheduling.policy != "fcfs"
+    return not (is_users or config.kv_transfer_config or config.model_config.runner_type != "generate")
 
 
 def is_chosen(config: Any) -> bool:
@@ -32,68 +44,139 @@ def is_chosen(config: Any) -> bool:
     return str(config.scheduler_config.scheduler_cls).startswith(__name__)
 
 
+def may_cut_prompts(config: Any) -> bool:
+    """Whether a chunk of a prompt may end at any token. If not, a row that had to stop there would never go on."""
+    scheduling = config.scheduler_config
+    return bool(scheduling.enable_chunked_prefill and not scheduling.disable_chunked_mm_input)
+
+
 class AdmittingScheduler(Scheduler):  # type: ignore[misc]
     """It answers for the cache when vLLM asks for a waiting row's blocks. A refusal ends that step's admissions."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        cache = self.kv_cache_manager
+        managers = cache.coordinator.single_type_managers
+        kinds = zip(cache.kv_cache_event_metadata, managers, strict=True)
+        groups = [Group(kind, manager.block_size, window) for (kind, window), manager in kinds]
+        self._layout = Layout(groups, max((getattr(each, "num_speculative_blocks", 0) for each in managers), default=0))
         self._lengths = Lengths(self.max_model_len)
         self._forecast: Forecast | None = None
-        self._most_growth = 0
-        self._cache_tokens = self.kv_cache_config.num_blocks * self.block_size
-        limit_cache_hits(self.kv_cache_manager)
-        # The forecast knows only caches that keep every token.
-        if [type(each) for each in self.kv_cache_manager.coordinator.single_type_managers] == [FullAttentionManager]:
-            self._allocate = self.kv_cache_manager.allocate_slots
-            self.kv_cache_manager.allocate_slots = self._allocate_if_admitted
+        self._most_growth = 0  # in blocks
+        self._passed_over: list[Row] = []  # the rows of this step that wait for a state, and are not yet forecast
+        self._awaited_blocks = 0  # the free blocks that hold prefixes of waiting rows
+        self._prefixes = self._shared_prefixes(groups)
+        # Which blocks rows share is read from a group that keeps every token. Without one there is no forecast.
+        self._full = next((each for each in managers if type(each) is FullAttentionManager), None)
+        is_forecast = len(groups) == 1 or (
+            self._layout.is_understood and versions.keeps_named_branches(self.vllm_config)
+        )
+        self._full = self._full if is_forecast else None
+        limit_cache_hits(cache)
+        if self._prefixes and self._layout.is_understood and not self.vllm_config.speculative_config:
+            skip_bookkeeping(cache, math.gcd(*(group.block_size for group in groups)))
+        self._allocate = cache.allocate_slots
+        cache.allocate_slots = self._allocate_if_admitted
+
+    def _shared_prefixes(self, groups: list[Group]) -> SharedPrefixes | None:
+        """A cache that keeps every token shares prefixes without our help."""
+        cache = self.kv_cache_manager
+        drops_tokens = any(group.window or group.is_recurrent for group in groups)
+        if not (drops_tokens and cache.enable_caching and versions.keeps_named_branches(self.vllm_config)):
+            return None
+        unit = self.hash_block_size if cache.coordinator.enable_partial_hash_hits else self.block_size
+        return SharedPrefixes(cache, groups, unit, may_cut_prompts=may_cut_prompts(self.vllm_config))
 
     def add_request(self, request: Any) -> None:
         """An engine that was idle is probably starting another job, whose answers have other lengths."""
+        if self._prefixes:
+            self._prefixes.add(request, was_idle=not self.requests)
         if not self.requests:
             self._lengths, self._most_growth = Lengths(self.max_model_len), 0
-        self._most_growth = max(self._most_growth, min(HORIZON, request.max_tokens))
+        self._most_growth = max(self._most_growth, self._layout.most_blocks(min(HORIZON, request.max_tokens)))
         super().add_request(request)
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
         """Each step makes its own forecast, if it needs one."""
-        self._forecast = None
+        self._forecast, self._passed_over = None, []
+        if self._prefixes:
+            self._awaited_blocks = self._prefixes.begin_step()
         return super().schedule(*args, **kwargs)
+
+    def _handle_blocked_waiting_request(self, request: Any) -> bool:
+        """vLLM passes over a row for which this is false. So other families start while one waits for its state."""
+        if not super()._handle_blocked_waiting_request(request):
+            return False
+        if self._prefixes and (shared := self._prefixes.tokens_to_wait_for(request)):
+            self._passed_over.append(self._new_row(request, shared, shared))
+            return False
+        return True
+
+    def _mamba_block_aligned_split(self, request: Any, new_tokens: int, cached_tokens: int = 0, *args: Any) -> Any:
+        computed_tokens = request.num_computed_tokens + cached_tokens
+        if self._prefixes and request.num_computed_tokens < request.num_prompt_tokens:
+            self._prefixes.before_chunk(request, computed_tokens)
+        return super()._mamba_block_aligned_split(request, new_tokens, cached_tokens, *args)
 
     def _free_request(self, request: Any, *args: Any, **kwargs: Any) -> Any:
         by_itself = request.status == RequestStatus.FINISHED_STOPPED
         self._lengths.note_end(request.num_output_tokens, by_itself=by_itself)
+        if self._prefixes:
+            self._prefixes.ended(request)
         return super()._free_request(request, *args, **kwargs)
 
     def _allocate_if_admitted(self, request: Any, *args: Any, **kwargs: Any) -> Any:
-        is_new = request.status != RequestStatus.RUNNING
-        if is_new and self.running and not self._admits(request, kwargs.get("new_computed_blocks")):
+        if request.status == RequestStatus.RUNNING:
+            return self._allocate(request, *args, **kwargs)
+        cached_tokens = kwargs.get("num_new_computed_tokens", 0)
+        if not self._admits(request, kwargs.get("new_computed_blocks"), cached_tokens):
             return None
-        return self._allocate(request, *args, **kwargs)
+        blocks = self._allocate(request, *args, **kwargs)
+        if self._prefixes and blocks is not None:
+            self._prefixes.started(request, cached_tokens)
+        return blocks
 
-    def _admits(self, request: Any, cached: Any) -> bool:
-        free_tokens = self.kv_cache_manager.block_pool.get_num_free_blocks() * self.block_size
+    def _admits(self, request: Any, cached: Any, cached_tokens: int) -> bool:
+        if not self.running:
+            return not (self._prefixes and self._prefixes.is_gathering(len(self.requests)))
+        if self._full is None:
+            return True
+        group_share = self.kv_cache_config.num_blocks // GROUP_SHARE
         if self._forecast is None:
+            free_blocks = self.kv_cache_manager.block_pool.get_num_free_blocks() - self._awaited_blocks
             # Most jobs never come near the limit, and should not pay for a forecast.
-            most_needed = request.num_tokens + (len(self.running) + 1) * self._most_growth
-            if most_needed + self._cache_tokens // GROUP_SHARE <= free_tokens:
+            rows = len(self.running) + len(self._passed_over) + 1
+            if self._layout.most_blocks(request.num_tokens) + rows * self._most_growth + group_share <= free_blocks:
                 return True
-            unread = sum(max(0, each.num_tokens - self._blocks_tokens(each)) for each in self.running[-1:])
-            rows = [self._row(each, self._blocks(each), holders=2) for each in self.running]
-            self._forecast = Forecast(self._lengths, rows, free_tokens - unread)
-        siblings = min(self._waiting_siblings(request), self._cache_tokens // GROUP_SHARE // self._most_growth)
-        return self._forecast.admit(self._row(request, cached.blocks[0] if cached else [], holders=1), siblings)
+            self._forecast = self._forecast_of_running_rows(free_blocks)
+        if self._passed_over:
+            self._forecast.reserve(self._passed_over)
+            self._passed_over = []
+        shared = self._shared_tokens(cached.blocks[self._full.kv_cache_group_id] if cached else [], holders=1)
+        siblings = min(self._waiting_siblings(request), group_share // self._most_growth)
+        return self._forecast.admit(self._new_row(request, min(shared, cached_tokens), cached_tokens), siblings)
 
-    def _blocks(self, request: Any) -> Any:
-        return self.kv_cache_manager.get_blocks(request.request_id).blocks[0]
+    def _forecast_of_running_rows(self, free_blocks: int) -> Forecast:
+        assert self._full
+        rows = []
+        for each in self.running:
+            blocks = self._full.req_to_blocks[each.request_id]
+            shared = self._shared_tokens(blocks, holders=2)
+            rows.append(Row(each.num_output_tokens, each.max_tokens, each.num_prompt_tokens, shared))
+            # The forecast takes a row to have the blocks for all its prompt, which it gets only chunk by chunk.
+            if (unread := each.num_prompt_tokens - len(blocks) * self._full.block_size) > 0:
+                free_blocks -= self._layout.most_blocks(unread)
+        return Forecast(self._layout, self._lengths, rows, free_blocks)
 
-    def _blocks_tokens(self, request: Any) -> int:
-        return int(len(self._blocks(request)) * self.block_size)
+    def _new_row(self, request: Any, shared: int, cached_tokens: int) -> Row:
+        # Two steps may be under way, and a window lets go of what earlier ones have read.
+        unread = min(request.num_tokens - cached_tokens, 2 * self.max_num_scheduled_tokens)
+        return Row(request.num_output_tokens, request.max_tokens, request.num_prompt_tokens, shared, unread)
 
-    def _row(self, request: Any, blocks: Any, holders: int) -> Row:
+    def _shared_tokens(self, blocks: Any, holders: int) -> int:
         """Blocks with at least so many `holders` are others' too, so they cost this row nothing."""
-        shared_blocks = bisect_left(blocks, True, key=lambda block: block.ref_cnt < holders)
-        own_blocks = -(-request.num_tokens // self.block_size) - shared_blocks
-        return Row(request.num_output_tokens, request.max_tokens, own_blocks * self.block_size)
+        assert self._full
+        return int(bisect_left(blocks, True, key=lambda block: block.ref_cnt < holders) * self._full.block_size)
 
     def _waiting_siblings(self, request: Any) -> int:
         """vLLM names the samples of a request `0_ID`, `1_ID` and so on, and queues them one after the other."""

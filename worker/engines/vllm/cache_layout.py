@@ -15,6 +15,7 @@ from promptmill.protocol.cache_costs import CacheCosts
 FULL_KINDS = ("full_attention", "mla_attention", "sink_full_attention")
 _WINDOWED_KINDS = ("sliding_window", "sliding_window_mla")
 _STATE_KIND = "mamba"
+_STEPS_TO_LET_GO = 4
 
 
 class Group(NamedTuple):
@@ -29,13 +30,17 @@ class Group(NamedTuple):
         """It is 0 for a group that keeps every token."""
         return (self.sliding_window or 0) if self.kind in _WINDOWED_KINDS else 0
 
+    @property
+    def is_recurrent(self) -> bool:
+        return self.kind == _STATE_KIND
+
 
 class Layout:
     """All the groups of a model. A row also holds `draft_states` in each recurrent group, for the tokens it drafts."""
 
     def __init__(self, groups: Iterable[Group], draft_states: int = 0) -> None:
         counts = Counter(groups)
-        self._states = {group: count for group, count in counts.items() if group.kind == _STATE_KIND}
+        self._states = {group: count for group, count in counts.items() if group.is_recurrent}
         # vLLM has no name for the small buffers of a few models, whose size does not grow with the tokens.
         self._attention = {
             group: count for group, count in counts.items() if group.kind not in (_STATE_KIND, "unknown")
@@ -45,32 +50,33 @@ class Layout:
         kinds = {group.kind for group in counts}
         self.is_understood = kinds <= {*FULL_KINDS, *_WINDOWED_KINDS, _STATE_KIND}
 
-    def blocks(self, prompt: Any, generated: Any, shared: Any, unread: Any) -> Any:
-        """A row's own blocks, for numbers of tokens or for arrays of them.
+    def blocks(self, tokens: Any, shared: Any = 0, unread: Any = 0, growth: Any = 0) -> Any:
+        """The most blocks that a row holds while it gains `growth` tokens, for numbers or for arrays of them.
 
         Other rows hold its first `shared` tokens too. The last `unread` are still to be computed, which takes more.
         """
-        tokens, blocks = prompt + generated, 0
+        blocks = 0
         for group, count in self._attention.items():
-            own = -(-tokens // group.block_size) - shared // group.block_size
+            own = -(-(tokens + growth) // group.block_size) - shared // group.block_size
             if group.window:
                 own = np.minimum(own, -(-(group.window + unread) // group.block_size) + 1)
             blocks = blocks + count * own
         for group, count in self._states.items():
-            # Once an answer has filled a block, vLLM holds on to the state at its end, for the next turn.
-            has_filled_a_block = (tokens - 1) // group.block_size > prompt // group.block_size
+            # At the end of each block the state is copied, and the old one is let go a few steps later.
+            lately = tokens - _STEPS_TO_LET_GO * (growth > 0)
+            moves_on = (tokens + growth) // group.block_size > lately // group.block_size
             # A chunk of a prompt starts from one state, and leaves a copy of another behind.
-            blocks = blocks + count * (1 + self._draft_states + has_filled_a_block + 2 * (unread > 0))
+            blocks = blocks + count * (1 + self._draft_states + moves_on + 2 * (unread > 0))
         return blocks
 
     def most_blocks(self, tokens: int) -> int:
-        """No row takes more new blocks than this for so many more tokens."""
+        """No row takes more new blocks than this for so many more tokens, even if it has none yet."""
         attention = sum(count * (tokens // group.block_size + 1) for group, count in self._attention.items())
         return attention + sum(self._states.values()) * (4 + self._draft_states)
 
     def most_rows(self, blocks: int) -> int:
         """How many rows a cache holds if each is as short as can be."""
-        return max(1, blocks // max(1, int(self.blocks(prompt=1, generated=0, shared=0, unread=0))))
+        return max(1, blocks // max(1, int(self.blocks(tokens=1))))
 
     def cache_tokens(self, blocks: int) -> int:
         """How many tokens a cache holds in all attention layers. It is 0 for a model that has none."""

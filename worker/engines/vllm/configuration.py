@@ -11,7 +11,10 @@ from typing import Any
 from vllm.config import CompilationConfig
 
 from .. import EngineSpec
+from ..layer_kinds import count_layers
 from . import adapter_matching, admission, attention_choice, cuda_graphs, media_cache, memory, options, versions
+
+MATCH_UNIT = 64  # tokens. The kernels of recurrent layers can save a state on the way at multiples of this.
 
 
 @dataclass
@@ -48,6 +51,7 @@ def _with_speedups(spec: EngineSpec, given: options.Options, own: Any) -> Setup:
     changes = _quick_start(own) if is_quick else _graphs_for_full_batches(given.engine, own)
     if _can_replay_states(spec, own):
         changes["use_replayssm"] = True
+    changes |= _states_inside_blocks(spec, own)
     config = options.engine_config(replace(copy.deepcopy(given.engine), **changes)) if changes else own
     admission.choose(config)
     return Setup(config, is_quick, attention_choice.choose(config, is_wanted=spec.shared_attention))
@@ -63,6 +67,25 @@ def _can_replay_states(spec: EngineSpec, own: Any) -> bool:
     return not (
         is_divided or own.kv_transfer_config or own.speculative_config or own.mamba_config.enable_stochastic_rounding
     )
+
+
+def _states_inside_blocks(spec: EngineSpec, own: Any) -> dict[str, Any]:
+    """A hybrid model's block has 500 tokens or more, and by default rows share only whole blocks."""
+    model, cache, drafts = own.model_config, own.cache_config, own.speculative_config
+    is_for_us = versions.keeps_named_branches(own) and own.device_config.device_type in ("cuda", "cpu")
+    if not (is_for_us and model.is_hybrid and cache.enable_prefix_caching):
+        return {}
+    if not (admission.suits(own) and admission.may_cut_prompts(own)):
+        return {}
+    # vLLM refuses the option if any layer has a window, as a draft model's may, or if it does not divide the blocks.
+    layers = count_layers(lambda name: getattr(model.hf_text_config, name, None), model.get_total_num_hidden_layers())
+    may_have_windows = layers.window or (drafts and drafts.method not in ("mtp", "ngram", "suffix"))
+    given = spec.options.by_name()
+    has_other_blocks = cache.block_size % MATCH_UNIT or "mamba-block-size" in given
+    changes: dict[str, Any] = {"enable_mamba_shared_prefix_checkpoint": True}
+    if not (may_have_windows or has_other_blocks or own.parallel_config.decode_context_parallel_size > 1):
+        changes["prefix_match_unit"] = MATCH_UNIT
+    return {name: value for name, value in changes.items() if name.replace("_", "-") not in given}
 
 
 def _quick_start(own: Any) -> dict[str, Any]:

@@ -7,10 +7,14 @@ from typing import Any
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.v1.worker.cpu_worker import CPUWorker
 
+from . import versions
+
 
 class CpuRank(CPUWorker):  # type: ignore[misc]
     def load_model(self, *args: Any, **kwargs: Any) -> None:
-        """LoRA is mended before the model first runs."""
+        """Mamba and LoRA are mended before the model first runs."""
+        if self.model_config.is_hybrid or self.model_config.is_attention_free:
+            versions.save_states_only_at_chunk_ends()
         super().load_model(*args, **kwargs)
         if self.vllm_config.lora_config:
             from . import cpu_lora

@@ -6,9 +6,11 @@ compute them again. The forecast lies between the two.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+
+from .cache_layout import Layout
 
 GRAIN = 16  # lengths and times are counted in spans of this many tokens
 HORIZON = 512  # steps. A row that runs this long has saved about as much time as preempting it would waste.
@@ -21,7 +23,9 @@ class Row(NamedTuple):
 
     generated: int
     max_tokens: int
-    own_tokens: int  # what it has in the cache and shares with no other row
+    prompt: int
+    shared: int = 0  # the first tokens, which other rows hold too
+    unread: int = 0  # the last tokens of the prompt, if it has yet to start
 
 
 class Lengths:
@@ -54,25 +58,35 @@ class Lengths:
 
 
 class Forecast:
-    """The free tokens of the cache at each time up to the horizon."""
+    """The free blocks of the cache at each time up to the horizon."""
 
-    def __init__(self, lengths: Lengths, running: Sequence[Row], free_tokens: int) -> None:
-        self._log_survival = lengths.log_survival(running)
-        held_now = sum(row.own_tokens for row in running)
-        self._free = free_tokens + held_now - self._held(running).sum(0)
+    def __init__(self, layout: Layout, lengths: Lengths, running: Sequence[Row], free_blocks: int) -> None:
+        self._layout, self._log_survival = layout, lengths.log_survival(running)
+        columns = _columns(running)
+        held_now = layout.blocks(columns.prompt + columns.generated, columns.shared).sum()
+        self._free = free_blocks + held_now - self._held(columns).sum(0)
+
+    def reserve(self, rows: Sequence[Row]) -> None:
+        """Count these rows in, whether or not there is room."""
+        self._free = self._free - self._held(_columns(rows)).sum(0)
 
     def admit(self, row: Row, siblings: int) -> bool:
         """Count the row in, if there is room for it and for so many more samples of its prompt."""
-        own, of_a_sibling = self._held([row, row._replace(own_tokens=0)])
+        own, of_a_sibling = self._held(_columns([row, row._replace(shared=row.prompt, unread=0)]))
         needed = own + siblings * of_a_sibling
         if (needed > np.maximum(self._free, 0)).any():
             return False
         self._free = self._free - own
         return True
 
-    def _held(self, rows: Sequence[Row]) -> np.ndarray:
-        """The tokens that each row is expected to hold at each time."""
-        generated, max_tokens, own_tokens = np.array(rows, dtype=np.int64).reshape(-1, 3).T[:, :, None]
-        span, left = generated // GRAIN, max_tokens - generated
+    def _held(self, rows: Any) -> np.ndarray:
+        """The blocks that each row is expected to hold at each time."""
+        span, left = rows.generated // GRAIN, rows.max_tokens - rows.generated
         is_alive = np.exp(self._log_survival[span + _AHEAD] - self._log_survival[span]) * (left > _AHEAD * GRAIN)
-        return is_alive * (own_tokens + np.minimum((_AHEAD + 1) * GRAIN, left))
+        tokens, growth = rows.prompt + rows.generated + _AHEAD * GRAIN, np.minimum(GRAIN, left - _AHEAD * GRAIN)
+        return is_alive * self._layout.blocks(tokens, rows.shared, rows.unread * (_AHEAD == 0), growth)
+
+
+def _columns(rows: Sequence[Row]) -> Any:
+    """A `Row` whose every field is a column, with a number for each of these."""
+    return Row(*np.array(rows, dtype=np.int64).reshape(-1, len(Row._fields)).T[:, :, None])

@@ -23,7 +23,21 @@ def limit_cache_hits(cache_manager: Any) -> None:
     find = cache_manager.get_computed_blocks
 
     def get_computed_blocks(request: Any, *args: Any, **kwargs: Any) -> Any:
-        tokens = (request.sampling_params.extra_args or {}).get(CONTEXT_TOKENS)
-        return find(_Shortened(request, tokens) if isinstance(tokens, int) and tokens > 0 else request, *args, **kwargs)
+        tokens = _context_tokens(request)
+        return find(_Shortened(request, tokens) if tokens else request, *args, **kwargs)
 
     cache_manager.get_computed_blocks = get_computed_blocks
+
+
+def most_cached_tokens(request: Any) -> int:
+    """How many of its tokens a request may take from the cache."""
+    if hasattr(request, "get_max_cache_hit_length"):
+        return int(request.get_max_cache_hit_length())
+    if request.skip_reading_prefix_cache:
+        return 0
+    return int(min(_context_tokens(request) or request.num_tokens, request.num_tokens) - 1)
+
+
+def _context_tokens(request: Any) -> int:
+    tokens = (request.sampling_params.extra_args or {}).get(CONTEXT_TOKENS)
+    return max(tokens, 0) if isinstance(tokens, int) else 0

@@ -142,3 +142,38 @@ def fix_the_cache(cache: Any) -> None:
     """Turn off the extensible cache, which from 0.34 is the default, and takes what it finds free on the GPU."""
     if hasattr(cache, "enable_extensible_kv_cache"):
         cache.enable_extensible_kv_cache = False
+
+
+def keeps_named_branches(config: Any) -> bool:
+    """Whether we may tell the cache which windows and states to keep. That was built on 0.36, and on a CPU's 0.32."""
+    is_cpu_build = config.device_config.device_type == "cpu" and _is_at_least(0, 32) and not _is_at_least(0, 33)
+    return is_cpu_build or _is_at_least(0, 36)
+
+
+def save_states_only_at_chunk_ends() -> None:
+    """Before 0.36, Mamba 2 promises states from inside a chunk, which its kernel for a CPU cannot give."""
+    from vllm.model_executor.layers.mamba.abstract import MambaBase
+    from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
+
+    if not _is_at_least(0, 36):
+        MambaMixer2.get_kv_cache_spec = MambaBase.get_kv_cache_spec
+
+
+def shares_its_window(manager: Any) -> bool:
+    """Whether other rows may read this manager's windows at once. In 0.36, a few models' managers forbid it."""
+    if not hasattr(manager, "same_step_hits"):
+        return bool(manager.kv_cache_spec.prefix_cacheable)
+    is_plain = type(manager).__name__ == "SlidingWindowManager"
+    return bool(is_plain and manager.same_step_hits and manager.prefix_cacheable(manager.manager_config))
+
+
+def is_written_in_this_step(cache_manager: Any, blocks: Any, tokens: int) -> bool:
+    """Whether a cache hit cannot be used before the next step. 0.32 does not say, and just ends its admissions."""
+    ask = getattr(cache_manager.coordinator, "has_unmaterialized_hit", None)
+    return bool(ask and ask(blocks.blocks, tokens))
+
+
+def hold_one_state_a_row(manager: Any) -> None:
+    """In 0.36, a row also holds on to the state at its answer's last full block. We leave that one in the cache."""
+    if hasattr(manager, "keep_decode_resume_state"):
+        manager.keep_decode_resume_state = False

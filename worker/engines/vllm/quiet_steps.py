@@ -1,0 +1,30 @@
+"""Spares the cache's bookkeeping for a row that is generating in the middle of a block.
+
+vLLM asks each group of layers, for each row and in each step, whether it needs a block, can free one or has filled one.
+With the four to six groups of a hybrid or windowed model, that is more than half of the scheduler's time.
+"""
+
+from typing import Any
+
+# For so many tokens after its prompt or a block has ended, a row still has blocks to free or to give hashes to.
+_BUSY_TOKENS = 8
+
+
+def skip_bookkeeping(cache: Any, block_size: int) -> None:
+    """For an engine that drafts no tokens. Every group's blocks must end at multiples of `block_size`."""
+    allocate, cache_blocks = cache.allocate_slots, cache.cache_blocks
+
+    def is_quiet(request: Any, tokens: int) -> bool:
+        is_settled = tokens > request.num_prompt_tokens + _BUSY_TOKENS and not request.num_preemptions
+        return bool(is_settled and tokens % block_size > _BUSY_TOKENS)
+
+    def allocate_slots(request: Any, new_tokens: int, *args: Any, **kwargs: Any) -> Any:
+        if new_tokens == 1 and is_quiet(request, request.num_computed_tokens):
+            return cache.empty_kv_cache_blocks
+        return allocate(request, new_tokens, *args, **kwargs)
+
+    def cache_blocks_unless_quiet(request: Any, tokens: int) -> None:
+        if not is_quiet(request, tokens):
+            cache_blocks(request, tokens)
+
+    cache.allocate_slots, cache.cache_blocks = allocate_slots, cache_blocks_unless_quiet
