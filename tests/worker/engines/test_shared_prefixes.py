@@ -42,7 +42,7 @@ def test_run_computes_each_document_once(pool, shell):
     before = pool.status()["totals"]["cached_tokens"]
     shell.run("run", "in.jsonl", "--broker", pool.address, "--max-tokens", 2)
     least = 2 * (tokens_of(pool, texts) - DOCUMENTS * UNIT)
-    wait_until(lambda: pool.status()["totals"]["cached_tokens"] - before >= least)
+    wait_until(lambda: pool.status()["totals"]["cached_tokens"] - before >= least, timeout_s=10)
 
 
 def test_map_computes_each_document_once_for_questions_that_come_one_after_another(pool):

@@ -84,7 +84,7 @@ class AdmittingScheduler(Scheduler):  # type: ignore[misc]
         drops_tokens = any(group.window or group.is_recurrent for group in groups)
         if not (drops_tokens and cache.enable_caching and versions.keeps_named_branches(self.vllm_config)):
             return None
-        unit = self.hash_block_size if cache.coordinator.enable_partial_hash_hits else self.block_size
+        unit = self.hash_block_size if versions.stop_inside_blocks(self) else self.block_size
         return SharedPrefixes(cache, groups, unit, may_cut_prompts=may_cut_prompts(self.vllm_config))
 
     def add_request(self, request: Any) -> None:

@@ -177,3 +177,13 @@ def hold_one_state_a_row(manager: Any) -> None:
     """In 0.36, a row also holds on to the state at its answer's last full block. We leave that one in the cache."""
     if hasattr(manager, "keep_decode_resume_state"):
         manager.keep_decode_resume_state = False
+
+
+def stop_inside_blocks(scheduler: Any) -> bool:
+    """Whether states are kept at branches inside a block. 0.32 heeds that option only with drafts, so we set it."""
+    is_asked_for = scheduler.cache_config.enable_mamba_shared_prefix_checkpoint and scheduler.mamba_partial_cache_hit
+    if is_asked_for and not (_is_at_least(0, 36) or scheduler.vllm_config.speculative_config):
+        scheduler.mamba_shared_prefix_checkpoint = True
+        for manager in scheduler.kv_cache_manager.coordinator.single_type_managers:
+            manager.shared_prefix_checkpoint = True
+    return bool(scheduler.mamba_shared_prefix_checkpoint)
