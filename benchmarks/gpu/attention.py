@@ -87,7 +87,7 @@ def main() -> None:
     cache = torch.randn(size, dtype=torch.bfloat16, device="cuda")
     sms = torch.cuda.get_device_properties().multi_processor_count
     for numbers in arguments.tunings:
-        tuning = Tuning(*map(int, numbers.split(","))) if numbers else tuning_for(shape.head_size, is_hopper=True)
+        tuning = Tuning(*map(int, numbers.split(","))) if numbers else tuning_for(shape.head_size)
         plan = Plan(shape, tuning, sms, cache.dtype, cache.device)
         print(f"{tuning}\n| Step | vLLM, µs | Shared, µs | Own blocks alone, µs | Speed | Error |\n{'|---' * 6}|")
         for name in arguments.steps:

@@ -1,5 +1,6 @@
-"""Our logprobs beside `LLM`'s, for each kind of model. Both are compared with the same text computed without a cache.
+"""Our logprobs beside `LLM`'s, for each kind of model. Both are compared with those of an engine with no prefix cache.
 
+That engine has Triton's attention, since with FlashAttention it would round exactly as `LLM` does for most tokens.
 The engines are small, and starting them takes most of the time, so all cases run at once.
 """
 
@@ -25,18 +26,18 @@ FEW_GRAPHS = {"decode_cudagraph_capture_request_sizes": [4, 16, 48, 96], "prefil
 NOT_COMPILED = {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY", **FEW_GRAPHS}}
 # A watermark turns our admission off, so that vLLM overfills this small cache.
 CROWDED = {"block_size": 16, "num_gpu_blocks_override": 600, "watermark": 0.001}
+REFERENCE = {"enforce_eager": True, "enable_prefix_caching": False, "attention_backend": "TRITON_ATTN"}
 
 
-def case(config, kinds=1, both={}, ours={}):  # noqa: B006
-    """`kinds` of its layers should share. Options are for `both` engines, or for `ours` alone."""
-    return SimpleNamespace(config=config, kinds=kinds, both=SMALL | both, ours=NOT_COMPILED | ours)
+def case(config, kinds=1, every={}, ours={}, graphs=NOT_COMPILED):  # noqa: B006
+    """`kinds` of its layers should share. Options are for `every` engine, or for `ours` alone."""
+    return SimpleNamespace(config=config, kinds=kinds, every=SMALL | every, ours=ours, graphs=graphs)
 
 
 CASES = {
-    "dense": case(models.dense(32, 8, 128), ours=CROWDED | {"compilation_config": FEW_GRAPHS}),
-    "fp8-cache": case(models.dense(7, 1, 128), both={"kv_cache_dtype": "fp8"}),
-    "lora": case(models.dense(16, 2, 64), both={"enable_lora": True}),
-    "flash-attention-2": case(models.dense(32, 8, 128), ours={"attention_config": {"flash_attn_version": 2}}),
+    "dense": case(models.dense(32, 8, 128), ours=CROWDED, graphs={"compilation_config": FEW_GRAPHS}),
+    "fp8-cache": case(models.dense(7, 1, 128), every={"kv_cache_dtype": "fp8"}),
+    "lora": case(models.dense(16, 2, 64), every={"enable_lora": True}),
     "experts": case(models.EXPERTS),
     "window": case(models.WINDOW, kinds=2),
     # This is the backend that vLLM chooses for a Gemma that takes images.
@@ -44,7 +45,7 @@ CASES = {
     "large-heads": case(models.LARGE_HEADS, kinds=2),
     "sinks": case(models.SINKS),
     # Its cache has fewer blocks than that many sequences, with which `LLM` would not start.
-    "hybrid": case(models.HYBRID, both=models.HYBRID_OPTIONS, ours={"max_num_seqs": 1024}),
+    "hybrid": case(models.HYBRID, every=models.HYBRID_OPTIONS, ours={"max_num_seqs": 1024}),
 }
 
 
@@ -63,48 +64,55 @@ def requests():
     return prompts, [{"n": 3, "max_tokens": each, "logprobs": 0, "ignore_eos": True, "seed": each} for each in lengths]
 
 
-def differences(samples, plain, adapter):
-    """For each sample, the mean distance of its logprobs from those without a cache."""
-    pairs = zip(samples, plain.logprobs_without_the_cache(samples, adapter), strict=True)
-    return [statistics.mean(abs(a - b) for a, b in zip(its, exact, strict=True)) for (*_, its), exact in pairs]
-
-
-def likelihood_differences(pool, plain, adapter, lora):
-    """For each continuation, the distance for a token between `loglikelihood` and the text without a cache."""
+def scored_samples(pool, lora):
+    """Continuations and their contexts, each with its `loglikelihood`."""
     rng = random.Random(1)
     contexts, shared = [tokens(rng, rng.randrange(1, 900)) for _ in range(20)], tokens(rng, 40)
     continuations = [[*(tokens(rng, 1) for _ in range(3)), tokens(rng, 2), shared + tokens(rng, 3)] for _ in contexts]
-    scored = [one for its in pool.loglikelihood(contexts, continuations, lora_request=lora) for one in its]
-    samples = [(context, each, None) for context, its in zip(contexts, continuations, strict=True) for each in its]
-    pairs = zip(scored, plain.logprobs_without_the_cache(samples, adapter), strict=True)
-    return [abs(ours.logprob - sum(exact)) / len(exact) for ours, exact in pairs]
+    scored = pool.loglikelihood(contexts, continuations, lora_request=lora)
+    return [
+        (context, each, one.logprob)
+        for context, its, ones in zip(contexts, continuations, scored, strict=True)
+        for each, one in zip(its, ones, strict=True)
+    ]
 
 
-def measure(case, folder):
-    model, found = shapes.write(folder / "model", case.config), SimpleNamespace()
-    adapter = models.random_adapter(folder / "adapter") if "enable_lora" in case.both else None
-    lora = adapter and LoRARequest("a", 1, adapter)
-    prompts, params = requests()
-    with (
-        PlainVllm(model, case.both | {"enforce_eager": True}) as plain,
-        Pool(model, folder / "state", workers=1, **case.both | case.ours) as pool,
-    ):
+def distance(logprobs, exact):
+    """For a token, on average. `logprobs` is a list with one for each token, or their sum."""
+    if isinstance(logprobs, list):
+        return statistics.mean(abs(one - other) for one, other in zip(logprobs, exact, strict=True))
+    return abs(logprobs - sum(exact)) / len(exact)
 
-        def our_differences():
-            outputs = pool.generate(prompts, [SamplingParams(**each) for each in params], lora_request=lora)
-            return differences(samples_of(prompts, outputs), plain, adapter)
 
+def run_ours(model, case, adapter, state):
+    found, (prompts, params), lora = SimpleNamespace(), requests(), adapter and LoRARequest("a", 1, adapter)
+    params = [SamplingParams(**each) for each in params]
+    with Pool(model, state, workers=1, **case.every | case.graphs | case.ours) as pool:
         assert pool.model_info()["shared_attention_reason"] is None
         pool.collective_rpc("share_eagerly_and_count_preemptions")
         # The second time, every prompt is in the cache already.
-        found.ours = our_differences() + our_differences()
+        ours = [
+            each for _ in range(2) for each in samples_of(prompts, pool.generate(prompts, params, lora_request=lora))
+        ]
+        found.samples = {"ours": ours, "likelihoods": scored_samples(pool, lora)}
         [found.steps], [found.preemptions] = map(pool.collective_rpc, ("shared_attention_steps", "count_preemptions"))
-        vllms = plain.samples(prompts, params, adapter)
-        found.vllms = differences(vllms, plain, adapter)
-        spoilt = [([5] * 512 + prompt[512:], *rest) for prompt, *rest in vllms if len(prompt) > 700]
-        found.with_a_wrong_prefix = differences(spoilt, plain, adapter)
-        found.likelihoods = likelihood_differences(pool, plain, adapter, lora)
         [found.refusal] = pool.collective_rpc("check_with_a_merge_that_does_nothing")
+    return found
+
+
+def measure(case, folder):
+    model = shapes.write(folder / "model", case.config)
+    adapter = models.random_adapter(folder / "adapter") if "enable_lora" in case.every else None
+    with ThreadPoolExecutor(1) as thread:
+        running = thread.submit(run_ours, model, case, adapter, folder / "state")
+        with PlainVllm(model, case.every | case.graphs, adapter) as llm:
+            vllms = llm.samples(*requests())
+        with PlainVllm(model, case.every | REFERENCE, adapter) as reference:
+            found = running.result()
+            spoilt = [([5] * 512 + prompt[512:], *rest) for prompt, *rest in vllms if len(prompt) > 700]
+            samples = found.samples | {"vllms": vllms, "with a wrong prefix": spoilt}
+            exact = iter(reference.logprobs([each for its in samples.values() for each in its]))
+    found.distances = {label: [distance(each[2], next(exact)) for each in its] for label, its in samples.items()}
     return found
 
 
@@ -122,14 +130,14 @@ def test_our_logprobs_are_as_close_to_those_without_a_cache_as_vllms_are(measure
     print(
         f"\n{name}: {found.steps} shared steps, {found.preemptions} preemptions. The mean and the largest difference:"
     )
-    for label in ("ours", "vllms", "likelihoods", "with_a_wrong_prefix"):
-        print(f"  {label}: {statistics.mean(getattr(found, label)):.4f}, {max(getattr(found, label)):.4f}")
-    rounding = statistics.mean(found.vllms)
+    mean = {label: statistics.mean(its) for label, its in found.distances.items()}
+    largest = {label: max(its) for label, its in found.distances.items()}
+    for label in mean:
+        print(f"  {label}: {mean[label]:.4f}, {largest[label]:.4f}")
     assert len(found.steps) == CASES[name].kinds
     assert min(found.steps) > 100
     assert found.preemptions > 5 or "watermark" not in CASES[name].ours
-    # vLLM decodes and scores with one kernel, so it agrees with itself a little better than a second kernel can.
-    assert statistics.mean(found.ours) < 2 * rounding < statistics.mean(found.with_a_wrong_prefix) / 3
-    assert max(found.ours) < 3 * max(found.vllms)
-    assert statistics.mean(found.likelihoods) < 2 * rounding
+    assert mean["ours"] < 1.25 * mean["vllms"] < mean["with a wrong prefix"] / 4
+    assert largest["ours"] < 2 * largest["vllms"]
+    assert mean["likelihoods"] < 1.5 * mean["vllms"]
     assert "shared attention differed from it by" in found.refusal

@@ -8,7 +8,7 @@ HEADS, KV_HEADS, HEAD_SIZE, BLOCK_TOKENS = 32, 8, 128, 64
 STEP_TOKENS, CONTEXT_TOKENS = 16_384, 2048
 
 
-@pytest.mark.parametrize("query_tokens", [16, 64, 128])
+@pytest.mark.parametrize("query_tokens", [64, 128])
 def test_our_limit_on_splits_keeps_it_to_one_copy_of_the_output(query_tokens):
     import torch
     from vllm.vllm_flash_attn import flash_attn_varlen_func

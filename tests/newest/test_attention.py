@@ -3,19 +3,27 @@
 from types import SimpleNamespace
 
 import pytest
+import torch
+from vllm.config import set_current_vllm_config
+from vllm.v1.attention import selector
 from vllm.v1.attention.backends import registry
+from vllm.v1.worker.gpu.attn_utils import init_attn_backend
 
 from promptmill.worker.engines.vllm import attention_registry
+from promptmill.worker.engines.vllm.shared_attention import startup
 from promptmill.worker.engines.vllm.shared_attention.backend import SharedAttentionBackend, SharedAttentionImpl
 from promptmill.worker.engines.vllm.shared_attention.suitability import objection_to_layer
 from promptmill.worker.engines.vllm.split_limit import most_splits
+from tests.newest.cores import Plan
 
 
 @pytest.fixture
 def backends(monkeypatch):
     monkeypatch.setattr(registry, "_ATTN_OVERRIDES", {})
     attention_registry.register(SharedAttentionBackend)
-    return registry.AttentionBackendEnum
+    selector._cached_get_attn_backend.cache_clear()
+    yield registry.AttentionBackendEnum
+    selector._cached_get_attn_backend.cache_clear()
 
 
 def attention(backend, **changes):
@@ -34,6 +42,22 @@ def attention(backend, **changes):
 )
 def test_the_layers_that_share(backends, changes, objection):
     assert objection_to_layer(attention(backends.FLASH_ATTN, **changes)) == objection
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "kinds"),
+    [
+        ("window", {}, [(40, 5, None), (8, 1, None)]),
+        ("window", {"attention_backend": "TRITON_FLASH_ATTN", "max_model_len": 2048}, [(40, 5, None), (8, 1, None)]),
+        ("sinks", {}, [(12, 1, "the model's window has only 128 tokens"), (12, 1, None)]),
+    ],
+)
+def test_each_kind_of_layer_has_one_plan_for_all_its_block_tables(backends, models, model, options, kinds):
+    plan = Plan(models[model], options)
+    with set_current_vllm_config(plan.config):
+        groups, *_ = init_attn_backend(plan.cache, plan.config, torch.device("cpu"))
+    found = startup._kinds(SimpleNamespace(vllm_config=plan.config, attn_groups=groups))
+    assert {(len(kind.layers), len(kind.builders), startup._objection_to(kind)) for kind in found} == set(kinds)
 
 
 def test_a_gemma_that_takes_images_shares_in_its_other_steps(backends):

@@ -57,4 +57,4 @@ def test_run_sizes_its_job_and_says_when_it_does_not_compile(shell):
     words = "run", "in.jsonl", "--model", MODEL, "--gpus=0", "--dtype=float32", "--max-model-len=256", "--max-tokens=2"
     first, second = (shell.run(*words).stderr for _ in range(2))
     assert ("was not compiled" in first, "was not compiled" in second) == (True, False)
-    assert first.count("Using vLLM's attention, because shared attention needs an NVIDIA GPU") == 1
+    assert first.count("Using vLLM's attention, because shared attention needs a Hopper GPU") == 1

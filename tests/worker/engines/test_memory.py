@@ -117,7 +117,7 @@ def fit(given, placement, total_gib):
     [
         pytest.param(SMALL, Placement(), 80, 0, None, id="alone"),
         pytest.param(LARGE, MAIN, 80, 0, None, id="no room for side workers"),
-        pytest.param(SMALL, MAIN, 80, 2, 0.652, id="side workers"),
+        pytest.param(SMALL, MAIN, 80, 2, 0.695, id="side workers"),
         pytest.param(SMALL, Placement(sharers=2), 80, 0, 0.454, id="the first of two"),
         pytest.param(SMALL, Placement(2, cache_blocks=99), 80, 0, 0.01, id="a follower"),
         pytest.param(SMALL, Placement(side_cache_bytes=GIB), 80, 0, 0.01, id="a side worker"),

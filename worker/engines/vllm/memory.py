@@ -25,6 +25,7 @@ FEWEST_SEQUENCES = 256  # for each of the engines that share a GPU evenly
 SIDE_SEQUENCES = 384
 SIDE_CACHE_BYTES = 6 * GIB
 SIDE_OVERHEAD_BYTES = 2 * GIB  # its context, activations and CUDA graphs
+SIDE_MARGIN_BYTES = 3 * GIB  # of the GPU, for the main worker's context and the errors of these estimates
 WEIGHTS_SHARE = 0.08  # of the GPU, all copies together: a larger model fills the GPU by itself
 SIDE_WORKERS_SHARE = 0.3  # of the budget, so that the main worker keeps most of the cache
 
@@ -73,6 +74,9 @@ def gpu_share(total_bytes: int | None, config: Any, placement: Placement) -> Gpu
         weights, side_cache = _weights_bytes(config), max(SIDE_CACHE_BYTES, context_bytes(config))
         logits = 6 * 4 * SIDE_SEQUENCES * config.model_config.get_vocab_size()
         side = weights + side_cache + SIDE_OVERHEAD_BYTES + logits
+        if not cache.gpu_memory_utilization:
+            # From vLLM 0.34, `LLM` takes the whole GPU unless the user has given a share.
+            budget = max(budget, total_bytes - SIDE_MARGIN_BYTES)
         room = min(total_bytes * WEIGHTS_SHARE // weights - 1, budget * SIDE_WORKERS_SHARE // side)
         if (side_workers := min(placement.max_side_workers, int(room))) > 0:
             return GpuShare((budget - side_workers * side) / total_bytes, None, side_workers, side_cache)

@@ -15,7 +15,6 @@ def suitability(monkeypatch):
     from promptmill.worker.engines.vllm.shared_attention import suitability
 
     hopper = SimpleNamespace(is_cuda=lambda: True, is_device_capability_family=lambda family: family == 90)
-    hopper.has_device_capability = lambda capability: capability <= 90
     monkeypatch.setattr(suitability, "current_platform", hopper)
     return suitability
 
@@ -40,7 +39,7 @@ def config():
         ({"logits_soft_cap": 50.0}, "needs vLLM 0.36"),
         ({"attn_type": "encoder_only"}, "causal"),
         ({"head_size": 96}, "size 96"),
-        ({"vllm_flash_attn_version": 2}, "needs vLLM 0.36"),
+        ({"vllm_flash_attn_version": 2}, "FlashAttention 2"),
     ],
 )
 def test_a_layer_that_does_not_suit(suitability, change, word):

@@ -99,6 +99,7 @@ class SharedAttentionImpl(flash_attn.FlashAttentionImpl):  # type: ignore[misc]
         kv_cache: torch.Tensor,
         attn_metadata: Any,
         output: torch.Tensor,
+        *args: Any,
         **options: Any,
     ) -> torch.Tensor:
         """As FlashAttention's."""
@@ -106,12 +107,12 @@ class SharedAttentionImpl(flash_attn.FlashAttentionImpl):  # type: ignore[misc]
         plan: Plan | None = getattr(step, "plan", None)
         # A graph is replayed for later steps, which may share something even though this one does not.
         if plan is None or not (plan.goes_into_graphs if torch.cuda.is_current_stream_capturing() else plan.is_sharing):
-            return super().forward(layer, query, key, value, kv_cache, step, output, **options)
+            return super().forward(layer, query, key, value, kv_cache, step, output, *args, **options)
         # vLLM prepares the call as it would for any layer, with its window, its sinks and its scales.
         flash_attention = flash_attn.flash_attn_varlen_func
         flash_attn.flash_attn_varlen_func = partial(_attend_in_parts, plan, step.whole_table, flash_attention)
         try:
-            return super().forward(layer, query, key, value, kv_cache, step, output, **options)
+            return super().forward(layer, query, key, value, kv_cache, step, output, *args, **options)
         finally:
             flash_attn.flash_attn_varlen_func = flash_attention
 

@@ -36,13 +36,11 @@ class Tuning(NamedTuple):
     programs_per_sm: int = 2
 
 
-def tuning_for(head_size: int, *, is_hopper: bool) -> Tuning:
-    """Larger heads, and the smaller shared memory of other GPUs, need smaller steps."""
+def tuning_for(head_size: int) -> Tuning:
+    """Large heads would overflow an SM's shared memory and registers with the usual steps."""
     if head_size > 256:
-        return Tuning(tile_queries=32, step_tokens=32 if is_hopper else 16, warps=8, stages=2, programs_per_sm=1)
-    if head_size > 128:
-        return Tuning(step_tokens=32, stages=3 if is_hopper else 2)
-    return Tuning() if is_hopper else Tuning(stages=3)
+        return Tuning(tile_queries=32, step_tokens=32, warps=8, stages=2, programs_per_sm=1)
+    return Tuning(step_tokens=32, stages=3) if head_size > 128 else Tuning()
 
 
 class Plan:

@@ -49,9 +49,11 @@ def _kinds(runner: Any) -> list[Kind]:
     for group in (group for of_one_cache in runner.attn_groups for group in of_one_cache):
         layers = [context[name] for name in group.layer_names]
         if group.metadata_builders and hasattr(layers[0], "impl"):  # A recurrent layer has none.
-            kind = kinds.setdefault((group.kv_cache_spec, getattr(layers[0], "num_heads", None)), Kind())
             builder = group.get_metadata_builder()
-            kind.builders.append(getattr(builder, "causal_builder", builder))
+            builder, attention = getattr(builder, "causal_builder", builder), self_check.attention_of(layers[0])
+            traits = (getattr(attention, name, None) for name in ("num_heads", "sliding_window"))
+            kind = kinds.setdefault((type(builder), group.kv_cache_spec, *traits), Kind())
+            kind.builders.append(builder)
             kind.layers += layers
     return list(kinds.values())
 
@@ -95,6 +97,5 @@ def _plan_for(builder: SharedAttentionBuilder, layer: Any, checked: self_check.S
         most_row_blocks=-(-max(config.model_config.max_model_len, checked.metadata.max_seq_len) // builder.block_size),
         window=window_of(attention),
     )
-    gpu = torch.cuda.get_device_properties(builder.device)
-    tuning = tuning_for(shape.head_size, is_hopper=gpu.major == 9)
-    return Plan(shape, tuning, gpu.multi_processor_count, config.model_config.dtype, builder.device)
+    sms = torch.cuda.get_device_properties(builder.device).multi_processor_count
+    return Plan(shape, tuning_for(shape.head_size), sms, config.model_config.dtype, builder.device)

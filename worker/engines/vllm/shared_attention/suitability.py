@@ -14,19 +14,18 @@ _OUR_BACKENDS = ("FLASH_ATTN", "TRITON_FLASH_ATTN")
 HEAD_SIZES = (64, 128, 256, 512)
 MOST_HEADS_PER_KV = 32
 SHORTEST_WINDOW = 256  # Rows have too little of a shorter one in common.
-_NEEDS_NEWER = "shared attention needs vLLM 0.36 for this model or this GPU"
+_NEEDS_NEWER = "shared attention needs vLLM 0.36 for this model"
 
 
 def objection_to_config(config: Any) -> str | None:
     """What can be told before the model is loaded."""
     model, parallel, chosen = config.model_config, config.parallel_config, config.attention_config.backend
-    if not (current_platform.is_cuda() and current_platform.has_device_capability(80)):
-        return "shared attention needs an NVIDIA GPU, from the A100 on"
-    has_special_layers = model.is_hybrid or model.is_mm_prefix_lm
-    is_as_measured = current_platform.is_device_capability_family(90) and not has_special_layers
+    if not (current_platform.is_cuda() and current_platform.is_device_capability_family(90)):
+        return "shared attention needs a Hopper GPU, such as an H100 or an H200"
+    is_plain = not (model.is_hybrid or model.is_mm_prefix_lm)
     objections = {
         f"shared attention does not know vLLM {vllm.__version__}": not OLDEST <= vllm.__version_tuple__[:2] <= NEWEST,
-        _NEEDS_NEWER: not (is_as_measured or versions.runs_every_kind_of_model_fast()),
+        _NEEDS_NEWER: not (is_plain or versions.runs_every_kind_of_model_fast()),
         "another attention backend was chosen": chosen is not None and chosen.name not in _OUR_BACKENDS,
         "another worker class was chosen": parallel.worker_cls != VLLMS_RANK,
         "the model does not generate": model.runner_type != "generate",
@@ -57,9 +56,10 @@ def objection_to_layer(attention: Any) -> str | None:
     is_special = (
         window or attention.sinks is not None or attention.logits_soft_cap or attention.kv_sharing_target_layer_name
     )
-    is_as_measured = attention.vllm_flash_attn_version == 3 and not is_special
+    is_plain = attention.vllm_flash_attn_version == 3 and not is_special
     objections = {
-        _NEEDS_NEWER: not (is_as_measured or versions.runs_every_kind_of_model_fast()),
+        "FlashAttention 2 is in use": attention.vllm_flash_attn_version == 2,
+        _NEEDS_NEWER: not (is_plain or versions.runs_every_kind_of_model_fast()),
         f"the model's window has only {window} tokens": window and window < SHORTEST_WINDOW,
         "the model has ALiBi": attention.alibi_slopes is not None,
         "the model's attention is not causal": attention.attn_type != "decoder",
