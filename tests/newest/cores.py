@@ -92,11 +92,12 @@ class Core:
         self._numbers, self._random = count(), random.Random(0)
         self.rows, self.steps, self.prompt_tokens = [], 0, 0
 
-    def add(self, prompt, max_tokens=1, samples=1, **params):
+    def add(self, prompt, max_tokens=1, samples=1, cache_salt=None, **params):
         """Returns the request of its first sample."""
         number, params = next(self._numbers), SamplingParams(max_tokens=max_tokens, ignore_eos=True, **params)
         for sample in range(samples):
-            self.rows.append(Request(f"{sample}_{number}", list(prompt), params, None, block_hasher=self._hasher))
+            hashing = {"cache_salt": cache_salt, "block_hasher": self._hasher}
+            self.rows.append(Request(f"{sample}_{number}", list(prompt), params, None, **hashing))
             self.scheduler.add_request(self.rows[-1])
         return self.rows[-samples]
 

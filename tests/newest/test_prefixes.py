@@ -8,9 +8,12 @@ from operator import eq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from vllm.v1.engine.core import EngineCore
 
+from promptmill.protocol.cache_costs import CacheCosts
 from promptmill.worker.engines.vllm import shared_prefixes
 from promptmill.worker.engines.vllm.branches import QUESTION_TOKENS
+from promptmill.worker.engines.vllm.cache_layout import Layout
 from tests.newest.cores import Core, Plan
 from tests.newest.starts import in_the_core, set_up
 
@@ -94,7 +97,10 @@ def test_no_more_is_computed_than_the_distinct_tokens_and_one_unit_for_each_samp
 @given(FORESTS, st.integers(0, 100))
 def test_rows_that_come_late_to_a_crowded_cache_and_are_disturbed_all_end(plan, engine, blocks, forest, seed):
     """`Core` checks what each row reads."""
-    core, chance = Core(plan(engine), blocks), random.Random(seed)
+    core, chance, earlier = Core(plan(engine), blocks), random.Random(seed), text(900)
+    # After these two, the engine holds what a next call would need.
+    computed(core, [earlier])
+    core.add(earlier + text(10), max_tokens=90)
     for prompt, params in rows_of(forest):
         core.add(prompt, **params | {"max_tokens": chance.choice([1, 90])})
         for _ in range(chance.choice([0, 0, 1, 3])):
@@ -165,6 +171,58 @@ def test_a_crowded_cache_keeps_the_system_prompt_and_preempts_no_row(plan, kind,
     core, system = Core(plan(kind), blocks), text(1536)
     assert computed(core, [system + text(300) for _ in range(40)], max_tokens=120) == 1536 + 40 * 300
     assert core.preemptions == 0
+
+
+@pytest.mark.parametrize(("kind", "blocks"), [("window", 1100), ("hybrid", 110)])
+def test_in_a_crowded_cache_a_pipelines_rows_hold_their_documents_for_their_next_questions(plan, kind, blocks):
+    core, chance = Core(plan(kind), blocks), random.Random(0)
+    questions, waiting, asking = [text(60) for _ in range(3)], [text(3000) for _ in range(24)], {}
+    while waiting or asking:
+        if waiting and len(asking) < 6:
+            document = waiting.pop()
+            asking[core.add(document + questions[0], chance.randrange(10, 40))] = document, 1
+        core.step()
+        for row in [row for row in asking if row.is_finished()]:
+            document, asked = asking.pop(row)
+            if asked < len(questions):
+                asking[core.add(document + questions[asked], chance.randrange(10, 40))] = document, asked + 1
+    # The first rows run before the engine knows that they will come back.
+    assert core.prompt_tokens < 1.3 * 24 * (3000 + 3 * 60)
+    assert (core.preemptions, core.scheduler.kv_cache_manager.usage) == (0, 0)
+
+
+def test_what_is_kept_for_a_tenant_does_not_tell_how_anothers_prompts_end(plan):
+    def second_question(others_ending):
+        core, document = Core(plan("hybrid")), text(3000)
+        core.add(text(100) + others_ending, cache_salt="other")
+        computed(core, [document + ending])
+        return computed(core, [document + ending[:290] + text(10)])
+
+    ending = text(300)
+    assert second_question(ending) == second_question(text(300))
+
+
+def test_the_check_of_contents_sees_a_state_that_is_read_before_it_is_written(plan):
+    core = Core(plan("hybrid"), blocks=50)
+    core.scheduler.kv_cache_manager.block_pool.is_block_unmaterialized = lambda block: False
+    with pytest.raises((AssertionError, KeyError)):
+        computed(core, [text(700)], samples=2)
+
+
+@pytest.mark.parametrize(
+    ("kind", "tokens_a_block", "costs"),
+    [
+        ("dense", 64, CacheCosts()),
+        ("window", 64 / 6, CacheCosts(window=1024 + 320, windowed_share=pytest.approx(5 / 6))),
+        ("sinks", 64 / 2, CacheCosts(window=128 + 320, windowed_share=0.5)),
+        ("hybrid", 640, CacheCosts(state_tokens=3 * 640)),
+    ],
+)
+def test_the_cache_is_counted_by_the_groups_that_vllm_makes(plan, kind, tokens_a_block, costs):
+    core = object.__new__(EngineCore)
+    core.scheduler = Core(plan(kind), blocks=600).scheduler
+    layout = Layout.as_described(core.get_kv_cache_group_metadata())
+    assert (layout.cache_tokens(600), layout.costs()) == (pytest.approx(600 * tokens_a_block), costs)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from .rows import Count
 class CacheCosts:
     """The unit is a token in every attention layer. The defaults are those of a model that keeps every token."""
 
-    window: Count = 0
+    window: Count = 0  # the tokens that a sequence keeps in a windowed layer, a few more than it attends to
     windowed_share: Annotated[float, Field(ge=0, le=1)] = 0.0  # of the attention layers
     state_tokens: Count = 0  # what one sequence's recurrent state takes
 

@@ -68,7 +68,7 @@ def test_a_recurrent_layer_is_counted_for_one_state_and_for_another_while_the_an
 
 def test_a_cache_is_reported_in_tokens_of_all_attention_layers_with_the_cost_of_windows_and_states():
     assert (DENSE.cache_tokens(400), DENSE.costs()) == (400, CacheCosts())
-    assert (WINDOWED.cache_tokens(400), WINDOWED.costs()) == (1000, CacheCosts(100, pytest.approx(0.75), 0))
+    assert (WINDOWED.cache_tokens(400), WINDOWED.costs()) == (1000, CacheCosts(100 + 320, pytest.approx(0.75), 0))
     assert (HYBRID.cache_tokens(400), HYBRID.costs()) == (200_000, CacheCosts(state_tokens=1500))
     assert HYBRID.most_rows(400) == 100
 

@@ -67,11 +67,8 @@ class AdmittingScheduler(Scheduler):  # type: ignore[misc]
         self._awaited_blocks = 0  # the free blocks that hold prefixes of waiting rows
         self._prefixes = self._shared_prefixes(groups)
         # Which blocks rows share is read from a group that keeps every token. Without one there is no forecast.
-        self._full = next((each for each in managers if type(each) is FullAttentionManager), None)
-        is_forecast = len(groups) == 1 or (
-            self._layout.is_understood and versions.keeps_named_branches(self.vllm_config)
-        )
-        self._full = self._full if is_forecast else None
+        is_known = self._layout.is_understood and (len(groups) == 1 or versions.keeps_named_branches(self.vllm_config))
+        self._full = next((each for each in managers if is_known and type(each) is FullAttentionManager), None)
         limit_cache_hits(cache)
         if self._prefixes and self._layout.is_understood and not self.vllm_config.speculative_config:
             skip_bookkeeping(cache, math.gcd(*(group.block_size for group in groups)))
@@ -81,7 +78,7 @@ class AdmittingScheduler(Scheduler):  # type: ignore[misc]
     def _shared_prefixes(self, groups: list[Group]) -> SharedPrefixes | None:
         """A cache that keeps every token shares prefixes without our help."""
         cache = self.kv_cache_manager
-        drops_tokens = any(group.window or group.is_recurrent for group in groups)
+        drops_tokens = any(group.drops_tokens for group in groups)
         if not (drops_tokens and cache.enable_caching and versions.keeps_named_branches(self.vllm_config)):
             return None
         unit = self.hash_block_size if versions.stop_inside_blocks(self) else self.block_size
@@ -118,6 +115,11 @@ class AdmittingScheduler(Scheduler):  # type: ignore[misc]
             self._prefixes.before_chunk(request, computed_tokens)
         return super()._mamba_block_aligned_split(request, new_tokens, cached_tokens, *args)
 
+    def _preempt_request(self, request: Any, *args: Any, **kwargs: Any) -> None:
+        if self._prefixes:
+            self._prefixes.held.release(request)
+        super()._preempt_request(request, *args, **kwargs)
+
     def _free_request(self, request: Any, *args: Any, **kwargs: Any) -> Any:
         by_itself = request.status == RequestStatus.FINISHED_STOPPED
         self._lengths.note_end(request.num_output_tokens, by_itself=by_itself)
@@ -127,7 +129,10 @@ class AdmittingScheduler(Scheduler):  # type: ignore[misc]
 
     def _allocate_if_admitted(self, request: Any, *args: Any, **kwargs: Any) -> Any:
         if request.status == RequestStatus.RUNNING:
-            return self._allocate(request, *args, **kwargs)
+            blocks = self._allocate(request, *args, **kwargs)
+            while blocks is None and self._prefixes and self._prefixes.held.release_latest():
+                blocks = self._allocate(request, *args, **kwargs)
+            return blocks
         cached_tokens = kwargs.get("num_new_computed_tokens", 0)
         if not self._admits(request, kwargs.get("new_computed_blocks"), cached_tokens):
             return None

@@ -6,8 +6,10 @@ place in a prompt is a number of units.
 
 from collections import Counter, deque
 from collections.abc import Sequence
+from typing import Any
 
 QUESTION_TOKENS = 128  # So many of a prompt's last own tokens may be a question, which a later call replaces.
+WORTH_A_GUESS = 384  # tokens. Room is spent on a call that may never come only if it would save this many.
 _LONGEST_ENDING = 1024  # tokens
 _ENDING_GRAIN = 16  # tokens
 _COMPARED_ENDINGS = 8
@@ -22,14 +24,14 @@ class Branches:
         self._waiting: dict[str, Sequence[bytes]] = {}
         self._rows_by_prefix: Counter[bytes] = Counter()
         self._started: set[bytes] = set()
-        self._endings: deque[list[int]] = deque(maxlen=_COMPARED_ENDINGS)
+        self._endings: deque[tuple[str | None, list[int]]] = deque(maxlen=_COMPARED_ENDINGS)
 
-    def add(self, name: str, hashes: Sequence[bytes], token_ids: Sequence[int]) -> None:
+    def add(self, request: Any, hashes: Sequence[bytes]) -> None:
         """A row has begun to wait. The hashes are those of the prefixes that it may take from the cache."""
-        self.remove(name)
-        self._waiting[name] = hashes
+        self.remove(request.request_id)
+        self._waiting[request.request_id] = hashes
         self._rows_by_prefix.update(hashes)
-        self._endings.append(list(token_ids[-_LONGEST_ENDING:]))
+        self._endings.append((request.cache_salt, _ending_of(request)))
 
     def remove(self, name: str) -> None:
         """The row has started or was dropped. Nothing happens if it was not waiting."""
@@ -65,14 +67,21 @@ class Branches:
             place += 1
         return place
 
-    def of_next_call(self, token_ids: Sequence[int]) -> int:
+    def of_next_call(self, request: Any) -> int:
         """A place that a second question about the same text, or the chat's next turn, will probably still share.
 
         What other prompts end with too is a template's question and the chat's generation prompt, which will go.
         """
-        own = list(token_ids[-_LONGEST_ENDING:])
-        ending = max((_common_ending(own, other) for other in self._endings if other != own), default=0)
-        return max(0, len(token_ids) - ending - QUESTION_TOKENS) // self._unit
+        own = _ending_of(request)
+        # With another salt it is another tenant's prompt, which a count of cached tokens must not give away.
+        others = (other for salt, other in self._endings if salt == request.cache_salt and other != own)
+        ending = max((_common_ending(own, other) for other in others), default=0)
+        return int(max(0, request.num_prompt_tokens - ending - QUESTION_TOKENS) // self._unit)
+
+
+def _ending_of(request: Any) -> list[int]:
+    """A prompt that is given as embeddings has no tokens."""
+    return list((request.prompt_token_ids or ())[-_LONGEST_ENDING:])
 
 
 def _common_ending(one: list[int], other: list[int]) -> int:

@@ -16,6 +16,7 @@ FULL_KINDS = ("full_attention", "mla_attention", "sink_full_attention")
 _WINDOWED_KINDS = ("sliding_window", "sliding_window_mla")
 _STATE_KIND = "mamba"
 _STEPS_TO_LET_GO = 4
+_BESIDE_A_WINDOW = 320  # tokens: the blocks at its two ends, and what a row keeps for a second question
 
 
 class Group(NamedTuple):
@@ -34,6 +35,10 @@ class Group(NamedTuple):
     def is_recurrent(self) -> bool:
         return self.kind == _STATE_KIND
 
+    @property
+    def drops_tokens(self) -> bool:
+        return bool(self.window or self.is_recurrent)
+
 
 class Layout:
     """All the groups of a model. A row also holds `draft_states` in each recurrent group, for the tokens it drafts."""
@@ -49,6 +54,11 @@ class Layout:
         self.has_states = bool(self._states)
         kinds = {group.kind for group in counts}
         self.is_understood = kinds <= {*FULL_KINDS, *_WINDOWED_KINDS, _STATE_KIND}
+
+    @classmethod
+    def as_described(cls, groups: Iterable[dict[str, Any]]) -> "Layout":
+        """From what vLLM's core answers to `get_kv_cache_group_metadata`."""
+        return cls(Group(each["kind"], each["block_size"], each["sliding_window"]) for each in groups)
 
     def blocks(self, tokens: Any, shared: Any = 0, unread: Any = 0, growth: Any = 0) -> Any:
         """The most blocks that a row holds while it gains `growth` tokens, for numbers or for arrays of them.
@@ -86,7 +96,7 @@ class Layout:
         """The layout in brief, for those who plan with `cache_tokens`."""
         windowed = {group: count / group.block_size for group, count in self._attention.items() if group.window}
         return CacheCosts(
-            window=max((group.window for group in windowed), default=0),
+            window=max((group.window + _BESIDE_A_WINDOW for group in windowed), default=0),
             windowed_share=min(1.0, sum(windowed.values()) / self._blocks_a_token()) if windowed else 0.0,
             state_tokens=self.cache_tokens(sum(self._states.values()) * (1 + self._draft_states)),
         )

@@ -33,7 +33,7 @@ from . import (
 )
 from .adapters import Adapters
 from .answers import to_answer
-from .cache_layout import Group, Layout
+from .cache_layout import Layout
 from .controls import Controls
 from .failure_causes import Log, in_brief, is_refusal
 from .fingerprint import fingerprint_of
@@ -160,7 +160,7 @@ class VllmEngine(Controls):
     async def _count_cache(self) -> None:
         """Only the core knows how the layers were grouped, and it cannot be asked before the loop runs."""
         groups = await self._llm.engine_core.call_utility_async("get_kv_cache_group_metadata")
-        layout = Layout(Group(each["kind"], each["block_size"], each["sliding_window"]) for each in groups)
+        layout = Layout.as_described(groups)
         info, blocks = self._info, self._llm.vllm_config.cache_config.num_gpu_blocks or 0
         info.cache_tokens, info.cache_costs = layout.cache_tokens(blocks), asdict(layout.costs())
         if layout.has_states:

@@ -7,9 +7,7 @@ keeps the state there. So the first row of a family is led from one branch to th
 from collections.abc import Sequence
 from typing import Any
 
-from .branches import Branches
-
-_WORTH_A_GUESS = 384  # tokens. A state is kept for a call that may never come only if it would save this many.
+from .branches import WORTH_A_GUESS, Branches
 
 
 class KeptStates:
@@ -62,8 +60,8 @@ class KeptStates:
     def _guess(self, request: Any, hashes: Sequence[bytes], done: int, last_branch: int) -> set[int]:
         earlier = self._branches.of_earlier_rows(hashes, done)
         known = max(earlier, last_branch)
-        if (len(hashes) - known) * self._unit < _WORTH_A_GUESS:
+        if (len(hashes) - known) * self._unit < WORTH_A_GUESS:
             return {earlier}
-        later = self._branches.of_next_call(request.prompt_token_ids or ())
-        is_worthwhile = (later - known) * self._unit >= _WORTH_A_GUESS
+        later = self._branches.of_next_call(request)
+        is_worthwhile = (later - known) * self._unit >= WORTH_A_GUESS
         return {earlier, min(later, len(hashes))} if is_worthwhile else {earlier}

@@ -8,13 +8,14 @@ import time
 from typing import Any
 
 from . import scored_prefixes, versions
-from .branches import Branches
+from .branches import WORTH_A_GUESS, Branches
 from .cache_layout import FULL_KINDS, Group
+from .held_contexts import HeldContexts
 from .kept_states import KeptStates
 from .kept_windows import KeptWindows
 
 # An idle engine waits this long for the siblings of a long prompt, unless so many rows have come.
-_GATHER_S, _GATHER_ROWS, _LONG_PROMPT = 0.01, 16, 256
+_GATHER_S, _GATHER_ROWS, _LONG_PROMPT = 0.02, 16, 256
 _MOST_AWAITED = 32  # prefixes that are guarded from eviction, which costs time in every step
 
 
@@ -36,6 +37,8 @@ class SharedPrefixes:
         self._states = KeptStates(self._branches, unit, block_size, full) if recurrent else None
         for manager in recurrent:
             versions.hold_one_state_a_row(manager)
+        self.held = HeldContexts(cache, [number for number, group in enumerate(groups) if group.drops_tokens])
+        self._own_texts: dict[str, bytes] = {}  # for a row with a long text of its own, the prefix that ends with it
         self._awaited: dict[bytes, tuple[list[bytes], int]] = {}  # a row's hashes, and the length of the prefix
         self._gather_until = 0.0
         self._cache_blocks = cache.coordinator.cache_blocks
@@ -44,7 +47,8 @@ class SharedPrefixes:
     def add(self, request: Any, *, was_idle: bool) -> None:
         """A row has come."""
         hashes = self._hashes(request)[: scored_prefixes.most_cached_tokens(request) // self._unit]
-        self._branches.add(request.request_id, hashes, request.prompt_token_ids or ())
+        self._branches.add(request, hashes)
+        self.held.note_arrival(hashes, was_idle=was_idle)
         if was_idle and len(hashes) * self._unit >= _LONG_PROMPT:
             self._gather_until = time.monotonic() + _GATHER_S
 
@@ -59,6 +63,7 @@ class SharedPrefixes:
         """
         if self._states:
             self._states.coming.clear()
+        self.held.begin_step()
         awaited = [each for each in self._awaited.items() if self._branches.is_awaited(each[0])]
         self._awaited = dict(awaited[-_MOST_AWAITED:])
         free: dict[int, Any] = {}
@@ -91,10 +96,18 @@ class SharedPrefixes:
         """A row has got its first blocks."""
         self._branches.remove(request.request_id)
         self._note_if_awaited(request, cached_tokens)
+        hashes = self._hashes(request)
+        guess = min(len(hashes), self._branches.of_next_call(request))
+        if guess * self._unit - cached_tokens >= WORTH_A_GUESS and not self._branches.is_awaited(hashes[guess - 1]):
+            self._own_texts[request.request_id] = hashes[guess - 1]
+        self.held.hold_once_read(request, {cached_tokens, guess * self._unit, len(hashes) * self._unit})
 
     def ended(self, request: Any) -> None:
         """Call it while the row still has its blocks. A chat's next turn starts from the window at its answer's end."""
         self._branches.remove(request.request_id)
+        self.held.release(request)
+        if prefix := self._own_texts.pop(request.request_id, None):
+            self.held.note_end_of_text(prefix)
         if self._states:
             self._states.forget(request.request_id)
         if self._windows:
@@ -119,7 +132,7 @@ class SharedPrefixes:
                 if self._windows:
                     self._windows.keep(request, tokens, tokens)
         if self._windows:
-            guess = self._branches.of_next_call(request.prompt_token_ids or ()) * self._unit
+            guess = self._branches.of_next_call(request) * self._unit
             if guess <= cached_tokens:
                 self._windows.keep(request, guess, request.num_prompt_tokens)
 
