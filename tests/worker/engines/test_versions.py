@@ -25,6 +25,9 @@ KNOWN = {
     ".log_stats": "versions.stop_token_statistics knows both names",
     "FullAttentionManager.kv_cache_spec": "we read this name only on an attention group",
     "OutputProcessor.num_cached_tokens": "we read this name only on an output",
+    "Worker.get_kv_cache_spec": "we use this name only on a Mamba layer, and only before 0.36",
+    "Worker.get_kv_cache_spec()": "we use this name only on a Mamba layer, and only before 0.36",
+    "KVCacheBlock.block_hash()": "the property has become an attribute, which reads the same",
 }
 
 
