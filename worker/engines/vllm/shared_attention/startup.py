@@ -40,7 +40,7 @@ def turn_on(runner: Any) -> tuple[list[SharedAttentionBuilder], str | None]:
             objections.append(objection)
         else:
             planners.append(kind.builders[0])
-    return planners, None if planners else next(iter(objections), "the model has no attention")
+    return planners, None if planners else ", and ".join(dict.fromkeys(objections)) or "the model has no attention"
 
 
 def _kinds(runner: Any) -> list[Kind]:
