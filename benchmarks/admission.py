@@ -20,7 +20,7 @@ from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
 from promptmill.worker.engines.sim.batching import BLOCK_TOKENS, CACHE_READ_S, STEP_S, TOKEN_S
-from promptmill.worker.engines.vllm.admission import AdmittingScheduler
+from promptmill.worker.engines.vllm.scheduling.admission import AdmittingScheduler
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # only its configuration is read
 CONTEXT, CACHE_TOKENS, STOP = 8192, 417_904, 0

@@ -16,7 +16,7 @@ import psutil
 from promptmill.protocol import messages as m
 
 from .engines import EngineSpec
-from .engines.vllm.load_phases import phase_begun_by
+from .engines.vllm.startup.load_phases import phase_begun_by
 
 _POLL_S = 0.5
 _LOOKS_A_CENSUS = 4  # Listing processes reads all of /proc.
@@ -32,7 +32,7 @@ class LoadWatch:
         self._read_to = self._log.stat().st_size if self._log and self._log.exists() else 0
         self._download = None
         if spec.kind == "vllm":
-            from .engines.vllm.model_download import Download  # The Hub's library comes with vLLM.
+            from .engines.vllm.startup.model_download import Download  # The Hub's library comes with vLLM.
 
             self._download = Download(spec)
         self._phase: m.Phase = "starting"

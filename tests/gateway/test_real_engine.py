@@ -70,7 +70,7 @@ def test_embeddings(shell):
 
 
 def test_a_streams_last_line_waits_for_the_output_so_that_hanging_up_on_it_cancels_nothing():
-    from promptmill.worker.engines.vllm.openai import OpenAIApp
+    from promptmill.worker.engines.vllm.requests.openai import OpenAIApp
 
     async def app(scope, receive, send):
         await send({"type": "http.response.start", "status": 200})

@@ -13,7 +13,7 @@ def test_our_limit_on_splits_keeps_it_to_one_copy_of_the_output(query_tokens):
     import torch
     from vllm.vllm_flash_attn import flash_attn_varlen_func
 
-    from promptmill.worker.engines.vllm.split_limit import most_splits
+    from promptmill.worker.engines.vllm.ranks.split_limit import most_splits
 
     rows, blocks = STEP_TOKENS // query_tokens, CONTEXT_TOKENS // BLOCK_TOKENS
     query = torch.randn(STEP_TOKENS, HEADS, HEAD_SIZE, dtype=torch.bfloat16, device="cuda")

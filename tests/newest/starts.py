@@ -9,8 +9,8 @@ USUAL = {"load_format": "dummy", "max_model_len": 8192}
 
 
 def set_up(model, options={}, **spec):  # noqa: B006
-    from promptmill.worker.engines.vllm import configuration
     from promptmill.worker.engines.vllm.options import Options
+    from promptmill.worker.engines.vllm.startup import configuration
 
     spec = replace(Settings.of(model, USUAL | options).engine_spec(), **spec)
     given = Options(spec)

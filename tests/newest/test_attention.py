@@ -9,11 +9,11 @@ from vllm.v1.attention import selector
 from vllm.v1.attention.backends import registry
 from vllm.v1.worker.gpu.attn_utils import init_attn_backend
 
-from promptmill.worker.engines.vllm import attention_registry
+from promptmill.worker.engines.vllm.ranks import attention_registry
+from promptmill.worker.engines.vllm.ranks.split_limit import most_splits
 from promptmill.worker.engines.vllm.shared_attention import startup
 from promptmill.worker.engines.vllm.shared_attention.backend import SharedAttentionBackend, SharedAttentionImpl
 from promptmill.worker.engines.vllm.shared_attention.suitability import objection_to_layer
-from promptmill.worker.engines.vllm.split_limit import most_splits
 from tests.newest.cores import Plan
 
 

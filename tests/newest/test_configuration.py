@@ -4,7 +4,7 @@ import pytest
 from vllm.utils.import_utils import resolve_obj_by_qualname
 
 from promptmill.worker.engines import Placement
-from promptmill.worker.engines.vllm import admission
+from promptmill.worker.engines.vllm.scheduling import admission
 from tests.newest.starts import in_the_core, set_up
 
 KINDS = ["dense", "window", "hybrid", "experts", "sinks"]

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from vllm.v1.engine.core import EngineCore
 
 from promptmill.protocol.cache_costs import CacheCosts
-from promptmill.worker.engines.vllm import shared_prefixes
-from promptmill.worker.engines.vllm.branches import QUESTION_TOKENS
-from promptmill.worker.engines.vllm.cache_layout import Layout
+from promptmill.worker.engines.vllm.scheduling import shared_prefixes
+from promptmill.worker.engines.vllm.scheduling.branches import QUESTION_TOKENS
+from promptmill.worker.engines.vllm.scheduling.cache_layout import Layout
 from tests.newest.cores import Core, Plan
 from tests.newest.starts import in_the_core, set_up
 

@@ -13,8 +13,8 @@ from vllm.logprobs import Logprob
 from promptmill.protocol.bodies import Body
 from promptmill.worker.engines.scoring import Pair
 from promptmill.worker.engines.vllm import versions
-from promptmill.worker.engines.vllm.parsers import Parsers
-from promptmill.worker.engines.vllm.scoring import Scored
+from promptmill.worker.engines.vllm.requests.parsers import Parsers
+from promptmill.worker.engines.vllm.requests.scoring import Scored
 from tests.newest.starts import set_up
 from tests.support import MODEL
 

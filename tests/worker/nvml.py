@@ -72,7 +72,7 @@ def main():
         sys.modules.setdefault(kernels, types.ModuleType(kernels))
     from vllm.platforms.cuda import NvmlCudaPlatform
 
-    from promptmill.worker.engines.vllm.memory import _gpu_bytes
+    from promptmill.worker.engines.vllm.startup.memory import _gpu_bytes
 
     found = {"capability": list(NvmlCudaPlatform.get_device_capability()), "instance": _gpu_bytes(NvmlCudaPlatform)}
     os.environ["CUDA_VISIBLE_DEVICES"] = "0"

@@ -3,12 +3,12 @@
 import pytest
 
 from promptmill import Pool, PoolError, SamplingParams
-from promptmill.worker.engines.vllm.advice import for_failed_start
+from promptmill.worker.engines.vllm.startup.advice import for_failed_start
 from tests.support import EXACT, ready_workers
 from tests.worker.engines import tiny_models
 
 BROKEN_SCHEDULER = """
-from promptmill.worker.engines.vllm import admission
+from promptmill.worker.engines.vllm.scheduling import admission
 
 def fail(*args, **kwargs):
     raise RuntimeError("our scheduler is broken")

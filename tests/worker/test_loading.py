@@ -15,7 +15,7 @@ from promptmill.protocol.messages import Loading
 from promptmill.worker import load_watch
 from promptmill.worker.engines import EngineSpec
 from promptmill.worker.engines.options import EngineOptions
-from promptmill.worker.engines.vllm.model_download import Download
+from promptmill.worker.engines.vllm.startup.model_download import Download
 from promptmill.worker.supervision.load_notices import LoadNotices
 from promptmill.worker.supervision.settings import Settings
 from promptmill.worker.supervision.supervisor import Supervisor

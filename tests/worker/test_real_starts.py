@@ -8,7 +8,7 @@ import pytest
 from safetensors import safe_open
 
 from promptmill import Client
-from promptmill.worker.engines.vllm.load_phases import phase_begun_by
+from promptmill.worker.engines.vllm.startup.load_phases import phase_begun_by
 from tests.support import EXACT_FLAGS, ready_workers, wait_until
 from tests.worker.engines import tiny_models
 from tests.worker.hub import MEMBER, STRANGER, Hub

@@ -71,7 +71,7 @@ def options_with_values() -> list[str] | None:
         return list(json.loads(file.read_text()))
     # If only the cache cannot be written, the names are still returned.
     with contextlib.suppress(OSError, subprocess.CalledProcessError), tempfile.TemporaryDirectory() as scratch:
-        command = [sys.executable, "-P", "-m", "promptmill.worker.engines.vllm.print_options_taking_values"]
+        command = [sys.executable, "-P", "-m", "promptmill.worker.engines.vllm.startup.print_options_taking_values"]
         env = findable(os.environ | environment([], 1, Path(scratch)))
         printed = subprocess.check_output(command, env=env, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
         names = json.loads(printed.splitlines()[-1])  # vLLM logs to standard output too.

@@ -4,8 +4,8 @@ import pytest
 
 from promptmill import Pool, SamplingParams
 from promptmill.protocol.cache_costs import CacheCosts
-from promptmill.worker.engines.vllm.cache_layout import Group, Layout
-from promptmill.worker.engines.vllm.forecast import Forecast, Lengths, Row
+from promptmill.worker.engines.vllm.scheduling.cache_layout import Group, Layout
+from promptmill.worker.engines.vllm.scheduling.forecast import Forecast, Lengths, Row
 from tests.support import EXACT, MODEL, ROOT, texts
 
 DENSE = Layout([Group("full_attention", block_size=1)])

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from promptmill import RequestError
-from promptmill.worker.engines.vllm.continuations import split_choices
+from promptmill.worker.engines.vllm.requests.continuations import split_choices
 
 TOKENS = ["unhappy", "un", "kind", "happy", ":\n", ":", "\n", " yes", " no", "yes", "no", " ", "A", "1", "2", " end"]
 

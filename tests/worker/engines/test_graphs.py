@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from promptmill.worker.engines.vllm import cuda_graphs
+from promptmill.worker.engines.vllm.startup import cuda_graphs
 
 
 def compilation(sizes=None, largest=None):

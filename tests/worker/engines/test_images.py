@@ -76,7 +76,7 @@ def test_a_long_download_is_no_stall_and_can_be_aborted(real, server):
 def test_a_download_that_times_out_names_its_url(server, monkeypatch):
     from vllm.connections import HTTPConnection
 
-    from promptmill.worker.engines.vllm import downloads
+    from promptmill.worker.engines.vllm.requests import downloads
 
     async def fetch():
         downloads.owner.set(1)

@@ -9,7 +9,7 @@ from promptmill import Pool, PoolError, SamplingParams
 from promptmill.worker import machine
 from promptmill.worker.engines import Placement
 from promptmill.worker.engines.layer_kinds import count_layers
-from promptmill.worker.engines.vllm import memory
+from promptmill.worker.engines.vllm.startup import memory
 from promptmill.worker.supervision.settings import Settings
 from tests.support import EXACT
 from tests.worker.engines import tiny_models

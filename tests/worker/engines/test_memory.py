@@ -9,8 +9,8 @@ from unittest import mock
 import pytest
 
 from promptmill.worker.engines import Placement
-from promptmill.worker.engines.vllm import memory
-from promptmill.worker.engines.vllm.memory import GIB
+from promptmill.worker.engines.vllm.startup import memory
+from promptmill.worker.engines.vllm.startup.memory import GIB
 from promptmill.worker.supervision.settings import Settings
 from tests.support import EXACT, MODEL
 

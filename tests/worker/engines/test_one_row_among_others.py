@@ -182,7 +182,7 @@ def test_parsers_come_from_plugins(real):
 @pytest.mark.parametrize(("asked", "skips"), [(None, True), (True, True), (False, False)])
 def test_a_parser_keeps_special_tokens_only_if_it_asks_for_them(asked, skips):
     """From vLLM 0.33, a request that no parser has touched has None."""
-    from promptmill.worker.engines.vllm.parsers import ChatParser
+    from promptmill.worker.engines.vllm.requests.parsers import ChatParser
 
     request = SimpleNamespace(skip_special_tokens=asked, spaces_between_special_tokens=True, structured_outputs=None)
     params = SimpleNamespace(skip_special_tokens=True, spaces_between_special_tokens=True)

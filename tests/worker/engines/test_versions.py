@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 from promptmill import PoolingParams, SamplingParams
-from promptmill.worker.engines.vllm import load_phases, versions
+from promptmill.worker.engines.vllm import versions
+from promptmill.worker.engines.vllm.startup import load_phases
 from tests.support import ROOT
 from tests.worker.engines.vllm_source import Ours, Source, reliances
 

@@ -9,8 +9,8 @@ from vllm.lora.request import LoRARequest
 from promptmill.errors import RequestError
 
 from ..request_checks import adapter_version
-from . import adapter_matching
 from .failure_causes import in_brief
+from .ranks import adapter_matching
 
 
 class Adapters:

@@ -19,28 +19,19 @@ from promptmill.protocol.bodies import Answer, Body, aborted_answer
 from promptmill.protocol.deltas import extend
 
 from .. import CANNOT_START, EngineDeadError, EngineInfo, EngineSpec, Listener, Load
-from . import (
-    advice,
-    attention_choice,
-    configuration,
-    core_start,
-    downloads,
-    media_cache,
-    memory,
-    options,
-    parsers,
-    versions,
-)
+from . import options, versions
 from .adapters import Adapters
-from .answers import to_answer
-from .cache_layout import Layout
 from .controls import Controls
 from .failure_causes import Log, in_brief, is_refusal
 from .fingerprint import fingerprint_of
-from .follower import follow
-from .openai import OpenAIApp
-from .request_preparer import Prepared, Ready, RequestPreparer, Unrendered, as_request_error
-from .scoring import Scored
+from .requests import downloads, media_cache, parsers
+from .requests.answers import to_answer
+from .requests.openai import OpenAIApp
+from .requests.request_preparer import Prepared, Ready, RequestPreparer, Unrendered, as_request_error
+from .requests.scoring import Scored
+from .scheduling.cache_layout import Layout
+from .startup import advice, attention_choice, configuration, core_start, memory
+from .startup.follower import follow
 from .steps import Steps
 
 _PREPARE_ROWS = 64  # prepared together; few enough that the engine soon has the first

@@ -95,7 +95,7 @@ def engine_config(arguments: Any) -> Any:
     starts_threads = config.device_config.device_type == "cpu" and config.model_config.is_multimodal_model
     os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = method or ("spawn" if starts_threads else "fork")
     if config.parallel_config.worker_cls == "vllm.v1.worker.cpu_worker.CPUWorker":
-        config.parallel_config.worker_cls = f"{__package__}.cpu_rank.CpuRank"
+        config.parallel_config.worker_cls = f"{__package__}.ranks.cpu_rank.CpuRank"
     return config
 
 

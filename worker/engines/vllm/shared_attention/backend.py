@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from vllm.v1.attention.backends import flash_attn
 
-from ..split_limit import SplitLimitBuilder
+from ..ranks.split_limit import SplitLimitBuilder
 from .plan import Plan
 
 FEWEST_ROWS = 8  # smaller steps keep vLLM's own kernels, also in their CUDA graphs

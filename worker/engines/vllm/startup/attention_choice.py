@@ -4,9 +4,9 @@ from typing import Any
 
 from vllm.platforms import current_platform
 
-from .. import EngineInfo
-from . import versions
-from .shared_attention.suitability import VLLMS_RANK, objection_to_config
+from ... import EngineInfo
+from .. import ranks, versions
+from ..shared_attention.suitability import VLLMS_RANK, objection_to_config
 
 
 def choose(config: Any, *, is_wanted: bool) -> str | None:
@@ -14,9 +14,9 @@ def choose(config: Any, *, is_wanted: bool) -> str | None:
     objection = objection_to_config(config) if is_wanted else "shared attention was turned off"
     parallel = config.parallel_config
     if objection is None:
-        parallel.worker_cls = f"{__package__}.gpu_rank.SharingGpuRank"
+        parallel.worker_cls = f"{ranks.__name__}.gpu_rank.SharingGpuRank"
     elif current_platform.is_cuda() and parallel.worker_cls == VLLMS_RANK and versions.leaves_no_memory_spare():
-        parallel.worker_cls = f"{__package__}.gpu_rank.GpuRank"
+        parallel.worker_cls = f"{ranks.__name__}.gpu_rank.GpuRank"
     return objection
 
 

@@ -12,8 +12,8 @@ from promptmill.errors import RequestError
 from promptmill.protocol.bodies import Body
 from promptmill.protocol.media import media_urls, with_media
 
-from .options import Options
-from .versions import load_chat_template
+from ..options import Options
+from ..versions import load_chat_template
 
 _WITHOUT_SPECIAL_TOKENS = {"add_special_tokens": False}
 

@@ -11,9 +11,9 @@ from vllm.utils.import_utils import import_from_path
 from promptmill.errors import UsageError
 from promptmill.protocol.bodies import Completion
 
-from . import versions
-from .failure_causes import in_brief
-from .options import Options
+from .. import versions
+from ..failure_causes import in_brief
+from ..options import Options
 
 
 def import_plugins(options: Options) -> None:

@@ -13,8 +13,8 @@ from promptmill.errors import RequestError
 from promptmill.protocol.bodies import Answer, Body
 from promptmill.protocol.params import PoolingParams
 
-from .. import request_checks
-from . import versions
+from ... import request_checks
+from .. import versions
 
 _VLLM_FIELDS = frozenset(VllmPoolingParams.__struct_fields__)
 

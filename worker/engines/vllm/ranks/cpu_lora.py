@@ -8,7 +8,7 @@ from vllm.lora.layers import LogitsProcessorWithLoRA
 from vllm.lora.ops.torch_ops import lora_ops
 from vllm.lora.punica_wrapper import punica_cpu
 
-from . import versions
+from .. import versions
 
 
 def mask_rows_without_adapter() -> None:

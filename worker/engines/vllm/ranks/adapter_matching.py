@@ -6,7 +6,7 @@ from typing import Any
 from vllm.lora.request import LoRARequest
 from vllm.utils.import_utils import resolve_obj_by_qualname
 
-from . import versions
+from .. import versions
 
 
 class AdapterMatching:

@@ -10,9 +10,13 @@ from typing import Any
 
 from vllm.config import CompilationConfig
 
-from .. import EngineSpec
-from ..layer_kinds import count_layers
-from . import adapter_matching, admission, attention_choice, cuda_graphs, media_cache, memory, options, versions
+from ... import EngineSpec
+from ...layer_kinds import count_layers
+from .. import options, versions
+from ..ranks import adapter_matching
+from ..requests import media_cache
+from ..scheduling import admission
+from . import attention_choice, cuda_graphs, memory
 
 MATCH_UNIT = 64  # tokens. The kernels of recurrent layers can save a state on the way at multiples of this.
 

@@ -10,9 +10,9 @@ from vllm.v1.engine.utils import CoreEngineProcManager
 from vllm.v1.executor import Executor
 from vllm.v1.executor.multiproc_executor import MultiprocExecutor
 
-from .. import EngineDeadError
-from .failure_causes import Log
-from .versions import switch_for_statistics
+from ... import EngineDeadError
+from ..failure_causes import Log
+from ..versions import switch_for_statistics
 
 
 def follow(config: Any, log: Log) -> NoReturn:

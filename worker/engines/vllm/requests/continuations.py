@@ -8,7 +8,7 @@ from itertools import takewhile
 
 from promptmill.errors import RequestError
 
-from ..scoring import Pair
+from ...scoring import Pair
 
 Encode = Callable[[list[str]], list[list[int]]]
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from huggingface_hub import constants
 
-from .. import EngineSpec
+from ... import EngineSpec
 
 _INDEX = "model.safetensors.index.json"
 

@@ -7,7 +7,7 @@ from typing import Any
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from . import versions
+from .. import versions
 
 
 class CpuRank(CPUWorker):  # type: ignore[misc]

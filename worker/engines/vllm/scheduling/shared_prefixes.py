@@ -7,7 +7,8 @@ show their branches before the first one runs, by whatever way they came in.
 import time
 from typing import Any
 
-from . import scored_prefixes, versions
+from .. import versions
+from . import scored_prefixes
 from .branches import WORTH_A_GUESS, Branches
 from .cache_layout import FULL_KINDS, Group
 from .held_contexts import HeldContexts

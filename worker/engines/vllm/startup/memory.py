@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from promptmill.errors import PoolError
 
-from ... import machine
-from .. import Placement
-from . import versions
+from .... import machine
+from ... import Placement
+from .. import versions
 from .cache_size import context_bytes
 
 GIB = 2**30

@@ -15,9 +15,11 @@ from vllm.sampling_params import RequestOutputKind, SamplingParams
 from promptmill.errors import RequestError
 from promptmill.protocol.bodies import Answer, Body, aborted_answer
 
-from .. import request_checks
-from ..scoring import Pair, Score, answer_of, check_pairs
-from . import admission, continuations, scored_prefixes, versions
+from ... import request_checks
+from ...scoring import Pair, Score, answer_of, check_pairs
+from .. import versions
+from ..scheduling import admission, scored_prefixes
+from . import continuations
 from .prompts import Prompts
 
 # The options of `tokenization_kwargs` that are applied here. With any other, vLLM tokenizes the context by itself.

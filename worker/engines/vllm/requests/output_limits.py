@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
-from ..openai_shapes import LIMIT_NAMES
+from ...openai_shapes import LIMIT_NAMES
 
 # Set by the task that serves a request, and inherited by the server's own tasks.
 may_lower: ContextVar[bool] = ContextVar("may_lower", default=False)

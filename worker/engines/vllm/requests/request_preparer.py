@@ -11,10 +11,10 @@ from vllm import sampling_params as sampling
 from promptmill.errors import RequestError
 from promptmill.protocol.bodies import SCORING_TASKS, Body
 
-from .. import request_checks
-from . import versions
-from .failure_causes import in_brief
-from .options import Options
+from ... import request_checks
+from .. import versions
+from ..failure_causes import in_brief
+from ..options import Options
 from .parsers import ChatParser, Parsers
 from .pooling import Pooled, Pooling
 from .prompts import Prompts, has_media

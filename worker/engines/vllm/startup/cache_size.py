@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..layer_kinds import Layers, count_layers
+from ...layer_kinds import Layers, count_layers
 
 _ROUNDING_TOKENS = 512  # for the blocks at a sequence's two ends
 _STATES_A_LAYER = 3  # with prefix caching, a sequence holds its current state and up to two earlier ones

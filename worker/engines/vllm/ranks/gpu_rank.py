@@ -9,8 +9,8 @@ from unittest.mock import patch
 
 from vllm.v1.worker.gpu_worker import Worker
 
-from . import versions
-from .failure_causes import in_brief
+from .. import versions
+from ..failure_causes import in_brief
 
 
 class GpuRank(Worker):  # type: ignore[misc]
@@ -56,7 +56,7 @@ class SharingGpuRank(GpuRank):
         """By now the cache exists, and no CUDA graph has been captured for it."""
         if self._objection:
             return super().compile_or_warm_up_model()
-        from .shared_attention import plain_graphs, startup
+        from ..shared_attention import plain_graphs, startup
 
         self._sharing, self._objection = startup.turn_on(self.model_runner)
         # The second graphs must be there when vLLM measures what is left for the cache.
@@ -73,7 +73,7 @@ class SharingGpuRank(GpuRank):
 
     def _attention_backend(self) -> type:
         try:
-            from .shared_attention.backend import SharedAttentionBackend
+            from ..shared_attention.backend import SharedAttentionBackend
         except (ImportError, AttributeError) as error:
             self._objection = f"shared attention cannot be loaded: {in_brief(error)}"
             return super()._attention_backend()

@@ -4,7 +4,7 @@ from typing import Any
 
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
-from . import versions
+from .. import versions
 
 # vLLM finds a backend by its module and its name, so one that is made as the rank starts is kept here.
 BackendForImages: Any = None

@@ -14,7 +14,7 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.request import RequestStatus
 
-from . import versions
+from .. import versions
 from .cache_layout import Group, Layout
 from .forecast import HORIZON, Forecast, Lengths, Row
 from .quiet_steps import skip_bookkeeping

@@ -11,12 +11,12 @@ from promptmill.errors import RequestError
 from promptmill.protocol.bodies import Answer, Body
 from promptmill.protocol.params import SamplingParams
 
-from .. import openai_shapes, request_checks
+from ... import openai_shapes, request_checks
+from ..adapters import Adapters
+from ..options import Options
+from ..versions import server_builders
 from . import output_limits
-from .adapters import Adapters
-from .options import Options
 from .prompts import Prompts
-from .versions import server_builders
 
 _TOKEN_DETAILS = re.compile(r'([{,]"prompt_tokens_details":)\{(?:[^{}]|\{[^{}]*\})*\}')
 

@@ -7,9 +7,9 @@ from collections.abc import Awaitable, Callable
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-from .. import EngineDeadError
-from ..lasting_thread import on_a_lasting_thread
-from .failure_causes import Log
+from ... import EngineDeadError
+from ...lasting_thread import on_a_lasting_thread
+from ..failure_causes import Log
 
 FAILED = "Engine core initialization failed"  # These are vLLM's words for it too.
 _LOGGED = "EngineCore failed to start"
