@@ -26,8 +26,13 @@ KNOWN = {
     ".log_stats": "versions.stop_token_statistics knows both names",
     "FullAttentionManager.kv_cache_spec": "we read this name only on an attention group",
     "OutputProcessor.num_cached_tokens": "we read this name only on an output",
-    "Worker.get_kv_cache_spec": "we use this name only on a Mamba layer, and only before 0.36",
-    "Worker.get_kv_cache_spec()": "we use this name only on a Mamba layer, and only before 0.36",
+    ".get_kv_cache_spec": "we use this name only on a Mamba layer, and only before 0.35",
+    ".get_kv_cache_spec()": "we use this name only on a Mamba layer, and only before 0.35",
+    "CompilationConfig.mode default": "we set this, or read what vLLM has made of it",
+    "CompilationConfig.cudagraph_mode default": "we only set this",
+    "PoolingIOProcessor.chat_template": "we use this name only on objects of our own",
+    "PoolingIOProcessor.chat_template_content_format": "we use this name only among the options",
+    "PoolingIOProcessor.template_kwargs": "we use this name only on objects of our own",
     "KVCacheBlock.block_hash()": "the property has become an attribute, which reads the same",
 }
 

@@ -151,11 +151,11 @@ def keeps_named_branches(config: Any) -> bool:
 
 
 def save_states_only_at_chunk_ends() -> None:
-    """Before 0.36, Mamba 2 promises states from inside a chunk, which its kernel for a CPU cannot give."""
+    """Before 0.35, Mamba 2 promises states from inside a chunk, which its kernel for a CPU cannot give."""
     from vllm.model_executor.layers.mamba.abstract import MambaBase
     from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
 
-    if not _is_at_least(0, 36):
+    if not _is_at_least(0, 35):
         MambaMixer2.get_kv_cache_spec = MambaBase.get_kv_cache_spec
 
 
