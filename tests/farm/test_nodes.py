@@ -2,12 +2,17 @@
 
 import signal
 import socket
+import time
+from contextlib import ExitStack
+from dataclasses import replace
+from unittest import mock
 
 import pytest
 
 from promptmill import Client, Pool, PoolError, UsageError
 from promptmill.protocol import limits
-from promptmill.worker.supervision.nodes import link
+from promptmill.worker.supervision.nodes import follower, link
+from promptmill.worker.supervision.nodes.roster import Roster
 from promptmill.worker.supervision.settings import Settings
 from tests.support import SIM, descendants, is_alive, ready_workers, sentences, texts, wait_until
 
@@ -157,3 +162,21 @@ def test_a_wrong_setting_is_named(port, options, cause):
 
 def test_headless_is_not_ignored_on_the_first_node(shell):
     assert "--node-rank above 0" in shell.run("serve", *SIM, "--headless", status=2).stderr
+
+
+def test_a_follower_starts_with_the_cache_and_the_speed_ups_that_the_leader_chose(port, tmp_path):
+    settings = Settings("echo", "sim", tensor_parallel_size=2, nnodes=2, master_addr="127.0.0.1", master_port=port)
+    roster, node = Roster(settings), follower.Follower(replace(settings, node_rank=1), tmp_path, tmp_path)
+
+    def exchange():
+        node.poll()
+        roster.exchange(time.monotonic(), is_ready=False)
+
+    with mock.patch.object(follower, "Child", wraps=follower.Child) as child, ExitStack() as stack:
+        stack.callback(roster.close)
+        stack.callback(node.kill)
+        wait_until(lambda: exchange() or not roster.absent)
+        roster.begin(has_speedups=False, cache_blocks=90)
+        wait_until(lambda: exchange() or child.called)
+    spec = child.call_args.args[1]["follow"]
+    assert (spec["has_speedups"], spec["placement"]["cache_blocks"]) == (False, 90)

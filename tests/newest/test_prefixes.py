@@ -8,6 +8,7 @@ from operator import eq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from vllm.v1.core import kv_cache_utils
 from vllm.v1.engine.core import EngineCore
 
 from promptmill.protocol.cache_costs import CacheCosts
@@ -238,3 +239,17 @@ def test_the_cache_is_counted_by_the_groups_that_vllm_makes(plan, kind, tokens_a
 )
 def test_a_hybrid_model_matches_inside_its_blocks_where_the_user_and_vllm_allow_it(models, options, unit):
     assert in_the_core(set_up(models["hybrid"], options).config).cache_config.prefix_match_unit == unit
+
+
+@pytest.mark.parametrize(
+    ("rows", "shared", "length"), [(1, 0, 7700), (3, 1000, 8100), (3, 7800, 7900), (3, 7000, 8100)]
+)
+def test_a_hybrid_model_whose_cache_holds_barely_one_context_runs_every_row(models, rows, shared, length):
+    plan = Plan(models["hybrid"])
+    _, contexts = kv_cache_utils.get_kv_cache_capacity(plan.config, plan.cache)
+    core = Core(plan, blocks=round(plan.cache.num_blocks / contexts) + 1)
+    for row in range(rows):
+        core.add([5] * shared + [10 + row] * (length - shared), max_tokens=20)
+    for _ in range(200):  # Some steps are empty, while a row learns that it must do with less.
+        core.step()
+    assert [row.num_output_tokens for row in core.rows] == [20] * rows

@@ -3,7 +3,7 @@
 import pytest
 
 from promptmill import Pool, PoolError, SamplingParams
-from promptmill.worker.engines.vllm.startup.advice import for_failed_start
+from promptmill.worker.engines.vllm.startup.advice import for_failed_start, is_narrow_lack_of_cache
 from tests.support import EXACT, ready_workers
 from tests.worker.engines import tiny_models
 
@@ -95,3 +95,13 @@ def test_an_engine_that_ran_out_of_memory_comes_back_with_a_smaller_cache_and_bl
 )
 def test_an_old_driver_gets_one_sentence(cause):
     assert "needs driver 580 or newer" in for_failed_start(RuntimeError(), cause, "m", token_is_given=False)
+
+
+@pytest.mark.parametrize(
+    ("needed", "available", "is_narrow"), [(0.48, 0.44, True), (16.0, 15.1, True), (16.0, 9.3, False)]
+)
+def test_only_a_narrow_lack_of_cache_is_worth_a_second_start(needed, available, is_narrow):
+    cause = (
+        f"max seq len (8192), ({needed} GiB KV cache is needed, which is larger than the available ({available} GiB)."
+    )
+    assert is_narrow_lack_of_cache(cause) == is_narrow

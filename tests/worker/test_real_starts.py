@@ -88,5 +88,7 @@ def test_a_refusal_by_the_hub_gets_one_sentence(shell, hub, model, token, senten
 
 def test_a_context_that_does_not_fit_gets_one_sentence_with_a_length_that_would(shell, base_model):
     words = ["--model", base_model, *EXACT_FLAGS, "--kv-cache-memory-bytes", 2**19]
-    cause = shell.run("run", "--prompt", "hi", *words, status=1).stderr.splitlines()[-2]
+    said = shell.run("run", "--prompt", "hi", *words, status=1).stderr
+    assert "Starting again without promptmill's speed-ups" in said  # They take some memory too.
+    cause = said.splitlines()[-2]
     assert re.search(r"a context of 1,024 tokens needs .*: give --max-model-len [1-5]\d\d or less", cause)

@@ -104,6 +104,22 @@ def test_data_parallel_ranks_add_their_batches_and_a_follower_gets_one_ranks_blo
     assert (memory.slots(given, Placement(), given=False), memory.cache_blocks(given)) == (1024, 100)
 
 
+@pytest.mark.parametrize(
+    ("blocks", "contexts", "is_hybrid", "fewer"),
+    [
+        (1000, 50, False, 900),
+        (1000, 1.05, False, 954),
+        (1000, 1, False, 1000),
+        (1100, 50, True, 1024),
+        (400, 50, True, 360),
+    ],
+)
+def test_the_cache_after_a_lack_of_memory_is_smaller_but_lets_the_engine_start(blocks, contexts, is_hybrid, fewer):
+    given = config(SMALL, is_hybrid=is_hybrid)
+    given.cache_config.num_gpu_blocks, given.cache_config.kv_cache_max_concurrency = blocks, contexts
+    assert memory.fewer_cache_blocks(given) == fewer
+
+
 def fit(given, placement, total_gib):
     """With no `total_gib`, the GPU's driver cannot tell its size."""
     ask = mock.Mock(side_effect=[total_gib * GIB if total_gib else Exception("Not Supported")])

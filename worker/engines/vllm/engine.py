@@ -105,13 +105,13 @@ class VllmEngine(Controls):
         return self._info
 
     def _failed_start(self, error: Exception, *, may_be_ours: bool) -> PoolError:
-        """The error for the user. A cause that we can give advice on is never one of our speed-ups."""
+        """The error for the user. Of the causes that we give advice on, only a lack of cache can be our speed-ups'."""
         traceback.print_exc()
         in_core = "initialization failed" in str(error)
         cause = (in_core and self._log.last_exception()) or in_brief(error)
         token_is_given = isinstance(self._spec.options.by_name().get("hf-token"), str)
         if sentence := advice.for_failed_start(error, cause, self._spec.model, token_is_given=token_is_given):
-            return PoolError(sentence, CANNOT_START)
+            return PoolError(sentence, None if advice.is_narrow_lack_of_cache(cause) else CANNOT_START)
         return PoolError(cause, None if may_be_ours else CANNOT_START)
 
     def _start(self, config: Any) -> Any:

@@ -22,7 +22,7 @@ from ..load_notices import LoadNotices
 from ..settings import Settings
 from ..vllm_environment import environment
 from . import link
-from .link import FollowerState, Order
+from .link import FollowerState, Order, Start
 
 log = logging.getLogger("promptmill")
 
@@ -102,16 +102,17 @@ class Follower:
         elif order.kind == "reset":
             self._end_ranks()
         elif order.kind == "run" and self._ranks is None:
-            self._start(order)
+            self._start(order.start)
         elif self._ranks and order.is_ready:
             self.is_ready = True
             self._ranks[1].stop()
 
-    def _start(self, order: Order) -> None:
-        spec = replace(self._settings.engine_spec(), log=str(self._log), has_speedups=order.has_speedups)
+    def _start(self, start: Start) -> None:
+        spec = replace(self._settings.engine_spec(), log=str(self._log), has_speedups=start.has_speedups)
+        spec.placement.cache_blocks = start.cache_blocks
         leader_ip = self._state.leader_ip
         assert spec.nodes
-        spec.nodes.address, spec.nodes.seed = leader_ip, order.seed
+        spec.nodes.address, spec.nodes.seed = leader_ip, start.seed
         env = environment(self._gpus, self._settings.gpus_for_each, self._scratch) if spec.kind == "vllm" else {}
         env |= link.environment_for(addresses.own_host_towards(leader_ip, spec.nodes.port))
         child = Child("promptmill.worker", {"follow": asdict(spec)}, self._log, env)

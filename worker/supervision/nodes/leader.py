@@ -50,7 +50,7 @@ class Leader(Supervisor):
         settings, now = self._settings, time.monotonic()
         if not (absent := self._roster.absent):
             self._waiting_since, self._drains_for = None, []
-            self._roster.begin(has_speedups=self._uses_speedups)
+            self._roster.begin(has_speedups=self._uses_speedups, cache_blocks=slot.placement.cache_blocks)
             super()._start(slot)
         elif self._waiting_since is None:
             self._waiting_since = now
@@ -62,7 +62,7 @@ class Leader(Supervisor):
 
     def _spawn(self, slot: Slot, spec: WorkerSpec, env: dict[str, str]) -> Child:
         assert spec.engine.nodes
-        spec.engine.nodes.address, spec.engine.nodes.seed = self._roster.own_ip, self._roster.seed
+        spec.engine.nodes.address, spec.engine.nodes.seed = self._roster.own_ip, self._roster.start.seed
         spec.engine.quick_start = False  # The followers do not know the job, and all ranks must compile alike.
         return super()._spawn(slot, spec, env | link.environment_for(self._roster.own_ip))
 

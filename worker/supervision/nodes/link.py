@@ -38,13 +38,20 @@ class FollowerState(BaseModel):
     was_signalled: bool = False  # that failure came from outside, so another try may succeed
 
 
+class Start(BaseModel):
+    """What the leader has decided for one start. All ranks must go by it, or else they wait for each other for ever."""
+
+    seed: int = 0
+    has_speedups: bool = True
+    cache_blocks: int | None = None  # after the engine has run out of memory
+
+
 class Order(BaseModel):
     """From the leader. `reset` ends the ticket, and the last three end the follower's command."""
 
     kind: Literal["wait", "run", "reset", "finish", "fail", "refuse"]
     ticket: Name
-    seed: int = 0
-    has_speedups: bool = True
+    start: Start = Start()
     is_ready: bool = False
     reason: Text = ""
 

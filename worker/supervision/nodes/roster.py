@@ -14,7 +14,7 @@ from promptmill.protocol import limits, sockets
 
 from ..settings import Settings
 from . import link
-from .link import FollowerState, Order
+from .link import FollowerState, Order, Start
 
 log = logging.getLogger("promptmill")
 
@@ -44,8 +44,7 @@ class Roster:
         self._ranks, self._setup = range(1, settings.nnodes), link.setup_of(settings)
         self._members: dict[int, _Member] = {}
         self._replaced: set[bytes] = set()
-        self.seed = 0
-        self._has_speedups = True
+        self.start = Start()
         self.failure: Failure | None = None
         assert settings.master_addr
         try:
@@ -84,9 +83,10 @@ class Roster:
         """Once no node is absent."""
         return self._members[1].state.leader_ip if self._is_alias else self._ip
 
-    def begin(self, *, has_speedups: bool) -> None:
+    def begin(self, *, has_speedups: bool, cache_blocks: int | None) -> None:
         """Have every follower start its ranks. They share a seed, since all must draw the same tokens."""
-        self.seed, self.failure, self._has_speedups = secrets.randbits(31), None, has_speedups
+        self.start = Start(seed=secrets.randbits(31), has_speedups=has_speedups, cache_blocks=cache_blocks)
+        self.failure = None
         for member in self._members.values():
             member.order = "run"
 
@@ -110,9 +110,7 @@ class Roster:
                 self._send(peer, Order(kind="refuse", ticket=state.ticket, reason=reason[:4096]))
             else:
                 order = self._hear(peer, state, now).order
-                answer = Order(kind=order, ticket=state.ticket, seed=self.seed, is_ready=is_ready)
-                answer.has_speedups = self._has_speedups
-                self._send(peer, answer)
+                self._send(peer, Order(kind=order, ticket=state.ticket, start=self.start, is_ready=is_ready))
         else:
             return  # What is still unread may break a silence.
         for rank, member in list(self._members.items()):

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from vllm.sampling_params import RequestOutputKind, SamplingParams
+from vllm.sampling_params import MAX_LOGPROB_TOKEN_IDS, RequestOutputKind, SamplingParams
 
 from promptmill.errors import RequestError
 from promptmill.protocol.bodies import Answer, Body, aborted_answer
@@ -25,7 +25,6 @@ from .prompts import Prompts
 # The options of `tokenization_kwargs` that are applied here. With any other, vLLM tokenizes the context by itself.
 _OWN_OPTIONS = frozenset({"add_special_tokens", "truncate_prompt_tokens"})
 _SHORT_CONTEXT = 128  # tokens
-_MOST_TOKEN_IDS = 256  # that vLLM takes in `logprob_token_ids`
 
 
 @dataclass
@@ -154,7 +153,8 @@ def _group_by_request(pairs: dict[int, Pair]) -> list[list[int]]:
     together = [number for number in single if pairs[number].context == pairs[single[0]].context]
     if not versions.scores_many_tokens_at_once():
         together = []
-    groups = [together[start : start + _MOST_TOKEN_IDS] for start in range(0, len(together), _MOST_TOKEN_IDS)]
+    most = MAX_LOGPROB_TOKEN_IDS
+    groups = [together[start : start + most] for start in range(0, len(together), most)]
     return groups + [[number] for number in sorted(pairs.keys() - together)]
 
 

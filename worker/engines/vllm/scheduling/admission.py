@@ -18,7 +18,7 @@ from .. import versions
 from .cache_layout import Group, Layout
 from .forecast import HORIZON, Forecast, Lengths, Row
 from .quiet_steps import skip_bookkeeping
-from .scored_prefixes import limit_cache_hits
+from .scored_prefixes import limit_cache_hits, take_at_most
 from .shared_prefixes import SharedPrefixes
 
 GROUP_SHARE = 8  # no request waits for more than this part of the cache, for the sake of starting all its samples
@@ -112,12 +112,16 @@ class AdmittingScheduler(Scheduler):  # type: ignore[misc]
     def _mamba_block_aligned_split(self, request: Any, new_tokens: int, cached_tokens: int = 0, *args: Any) -> Any:
         computed_tokens = request.num_computed_tokens + cached_tokens
         if self._prefixes and request.num_computed_tokens < request.num_prompt_tokens:
-            self._prefixes.before_chunk(request, computed_tokens)
+            if request.num_preemptions:
+                # A stop inside a block takes one block more, for want of which the row may have been preempted.
+                request.shared_prefix_boundary = 0
+            else:
+                self._prefixes.before_chunk(request, computed_tokens)
         return super()._mamba_block_aligned_split(request, new_tokens, cached_tokens, *args)
 
     def _preempt_request(self, request: Any, *args: Any, **kwargs: Any) -> None:
         if self._prefixes:
-            self._prefixes.held.release(request)
+            self._prefixes.preempted(request)
         super()._preempt_request(request, *args, **kwargs)
 
     def _free_request(self, request: Any, *args: Any, **kwargs: Any) -> Any:
@@ -139,6 +143,9 @@ class AdmittingScheduler(Scheduler):  # type: ignore[misc]
         blocks = self._allocate(request, *args, **kwargs)
         if self._prefixes and blocks is not None:
             self._prefixes.started(request, cached_tokens)
+        if blocks is None and not self.running and cached_tokens % self.block_size:
+            # A hit inside a block needs a copy of it, which a cache for barely one context will never have room for.
+            take_at_most(request, cached_tokens - cached_tokens % self.block_size)
         return blocks
 
     def _admits(self, request: Any, cached: Any, cached_tokens: int) -> bool:

@@ -26,7 +26,6 @@ class KeptStates:
         places = self._branches.of_waiting_rows(name, hashes, done)
         if not request.num_computed_tokens:
             self._guesses[name] = self._guess(request, hashes, done, max(places, default=done))
-            self._stops.pop(name, None)
         stop = min((place for place in (*places, *self._guesses.get(name, ())) if place > done), default=0)
         if stop:
             self.coming.add(hashes[stop - 1])
@@ -53,7 +52,7 @@ class KeptStates:
                     pool.cache_partial_block(request, manager.req_to_blocks[name][stop // size], stop, group, size)
 
     def forget(self, name: str) -> None:
-        """The row has ended."""
+        """The row has ended, or has lost its blocks."""
         self._guesses.pop(name, None)
         self._stops.pop(name, None)
 

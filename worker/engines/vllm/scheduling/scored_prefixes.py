@@ -38,6 +38,14 @@ def most_cached_tokens(request: Any) -> int:
     return int(min(_context_tokens(request) or request.num_tokens, request.num_tokens) - 1)
 
 
+def take_at_most(request: Any, cached_tokens: int) -> None:
+    """From now on, the request takes no more from the cache. Where vLLM has no such limit, it takes nothing."""
+    if hasattr(request, "prefix_cache_hit_limit"):
+        request.prefix_cache_hit_limit = cached_tokens
+    else:
+        request.skip_reading_prefix_cache = True
+
+
 def _context_tokens(request: Any) -> int:
     tokens = (request.sampling_params.extra_args or {}).get(CONTEXT_TOKENS)
     return max(tokens, 0) if isinstance(tokens, int) else 0

@@ -103,6 +103,12 @@ class SharedPrefixes:
             self._own_texts[request.request_id] = hashes[guess - 1]
         self.held.hold_once_read(request, {cached_tokens, guess * self._unit, len(hashes) * self._unit})
 
+    def preempted(self, request: Any) -> None:
+        """Call it while the row still has its blocks."""
+        self.held.release(request)
+        if self._states:
+            self._states.forget(request.request_id)
+
     def ended(self, request: Any) -> None:
         """Call it while the row still has its blocks. A chat's next turn starts from the window at its answer's end."""
         self._branches.remove(request.request_id)

@@ -8,6 +8,8 @@ import huggingface_hub
 _REPOSITORY = re.compile(r"https?://[^/\s]+/(?:api/models/)?([\w.-]+/[\w.-]+)/(?:resolve|revision|tree)/")
 # These are the words of torch and of CUDA's runtime.
 _OLD_DRIVER = ("NVIDIA driver on your system is too old", "CUDA driver version is insufficient")
+_SMALL_CACHE = re.compile(r"max seq len \((\d+)\), \(([\d.]+) GiB KV cache is needed.*?\(([\d.]+) GiB\)")
+_NO_CACHE = "No available memory for the cache blocks"
 _LOG_IN = "set HF_TOKEN or run `hf auth login`"
 _MORE_MEMORY = "give the cache more memory with --gpu-memory-utilization, --kv-cache-memory-bytes or --tp"
 
@@ -18,6 +20,13 @@ def for_failed_start(error: BaseException, cause: str, model: str, *, token_is_g
     whole = "".join([cause, "\n", *traceback.format_exception(error)])
     has_token = token_is_given or bool(huggingface_hub.get_token())
     return _about_the_driver(whole) or _about_the_context(cause) or _about_the_hub(whole, model, has_token=has_token)
+
+
+def is_narrow_lack_of_cache(cause: str) -> bool:
+    """Whether the memory that our speed-ups take may be what the cache lacks. They take under a fifth, and a GiB."""
+    if found := _SMALL_CACHE.search(cause):
+        return 0.8 * float(found[2]) <= float(found[3]) + 1
+    return _NO_CACHE in cause
 
 
 def _about_the_driver(text: str) -> str | None:
@@ -51,13 +60,13 @@ def _about_the_context(cause: str) -> str | None:
     if found := re.search(r"max_model_len \((\d+)\) is greater than the derived max_model_len \(\w+=(\d+)", cause):
         asked, most = map(int, found.groups())
         return f"--max-model-len {asked} is longer than the model's context: give at most {most}"
-    if found := re.search(r"max seq len \((\d+)\), \(([\d.]+) GiB KV cache is needed.*?\(([\d.]+) GiB\)", cause):
+    if found := _SMALL_CACHE.search(cause):
         fitting = re.search(r"estimated maximum model length is (\d+)", cause)
         shorter = f"give --max-model-len {fitting[1]} or less" if fitting else "lower --max-model-len"
         return (
             f"a context of {int(found[1]):,} tokens needs {found[2]} GiB of KV cache, and there is {found[3]} GiB: "
             f"{shorter}, or {_MORE_MEMORY}"
         )
-    if "No available memory for the cache blocks" in cause:
+    if _NO_CACHE in cause:
         return f"the model leaves no memory for the KV cache: take a quantized model, or {_MORE_MEMORY}"
     return None

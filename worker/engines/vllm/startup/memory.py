@@ -99,8 +99,11 @@ def fewer_cache_blocks(config: Any) -> int | None:
     blocks, contexts = cache_blocks(config), config.cache_config.kv_cache_max_concurrency
     if not (blocks and contexts):
         return None
-    # vLLM keeps one block back.
-    return min(blocks, max(int(blocks * CACHE_KEPT_AFTER_A_SHORTAGE), math.ceil(blocks / contexts) + 1))
+    fewest = math.ceil(blocks / contexts) + 1  # vLLM keeps one block back.
+    sequences = config.scheduler_config.max_num_seqs
+    if config.model_config.is_hybrid and blocks >= sequences:
+        fewest = max(fewest, sequences)  # vLLM's own rank refuses a hybrid model with fewer.
+    return int(min(blocks, max(blocks * CACHE_KEPT_AFTER_A_SHORTAGE, fewest)))
 
 
 def slots(config: Any, placement: Placement, *, given: bool) -> int:
