@@ -24,8 +24,8 @@ from pathlib import Path
 import pyarrow
 import pyarrow.parquet
 
-from promptmill.files import Input, PromptOptions, ReadOptions
-from promptmill.files.readers import open_table
+from promptmill.data import Input, PromptOptions, ReadOptions
+from promptmill.data.read.formats import open_table
 
 SUFFIXES = (".jsonl", ".jsonl.gz", ".csv", ".tsv", ".txt", ".parquet")
 WORDS = ["the", "train", "leaves", "at", "noon", "and", "how", "many", "apples,", "remain", "after", "twelve"]
@@ -33,7 +33,7 @@ WORDS = ["the", "train", "leaves", "at", "noon", "and", "how", "many", "apples,"
 # VmHWM, because ru_maxrss starts from the parent's size.
 PEAK_MEMORY = """
 import re, sys
-from promptmill.files import Input, PromptOptions, ReadOptions
+from promptmill.data import Input, PromptOptions, ReadOptions
 for row in Input([sys.argv[1]], ReadOptions(), PromptOptions()):
     pass
 print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])

@@ -13,7 +13,7 @@ import pandas
 import pytest
 
 from promptmill import Client, cli
-from tests.files.workbooks import workbook
+from tests.data.workbooks import workbook
 from tests.gateway.rig import ANY_PORT, Api, ask, line, said, serve
 from tests.support import ROOT, Shell, read_rows, ready_workers, texts, wait_until, write_rows
 

@@ -7,7 +7,7 @@ import pytest
 
 from promptmill.cli import engine_options
 from promptmill.cli.engine_options import split_words
-from promptmill.files.readers import FORMAT_OF_EXTENSION
+from promptmill.data.read.formats import FORMAT_OF_EXTENSION
 from promptmill.worker.supervision import vllm_environment
 from tests.support import MODEL, SIM, read_rows, write_rows
 

@@ -17,7 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from pydantic import BaseModel
 
 import promptmill
-from promptmill import cli, files, next_token
+from promptmill import cli, data, next_token
 from promptmill.broker.status import JobState
 from promptmill.gateway.app import PARTS
 from promptmill.protocol.messages import WorkerState
@@ -129,7 +129,7 @@ def of_a_run(shell):
         yield from keys("output row", row)
     yield from (
         f"key output row.{field.name}"
-        for field in dataclasses.fields(files.Layout)
+        for field in dataclasses.fields(data.Layout)
         if field.type is bool and field.name != "openai_batch"
     )
     yield from keys("progress", json.loads(re.search('{"type".*', done.stderr)[0]))

@@ -11,7 +11,7 @@ import sys
 
 import pytest
 
-from promptmill import files
+from promptmill import data
 from promptmill.errors import StateError
 from promptmill.run.state import State
 from promptmill.run.writing import Writer
@@ -93,7 +93,7 @@ def test_a_file_of_a_folder_that_is_removed_before_the_last_is_written_keeps_the
 
 
 def test_a_file_that_is_removed_just_as_it_appears_counts_as_changed(tmp_path, monkeypatch):
-    output, open_output = tmp_path / "out.jsonl", files.open_output
+    output, open_output = tmp_path / "out.jsonl", data.open_output
 
     @contextlib.contextmanager
     def removed_at_once(*args, **kwargs):
@@ -101,9 +101,9 @@ def test_a_file_that_is_removed_just_as_it_appears_counts_as_changed(tmp_path, m
             yield opened
         output.unlink()
 
-    monkeypatch.setattr(files, "open_output", removed_at_once)
+    monkeypatch.setattr(data, "open_output", removed_at_once)
     with pytest.raises(StateError, match="something else changed"):
-        Writer(lambda: iter([]), {"": str(output)}, files.Layout()).write()
+        Writer(lambda: iter([]), {"": str(output)}, data.Layout()).write()
 
 
 @pytest.mark.slow

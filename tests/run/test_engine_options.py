@@ -5,7 +5,7 @@ import json
 import pytest
 
 from promptmill import UsageError
-from promptmill.files import Input, PromptOptions, ReadOptions
+from promptmill.data import Input, PromptOptions, ReadOptions
 from promptmill.run.plan import Plan
 from promptmill.run.requests import Recipe
 from promptmill.run.resuming import resume

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from promptmill.files import Input, PromptOptions, ReadOptions
+from promptmill.data import Input, PromptOptions, ReadOptions
 from promptmill.protocol.bodies import read_body
 from promptmill.run.requests import Recipe
 from tests.support import SIM, read_rows, wait_until, write_rows

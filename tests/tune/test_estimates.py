@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from promptmill import files
+from promptmill import data
 from promptmill.pipeline.rows import PipelineRows
 from promptmill.pipeline.spec import Pipeline
 from promptmill.run.plan import Plan
@@ -20,8 +20,8 @@ from promptmill.worker.supervision.checkpoint import Checkpoint
 
 
 def sample_of(prompts, seed=0):
-    read, prompt = files.ReadOptions(), files.PromptOptions()
-    plan = Plan(files.Input.of_prompts(prompts, read, prompt), read, prompt, Recipe(), "m", None)
+    read, prompt = data.ReadOptions(), data.PromptOptions()
+    plan = Plan(data.Input.of_prompts(prompts, read, prompt), read, prompt, Recipe(), "m", None)
     return sampling.draw_sample(PipelineRows(plan, Pipeline(None), None), seed)
 
 

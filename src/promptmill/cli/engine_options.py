@@ -10,9 +10,9 @@ from pathlib import Path
 
 import click
 
+from promptmill.data.read.formats import FORMAT_OF_EXTENSION
+from promptmill.data.storage import extension
 from promptmill.errors import UsageError
-from promptmill.files.readers import FORMAT_OF_EXTENSION
-from promptmill.files.storage import extension
 from promptmill.worker.engines.options import OPTION
 from promptmill.worker.supervision.settings import Settings
 from promptmill.worker.supervision.vllm_environment import options_with_values

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from promptmill import files
+from promptmill import data
 from promptmill.client.blocking_core import BlockingCore
 from promptmill.client.jobs.stored import Order
 from promptmill.client.sync_client import Client
@@ -73,12 +73,12 @@ def results(core: BlockingCore, name: str, output: str | None, partial: bool, fo
     """
     if partial and follow:
         raise UsageError("give only one of --partial and --follow")
-    if output and files.is_output_folder(output):
+    if output and data.is_output_folder(output):
         raise UsageError(f"{output} is a folder; give -o a file's name")
-    files.check_output(output, [])
+    data.check_output(output, [])
     if output and follow:
-        files.Appender.check(output)
-    if output and not overwrite and files.output_exists(output):
+        data.Appender.check(output)
+    if output and not overwrite and data.output_exists(output):
         raise UsageError(f"{output} exists; --overwrite replaces it")
     job = core.blocking_job(core.find_job(name))
     status = job.status()
@@ -86,7 +86,7 @@ def results(core: BlockingCore, name: str, output: str | None, partial: bool, fo
         log.info("Job %s is waiting for %s.", name, status["waiting_for"])
     order: Order = "finished" if follow else "input"
     paths = {"": output} if output else {}
-    Writer(lambda: stored_pages(job, order, partial=partial), paths, files.Layout(), (), order).write()
+    Writer(lambda: stored_pages(job, order, partial=partial), paths, data.Layout(), (), order).write()
     status = job.status()
     if status["state"] == "cancelled" and not partial:
         raise JobError(f"job {name!r} was cancelled before all its rows had finished", "cancelled")

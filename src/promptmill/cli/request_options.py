@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import click
 
-from promptmill import files
+from promptmill import data
 from promptmill.errors import UsageError
 from promptmill.run.options import prompt_options, read_options, recipe_of
 from promptmill.run.requests import Recipe
@@ -52,10 +52,10 @@ request_options = together(
     option("--limit", type=int, metavar="N", help="Only the first N rows."),
     option("--shard", type=_shard, metavar="I/N", help="Only the rows whose index modulo N is I."),
     option("--dry-run", is_flag=True, help="Show what would be sent, and which rows would fail."),
-    option("--format", type=click.Choice(files.FORMATS), help="The input's format. [default: guessed]"),
+    option("--format", type=click.Choice(data.FORMATS), help="The input's format. [default: guessed]"),
     option("--encoding", metavar="NAME", help="The input's text encoding, such as cp1252. [default: guessed]"),
     option("--delimiter", metavar="CHAR", help="The character between a table's cells. [default: guessed]"),
-    option("--quoting", type=click.Choice(files.QUOTINGS), help="Whether quotes enclose cells, or are text (none)."),
+    option("--quoting", type=click.Choice(data.QUOTINGS), help="Whether quotes enclose cells, or are text (none)."),
     option("--no-header", is_flag=True, help="The table's first row is data. Its columns are 1, 2 and so on."),
     option("--sheet", metavar="NAME", help="Which sheet of a workbook, by its name or its number from 1."),
     option("--column", metavar="NAME", help="The column that holds the prompt, or a part of one, as in a.b[0]."),
@@ -75,7 +75,7 @@ request_options = together(
     option("--choices-column", metavar="NAME", help="The column that lists each row's own --choices."),
     option(
         "--task",
-        type=click.Choice(files.TASKS),
+        type=click.Choice(data.TASKS),
         default="generate",
         help="What to do with each row. score reads `query` and `document(s)`. [default: generate]",
     ),
@@ -123,9 +123,9 @@ request_options = together(
 
 
 class Requests(NamedTuple):
-    source: files.Input
-    read: files.ReadOptions
-    prompt: files.PromptOptions
+    source: data.Input
+    read: data.ReadOptions
+    prompt: data.PromptOptions
     recipe: Recipe
 
 
@@ -140,7 +140,7 @@ def requests_from(
     recipe, read = recipe_of(options), read_options(options, legacy=legacy, typed=has_function)
     prompt = replace(prompt_options(options, legacy=legacy), makes_prompts=not has_function)
     source = (
-        files.Input(paths, read, prompt, output) if paths else files.Input.of_prompts(options["prompts"], read, prompt)
+        data.Input(paths, read, prompt, output) if paths else data.Input.of_prompts(options["prompts"], read, prompt)
     )
     if prompt.has_choices and source.is_openai_batch:
         raise UsageError("OpenAI batch lines say what they ask for; leave out --choices")

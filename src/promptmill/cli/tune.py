@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from promptmill import files
+from promptmill import data
 from promptmill.errors import PromptmillError, Terminated, UsageError
 from promptmill.run.plan import Plan
 from promptmill.tune import report
@@ -72,7 +72,7 @@ def tune(words: tuple[str, ...], **options: Any) -> int:
     tries = [_candidate(text) for text in dict.fromkeys(options["tries"])]
     output = None if options["output"] == "-" else options["output"]
     plan = Plan(*requests_from(options, paths, output), model=settings.served_model, settings=settings)
-    files.check_output(output, plan.source.files)
+    data.check_output(output, plan.source.files)
     if not plan.source.can_read_again:
         raise UsageError("tune reads its input twice, so give it a file and not a pipe")
     tune_options = TuneOptions(settings_with, tries, options["draft"], 60 * options["budget"], options["only_baseline"])

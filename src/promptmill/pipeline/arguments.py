@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from promptmill import files
+from promptmill import data
 from promptmill.client.core import ClientCore
 from promptmill.client.options import CallOptions, check_options
 from promptmill.client.progress import Progress
@@ -71,7 +71,7 @@ def prepare_map(
         prompt, recipe = run_options.prompt_options(given), run_options.recipe_of(given)
     else:
         prompt, recipe = (
-            files.PromptOptions(keep_columns=options.get("keep_columns"), makes_prompts=False),
+            data.PromptOptions(keep_columns=options.get("keep_columns"), makes_prompts=False),
             Recipe(seed=seed),
         )
     read = run_options.read_options(options, typed=not is_template)
@@ -118,15 +118,15 @@ def _as_run_options(given: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _source(given: Any, read: files.ReadOptions, prompt: files.PromptOptions, output: str | None) -> files.Input:
+def _source(given: Any, read: data.ReadOptions, prompt: data.PromptOptions, output: str | None) -> data.Input:
     """Several files are a list of `Path`s, since a list of strings is a list of rows."""
     paths = [given] if isinstance(given, str | os.PathLike) else given if isinstance(given, list | tuple) else []
     if paths and (paths is not given or all(isinstance(each, os.PathLike) for each in paths)):
-        return files.Input([os.fspath(path) for path in paths], read, prompt, output)
-    return files.Input.of_rows(given, read, prompt)
+        return data.Input([os.fspath(path) for path in paths], read, prompt, output)
+    return data.Input.of_rows(given, read, prompt)
 
 
-def _total(given: Any, read: files.ReadOptions) -> int | None:
+def _total(given: Any, read: data.ReadOptions) -> int | None:
     """How many rows there will be, where that is known before they are read."""
     if not isinstance(given, Sized) or isinstance(given, str | Mapping) or read.shard:
         return None

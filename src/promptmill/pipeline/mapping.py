@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
 from dataclasses import replace
 
-from promptmill import files
+from promptmill import data
 from promptmill.client.core import ClientCore
 from promptmill.client.progress import Progress
 from promptmill.client.reuse.kept_answers import KeptAnswers
@@ -59,14 +59,14 @@ class MapRun:
         self._rows: Iterable[PipelineRow] = rows if pipeline.function else sorted_by_prefix(rows, scratch)
         self._trace = None
         if pipeline.trace:
-            files.check_output(str(pipeline.trace), [*plan.source.files, *plan.outputs.values()])
+            data.check_output(str(pipeline.trace), [*plan.source.files, *plan.outputs.values()])
             self._trace = stack.enter_context(contextlib.closing(Trace(pipeline.trace)))
         self._manifest = _resume(plan, self.state)
         self.kept = KeptAnswers(self.state.answers, plan.cache)
         if plan.cache:
             plan.cache.refresh()
         self._store = RowStore(_first_layout(plan, pipeline, rows.columns), scratch)
-        self._output_signatures = {name: files.output_signature(path) for name, path in plan.outputs.items()}
+        self._output_signatures = {name: data.output_signature(path) for name, path in plan.outputs.items()}
         if plan.order == "finished":
             self._following = in_thread(lambda: self._write(self._store.as_finished))
 
@@ -200,9 +200,9 @@ def _resume(plan: Plan, state: State) -> Manifest:
     return manifest
 
 
-def _first_layout(plan: Plan, pipeline: Pipeline, columns: tuple[str, ...]) -> files.Layout:
+def _first_layout(plan: Plan, pipeline: Pipeline, columns: tuple[str, ...]) -> data.Layout:
     if pipeline.function:
-        return files.Layout(flat=files.Flat(columns, (), True, plan.source.arrow_types))
+        return data.Layout(flat=data.Flat(columns, (), True, plan.source.arrow_types))
     layout = replace(plan, flat=True).first_layout()
     assert layout.flat
     return replace(layout, source=False, flat=replace(layout.flat, inputs=columns))

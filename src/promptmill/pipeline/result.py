@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from typing import Any
 
-from promptmill import files
+from promptmill import data
+from promptmill.data.storage import require
 from promptmill.errors import UsageError
-from promptmill.files.storage import require
 
 from .row_store import RowStore
 
@@ -52,7 +52,7 @@ class MapResult:
 
     def to_arrow(self) -> Any:
         """Return the rows as a `pyarrow.Table`, with the types of a Parquet output. It needs the `parquet` extra."""
-        return files.to_arrow(chain.from_iterable(self._store.in_input_order()), self._layout)
+        return data.to_arrow(chain.from_iterable(self._store.in_input_order()), self._layout)
 
     def to_pandas(self) -> Any:
         """Return the rows as a `pandas.DataFrame`. It needs pandas and the `parquet` extra."""

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from promptmill import files
+from promptmill import data
 from promptmill.errors import StateError
 from promptmill.protocol.limits import MIB
 from promptmill.run.output_rows import OutputRow
@@ -24,7 +24,7 @@ _PAGE_ROWS, _PAGE_BYTES = 512, 4 * MIB
 class RowStore:
     """One thread adds, and any may read. It is gone with its process, since every run makes its rows again."""
 
-    def __init__(self, layout: files.Layout, folder: Path | None) -> None:
+    def __init__(self, layout: data.Layout, folder: Path | None) -> None:
         self._db, self._first_layout = scratch_db(_SCHEMA, folder), layout
         self._changed = threading.Condition()
         self._is_closed = False
@@ -36,7 +36,7 @@ class RowStore:
         self.rows = self.failed = self.dropped = 0
 
     @property
-    def layout(self) -> files.Layout:
+    def layout(self) -> data.Layout:
         """With every column that the rows so far have."""
         layout, flat = self._first_layout, self._first_layout.flat
         assert flat

@@ -13,9 +13,9 @@ from promptmill.client import schemas
 from promptmill.client.jobs.notes import log_note
 from promptmill.client.jobs.outputs import RequestOutput
 from promptmill.client.reuse.keys import Draw
+from promptmill.data.cells import RowError
+from promptmill.data.plain import plain
 from promptmill.errors import RequestError
-from promptmill.files.cells import RowError
-from promptmill.files.plain import plain
 from promptmill.protocol.bodies import Answer
 from promptmill.protocol.rows import Row
 from promptmill.run.output_rows import OutputRow, answer_columns

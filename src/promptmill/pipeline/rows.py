@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from promptmill import files
+from promptmill import data
 from promptmill.client.reuse.keys import Draw, content_of, digest_of
 from promptmill.client.reuse.occurrences import Occurrences
+from promptmill.data.cells import RowError, is_unset
+from promptmill.data.plain import plain
+from promptmill.data.prompts.column_paths import find_path
+from promptmill.data.read.table import Cells
 from promptmill.errors import UsageError
-from promptmill.files.cells import RowError, is_unset
-from promptmill.files.column_paths import find_path
-from promptmill.files.plain import plain
-from promptmill.files.records import Cells
 from promptmill.protocol.bodies import unpack
 from promptmill.protocol.rows import Row
 from promptmill.run.plan import Plan
@@ -40,7 +40,7 @@ class PipelineRow:
     request: Row | None = None
     draw: Draw | None = None
     params: dict[str, Any] | None = None
-    conversation: files.InputRow | None = None  # with `--turns-column`, what its later requests are made from
+    conversation: data.InputRow | None = None  # with `--turns-column`, what its later requests are made from
 
 
 class PipelineRows:
@@ -69,7 +69,7 @@ class PipelineRows:
         occurrences = Occurrences(self._scratch)
         return (self._prepared(row, occurrences) for row in self._plan.source if row.index in positions)
 
-    def _prepared(self, row: files.InputRow, occurrences: Occurrences) -> PipelineRow:
+    def _prepared(self, row: data.InputRow, occurrences: Occurrences) -> PipelineRow:
         plan, cells = self._plan, row.cells
         earlier_error = _error_in(cells) if self._bookkeeping else None
         if self._bookkeeping and not isinstance(cells.get("error"), str):
@@ -91,7 +91,7 @@ class PipelineRows:
             prepared.cells, prepared.size_bytes = dict(cells), len(packed)
         return prepared
 
-    def _add_request(self, prepared: PipelineRow, row: files.InputRow, occurrences: Occurrences) -> None:
+    def _add_request(self, prepared: PipelineRow, row: data.InputRow, occurrences: Occurrences) -> None:
         request = self._plan.recipe.encode(row, self._plan.source, None, None)
         if request.outcome is not None:
             code, message = unpack(request.body)["error"]
@@ -115,7 +115,7 @@ class PipelineRows:
                     self._plan.source.notes.append(f"column {name!r} is left empty in the output, since {error}")
         return values
 
-    def _refusing_repeats(self, rows: Iterator[files.InputRow]) -> Iterator[files.InputRow]:
+    def _refusing_repeats(self, rows: Iterator[data.InputRow]) -> Iterator[data.InputRow]:
         assert self._id
         seen = scratch_db("create table ids (digest blob primary key, place blob) without rowid", self._scratch)
         for row in rows:

@@ -11,9 +11,9 @@ from typing import Any
 from promptmill.client.reuse.answer_file import Kept
 from promptmill.client.reuse.kept_answers import STEP
 from promptmill.client.reuse.keys import Content, Draw, digest_of
+from promptmill.data.cells import RowError
+from promptmill.data.plain import plain
 from promptmill.errors import UsageError
-from promptmill.files.cells import RowError
-from promptmill.files.plain import plain
 from promptmill.protocol.rows import OK
 
 from .calls import Calls, Sources

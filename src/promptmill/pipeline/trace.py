@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any, Protocol
 
+from promptmill.data.storage import failing_as
+from promptmill.data.strict_json import dump_line
 from promptmill.errors import PromptmillError, UsageError
-from promptmill.files.storage import failing_as
-from promptmill.files.strict_json import dump_line
 from promptmill.protocol.bodies import Answer, unpack
 from promptmill.protocol.rows import Row
 

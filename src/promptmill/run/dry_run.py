@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable
 
-from promptmill import files
+from promptmill import data
 from promptmill.errors import RequestError
 from promptmill.protocol.bodies import read_body, unpack
 from promptmill.protocol.params import PoolingParams, SamplingParams
@@ -15,7 +15,7 @@ from .requests import Recipe
 _SHOWN = 3
 
 
-def dry_run(source: files.Input, recipe: Recipe, say: Callable[[str], None]) -> int:
+def dry_run(source: data.Input, recipe: Recipe, say: Callable[[str], None]) -> int:
     """Returns how many rows would fail. Whether a prompt fits the context is known only to the model."""
     rows = failures = 0
     for note in source.notes:
@@ -36,7 +36,7 @@ def dry_run(source: files.Input, recipe: Recipe, say: Callable[[str], None]) -> 
     return failures
 
 
-def show_function_rows(source: files.Input, say: Callable[[str], None]) -> int:
+def show_function_rows(source: data.Input, say: Callable[[str], None]) -> int:
     """What a function would get. It is not called, since it may do more than call a model."""
     rows = 0
     for note in source.notes:

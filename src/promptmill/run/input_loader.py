@@ -8,7 +8,7 @@ from itertools import islice
 
 import msgpack
 
-from promptmill import files
+from promptmill import data
 from promptmill.client.blocking_core import BlockingJob
 from promptmill.errors import JobError, UsageError
 from promptmill.protocol import limits
@@ -98,14 +98,14 @@ class InputLoader:
                 raise
             self._read += len(rows)
 
-    def _drawn(self, row: files.InputRow) -> Drawn:
+    def _drawn(self, row: data.InputRow) -> Drawn:
         request = self._request(row)
         return self._row_keys.count(request) if self._row_keys else (request, None)
 
     def _to_store(self, drawn: list[Drawn]) -> list[Row]:
         return self._row_keys.to_store(drawn) if self._row_keys else [request for request, _ in drawn]
 
-    def _request(self, row: files.InputRow, retries: int = 0) -> Row:
+    def _request(self, row: data.InputRow, retries: int = 0) -> Row:
         if self._watches_models and row.prompt:
             named = row.prompt["body"].get("model")
             if named not in (None, self._plan.model):
@@ -115,7 +115,7 @@ class InputLoader:
                 )
         return self._plan.recipe.request(row, self._plan.source, self._plan.output_names.get(row.source, ""), retries)
 
-    def _tokens_of(self, row: files.InputRow, request: Row) -> int:
+    def _tokens_of(self, row: data.InputRow, request: Row) -> int:
         if request.outcome is not None:
             return 0
         params = (row.prompt or {}).get("body", {}) | self._plan.recipe.params_of(row)
@@ -123,7 +123,7 @@ class InputLoader:
         answer = (request.max_tokens or _UNCAPPED_TOKENS) if self._plan.recipe.task == "generate" else 0
         return len(request.body) // _BYTES_A_TOKEN + max(1, samples) * answer
 
-    def _refuse_changes(self, rows: list[files.InputRow], chunk: Chunk) -> None:
+    def _refuse_changes(self, rows: list[data.InputRow], chunk: Chunk) -> None:
         if len(rows) < chunk.rows:
             difference = f"it now ends after {self._read + len(rows):,} rows, and had more"
         elif self._digest(rows) != chunk.digest:
@@ -142,7 +142,7 @@ class InputLoader:
                 f"{'; '.join(changes.values())}. Run it with the earlier values first, and then with --retry-failed"
             )
 
-    def _digest(self, rows: list[files.InputRow]) -> str:
+    def _digest(self, rows: list[data.InputRow]) -> str:
         """Of the cells and not the prompts, which also depend on image files and on this release."""
         digest = hashlib.sha256()
         for row in rows:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from promptmill import files
+from promptmill import data
 from promptmill.errors import UsageError
 
 _held: dict[Path, object] = {}  # The system's locks do not keep one process from taking the same one twice.
@@ -55,7 +55,7 @@ def lock_output(paths: list[str]) -> Iterator[None]:
     writes to object storage or to a file system without locks, is stopped by the writer before it replaces a file.
     """
     with ExitStack() as stack:
-        if paths and not (files.is_url(paths[0]) or files.is_device(paths[0])):
+        if paths and not (data.is_url(paths[0]) or data.is_device(paths[0])):
             output = Path(paths[0]).resolve()
             try:
                 output.parent.mkdir(parents=True, exist_ok=True)

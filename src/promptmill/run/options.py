@@ -9,11 +9,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from promptmill import files
+from promptmill import data
 from promptmill.client.lora import as_seen_by_workers
 from promptmill.client.schemas import json_schema_of
+from promptmill.data.prompts.choices import typed_choices
 from promptmill.errors import RequestError, UsageError
-from promptmill.files.choices import typed_choices
 from promptmill.protocol.choices import checked_choices
 from promptmill.protocol.params import PoolingParams, SamplingParams, checked
 
@@ -30,19 +30,19 @@ SAMPLING_OPTIONS = ("max_tokens", "temperature", "top_p", "n")
 _SCHEMA_EXAMPLE = "For example: --json-schema schemas.py:Verdict"
 
 
-def read_options(options: Mapping[str, Any], **fixed: Any) -> files.ReadOptions:
+def read_options(options: Mapping[str, Any], **fixed: Any) -> data.ReadOptions:
     """Which rows to read, and how."""
-    return files.ReadOptions(**_given(options, READ_OPTIONS), **fixed)
+    return data.ReadOptions(**_given(options, READ_OPTIONS), **fixed)
 
 
-def prompt_options(options: Mapping[str, Any], *, legacy: bool = False) -> files.PromptOptions:
+def prompt_options(options: Mapping[str, Any], *, legacy: bool = False) -> data.PromptOptions:
     """How a row's columns become a prompt."""
     template, tools = options.get("template"), options.get("tools")
     if template is not None and options.get("template_file"):
         raise UsageError("give only one of --template and --template-file")
     if options.get("template_file"):
-        template = files.read_small_file(options["template_file"], legacy=legacy).removesuffix("\n")
-    return files.PromptOptions(
+        template = data.read_small_file(options["template_file"], legacy=legacy).removesuffix("\n")
+    return data.PromptOptions(
         **_given({**options, "choices": _choices(options)}, PROMPT_OPTIONS),
         template=template,
         tools=_read_json("--tools", Path(tools), list) if isinstance(tools, str | os.PathLike) else tools,
@@ -108,7 +108,7 @@ def _schema(given: Any) -> Any:
 
 def _read_json(option_name: str, path: Path, kind: type) -> Any:
     try:
-        value = json.loads(files.read_small_file(path))
+        value = json.loads(data.read_small_file(path))
     except (json.JSONDecodeError, RecursionError) as error:
         raise UsageError(f"{option_name}: {path} is not JSON ({error})") from None
     if not value or not isinstance(value, kind):

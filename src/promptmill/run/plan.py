@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from promptmill import files, fingerprint
+from promptmill import data, fingerprint
 from promptmill.client.jobs.stored import Order
 from promptmill.client.reuse.answer_folder import AnswerFolder
 from promptmill.worker.supervision.settings import Settings
@@ -26,9 +26,9 @@ _ENGINE_FILES = ("chat-template", "config")
 
 @dataclass
 class Plan:
-    source: files.Input
-    read: files.ReadOptions
-    prompt: files.PromptOptions
+    source: data.Input
+    read: data.ReadOptions
+    prompt: data.PromptOptions
     recipe: Recipe
     model: str | None
     settings: Settings | None  # None when the run uses a pool that is already there
@@ -59,9 +59,9 @@ class Plan:
     @cached_property
     def output_names(self) -> dict[str, str]:
         """For each input file, its output's name within the output folder. Empty where there is no folder."""
-        if self.output is None or not files.is_output_folder(self.output):
+        if self.output is None or not data.is_output_folder(self.output):
             return {}
-        names, folder = files.output_names(self.output, self.source.files), self.output.rstrip("/")
+        names, folder = data.output_names(self.output, self.source.files), self.output.rstrip("/")
         return {name: path.removeprefix(f"{folder}/") for name, path in names.items()}
 
     @cached_property
@@ -72,18 +72,18 @@ class Plan:
         own = {self.output.partition("?")[0].rpartition("/")[2]: self.output}
         return {key: f"{self.output.rstrip('/')}/{key}" for key in self.output_names.values()} or own
 
-    def first_layout(self) -> files.Layout:
+    def first_layout(self) -> data.Layout:
         """The keys that the command line calls for. Rows may call for more."""
         recipe = self.recipe
         fields = schema_fields(recipe.params | recipe.overrides)
         for_chats = {} if self.source.has_raw_text else self._engine_fields
-        return files.Layout(
+        return data.Layout(
             source=len(self.source.files) > 1 and not self.output_names,
             reasoning=bool(for_chats.get("reasoning-parser")),
             tool_calls=bool(for_chats.get("tool-call-parser")),
             answers=self.prompt.turns_column is not None,
             embedding_type="float64" if self.read.legacy else "float32",
-            flat=files.Flat(tuple(self.source.columns), fields, False, self.source.arrow_types) if self.flat else None,
+            flat=data.Flat(tuple(self.source.columns), fields, False, self.source.arrow_types) if self.flat else None,
         ).widened(recipe.output_keys(recipe.params | recipe.overrides, self.source))
 
     @cached_property
@@ -125,9 +125,9 @@ class Plan:
 
 def state_beside(output: str | None) -> Path | None:
     """The state folder of a run that names none."""
-    if output is None or files.is_device(output):
+    if output is None or data.is_device(output):
         return None
-    if files.is_url(output):
+    if data.is_url(output):
         return Path(f"{output.partition('?')[0].rstrip('/').rpartition('/')[2]}.state")
     return Path(f"{os.path.abspath(output)}.state")  # noqa: PTH100, which leaves links alone
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from promptmill import files
+from promptmill import data
 from promptmill.client.jobs.encoding import Continued, encode_row, failed_row, openai_row, row_seed
 from promptmill.client.scoring import PARAMS as SCORING_PARAMS
-from promptmill.files.cells import parsed
-from promptmill.files.strict_json import as_text
+from promptmill.data.cells import parsed
+from promptmill.data.strict_json import as_text
 from promptmill.protocol import limits
 from promptmill.protocol.job_creator import FileRow
 from promptmill.protocol.rows import Row
@@ -46,10 +46,10 @@ class Recipe:
         """Its name and its path."""
         return (self.lora.rstrip("/").rpartition("/")[2], self.lora) if self.lora else None
 
-    def params_of(self, row: files.InputRow) -> dict[str, Any]:
+    def params_of(self, row: data.InputRow) -> dict[str, Any]:
         return self.params | row.params | self.overrides
 
-    def output_keys(self, params: dict[str, Any], source: files.Input) -> list[str]:
+    def output_keys(self, params: dict[str, Any], source: data.Input) -> list[str]:
         """The flags of a `Layout` that a row with these parameters calls for."""
         if source.is_openai_batch:
             return ["openai_batch"]
@@ -67,7 +67,7 @@ class Recipe:
         }
         return [key for key, is_wanted in wanted.items() if is_wanted]
 
-    def request(self, row: files.InputRow, source: files.Input, output_file: str = "", retries: int = 0) -> Row:
+    def request(self, row: data.InputRow, source: data.Input, output_file: str = "", retries: int = 0) -> Row:
         """The row as a stored job takes it."""
         # A file's name need not be valid UTF-8.
         name = as_text(row.source) if len(source.files) > 1 and not output_file else None
@@ -81,7 +81,7 @@ class Recipe:
         parts = (self.seed, row.index, retries) if retries else (self.seed, row.index)
         return self.encode(row, source, None if self.seed is None else row_seed(*parts), origin)
 
-    def encode(self, row: files.InputRow, source: files.Input, seed: int | None, origin: FileRow | None) -> Row:
+    def encode(self, row: data.InputRow, source: data.Input, seed: int | None, origin: FileRow | None) -> Row:
         """The row's request, with this seed and this metadata."""
         if row.prompt is None:
             return failed_row("invalid_request", (row.error or "").removeprefix(f"{row.where}: "), origin)

@@ -10,7 +10,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from promptmill import files, fingerprint
+from promptmill import data, fingerprint
 from promptmill.client.reuse.kept_answers import KeptAnswers
 from promptmill.errors import JobError, StateError, UsageError
 from promptmill.worker.engines.options import EngineOptions
@@ -71,7 +71,7 @@ def find_earlier_run(plan: Plan, state: State) -> tuple[Manifest | None, dict[st
             raise
         earlier, sizes = None, {}
     kept = earlier.kept if earlier else {}
-    present = {key: path for key, path in plan.outputs.items() if files.output_exists(path)}
+    present = {key: path for key, path in plan.outputs.items() if data.output_exists(path)}
     ours = {key for key in present.keys() & sizes if _is_ours(present[key], sizes[key], kept.get(key), state)}
     foreign = [key for key in present if key not in ours]
     if foreign and not plan.overwrite:
@@ -94,8 +94,8 @@ def needs_legacy_reading(folder: Path | None, output: str | None) -> bool:
     with state.locked():
         sizes = state.sizes()
         for key, kept in earlier.kept.items():
-            path = f"{output.rstrip('/')}/{key}" if output and files.is_output_folder(output) else output
-            if not (path and key in sizes and files.output_exists(path) and _is_ours(path, sizes[key], kept, state)):
+            path = f"{output.rstrip('/')}/{key}" if output and data.is_output_folder(output) else output
+            if not (path and key in sizes and data.output_exists(path) and _is_ours(path, sizes[key], kept, state)):
                 return False
         return earlier.started or state.has_finished_rows()
 
@@ -149,14 +149,14 @@ def _bring_up_to_date(stored: dict[str, Any], known: list[str], plan: Plan) -> N
 
 def _is_ours(path: str, size: Size, kept: KeptRows | None, state: State) -> bool:
     if size.size_bytes is not None:
-        return size.size_bytes == files.output_size(path)
+        return size.size_bytes == data.output_size(path)
     if kept and kept.digest:
         return kept.digest == _digest(path, kept.rows)
     if size.place != state.place_of(path):
         return False
-    if files.is_url(path) or not path.endswith(".jsonl"):
+    if data.is_url(path) or not path.endswith(".jsonl"):
         return True  # the run died just as the file appeared
-    return files.Appender.could_have_written(path)
+    return data.Appender.could_have_written(path)
 
 
 def _digest(path: str, lines: int) -> str:

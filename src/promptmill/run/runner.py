@@ -10,7 +10,7 @@ from concurrent import futures
 from pathlib import Path
 from typing import Any
 
-from promptmill import files
+from promptmill import data
 from promptmill.client.jobs import coverage
 from promptmill.client.jobs.stored_result import FinishedRow
 from promptmill.client.reuse.kept_answers import KeptAnswers
@@ -56,9 +56,9 @@ def run_file(plan: Plan) -> int:
 @contextlib.contextmanager
 def opened_state(plan: Plan) -> Iterator[State]:
     """Checks the output, and holds the locks on it and on the state folder."""
-    files.check_output(plan.output, plan.source.files)
+    data.check_output(plan.output, plan.source.files)
     if plan.order == "finished" and plan.output:
-        files.Appender.check(plan.output)
+        data.Appender.check(plan.output)
     log_notes(plan.source.notes)
     with contextlib.ExitStack() as stack:
         if folder := plan.state_folder():
@@ -80,7 +80,7 @@ class _Run:
         manifest.keeps_answers &= plan.keeps_answers
         self._kept = KeptAnswers(state.answers if manifest.keeps_answers or manifest.is_update else None, plan.cache)
         self._threads: list[futures.Future[None]] = []
-        self._output_signatures = {name: files.output_signature(path) for name, path in plan.outputs.items()}
+        self._output_signatures = {name: data.output_signature(path) for name, path in plan.outputs.items()}
         self.is_only_in_output = False
 
     @contextlib.contextmanager
@@ -208,7 +208,7 @@ class _Run:
 
     def _finish(self, writer: Writer, status: dict[str, Any]) -> None:
         plan = self._plan
-        if plan.output is None or files.is_device(plan.output) or status["failed"]:
+        if plan.output is None or data.is_device(plan.output) or status["failed"]:
             return
         self._save(
             kept={key: kept_in(plan, key, rows) for key, rows in writer.rows.items() if rows},

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from pydantic import BaseModel, Field, TypeAdapter
 
-from promptmill import files
+from promptmill import data
 from promptmill.broker.storage import database
 from promptmill.client.blocking_core import BlockingCore
 from promptmill.client.reuse.answer_folder import AnswerFolder
@@ -170,7 +170,7 @@ class State:
         self._log(_SIZES, Size(key, size_bytes, self.place_of(path)))
 
     def place_of(self, path: str) -> str:
-        if files.is_url(path):
+        if data.is_url(path):
             return path.partition("?")[0]
         return os.path.relpath(Path(path).resolve(), self.folder.resolve())
 

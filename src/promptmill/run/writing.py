@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, groupby
 
-from promptmill import files
+from promptmill import data
 from promptmill.client.jobs.stored import Order
 from promptmill.errors import StateError
 
@@ -29,7 +29,7 @@ class Writer:
 
     pages: Callable[[], Iterator[list[OutputRow]]]  # all the rows, from the first; it may be called again
     paths: dict[str, str]  # none for standard output
-    layout: files.Layout
+    layout: data.Layout
     columns: Sequence[str] = ()
     order: Order = "input"
     kept_rows: dict[str, int] = field(default_factory=dict)  # rows of the old file that stay
@@ -41,7 +41,7 @@ class Writer:
 
     def write(self) -> None:
         name, path = next(iter(self.paths.items()), ("", None))
-        if path is None or (len(self.paths) == 1 and files.is_device(path)):
+        if path is None or (len(self.paths) == 1 and data.is_device(path)):
             self._as_they_come(path)
         elif self.order == "finished":
             self._append_to(name, path)
@@ -49,7 +49,7 @@ class Writer:
             self._to_files()
 
     def _as_they_come(self, device: str | None) -> None:
-        with files.open_output(device, self.layout, self.columns, readable=self.readable) as output:
+        with data.open_output(device, self.layout, self.columns, readable=self.readable) as output:
             for page in self._pages():
                 output.layout = self.layout
                 for record in page:
@@ -66,12 +66,12 @@ class Writer:
             self.signatures.pop(name, None)
         raise _changed(path)
 
-    def _try_appending(self, name: str, path: str) -> files.Appender:
+    def _try_appending(self, name: str, path: str) -> data.Appender:
         pages, kept_rows = self._pages(), self.kept_rows.get(name, 0)
         first = next(pages)
         self._refuse_to_write_over_changes(name)
         self.note_size(name, path, None)
-        with files.Appender(path, self.layout, kept_rows) as appender:
+        with data.Appender(path, self.layout, kept_rows) as appender:
             if appender.rows < kept_rows:
                 raise _lost_rows(path)
             for page in chain([first], pages):
@@ -105,12 +105,12 @@ class Writer:
             else:
                 self._write_file(name, path, iter(()))
         for name, path in self.paths.items():
-            if files.output_signature(path) != self.signatures[name]:
+            if data.output_signature(path) != self.signatures[name]:
                 raise _changed(path)
 
     def _write_file(self, name: str, path: str, records: Iterator[OutputRow]) -> None:
         kept_rows = self.kept_rows.get(name, 0)
-        with files.open_output(path, self.layout, self.columns, keep_rows=kept_rows) as output:
+        with data.open_output(path, self.layout, self.columns, keep_rows=kept_rows) as output:
             if output.rows < kept_rows:
                 raise _lost_rows(path)
             for record in records:
@@ -122,12 +122,12 @@ class Writer:
     def _refuse_to_write_over_changes(self, name: str) -> None:
         """A file that has appeared or changed since the run began may hold the only copy of another run's rows."""
         path = self.paths[name]
-        if name in self.signatures and files.output_signature(path) not in (self.signatures[name], None):
+        if name in self.signatures and data.output_signature(path) not in (self.signatures[name], None):
             raise _changed(path)
 
     def _wrote(self, name: str, rows: int) -> None:
         path = self.paths[name]
-        if (signature := files.output_signature(path)) is None:
+        if (signature := data.output_signature(path)) is None:
             raise _changed(path)
         self.rows[name], self.signatures[name] = rows, signature
         self.note_size(name, path, signature[0])

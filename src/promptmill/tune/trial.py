@@ -9,7 +9,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from promptmill import files
+from promptmill import data
 from promptmill.client.controls import Controls
 from promptmill.client.reuse.kept_answers import KeptAnswers
 from promptmill.client.reuse.keys import Keys, with_seed
@@ -145,7 +145,7 @@ class Trial:
 
     async def _run_function(self, run: Run, rows: Sequence[PipelineRow]) -> None:
         assert self._pipeline
-        store = RowStore(files.Layout(flat=files.Flat(is_returned=True)), None)
+        store = RowStore(data.Layout(flat=data.Flat(is_returned=True)), None)
         sources = Sources(self._core, KeptAnswers(), PoolStamps(self._core.connection), self._keys())
         if failure := await Runner(self._plan, self._pipeline, rows, sources, store, run).run():
             raise failure

@@ -5,9 +5,9 @@ from collections.abc import AsyncIterator
 from typing import NamedTuple
 
 from promptmill.client.jobs.encoding import failed_row, openai_row
+from promptmill.data.cells import RowError
+from promptmill.data.prompts.batch_lines import batch_request
 from promptmill.errors import JobError, PromptmillError
-from promptmill.files.batch_lines import batch_request
-from promptmill.files.cells import RowError
 from promptmill.protocol.job_creator import BatchRow
 from promptmill.protocol.openai import ALIASES
 from promptmill.protocol.rows import Row

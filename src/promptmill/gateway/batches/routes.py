@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Query, Request
 from pydantic import BaseModel, Field
 
-from promptmill.files.batch_lines import with_version
+from promptmill.data.prompts.batch_lines import with_version
 from promptmill.protocol.openai import ALIASES, ROUTES
 
 from .. import documents

@@ -18,10 +18,10 @@ from fastapi.responses import StreamingResponse
 
 from promptmill.client.jobs.stored import StoredJob
 from promptmill.client.jobs.stored_result import FinishedRow
-from promptmill.files import Layout
-from promptmill.files.parquet_writer import ParquetWriter
-from promptmill.files.storage import require
-from promptmill.files.writers import CsvWriter, JsonLinesWriter, Writer
+from promptmill.data import Layout
+from promptmill.data.storage import require
+from promptmill.data.write.parquet import ParquetWriter
+from promptmill.data.write.text_formats import CsvWriter, JsonLinesWriter, Writer
 from promptmill.run.output_rows import to_output_row
 
 from ..backend import Backend, TheBackend

@@ -1,0 +1,46 @@
+"""Input files become rows with prompts, and result records become output files.
+
+It knows no socket and no engine, and may import only `errors` and `durable`.
+"""
+
+from promptmill.data.input import Input, InputRow
+from promptmill.data.prompts.prompt_options import FORMATS, QUOTINGS, TASKS, PromptOptions, ReadOptions
+from promptmill.data.read.text import read_small_file
+from promptmill.data.storage import is_url
+from promptmill.data.write.appender import Appender
+from promptmill.data.write.layout import Flat, Layout
+from promptmill.data.write.output import OutputFile, open_output, to_arrow
+from promptmill.data.write.paths import (
+    check_output,
+    is_device,
+    is_output_folder,
+    output_exists,
+    output_names,
+    output_signature,
+    output_size,
+)
+
+__all__ = [
+    "FORMATS",
+    "QUOTINGS",
+    "TASKS",
+    "Appender",
+    "Flat",
+    "Input",
+    "InputRow",
+    "Layout",
+    "OutputFile",
+    "PromptOptions",
+    "ReadOptions",
+    "check_output",
+    "is_device",
+    "is_output_folder",
+    "is_url",
+    "open_output",
+    "output_exists",
+    "output_names",
+    "output_signature",
+    "output_size",
+    "read_small_file",
+    "to_arrow",
+]

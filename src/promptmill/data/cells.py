@@ -1,0 +1,65 @@
+"""Reading one cell's value, whichever format it came in."""
+
+import ast
+import json
+import re
+import warnings
+from typing import Any
+
+from promptmill.data.read.json import is_too_deep
+
+_QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"""")
+# NumPy prints an array with no commas, and Python would read its texts as one.
+_ARRAY_OF_TEXTS = re.compile(rf"\[(?:(?:{_QUOTED.pattern})\s*+){{2,}}+\]")
+
+
+class RowError(Exception):
+    """This row cannot be sent. The others can."""
+
+
+def is_unset(value: Any) -> bool:
+    """Each format has its own empty cell: null, NaN, no text, no items."""
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or value != value or value in ([], {})
+
+
+def parsed(value: Any) -> Any:
+    """What a text cell spells in JSON, or in Python as pandas writes lists; else the cell as it is."""
+    if not isinstance(value, str):
+        return value
+    try:
+        try:
+            result = json.loads(value)
+        except ValueError:
+            with warnings.catch_warnings(action="ignore"):
+                result = json.loads(json.dumps(ast.literal_eval(_with_commas(value.strip()))))
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return value
+    return value if is_too_deep(result) else result
+
+
+def parsed_items(value: Any) -> Any:
+    """A list's items, where each is the JSON text of an object. Any other value stays as it is."""
+    if not (isinstance(value, list) and value and isinstance(value[0], str)):
+        return value
+    items = [parsed(item) for item in value]
+    return items if all(isinstance(item, dict) for item in items) else value
+
+
+def as_text(value: Any, what: str) -> str:
+    """Text as it is, and any other value as JSON. `what` names the value in an error."""
+    try:
+        return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    except TypeError:
+        raise RowError(f"{what} is binary, not text") from None
+
+
+def _with_commas(text: str) -> str:
+    return f"[{', '.join(_QUOTED.findall(text))}]" if _ARRAY_OF_TEXTS.fullmatch(text) else text
+
+
+def without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return [without_nulls(item) for item in value] if isinstance(value, list) else value

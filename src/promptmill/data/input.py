@@ -1,0 +1,277 @@
+"""The input of a run: its files, checked before a model loads, then streamed as rows under one index."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Self
+
+from promptmill.data.cells import RowError
+from promptmill.data.columns import LIKELY_COLUMNS, PROMPT_COLUMNS, find, fold
+from promptmill.data.prompts.batch_lines import batch_request, is_batch_line
+from promptmill.data.prompts.column_paths import root_of
+from promptmill.data.prompts.duplicate_ids import DuplicateIds
+from promptmill.data.prompts.maker import Prompt, PromptMaker
+from promptmill.data.prompts.notices import Notices
+from promptmill.data.prompts.prompt_options import PromptOptions, ReadOptions
+from promptmill.data.prompts.row_params import RowParams
+from promptmill.data.prompts.template import Template, Templates, names_in
+from promptmill.data.read.formats import open_table
+from promptmill.data.read.memory import source_of
+from promptmill.data.read.paths import resolve
+from promptmill.data.read.source import Source, size_chars
+from promptmill.data.read.table import Cells, NumberedCells, Table
+from promptmill.data.storage import can_reopen
+from promptmill.errors import UsageError
+
+_FILES_DESCRIBED = 3
+# The first rows of a few files are held if they are small. The others are read again, to bound the memory.
+_HEADS_HELD = 8
+_HELD_CHARS = 2**20
+
+
+@dataclass(slots=True)
+class InputRow:
+    index: int
+    source: str
+    line: int
+    cells: Cells
+    input: Cells  # those of them that go to the output
+    prompt: Prompt | None
+    params: dict[str, Any]
+    error: str | None = None
+    place: str = "line"  # what `line` counts, after the file's name if there are several
+    later_turns: Sequence[str] = ()  # what the user says after each answer, with `--turns-column`
+
+    @property
+    def where(self) -> str:
+        return f"{self.place} {self.line}"
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """How one file's records become rows."""
+
+    source: Source
+    place: str
+    make_prompt: Callable[[Cells], Prompt]
+    make_params: Callable[[Cells], dict[str, Any]]
+    binary_columns: frozenset[str]
+    maker: PromptMaker | None  # batch lines have none
+
+
+class Input:
+    """Rows from files. Making one raises `UsageError` for whatever is missing or ambiguous.
+
+    A folder or a glob leaves out `output`, so that a second run does not read the first one's results.
+    """
+
+    def __init__(
+        self, paths: Sequence[str], read: ReadOptions, prompt: PromptOptions, output: str | None = None
+    ) -> None:
+        notes: list[str] = []
+        wanted = _header_names(prompt)
+        sources = [
+            Source(name, partial(open_table, name, read, wanted), can_reopen(name))
+            for name in resolve(paths, output, notes)
+        ]
+        self._prepare(sources, read, prompt, notes)
+
+    @classmethod
+    def of_prompts(cls, texts: Sequence[str], read: ReadOptions, prompt: PromptOptions) -> Self:
+        records: list[NumberedCells] = [(number, {"prompt": text}) for number, text in enumerate(texts, 1)]
+        source = Source("--prompt", lambda: nullcontext(Table("", iter(records), unit="prompt")), True)
+        self = cls.__new__(cls)
+        self._prepare([source], read, prompt, [])
+        self.files = []
+        # There is no file, so how it was read goes unsaid.
+        self.notes[:] = [note for note in self.notes if not note.startswith(f"{source.label}: read as")]
+        return self
+
+    @classmethod
+    def of_rows(cls, rows: Any, read: ReadOptions, prompt: PromptOptions) -> Self:
+        """Of a table or an iterable that a program has."""
+        self = cls.__new__(cls)
+        self._prepare([source_of(rows, typed=read.typed)], read, prompt, [])
+        self.files = []
+        return self
+
+    @property
+    def can_read_again(self) -> bool:
+        """False for a pipe or an iterator."""
+        return all(plan.source.can_reopen for plan in self._plans)
+
+    def __iter__(self) -> Iterator[InputRow]:
+        limit, (shard, shards) = self._read.limit, self._read.shard or (0, 1)
+        repeats = DuplicateIds(self.notes) if self.is_openai_batch else None
+        index, has_turns = -1, self._options.turns_column is not None
+        for plan in self._plans if limit != 0 else []:
+            name, place = plan.source.name, plan.place
+            make_prompt, make_params = plan.make_prompt, plan.make_params
+            is_trimmed = self._keep is not None or plan.binary_columns
+            with plan.source.records() as records:
+                for line, cells in records:
+                    index += 1
+                    if index % shards != shard:
+                        pass
+                    elif isinstance(cells, str):
+                        yield InputRow(index, name, line, {}, {}, None, {}, f"{place} {line}: {cells}", place)
+                    else:
+                        kept = self._trimmed(cells, plan) if is_trimmed else cells
+                        if repeats:
+                            repeats.see(cells.get("custom_id"), f"{place} {line}")
+                        try:
+                            prompt, params, fault = make_prompt(cells), make_params(cells), None
+                        except RowError as error:
+                            prompt, params, fault = None, {}, f"{place} {line}: {error}"
+                        later: Sequence[str] = ()
+                        if prompt and plan.maker:
+                            self._notices.see_row(cells, prompt, plan.maker, plan.source.label)
+                            later = plan.maker.turns(cells)[1:] if has_turns else ()
+                        yield InputRow(index, name, line, cells, kept, prompt, params, fault, place, later)
+                    if index + 1 == limit:
+                        return
+
+    def _trimmed(self, cells: Cells, plan: _Plan) -> Cells:
+        names = cells if self._keep is None else self._keep
+        return {name: cells[name] for name in names if name in cells and name not in plan.binary_columns}
+
+    def _prepare(self, sources: list[Source], read: ReadOptions, options: PromptOptions, notes: list[str]) -> None:
+        self.files = [source.name for source in sources]
+        self.notes = notes
+        self.has_raw_text = self.has_document_lists = False
+        self._read, self._options = read, options
+        previews = [_Preview.of(source, read, hold=number < _HEADS_HELD) for number, source in enumerate(sources)]
+        previews = [preview for preview in previews if preview.has_rows]
+        seen = list(dict.fromkeys(name for preview in previews for name in preview.table.columns))
+        self.is_openai_batch = _is_batch(previews, options)
+        # Over the columns of all the files, so that a file which lacks one is refused and not sent "{name}".
+        self._templates = _templates(options, seen)
+        notes += [note for template in self._templates if template for note in template.notes]
+        self._notices = Notices(options, notes)
+        self._keep: list[str] | None = None
+        if self.is_openai_batch:
+            self._keep = ["custom_id"]
+        elif options.keep_columns is not None and seen:
+            self._keep = [find(name, seen, "--keep-columns") for name in options.keep_columns]
+        binary = {name for preview in previews for name in preview.table.binary_columns}
+        self.columns = [name for name in (seen if self._keep is None else self._keep) if name not in binary]
+        self.all_columns = seen
+        self.arrow_types = {
+            name: kind
+            for preview in previews[:1]
+            for name, kind in preview.table.arrow_types.items()
+            if all(other.table.arrow_types.get(name) == kind for other in previews)
+        }
+        self._said: Counter[str] = Counter()
+        self._plans = [self._plan(preview) for preview in previews]
+        notes += [
+            f"{count - _FILES_DESCRIBED} more files: {note}"
+            for note, count in self._said.items()
+            if count > _FILES_DESCRIBED
+        ]
+        if options.makes_prompts:
+            self._notices.see_options(seen)
+        if not previews:
+            notes.append("the input has no rows")
+
+    def _plan(self, preview: "_Preview") -> _Plan:
+        source, table, options = preview.source, preview.table, self._options
+        make_prompt: Callable[[Cells], Prompt] = batch_request
+        make_params: Callable[[Cells], dict[str, Any]] = _nothing
+        maker: PromptMaker | None = None
+        head: list[Cells] = []
+        if not options.makes_prompts:
+            make_prompt, notes = _nothing, [f"read as {table.kind}"]
+        elif self.is_openai_batch:
+            notes = [f"read as {table.kind}; the lines are OpenAI batch requests"]
+        else:
+            head = preview.head or _usable(source.preview(legacy=self._read.legacy)[1])
+            with source.named_errors():
+                maker = PromptMaker(options, self._templates, source.name, table, head)
+                params = RowParams(options, table.columns)
+            make_prompt, make_params = maker.make, params.of
+            notes = [f"read as {table.kind}; {maker.describe(table.columns)}", *params.notes()]
+        for note in notes + table.notes:
+            self._said[note] += 1
+            if self._said[note] <= _FILES_DESCRIBED:
+                self.notes.append(f"{source.label}: {note}")
+        if maker:
+            self._see_head(head, maker, source)
+        place = f"{source.label}: {table.unit}" if len(self.files) > 1 else table.unit
+        return _Plan(source, place, make_prompt, make_params, table.binary_columns, maker)
+
+    def _see_head(self, head: list[Cells], maker: PromptMaker, source: Source) -> None:
+        """Give the notices that a file's first rows call for now, before a model loads."""
+        self.has_document_lists |= maker.has_document_lists
+        for cells in head:
+            with suppress(RowError):
+                prompt = maker.make(cells, with_images=False)
+                self.has_raw_text = self.has_raw_text or "prompt" in prompt
+                self._notices.see_row(cells, prompt, maker, source.label)
+
+
+@dataclass(frozen=True)
+class _Preview:
+    """A file's first rows, without the bad ones."""
+
+    source: Source
+    table: Table
+    has_rows: bool
+    is_batch: bool
+    head: list[Cells]  # empty unless it is held
+
+    @classmethod
+    def of(cls, source: Source, read: ReadOptions, *, hold: bool) -> Self:
+        table, records = source.preview(legacy=read.legacy)
+        head = _usable(records)
+        if records and not head:
+            number, fault = records[0]
+            advice = "" if table.kind == "rows" else ". For another format, give --format"
+            raise UsageError(
+                f"{source.label}: read as {table.kind}, none of its first rows can be used "
+                f"({table.unit} {number}: {fault or 'empty'}){advice}"
+            )
+        is_batch = 2 * sum(map(is_batch_line, head)) >= len(head)
+        is_held = not source.can_reopen or (hold and sum(map(size_chars, head)) <= _HELD_CHARS)
+        return cls(source, table, bool(head), is_batch, head if is_held else [])
+
+
+def _usable(records: list[NumberedCells]) -> list[Cells]:
+    return [cells for _, cells in records if isinstance(cells, dict) and cells]
+
+
+def _header_names(options: PromptOptions) -> set[str]:
+    """The names by which a table's header is told from a title above it."""
+    paths = [
+        path
+        for path in (options.prompt_column, options.image_column, options.system_column, options.choices_column)
+        if path
+    ]
+    named = {*paths, *map(root_of, paths), *names_in(options.template or ""), *names_in(options.system_template or "")}
+    usual = ("query", "document", "documents") if options.task == "score" else (*PROMPT_COLUMNS, *LIKELY_COLUMNS)
+    is_told = options.prompt_column is not None or options.template is not None
+    return {fold(name) for name in (named if is_told else named.union(usual))} - {""}
+
+
+def _is_batch(previews: list[_Preview], options: PromptOptions) -> bool:
+    if options.prompt_column is not None or options.template is not None or not options.makes_prompts:
+        return False
+    kinds = {preview.is_batch: preview.source.label for preview in previews}
+    if len(kinds) > 1:
+        raise UsageError(f"{kinds[True]} has OpenAI batch lines and {kinds[False]} has not; run them apart")
+    if True in kinds and options.chat_options:
+        raise UsageError(f"OpenAI batch lines are whole requests; leave out {' and '.join(options.chat_options)}")
+    return True in kinds
+
+
+def _templates(options: PromptOptions, columns: Sequence[str]) -> Templates:
+    def template(source: str | None, makes: str) -> Template | None:
+        return Template(source, columns, makes) if source is not None and columns else None
+
+    return Templates(template(options.template, "prompt"), template(options.system_template, "system message"))
+
+
+def _nothing(_: Cells) -> dict[str, Any]:
+    return {}

@@ -1,0 +1,1 @@
+"""From a row's cells to its prompt and its parameters."""

@@ -1,0 +1,1 @@
+"""From a file, a pipe or a table in memory to rows of cells."""

@@ -1,0 +1,191 @@
+"""CSV and TSV. Every cell stays the text that was typed."""
+
+import csv
+from collections.abc import Collection, Iterator
+from functools import partial
+
+from promptmill.data import formulas
+from promptmill.data.columns import PROMPT_COLUMNS, UNNAMED, fold
+from promptmill.data.prompts.prompt_options import ReadOptions
+from promptmill.data.read import text
+from promptmill.data.read.csv_header import NO_DELIMITER, Header, find_header, is_sentence, number_columns
+from promptmill.data.read.head import put_back, take_head
+from promptmill.data.read.table import Cells, NumberedCells, Table
+from promptmill.data.read.tsv_quoting import TsvQuoting
+from promptmill.errors import UsageError
+
+HEAD_LINES = 200
+_RESULT_COLUMNS = {"index", "error.code", "error.message"}
+_REFUSING_LINES = 100  # these are all read before the model loads, so doubt about them can still refuse the file
+
+_SplitRows = Iterator[tuple[int, list[str] | str]]  # each row's first line number, with its cells or its fault
+
+
+def read_csv(lines: Iterator[str], delimiters: str, wanted: Collection[str], options: ReadOptions) -> Table:
+    """The table in `lines`, whose delimiter is one of `delimiters` and whose header may have a `wanted` name."""
+    csv.field_size_limit(max(csv.field_size_limit(), text.MAX_CHARS))
+    head = take_head(lines, HEAD_LINES, None if options.legacy else len)
+    if options.no_header:
+        header = number_columns(head, delimiters, options.quoting == "none")
+    else:
+        header = find_header(head, delimiters, wanted, options.quoting == "none")
+    if header is None:
+        if any(line.strip(delimiters + " \n") for line in lines):
+            raise UsageError(f"there is no {'row' if options.no_header else 'header'} in the first {HEAD_LINES} lines")
+        return Table("CSV", iter(()))
+    width, below = len(header.cells), head[header.last_line :]
+    is_guessed = header.delimiter == "\t" and options.quoting is None and not options.legacy
+    header_line = head[header.last_line - 1] if header.is_in_file else "\n"
+    guess = TsvQuoting([header_line, *below], width) if is_guessed else None
+    quotes_are_text = guess.quotes_are_text if guess else options.quoting == "none"
+    body = put_back(below, lines)
+    rows = _split_unquoted(body, header) if quotes_are_text else _split(body, header, guess, options.legacy)
+    kind = {",": "CSV", "\t": "TSV"}.get(header.delimiter, f"CSV separated by {header.delimiter!r}")
+    table = table_under(header, rows, wanted, kind if width > 1 else "CSV of one column", "line")
+    if guess and quotes_are_text:
+        table.notes.append("its quotes are read as text; if they enclose cells, give --quoting csv")
+    return table
+
+
+def table_under(header: Header, rows: _SplitRows, wanted: Collection[str], kind: str, unit: str) -> Table:
+    """The table that has this header and these rows, whether they come from text or from a sheet."""
+    names = _column_names(header, wanted, unit)
+    records = _records(rows, header, names)
+    if _RESULT_COLUMNS.issubset(names):
+        records = ((number, _unguarded(cells)) for number, cells in records)
+    columns = [name for name in names if not name.startswith(UNNAMED)]
+    table = Table(kind, records, unit, columns, has_header=header.is_in_file)
+    if len(names) == 1 and not header.is_recognised:
+        table.notes.append(f"{names[0]!r} is taken as a header; if it is a prompt, give {_if_no_header(unit)}")
+    if header.title_rows:
+        table.notes.append(f"the header is on {unit} {header.last_line}, and what is above it is skipped")
+    return table
+
+
+def _if_no_header(unit: str) -> str:
+    return "--format text or --no-header" if unit == "line" else "--no-header"
+
+
+def _column_names(header: Header, wanted: Collection[str], unit: str) -> list[str]:
+    if fault := text.fault_in("".join(header.cells)):
+        raise UsageError(f"{unit} {header.last_line}: {fault}")
+    if len(header.cells) == 1 and not header.is_recognised and is_sentence(header.cells[0]):
+        raise UsageError(
+            f"{unit} {header.last_line} is {header.cells[0][:60]!r}, which may be a header or a prompt. "
+            f"If it is a header, name it with --column; if not, give {_if_no_header(unit)}"
+        )
+    names: list[str] = []
+    for position, cell in enumerate(header.cells):
+        name = cell.strip().strip('"') or f"{UNNAMED}{position}"
+        if name in names and fold(name) in wanted:
+            raise UsageError(f"two columns are named {name!r}; rename one")
+        while name in names:
+            name += f".{position}"
+        names.append(name)
+    return names
+
+
+def _records(rows: _SplitRows, header: Header, names: list[str]) -> Iterator[NumberedCells]:
+    width = len(names)
+    # In a list of words under `word`, that word may come again.
+    header_cells = header.cells if header.is_in_file and (width > 1 or fold(names[0]) in PROMPT_COLUMNS) else None
+    unnamed = [name for name in names if name.startswith(UNNAMED)]
+    for number, cells in rows:
+        if isinstance(cells, str):
+            yield number, cells
+        elif not cells or cells == header_cells:
+            continue  # an empty row, or the header again where `cat` joined two files
+        elif len(cells) != width and (fault := _misfit(cells, names, header)):
+            yield number, fault
+        else:
+            record = dict(zip(names, cells))  # noqa: B905
+            for name in unnamed:
+                if not record.get(name):
+                    record.pop(name, None)
+            yield number, record
+
+
+def _misfit(cells: list[str], names: list[str], header: Header) -> str | None:
+    counts = f"the {'header' if header.is_in_file else 'table'} has {len(names)} cells and this row has {len(cells)}"
+    if "".join(cells[len(names) :]).strip():
+        return f"{counts}; put quotes around a cell that holds the delimiter"
+    return None if all(name.startswith(UNNAMED) for name in names[len(cells) :]) else counts
+
+
+def _split_unquoted(lines: Iterator[str], header: Header) -> _SplitRows:
+    delimiter = header.delimiter if len(header.cells) > 1 else NO_DELIMITER
+    for number, line in enumerate(lines, header.last_line + 1):
+        yield number, text.fault_in(line) or _unless_blank(line.removesuffix("\n").split(delimiter))
+
+
+def _split(lines: Iterator[str], header: Header, guess: TsvQuoting | None, legacy: bool) -> _SplitRows:
+    # In a table of one column, pandas and the csv module write an empty cell as "", so that it is no blank line.
+    empty_cell = ('""\n', '""') if len(header.cells) == 1 and not legacy else ()
+    delimiter = header.delimiter if len(header.cells) > 1 else NO_DELIMITER
+    is_padded = header.is_padded
+    split = partial(csv.reader, delimiter=delimiter, skipinitialspace=is_padded, strict=True)
+    again: list[str] = []  # lines to read before any more of `lines`, the next one last
+    # Most rows are one line. This reader is handed that line, and raises IndexError if it needs another.
+    handed: list[str] = []
+    one_line_reader = split(iter(handed.pop, None))
+
+    def recorded(taken: list[str]) -> Iterator[str]:
+        yield taken[0]
+        while line := again.pop() if again else next(lines, ""):
+            taken.append(line)
+            yield line
+
+    number = header.last_line
+    while line := again.pop() if again else next(lines, ""):
+        number += 1
+        try:
+            if '"' in line or is_padded:
+                handed.append(line)
+                cells = next(one_line_reader)
+            else:
+                cells = line.removesuffix("\n").split(delimiter)
+        except (IndexError, csv.Error):
+            taken = [line]
+            try:
+                cells = next(split(recorded(taken)))
+            except csv.Error:
+                # An open quote swallows the rows after it. They are read again, so this one fails alone.
+                again += reversed(taken[1:])
+                yield number, _literal_tsv_row(line, header) or 'a quote is not closed, or not doubled as ""'
+                continue
+            if guess and guess.may_be_rows(taken):
+                again += reversed(taken[1:])
+                yield number, _unclear_quote(number, len(taken), header)
+            else:
+                yield number, text.fault_in("".join(taken)) or _unless_blank(cells)
+                number += len(taken) - 1
+        else:
+            cells = cells if line in empty_cell else _unless_blank(cells)
+            yield number, cells if line.isascii() else text.fault_in(line) or cells
+
+
+def _unless_blank(cells: list[str]) -> list[str]:
+    return cells if cells and (cells[0].strip() or "".join(cells).strip()) else []
+
+
+def _unclear_quote(number: int, line_count: int, header: Header) -> str:
+    """The fault of a row whose quote may or may not join the next lines to it. Near the top, it refuses the file."""
+    fault = (
+        f"a quote joins the lines up to {number + line_count - 1} into one row, but each also looks like a row. "
+        "If quotes are text in this file, give --quoting none; if they enclose cells, give --quoting csv"
+    )
+    if number - header.last_line <= _REFUSING_LINES:
+        raise UsageError(f"line {number}: {fault}")
+    return fault
+
+
+def _literal_tsv_row(line: str, header: Header) -> list[str] | str | None:
+    """Most programs that write TSV quote nothing, so a cell may well begin with a quotation."""
+    cells = line.removesuffix("\n").split("\t")
+    if header.delimiter != "\t" or len(cells) != len(header.cells) or line.count('"') % 2:
+        return None
+    return text.fault_in(line) or cells
+
+
+def _unguarded(cells: Cells | str) -> Cells | str:
+    return cells if isinstance(cells, str) else {name: formulas.unguard(cell) for name, cell in cells.items()}

@@ -1,0 +1,53 @@
+"""One input file: a look at its first rows now, and all of them later."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+
+from promptmill.data.read.head import put_back, take_head
+from promptmill.data.read.table import NumberedCells, Table
+from promptmill.data.storage import STDIN, failing_as
+from promptmill.errors import UsageError
+
+HEAD_ROWS = 100
+
+
+def size_chars(record: object) -> int:
+    """About how much memory a record takes."""
+    return len(repr(record))
+
+
+class Source:
+    def __init__(self, name: str, open_table: Callable[[], AbstractContextManager[Table]], can_reopen: bool) -> None:
+        self.name = name
+        self.label = "standard input" if name == STDIN else name
+        self._open_table = open_table
+        self.can_reopen = can_reopen
+        self._held = ExitStack()
+        self._rest: Iterator[NumberedCells] = iter(())
+
+    def preview(self, *, legacy: bool) -> tuple[Table, list[NumberedCells]]:
+        """The table, with the columns of its first rows, and those rows. A pipe stays open after this."""
+        with self.named_errors(), ExitStack() as stack:
+            table = stack.enter_context(self._open_table())
+            # The first rows decide which columns are used, and release 0.1 looked at as many whatever their size.
+            head = take_head(table.records, HEAD_ROWS, None if legacy else size_chars)
+            seen = (name for _, cells in head if isinstance(cells, dict) for name in cells)
+            table.columns = list(dict.fromkeys([*table.columns, *seen]))
+            if not self.can_reopen:
+                self._held, self._rest = stack.pop_all(), put_back(head, table.records)
+            table.records = iter(())
+            return table, head
+
+    @contextmanager
+    def records(self) -> Iterator[Iterator[NumberedCells]]:
+        with self.named_errors(), self._held:
+            yield self._held.enter_context(self._open_table()).records if self.can_reopen else self._rest
+
+    @contextmanager
+    def named_errors(self) -> Iterator[None]:
+        """Whatever goes wrong with this file is a `UsageError` that names it."""
+        try:
+            with failing_as(UsageError, "cannot be read"):
+                yield
+        except UsageError as error:
+            raise UsageError(f"{self.label}: {error}") from error

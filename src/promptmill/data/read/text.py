@@ -1,0 +1,96 @@
+"""Bytes to lines of text, and the reader for a prompt on each line."""
+
+import codecs
+import io
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from promptmill.data.read.legacy import legacy_encoding
+from promptmill.data.read.table import NumberedCells, Table
+from promptmill.data.storage import HEAD_BYTES
+from promptmill.errors import UsageError
+
+MAX_CHARS = 128 * 2**20  # of a line, a cell, or a JSON document
+BOM = "\ufeff"
+
+# No decoder yields a lone surrogate, so these can mark a line as bad while the lines around it go on.
+UNDECODABLE = "\udcff"
+TOO_LONG = "\udcfe\n"
+codecs.register_error("promptmill.mark", lambda error: (UNDECODABLE, error.end))
+
+_UNICODE = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32"]
+
+
+def detect_encoding(head: bytes, is_json: bool) -> str:
+    """The encoding of a file that starts with `head`. Where none fits it is UTF-8, and the bad lines fail."""
+    from charset_normalizer import from_bytes
+
+    # JSON is Unicode by its standard, so one bad byte in it does not make it Windows-1252.
+    candidates = _UNICODE if is_json else [*_UNICODE, "cp1252"]
+    # A charset that the text declares belongs to some prompt's HTML, and not to the file.
+    matches = from_bytes(_whole_characters(head), cp_isolation=candidates, preemptive_behaviour=False)
+    # The library ranks Windows-1252 above UTF-8 for a text such as "5 €", although both fit.
+    fitting = [match.encoding for match in matches]
+    return "utf-8" if not fitting or "utf_8" in fitting else codecs.lookup(fitting[0]).name
+
+
+def _whole_characters(head: bytes) -> bytes:
+    """A long file's head may end inside a character. In each candidate, one ends after two aligned ASCII bytes."""
+    if len(head) != HEAD_BYTES:
+        return head
+    return head[: next((end for end in range(HEAD_BYTES, 0, -4) if head[end - 2 : end].isascii()), HEAD_BYTES)]
+
+
+def read_small_file(path: Path, *, legacy: bool = False) -> str:
+    """A template or a schema, as whichever editor saved it. `legacy` reads it as release 0.1 did."""
+    detect = legacy_encoding if legacy else detect_encoding
+    try:
+        data = path.read_bytes()
+        return io.TextIOWrapper(io.BytesIO(data), detect(data, path.suffix == ".json")).read().lstrip(BOM)
+    except (OSError, UnicodeError) as error:
+        raise UsageError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
+
+
+def read_lines(stream: io.BufferedReader, encoding: str) -> Iterator[str]:
+    """Lines that end in LF, whether the file has LF, CRLF or CR. No other character ends a line."""
+    readline = io.TextIOWrapper(stream, encoding, errors="promptmill.mark").readline
+    while line := readline(MAX_CHARS):
+        if len(line) == MAX_CHARS and line[-1] != "\n":
+            while line and line[-1] != "\n":
+                line = readline(2**20)
+            line = TOO_LONG
+        # Files joined by `cat` have a byte-order mark at each seam.
+        yield line if line.isascii() else line.lstrip(BOM) or "\n"
+
+
+def without_fence(lines: Iterator[str]) -> Iterator[str]:
+    """Blank the Markdown fence around data that was pasted from a chat. Lines keep their numbers."""
+    next(lines, None)
+    held = ["\n"]  # the last line with text and the blank ones after it
+    for line in lines:
+        if line.strip():
+            yield from held
+            held.clear()
+        held.append(line)
+    if held[0].strip() != "```":
+        yield from held
+
+
+def fault_in(line: str) -> str | None:
+    """Why a line from `read_lines` cannot be used. An ASCII line always can."""
+    if TOO_LONG in line:
+        return f"the line is longer than {MAX_CHARS:,} characters"
+    if UNDECODABLE in line:
+        return "some bytes are not text in the file's encoding; name the right one with --encoding"
+    return None
+
+
+def read_text(lines: Iterable[str]) -> Table:
+    def records() -> Iterator[NumberedCells]:
+        for number, line in enumerate(lines, 1):
+            if "\0" in line:
+                yield number, "the line has NUL bytes; if it is text, name its encoding with --encoding"
+            elif line.strip():
+                yield number, fault_in(line) or {"prompt": line.removesuffix("\n")}
+
+    return Table("text with a prompt on each line", records())

@@ -1,0 +1,1 @@
+"""From finished rows to an output file or the terminal."""

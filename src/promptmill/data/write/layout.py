@@ -1,0 +1,83 @@
+"""The keys of a job's output rows, which are the same whether a row succeeded or failed."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
+from typing import Any, Self
+
+from promptmill.data.write import flat
+
+_SAMPLE_KEYS = ("reasoning", "tool_calls", "parsed", "logprobs", "prompt_logprobs", "completions", "answers")
+POOLING_KEYS = ("embedding", "choice", "probs", "coverage", "score", "scores", "ranks")
+
+
+@dataclass(frozen=True)
+class Flat:
+    """The columns of flat rows, as far as they are known. A row may bring more."""
+
+    inputs: tuple[str, ...] = ()
+    results: tuple[str, ...] = ()  # the fields of the schema, or the columns that a function returned
+    is_returned: bool = False  # records have a function's columns under `returned`, in place of an answer's keys
+    arrow_types: Mapping[str, Any] = field(default_factory=dict)  # of input columns
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Each flag adds the key of its name. Those of pooling and of choices replace the generated text's keys."""
+
+    source: bool = False
+    reasoning: bool = False
+    tool_calls: bool = False
+    parsed: bool = False
+    logprobs: bool = False
+    prompt_logprobs: bool = False
+    completions: bool = False
+    answers: bool = False
+    embedding: bool = False
+    choice: bool = False
+    probs: bool = False  # a list by class, or with `choice` an object by choice
+    coverage: bool = False
+    score: bool = False
+    scores: bool = False
+    ranks: bool = False
+    openai_batch: bool = False
+    embedding_type: str = "float32"  # of its numbers in Parquet
+    flat: "Flat | None" = None
+
+    @cached_property
+    def keys(self) -> tuple[str, ...]:
+        if self.openai_batch:
+            return ("id", "custom_id", "response", "error")
+        start = ("index", "source", "input") if self.source else ("index", "input")
+        if pooled := [key for key in POOLING_KEYS if getattr(self, key)]:
+            return (*start, *pooled, "prompt_tokens", "error")
+        sampled = [key for key in _SAMPLE_KEYS if getattr(self, key)]
+        return (*start, "text", *sampled, "finish_reason", "prompt_tokens", "output_tokens", "error")
+
+    @property
+    def flags(self) -> list[str]:
+        return [each.name for each in fields(self) if getattr(self, each.name) is True]
+
+    def widened(self, keys: Collection[str]) -> Self:
+        """With a flag set for each of these keys that has one."""
+        flags: dict[str, Any] = {each.name: True for each in fields(self) if each.name in keys}
+        return replace(self, **flags)
+
+    def fill(self, record: dict[str, Any]) -> dict[str, Any]:
+        """The record with exactly these keys, in order. Or else as a flat row."""
+        if self.flat is None:
+            return {key: record.get(key) for key in self.keys}
+        inputs = dict.fromkeys(self.flat.inputs) | record.get("input", {})
+        if self.flat.is_returned:
+            absent = {name: None for name in self.flat.results if name not in inputs or name in ("index", "error")}
+            return flat.returned_row(record, inputs, absent | record.get("returned", {}))
+        results = {key: record.get(key) for key in self.keys if key not in ("index", "input", "error")}
+        has_fields = self.parsed and self.flat.results
+        return flat.flat_row(record, inputs, flat.with_fields(results, self.flat.results) if has_fields else results)
+
+    def flat_types(self) -> dict[str, Any]:
+        """Every known column of a flat row, in order, with the Arrow type of the input column that it is, or None."""
+        assert self.flat
+        types = {name: kind for name, kind in self.flat.arrow_types.items() if name in self.flat.inputs}
+        replaced = dict.fromkeys(self.flat.results if self.flat.is_returned else ())
+        return self.fill({"index": None, "input": types, "returned": replaced})

@@ -1,0 +1,102 @@
+"""Opening the place where a job's records go, with the writer for its format."""
+
+import gzip
+import sys
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any, cast
+
+from promptmill.data import storage
+from promptmill.data.read.parquet import open_parquet
+from promptmill.data.write.layout import Layout
+from promptmill.data.write.parquet import FlatParquetWriter, ParquetWriter
+from promptmill.data.write.paths import is_device, output_format
+from promptmill.data.write.staging import staged
+from promptmill.data.write.text_formats import CsvWriter, JsonLinesWriter, TerminalWriter, Writer
+from promptmill.errors import PromptmillError
+
+
+class OutputFile:
+    """Takes a job's records. `rows` counts them, with any that were kept from the old file."""
+
+    def __init__(self, name: str, layout: Layout, writer: Writer, flush: Callable[[], None] | None) -> None:
+        self.rows = 0
+        self._name, self.layout, self._writer, self._flush = name, layout, writer, flush
+
+    def write(self, record: dict[str, Any]) -> None:
+        try:
+            self._writer.write(self.layout.fill(record))
+            if self._flush:
+                self._flush()
+        except OSError:
+            with storage.failing_as(PromptmillError, f"cannot write {self._name}"):
+                raise
+        self.rows += 1
+
+
+@contextmanager
+def open_output(
+    path: str | None, layout: Layout, columns: Sequence[str] = (), *, keep_rows: int = 0, readable: bool = False
+) -> Iterator[OutputFile]:
+    """Write `path` whole, or after an exception not at all. `None` is standard output.
+
+    `columns` come first among the input's columns in CSV and Parquet; others are added as rows bring them.
+    The new file starts with the first `keep_rows` rows of the one that it replaces.
+    Standard output gets text for a person if it is a terminal or `readable` is set, and otherwise JSON Lines.
+    """
+    if path is None:
+        is_read = (readable or sys.stdout.isatty()) and not layout.openai_batch
+        shown = TerminalWriter(sys.stdout, is_flat=bool(layout.flat)) if is_read else JsonLinesWriter(sys.stdout.buffer)
+        yield OutputFile("standard output", layout, shown, sys.stdout.flush)
+        return
+    stack = ExitStack()
+    try:
+        with storage.failing_as(PromptmillError, f"cannot write {path}"):
+            writer = _file_writer(path, layout, columns, stack)
+            output = OutputFile(path, layout, writer, None)
+        if keep_rows:
+            is_parquet = isinstance(writer, ParquetWriter)
+            with (
+                storage.failing_as(PromptmillError, f"cannot carry over the rows of {path}"),
+                storage.open_stored(path) if is_parquet else storage.open_bytes(path) as old,
+            ):
+                output.rows = writer.keep(old, keep_rows)
+        yield output
+        with storage.failing_as(PromptmillError, f"cannot write {path}"):
+            writer.finish(output.layout)
+            stack.close()
+    except BaseException as error:
+        # On a full disk, closing fails too, and must not hide the first error.
+        with suppress(OSError):
+            stack.__exit__(type(error), error, error.__traceback__)
+        raise
+
+
+def to_arrow(records: Iterable[dict[str, Any]], layout: Layout) -> Any:
+    """An Arrow table of flat rows, with the types that they would have in a Parquet file."""
+    with tempfile.TemporaryFile() as file, tempfile.TemporaryFile() as spool:
+        writer = FlatParquetWriter(file, spool, layout)
+        for record in records:
+            writer.write(layout.fill(record))
+        writer.finish(layout)
+        return open_parquet(file).read()
+
+
+def _file_writer(
+    path: str, layout: Layout, columns: Sequence[str], stack: ExitStack
+) -> JsonLinesWriter | CsvWriter | ParquetWriter:
+    stream = stack.enter_context(staged(path))
+    if path.lower().endswith(".gz"):
+        # With no name and no time in its header, the same rows give the same bytes.
+        stream = cast(IO[bytes], stack.enter_context(gzip.GzipFile("", "wb", 6, stream, mtime=0)))
+    format = output_format(path)
+    if format == "jsonl":
+        return JsonLinesWriter(stream)
+    # Beside the output, since a cluster's /tmp is often small or held in memory.
+    folder = None if storage.is_url(path) or is_device(path) else Path(path).resolve().parent
+    spool = stack.enter_context(tempfile.TemporaryFile(dir=folder))  # noqa: SIM115
+    if format == "parquet":
+        return FlatParquetWriter(stream, spool, layout) if layout.flat else ParquetWriter(stream, spool, columns)
+    return CsvWriter(stream, spool, columns, "\t" if format == "tsv" else ",", layout)

@@ -1,0 +1,163 @@
+"""Parquet with one schema. Our keys have fixed types, and each input column gets one that fits every row."""
+
+import pickle
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from typing import IO, Any
+
+from promptmill.data import strict_json
+from promptmill.data.read.parquet import open_parquet, small_batches
+from promptmill.data.storage import require
+from promptmill.data.write.column_shapes import WIDE_INT, ZONED_TIME, Shape, fitted, widened, width_of
+from promptmill.data.write.layout import Layout
+
+_SHAPES: dict[str, Shape] = {
+    "index": "int64",
+    "prompt_tokens": "int64",
+    "output_tokens": "int64",
+    "probs": ["double"],
+    "coverage": "double",
+    "score": "double",
+    "scores": ["double"],
+    "ranks": ["int64"],
+    "error": {"code": "string", "message": "string"},
+}
+# These have no fixed shape, so they are JSON text.
+_JSON_KEYS = ("tool_calls", "parsed", "logprobs", "prompt_logprobs", "completions", "response")
+_ROW_GROUP_BYTES = 16 * 2**20
+
+# An empty cell takes as much memory as a full one, so a row group is also bounded in cells. Yet it must not be
+# small, since about 1 kB for each of its columns is held until the file ends. So the cells of a wide table wait as
+# two-byte indices into a dictionary. The file has their plain types.
+_ROW_GROUP_CELLS = 2**25
+_ROW_GROUP_ROWS = 2**15 - 1
+_WIDE_COLUMNS = 256
+
+
+class ParquetWriter:
+    """Rows wait in `spool`, because the last of them may change the type of a column."""
+
+    def __init__(self, stream: IO[bytes], spool: IO[bytes], columns: Sequence[str]) -> None:
+        self._arrow = require("pyarrow", "parquet", "Parquet")
+        self._parquet = require("pyarrow.parquet", "parquet", "Parquet")
+        self._stream, self._spool, self._spooled = stream, spool, 0
+        self._inputs: dict[str, Shape] = dict.fromkeys(columns)
+        self._choices: Shape = None  # that of `probs`, where they are by choice
+
+    def keep(self, old: IO[bytes], rows: int) -> int:
+        file = open_parquet(old)
+        for record in islice((record for batch in small_batches(file) for record in batch.to_pylist()), rows):
+            self._add(record)
+        return min(rows, int(file.metadata.num_rows))
+
+    def write(self, record: dict[str, Any]) -> None:
+        as_json = {key: strict_json.dumps(record[key]) for key in _JSON_KEYS if record.get(key) is not None}
+        self._add(record | as_json)
+
+    def finish(self, layout: Layout) -> None:
+        shapes = {key: _SHAPES.get(key, "string") for key in layout.keys}
+        if "input" in shapes:
+            shapes["input"] = self._inputs or "null"
+        if "embedding" in shapes:
+            shapes["embedding"] = [layout.embedding_type]
+        if layout.choice:
+            shapes["probs"] = self._choices
+        self._write_all(shapes, {})
+
+    def _write_all(self, shapes: dict[str, Shape], own_types: dict[str, Any]) -> None:
+        """A column that has one of `own_types` is cast to it."""
+        width = width_of(shapes)
+        is_wide, most_rows = width > _WIDE_COLUMNS, min(_ROW_GROUP_ROWS, 1 + _ROW_GROUP_CELLS // width)
+        schema = self._arrow.schema(list(self._type(shapes, is_wide)))
+        final = self._arrow.schema([field.with_type(own_types.get(field.name, field.type)) for field in schema])
+        self._spool.seek(0)
+        with self._parquet.ParquetWriter(self._stream, final, store_schema=not is_wide) as writer:
+            while rows := dict(enumerate(self._row_group(most_rows))):
+                columns = self._fields(rows, len(rows), shapes, schema)
+                writer.write_table(self._arrow.Table.from_arrays(columns, schema=schema).cast(final))
+                del columns, rows  # or two row groups would be held at once
+
+    def _add(self, record: dict[str, Any]) -> None:
+        if record.get("choice") is not None:
+            self._choices = widened(self._choices, record["probs"])
+        if cells := record.get("input"):
+            for name, value in cells.items():
+                self._inputs[name] = widened(self._inputs.get(name), value)
+            record = record | {"input": {name: value for name, value in cells.items() if value is not None}}
+        self._spool_row(record)
+
+    def _spool_row(self, record: dict[str, Any]) -> None:
+        """Pickled, to keep dates and bytes. Nothing but this writer has the file."""
+        pickle.dump(record, self._spool)
+        self._spooled += 1
+
+    def _row_group(self, most_rows: int) -> Iterator[dict[str, Any]]:
+        start = self._spool.tell()
+        for _ in range(min(most_rows, self._spooled)):
+            self._spooled -= 1
+            yield pickle.load(self._spool)
+            if self._spool.tell() - start >= _ROW_GROUP_BYTES:
+                return
+
+    def _fields(self, objects: dict[int, Any], rows: int, shape: dict[str, Shape], fields: Iterable[Any]) -> list[Any]:
+        """An array for each field of `objects`, which are by row. Only one at a time is spread over all the rows."""
+        values: defaultdict[str, dict[int, Any]] = defaultdict(dict)
+        for row, members in objects.items():
+            for name, value in members.items():
+                if value is not None:
+                    values[name][row] = value
+        return [
+            self._array(values.pop(name, {}), rows, inner, field.type)
+            for (name, inner), field in zip(shape.items(), fields, strict=True)
+        ]
+
+    def _array(self, values: dict[int, Any], rows: int, shape: Shape, kind: Any) -> Any:
+        if shape and isinstance(shape, dict):
+            is_null = self._arrow.array([row not in values for row in range(rows)])
+            children = self._fields(values, rows, shape, kind)
+            return self._arrow.StructArray.from_arrays(children, fields=list(kind), mask=is_null)
+        cells: list[Any] = [None] * rows
+        for row, value in values.items():
+            cells[row] = fitted(value, shape)
+        if self._arrow.types.is_dictionary(kind):
+            return self._arrow.array(cells, kind.value_type).dictionary_encode().cast(kind)
+        return self._arrow.array(cells, kind)
+
+    def _type(self, shape: Shape, as_dictionary: bool = False) -> Any:
+        if isinstance(shape, list):
+            return self._arrow.list_(self._type(shape[0]))
+        if shape and isinstance(shape, dict):
+            fields = [(strict_json.as_text(name), self._type(inner, as_dictionary)) for name, inner in shape.items()]
+            return self._arrow.struct(fields)
+        alias = "int64" if shape == WIDE_INT else shape or "string"
+        plain = self._arrow.timestamp("us", "UTC") if shape == ZONED_TIME else self._arrow.type_for_alias(alias)
+        return self._arrow.dictionary(self._arrow.int16(), plain) if as_dictionary else plain
+
+
+class FlatParquetWriter(ParquetWriter):
+    """Every column gets the type that fits its values, or the one that it had in an Arrow input."""
+
+    def __init__(self, stream: IO[bytes], spool: IO[bytes], layout: Layout) -> None:
+        super().__init__(stream, spool, list(layout.flat_types()))
+
+    def write(self, record: dict[str, Any]) -> None:
+        self._add(record)
+
+    def finish(self, layout: Layout) -> None:
+        assert layout.flat
+        ours = ("index", "error") if layout.flat.is_returned else layout.keys
+        shapes = self._inputs | {
+            key: _SHAPES[key] for key in ours if key in _SHAPES and not (key == "probs" and layout.choice)
+        }
+        shapes["error"] = shapes.pop("error")
+        if "embedding" in ours:
+            shapes["embedding"] = [layout.embedding_type]
+        types = {name: kind for name, kind in layout.flat_types().items() if kind is not None}
+        # Text cannot be cast to a list, and a column with only nulls is text.
+        self._write_all(shapes, {name: kind for name, kind in types.items() if shapes[name] or not kind.num_fields})
+
+    def _add(self, record: dict[str, Any]) -> None:
+        for name, value in record.items():
+            self._inputs[name] = widened(self._inputs.get(name), value)
+        self._spool_row({name: value for name, value in record.items() if value is not None})

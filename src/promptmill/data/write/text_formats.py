@@ -1,0 +1,123 @@
+"""The writers of the text formats. Each takes records whose keys a `Layout` has filled."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Sequence
+from itertools import islice
+from typing import IO, Any, Protocol
+
+from promptmill.data import formulas, strict_json
+from promptmill.data.read.text import MAX_CHARS
+from promptmill.data.write.layout import POOLING_KEYS, Layout
+
+_SHOWN_KEYS = ("reasoning", "text", "tool_calls", *POOLING_KEYS)
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+class Writer(Protocol):
+    def write(self, record: dict[str, Any]) -> None: ...
+
+    def finish(self, layout: Layout) -> None: ...
+
+
+class JsonLinesWriter:
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream = stream
+
+    def keep(self, old: IO[bytes], rows: int) -> int:
+        count = 0
+        for line in islice(filter(bytes.strip, old), rows):
+            self._stream.write(line if line.endswith(b"\n") else line + b"\n")
+            count += 1
+        return count
+
+    def write(self, record: dict[str, Any]) -> None:
+        self._stream.write(strict_json.dump_line(record))
+
+    def finish(self, layout: Layout) -> None:
+        pass
+
+
+class CsvWriter:
+    """Rows wait in `spool`, because the last of them may bring a column that the header must have."""
+
+    def __init__(
+        self, stream: IO[bytes], spool: IO[bytes], columns: Sequence[str], delimiter: str, layout: Layout
+    ) -> None:
+        self._stream, self._spool, self._delimiter = stream, spool, delimiter
+        # These are the columns that rows may add to: all of a flat row's, and otherwise the input's.
+        self._prefix = "" if layout.flat else "input."
+        names = layout.flat_types() if layout.flat else columns
+        self._inputs = dict.fromkeys(strict_json.as_text(self._prefix + name) for name in names)
+
+    def keep(self, old: IO[bytes], rows: int) -> int:
+        csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARS))
+        reader = csv.DictReader(io.TextIOWrapper(old, "utf-8-sig", newline=""), delimiter=self._delimiter)
+        count = 0
+        for cells in islice(reader, rows):
+            self._add(cells)
+            count += 1
+        return count
+
+    def write(self, record: dict[str, Any]) -> None:
+        cells: dict[str, str] = {}
+        for key, value in record.items():
+            if isinstance(value, dict) and (key == "error" or (key == "input" and self._prefix)):
+                cells |= {strict_json.as_text(f"{key}.{name}"): _cell(item) for name, item in value.items()}
+            elif value is not None or not self._prefix:
+                cells[strict_json.as_text(key)] = _cell(value)
+        self._add(cells)
+
+    def finish(self, layout: Layout) -> None:
+        spread = {"input": list(self._inputs), "error": ["error.code", "error.message"]}
+        header = [name for key in layout.keys for name in spread.get(key, [key])]
+        if layout.flat:
+            header = [name for name in self._inputs if name not in ("error", *spread["error"])] + spread["error"]
+        text = io.TextIOWrapper(self._stream, "utf-8", newline="")
+        writer = csv.DictWriter(text, header, delimiter=self._delimiter, extrasaction="ignore")
+        writer.writerow({name: formulas.guard(name) for name in header})
+        self._spool.seek(0)
+        writer.writerows(map(json.loads, self._spool))
+        text.detach()
+
+    def _add(self, cells: dict[str, str]) -> None:
+        self._inputs |= {name: None for name in cells if name.startswith(self._prefix)}
+        self._spool.write(strict_json.dump_line(cells))
+
+
+def _cell(value: Any) -> str:
+    return "" if value is None or value != value else formulas.guard(strict_json.as_text(value))
+
+
+class TerminalWriter:
+    """Each input and its answer, for a person to read. No text can move the cursor or set a colour."""
+
+    def __init__(self, stream: IO[str], *, is_flat: bool = False) -> None:
+        self._stream, self._is_flat = stream, is_flat
+
+    def write(self, record: dict[str, Any]) -> None:
+        flat = {name: value for name, value in record.items() if name not in ("index", "error") and value is not None}
+        cells = flat if self._is_flat else record.get("input") or {}
+        pairs = [(name, _shortened(strict_json.as_text(value))) for name, value in cells.items()]
+        for sample in () if self._is_flat else record.get("completions") or [record]:
+            pairs += [_answer(key, sample[key]) for key in _SHOWN_KEYS if sample.get(key) is not None]
+        if record.get("error"):
+            pairs.append(("error", record["error"]["message"]))
+        text = f"[{record['index']}]\n" + "".join(f"{name}: {value}\n" for name, value in pairs) + "\n"
+        text = _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
+        encoding = getattr(self._stream, "encoding", None) or "utf-8"
+        self._stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+
+    def finish(self, layout: Layout) -> None:
+        pass
+
+
+def _answer(key: str, value: Any) -> tuple[str, str]:
+    text = strict_json.as_text(value)
+    return "output" if key == "text" else key, _shortened(text) if key == "embedding" else text
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= 500 else f"{text[:500]}... ({len(text):,} characters)"
