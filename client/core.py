@@ -17,13 +17,13 @@ from promptmill.protocol.deltas import Reading
 from promptmill.protocol.job_creator import Origin
 from promptmill.protocol.rows import Row
 
+from .cache.answer_cache import cache_folder
+from .cache.calls import ClientCache, ReusingCall
 from .jobs.encoding import Prompt, Prompts, is_one_prompt, rows_of, seeds_from
 from .jobs.live import LiveCall
 from .jobs.outputs import RequestOutput
 from .jobs.stored import StoredJob
 from .options import RequestOptions, check_options, check_seconds, check_text
-from .reuse.calls import ClientCache, ReusingCall
-from .reuse.kept_answers import cache_folder
 from .transport.connection import Connection
 
 Ttl = float | timedelta | None

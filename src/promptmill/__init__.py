@@ -33,10 +33,10 @@ if TYPE_CHECKING:
     from .client.lora import LoRARequest
     from .clients import AsyncClient, Client
     from .drop_in.llm import LLM, TextPrompt, TokensPrompt
-    from .pipeline.llm import PipelineLLM
-    from .pipeline.result import MapResult
     from .pool import Pool
     from .protocol.params import PoolingParams, RequestOutputKind, SamplingParams, StructuredOutputsParams
+    from .run.functions.llm import PipelineLLM
+    from .run.result import MapResult
 
 __all__ = [
     "LLM",

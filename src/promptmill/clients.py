@@ -7,10 +7,10 @@ from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
 from .client import async_client, sync_client
-from .client.reuse.stamps import PoolStamps
+from .client.cache.fingerprints import PoolStamps
 
 if TYPE_CHECKING:
-    from .pipeline.result import MapResult
+    from .run.result import MapResult
 
 
 class Client(sync_client.Client):
@@ -61,7 +61,7 @@ class Client(sync_client.Client):
           underscores, such as `chat`, `system`, `schema` or `choices`.
         """
         # Only now, since most programs never call this.
-        from .pipeline.arguments import prepare_map
+        from .run.map_arguments import prepare_map
 
         named = {"id": id, "concurrency": concurrency, "row_timeout": row_timeout}
         with closing(prepare_map(self._core, fn, input, output, named, options | {"limit": limit})) as run:
@@ -92,7 +92,7 @@ class AsyncClient(async_client.AsyncClient):
 
         The arguments and the `options` are those of `Client.map`. The function runs on the caller's event loop.
         """
-        from .pipeline.arguments import prepare_map
+        from .run.map_arguments import prepare_map
 
         named = {"id": id, "concurrency": concurrency, "row_timeout": row_timeout}
         run = await asyncio.to_thread(prepare_map, self._core, fn, input, output, named, options | {"limit": limit})

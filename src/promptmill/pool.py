@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from .client.reuse.kept_answers import cache_folder
+from .client.cache.answer_cache import cache_folder
 from .clients import Client
 from .errors import JobError, PoolError, UsageError
 from .launch.launcher import Launch

@@ -6,9 +6,9 @@ import pytest
 
 from promptmill import UsageError
 from promptmill.data import Input, PromptOptions, ReadOptions
-from promptmill.run.plan import Plan
 from promptmill.run.requests import Recipe
 from promptmill.run.resuming import resume
+from promptmill.run.spec import Plan
 from promptmill.run.state import State
 from promptmill.worker.supervision.settings import Settings
 

@@ -7,10 +7,10 @@ from collections import Counter
 import pytest
 
 from promptmill import data
-from promptmill.pipeline.rows import PipelineRows
-from promptmill.pipeline.spec import Pipeline
-from promptmill.run.plan import Plan
+from promptmill.run.functions.function_spec import Pipeline
 from promptmill.run.requests import Recipe
+from promptmill.run.rows import PipelineRows
+from promptmill.run.spec import Plan
 from promptmill.tune import sample as sampling
 from promptmill.tune.candidates import Candidate, Facts, suited_to
 from promptmill.tune.results import Findings, Result

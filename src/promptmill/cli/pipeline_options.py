@@ -7,9 +7,9 @@ import click
 
 from promptmill.client.lora import LoRARequest
 from promptmill.errors import UsageError
-from promptmill.pipeline.spec import EXAMPLE, Pipeline
 from promptmill.run import user_code
-from promptmill.run.plan import Plan
+from promptmill.run.functions.function_spec import EXAMPLE, Pipeline
+from promptmill.run.spec import Plan
 
 from .common import Options, together
 

@@ -4,13 +4,13 @@ from typing import Any
 
 import click
 
-from promptmill.client.reuse.kept_answers import cache_folder
+from promptmill.client.cache.answer_cache import cache_folder
 from promptmill.errors import UsageError
-from promptmill.pipeline.mapping import run_pipeline
 from promptmill.run.dry_run import dry_run, show_function_rows
-from promptmill.run.plan import Plan, state_beside
+from promptmill.run.mapping import run_pipeline
 from promptmill.run.resuming import needs_legacy_reading
 from promptmill.run.runner import run_file
+from promptmill.run.spec import Plan, state_beside
 
 from .common import PATH, SOME_ROWS_FAILED, check_bind, key_option, listen_options, was_typed
 from .engine_options import (

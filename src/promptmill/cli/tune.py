@@ -12,7 +12,7 @@ import click
 
 from promptmill import data
 from promptmill.errors import PromptmillError, Terminated, UsageError
-from promptmill.run.plan import Plan
+from promptmill.run.spec import Plan
 from promptmill.tune import report
 from promptmill.tune.candidates import Candidate
 from promptmill.tune.tuner import TuneOptions, Tuner

@@ -15,9 +15,9 @@ from promptmill.protocol import limits
 from promptmill.protocol.bodies import pack
 from promptmill.protocol.rows import Row, row_size
 
-from .plan import Plan
 from .resuming import differences
 from .reusing import Drawn, RowKeys
+from .spec import Plan
 from .state import Chunk, Manifest, State
 
 _SLOW_INPUT_S = 0.4  # a chunk does not wait longer than this to fill

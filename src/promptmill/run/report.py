@@ -10,8 +10,8 @@ from promptmill.client.progress import Progress, QueueProgress
 from promptmill.client.transport.live_job_state import Counts
 from promptmill.worker.engines import EngineInfo
 
-from .plan import Plan
 from .requests import is_constrained
+from .spec import Plan
 
 log = logging.getLogger("promptmill")
 

@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from promptmill import data, fingerprint
-from promptmill.client.reuse.kept_answers import KeptAnswers
+from promptmill.client.cache.answer_cache import KeptAnswers
 from promptmill.errors import JobError, StateError, UsageError
 from promptmill.worker.engines.options import EngineOptions
 
-from .connecting import RunPool
-from .plan import Plan
 from .reusing import Keeper
+from .run_pool import RunPool
+from .spec import Plan
 from .state import KeptRows, Manifest, Size, State
 
 log = logging.getLogger("promptmill")

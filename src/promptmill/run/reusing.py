@@ -7,15 +7,15 @@ answer goes into the store as finished.
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from promptmill.client.cache.answer_cache import KeptAnswers, to_keep
+from promptmill.client.cache.keys import Draw, Keys, content_of, with_seed
 from promptmill.client.jobs.encoding import row_seed
 from promptmill.client.jobs.stored_result import FinishedRow
-from promptmill.client.reuse.kept_answers import KeptAnswers, to_keep
-from promptmill.client.reuse.keys import Draw, Keys, content_of, with_seed
-from promptmill.client.reuse.occurrences import Occurrences
 from promptmill.protocol import limits
 from promptmill.protocol.bodies import pack, unpack
 from promptmill.protocol.job_creator import FileRow
 from promptmill.protocol.rows import FAILED, Row
+from promptmill.repeats import Occurrences
 
 Drawn = tuple[Row, Draw | None]  # a request that cannot run has no draw
 

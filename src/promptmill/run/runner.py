@@ -11,21 +11,21 @@ from pathlib import Path
 from typing import Any
 
 from promptmill import data
+from promptmill.client.cache.answer_cache import KeptAnswers
+from promptmill.client.cache.fingerprints import weights_of
+from promptmill.client.cache.keys import Keys
 from promptmill.client.jobs import coverage
 from promptmill.client.jobs.stored_result import FinishedRow
-from promptmill.client.reuse.kept_answers import KeptAnswers
-from promptmill.client.reuse.keys import Keys
-from promptmill.client.reuse.stamps import weights_of
 from promptmill.errors import JobError, PromptmillError, Terminated
 
-from .connecting import RunPool
 from .input_loader import InputLoader
 from .locks import lock_output
 from .output_rows import OutputRow, stored_pages
-from .plan import Plan
 from .report import Report, log_notes
 from .resuming import kept_in, resume
 from .reusing import Keeper, RowKeys
+from .run_pool import RunPool
+from .spec import Plan
 from .state import Manifest, State, UnsavedState, new_job_name
 from .writing import Writer
 

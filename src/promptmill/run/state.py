@@ -18,7 +18,7 @@ from pydantic import BaseModel, Field, TypeAdapter
 from promptmill import data
 from promptmill.broker.storage import database
 from promptmill.client.blocking_core import BlockingCore
-from promptmill.client.reuse.answer_folder import AnswerFolder
+from promptmill.client.cache.answer_folder import AnswerFolder
 from promptmill.durable import replace_file
 from promptmill.errors import StateError
 from promptmill.launch.launcher import Launch

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from promptmill.errors import UsageError
-from promptmill.pipeline.rows import PipelineRow, PipelineRows
 from promptmill.protocol.limits import MIB
 from promptmill.protocol.prefix import BLOCK, covered_bytes, prefix_key, shared_blocks
+from promptmill.run.rows import PipelineRow, PipelineRows
 from promptmill.scratch_db import insert_rows, scratch_db
 
 MOST_ROWS, MOST_BYTES = 65_536, 256 * MIB

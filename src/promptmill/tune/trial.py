@@ -10,21 +10,21 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from promptmill import data
+from promptmill.client.cache.answer_cache import KeptAnswers
+from promptmill.client.cache.fingerprints import PoolStamps
+from promptmill.client.cache.keys import Keys, with_seed
 from promptmill.client.controls import Controls
-from promptmill.client.reuse.kept_answers import KeptAnswers
-from promptmill.client.reuse.keys import Keys, with_seed
-from promptmill.client.reuse.stamps import PoolStamps
 from promptmill.errors import PoolError, WaitTimeoutError
-from promptmill.pipeline.calls import Sources
-from promptmill.pipeline.channel import on_loop
-from promptmill.pipeline.row_store import RowStore
-from promptmill.pipeline.rows import PipelineRow
-from promptmill.pipeline.runner import Runner
-from promptmill.pipeline.spec import Pipeline
 from promptmill.protocol.bodies import Answer, unpack
 from promptmill.protocol.rows import FAILED, Row
-from promptmill.run.connecting import RunPool
-from promptmill.run.plan import Plan
+from promptmill.run.functions.calls import Sources
+from promptmill.run.functions.channel import on_loop
+from promptmill.run.functions.function_spec import Pipeline
+from promptmill.run.functions.row_runner import Runner
+from promptmill.run.row_store import RowStore
+from promptmill.run.rows import PipelineRow
+from promptmill.run.run_pool import RunPool
+from promptmill.run.spec import Plan
 from promptmill.worker.supervision.settings import Settings
 
 _POLL_S = 0.25

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 from promptmill import fingerprint
 from promptmill.errors import PoolError, PromptmillError, WaitTimeoutError
-from promptmill.pipeline.rows import PipelineRows
-from promptmill.pipeline.spec import Pipeline
-from promptmill.run.plan import Plan
+from promptmill.run.functions.function_spec import Pipeline
 from promptmill.run.report import log_notes
+from promptmill.run.rows import PipelineRows
+from promptmill.run.spec import Plan
 from promptmill.worker.supervision import gpus
 from promptmill.worker.supervision.checkpoint import read_checkpoint
 from promptmill.worker.supervision.settings import Settings

@@ -1,0 +1,305 @@
+"""What a pipeline's function calls the model with."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+from promptmill.client import schemas, scoring
+from promptmill.client.cache.keys import Draw, content_of
+from promptmill.client.jobs.encoding import Continued, Prompt, encode_row, pack_params
+from promptmill.client.jobs.outputs import PoolingRequestOutput, RequestOutput
+from promptmill.client.jobs.scored_outputs import ChoiceOutput
+from promptmill.client.lora import check_lora
+from promptmill.client.options import CHAT_OPTIONS, RowOptions, body_fields, check_text
+from promptmill.errors import RequestError, UsageError
+from promptmill.protocol.bodies import Answer, unpack
+from promptmill.protocol.params import Params, PoolingParams, SamplingParams, checked
+
+from .calls import Ask, Calls
+from .function_spec import Pipeline
+from .row_state import RowState
+from .steps import Steps
+
+Check = Callable[[RequestOutput], Any]
+
+# The options that are no parameters of the engine: those of every call, and those of a call that generates.
+_COMMON = frozenset({"model", "key", "cache", "echo", *RowOptions.__optional_keys__})
+_GENERATING = frozenset({"schema", "check", "retries", "system", "fail_on", *CHAT_OPTIONS})
+
+
+class _Default:
+    """Stands for an option that was not given, so that the one which `map` was given applies."""
+
+    def __repr__(self) -> str:
+        return "default"
+
+
+_DEFAULT: Any = _Default()
+
+
+class PipelineLLM:
+    """The `llm` that a pipeline's function gets from `map` or `promptmill run --fn`, to call the model with.
+
+    Each call is one request, and raises a `RequestError` if it fails. Calls that are awaited together run together. An
+    option that a call leaves out has the value that `map` was given, where that applies. Every call to the model also
+    takes these:
+
+    - `model` names another of the pool's models.
+    - `key` is a name that tells apart equal requests which a row makes at the same time.
+    - `cache=False` keeps any later run from reusing the answer.
+    - `echo=False` leaves the prompt and its token ids out of the output, and so out of the kept answers.
+    - `lora_request`, `truncate_prompt_tokens` and `tokenization_kwargs` are as in `Client.generate`.
+    """
+
+    __slots__ = ("_calls", "_pipeline", "_row", "_steps")
+
+    def __init__(self, pipeline: Pipeline, calls: Calls, steps: Steps, row: RowState) -> None:
+        self._pipeline, self._calls, self._steps, self._row = pipeline, calls, steps, row
+
+    async def chat(
+        self,
+        text_or_messages: str | Sequence[Mapping[str, Any]],
+        *,
+        system: str | None = _DEFAULT,
+        schema: schemas.Schema | None = _DEFAULT,
+        check: Check | None = _DEFAULT,
+        retries: int = _DEFAULT,
+        model: str | None = _DEFAULT,
+        **params: Any,
+    ) -> RequestOutput:
+        """Answer a user's turn or a list of messages, and return the `RequestOutput`.
+
+        - `system` is a system message, for a chat that has none.
+        - `schema` is a pydantic class or a JSON schema that the answer must follow. The output then has `parsed`.
+        - `check` is a function, plain or async, that takes the output and says whether it is good.
+        - `retries` is how many more draws may follow one that does not pass. It is refused at temperature 0.
+        - `params` are the fields of `SamplingParams`, and the chat options of `Client.chat`, such as `tools`.
+
+        With a `schema`, a `check` or `retries`, an answer that is cut off does not pass. If no draw passes, this raises
+        a `RequestError` with the code "check_failed".
+        """
+        options = self._options(params, system=system, schema=schema, check=check, retries=retries, model=model)
+        if isinstance(text_or_messages, str):
+            messages: list[Any] = [{"role": "user", "content": text_or_messages}]
+        elif isinstance(text_or_messages, Sequence) and all(isinstance(turn, Mapping) for turn in text_or_messages):
+            messages = list(text_or_messages)
+        else:
+            raise RequestError(f"chat: give text or a list of messages, not {_kind_of(text_or_messages)}")
+        return await self._generate({"messages": _with_system(messages, options)}, options)
+
+    async def generate(
+        self,
+        prompt: Prompt,
+        *,
+        schema: schemas.Schema | None = _DEFAULT,
+        check: Check | None = _DEFAULT,
+        retries: int = _DEFAULT,
+        model: str | None = _DEFAULT,
+        **params: Any,
+    ) -> RequestOutput:
+        """Complete one prompt of raw text or token ids, and return the `RequestOutput`.
+
+        `schema`, `check` and `retries` are as in `chat`, and `params` are the fields of `SamplingParams`.
+        """
+        if "system" in params:
+            raise UsageError("system: raw text has no system message; call `chat`")
+        options = self._options(params, schema=schema, check=check, retries=retries, model=model)
+        for name in () if isinstance(prompt, Mapping) else CHAT_OPTIONS - params.keys():
+            options.pop(name, None)
+        return await self._generate(prompt, options)
+
+    async def choose(self, prompt: scoring.Context, choices: Sequence[str], **options: Any) -> ChoiceOutput:
+        """Find the likeliest of `choices` as the start of the answer to one prompt, and return a `ChoiceOutput`.
+
+        The prompt is raw text, token ids or a list of messages. For messages, the `options` include `system` and the
+        chat options of `Client.chat`.
+        """
+        answer = await self._score("choose", scoring.with_choices(prompt, choices), options)
+        output = ChoiceOutput(self._row.row.index, answer)
+        if output.error:
+            raise output.error
+        return output
+
+    async def loglikelihood(
+        self,
+        context: scoring.Context,
+        continuations: scoring.Continuation | Sequence[scoring.Continuation],
+        **options: Any,
+    ) -> Any:
+        """Score a continuation after one context, and return a `LikelihoodOutput`, or a list of them for a list.
+
+        The context is raw text, token ids or a list of messages, and a continuation is text or token ids. The `options`
+        are as in `choose`.
+        """
+        answer = await self._score("loglikelihood", scoring.with_continuations(context, continuations), options)
+        outputs = scoring.likelihoods_of(self._row.row.index, answer, continuations)
+        for output in outputs if isinstance(outputs, list) else [outputs]:
+            if output.error:
+                raise output.error
+        return outputs
+
+    async def embed(self, prompt: Prompt, **params: Any) -> PoolingRequestOutput:
+        """Embed one prompt, and return a `PoolingRequestOutput` with the vector in `outputs.embedding`.
+
+        `params` are the fields of `PoolingParams`.
+        """
+        return await self._pool("embed", prompt, params)
+
+    async def classify(self, prompt: Prompt, **params: Any) -> PoolingRequestOutput:
+        """Run a classifier on one prompt, and return a `PoolingRequestOutput` with `outputs.probs` for its classes.
+
+        `params` are the fields of `PoolingParams`.
+        """
+        return await self._pool("classify", prompt, params)
+
+    async def score(self, query: str, document: str, **params: Any) -> PoolingRequestOutput:
+        """Score one document against a query, and return a `PoolingRequestOutput` with `outputs.score`.
+
+        `params` are the fields of `PoolingParams`.
+        """
+        return await self._pool("score", {"query": query, "document": document}, params)
+
+    async def step(self, function: Callable[..., Any], *args: Any, version: Any = None) -> Any:
+        """Return `function(*args)` and keep the result like an answer, so that a rerun does not repeat slow work.
+
+        A function that is not async runs on a thread. Lambdas and closures are refused. After a kill, a step may run
+        twice.
+
+        A step is known by its name, its own source, its arguments and `version`, so raise `version` after an edit to
+        what it calls. Its arguments and its result must be plain data. Tuples come back as lists, and models as dicts.
+        """
+        return await self._steps.run(self._row, function, args, version)
+
+    def _options(self, params: dict[str, Any], **named: Any) -> dict[str, Any]:
+        given = {name: value for name, value in named.items() if value is not _DEFAULT}
+        return {**self._pipeline.defaults, **given, **params, **self._pipeline.overrides}
+
+    async def _generate(self, prompt: Any, options: dict[str, Any]) -> RequestOutput:
+        schema, check, retries = options.get("schema"), options.get("check"), options.get("retries") or 0
+        params = generating_params(options)
+        fields = schemas.JSON_CHECKS if schema is not None else {"fail_on_length": options.get("fail_on") == "length"}
+        ask = self._ask(prompt, params, SamplingParams, options | fields, params.get("n", 1), retries)
+        is_checked = schema is not None or check is not None or retries > 0
+        output: RequestOutput | None = None
+
+        async def accept(answer: Answer) -> bool:
+            nonlocal output
+            output = RequestOutput(self._row.row.index, answer)
+            if answer.get("aborted"):
+                output.error = RequestError("the request was aborted", "aborted")
+            elif is_checked and "outputs" in answer:
+                fault = await _fault_of(output, schema, check)
+                output.error = RequestError(fault, "check_failed") if fault else None
+            return not output.error
+
+        await self._calls.draw(self._row, ask, accept)
+        assert output
+        if output.error and output.error.code == "check_failed":
+            draws = f"none of {retries + 1} draws passed; in the last, " if retries else ""
+            raise RequestError(draws + output.error.message, "check_failed")
+        if output.error:
+            raise output.error
+        return output
+
+    async def _score(self, task: str, prompt: Continued, given: dict[str, Any]) -> Answer:
+        """Of the defaults, those about sampling do not apply, and those about chats apply to a chat."""
+        if unknown := given.keys() - _COMMON - CHAT_OPTIONS - {"system"}:
+            raise UsageError(f"{min(unknown)}: {task} has no such option")
+        is_chat = isinstance(prompt.prompt, Mapping) and isinstance(prompt.prompt.get("messages"), list | tuple)
+        if "system" in given and not is_chat:
+            raise UsageError("system: raw text has no system message; give a list of messages")
+        names = _COMMON | {"system", *CHAT_OPTIONS} if is_chat else _COMMON
+        options = {name: value for name, value in self._pipeline.defaults.items() if name in names} | given
+        if is_chat:
+            prompt.prompt = {**prompt.prompt, "messages": _with_system(list(prompt.prompt["messages"]), options)}
+        ask = self._ask(prompt, scoring.PARAMS, SamplingParams, options | {"task": task}, 1, 0)
+        return await self._calls.draw(self._row, ask, _has_no_error)
+
+    async def _pool(self, task: str, prompt: Any, params: dict[str, Any]) -> PoolingRequestOutput:
+        """Of the defaults, only those apply that are not about generating."""
+        options = {name: value for name, value in self._pipeline.defaults.items() if name in _COMMON} | params
+        own = {name: value for name, value in params.items() if name not in _COMMON}
+        ask = self._ask(prompt, own, PoolingParams, options | {"task": task}, 1, 0)
+        answer = await self._calls.draw(self._row, ask, _has_no_error)
+        output = PoolingRequestOutput(self._row.row.index, answer)
+        if output.error:
+            raise output.error
+        return output
+
+    def _ask(
+        self,
+        prompt: Any,
+        params: dict[str, Any],
+        kind: type[Params],
+        options: dict[str, Any],
+        samples: int,
+        retries: int,
+    ) -> Ask:
+        model, lora, branch = options.get("model"), options.get("lora_request"), options.get("key")
+        check_text("model", model)
+        packed = pack_params(params)
+        _check_params(kind, packed.params)
+        fields = body_fields(options)
+        if lora:
+            fields["lora"] = check_lora(lora)
+        if not options.get("echo", True):
+            fields["echo"] = False
+        request = encode_row(prompt, packed, fields)
+        if request.outcome is not None:
+            code, message = unpack(request.body)["error"]
+            raise RequestError(message, code)
+        content, branch = content_of(request), "" if branch is None else str(branch)
+        if not options.get("cache", True):
+            content = content._replace(is_volatile=True)
+        asked = self._row.asked
+        draw = Draw(content, asked[model, content, branch], self._row.row.identity, branch)
+        asked[model, content, branch] += 1
+        return Ask(model, request, draw, samples, retries)
+
+
+def generating_params(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The engine's parameters among the options of a call that generates. Refuses options that cannot work."""
+    params = {name: value for name, value in options.items() if name not in _COMMON and name not in _GENERATING}
+    if options.get("schema") is not None:
+        params["structured_outputs"] = {"json": schemas.json_schema_of(options["schema"])}
+    retries = options.get("retries") or 0
+    if not (isinstance(retries, int) and retries >= 0):
+        raise UsageError("retries: give a whole number from 0")
+    if retries and params.get("temperature") == 0:
+        raise UsageError("retries: at temperature 0 every draw is the same; raise the temperature, or leave them out")
+    if options.get("check") is not None and not callable(options["check"]):
+        raise UsageError("check: give a function that takes the output, and returns whether it is good")
+    return params
+
+
+def _with_system(messages: list[Any], options: Mapping[str, Any]) -> list[Any]:
+    """A conversation's own system message wins."""
+    if options.get("system") and messages and messages[0].get("role") not in ("system", "developer"):
+        return [{"role": "system", "content": options["system"]}, *messages]
+    return messages
+
+
+@lru_cache(maxsize=1024)
+def _check_params(kind: type[Params], packed: bytes) -> None:
+    checked(kind, unpack(packed))
+
+
+async def _fault_of(output: RequestOutput, schema: schemas.Schema | None, check: Check | None) -> str | None:
+    if schema is not None:
+        schemas.parse_samples(output, schema)
+    if output.error:
+        return output.error.message
+    if any(sample.finish_reason == "length" for sample in output.outputs):
+        return "the answer was cut off by length"
+    verdict = check(output) if check else True
+    passes = await verdict if inspect.isawaitable(verdict) else verdict
+    return None if passes else f"`check` refused the answer {output.text[:200]!r}"
+
+
+async def _has_no_error(answer: Answer) -> bool:
+    return "error" not in answer
+
+
+def _kind_of(value: object) -> str:
+    return f"a list of {type(value[0]).__name__}" if isinstance(value, list) and value else type(value).__name__

@@ -1,0 +1,66 @@
+"""What a pipeline knows about a row that has started, and about a call that has to run."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from promptmill.protocol.rows import Output, Row
+
+from ..rows import PipelineRow
+
+if TYPE_CHECKING:
+    from .admission import Gate
+    from .cache_use import Hold
+
+
+@dataclass(eq=False, slots=True)
+class RowState:
+    """A row *prepares* until a call of its own is missing. It is then *parked* until it is *admitted*."""
+
+    row: PipelineRow
+    is_preparing: bool = True
+    waiting_bytes: int = 0  # its share of the window, until it is admitted
+    parked: list["Call"] = field(default_factory=list)
+    gate: "Gate | None" = None  # the one that admitted it
+    running: set["Call"] = field(default_factory=set)
+    is_over: bool = False
+    steps: int = 0  # that it is waiting for
+    asked: Counter[Hashable] = field(default_factory=Counter)  # how often it has made each request
+
+    holds: list["Hold"] = field(default_factory=list)
+    # The tokens of its first context and of its longest. They are 0 until an answer has come.
+    first_tokens: int = 0
+    most_tokens: int = 0
+    continues: bool = False  # a call of its own has begun with the prompt of an earlier one
+
+    timeout: asyncio.Timeout | None = None
+    remaining_s: float | None = None  # of the timeout, while its clock stands
+
+    def stop_clock(self) -> None:
+        """Waiting for its turn does not count against a row."""
+        if self.timeout and (deadline := self.timeout.when()) and not (self.is_over or self.timeout.expired()):
+            self.remaining_s = deadline - asyncio.get_running_loop().time()
+            self.timeout.reschedule(None)
+
+    def start_clock(self) -> None:
+        """It goes on where it stood."""
+        if self.timeout and self.remaining_s is not None and not self.is_over:
+            self.timeout.reschedule(asyncio.get_running_loop().time() + self.remaining_s)
+            self.remaining_s = None
+
+
+@dataclass(eq=False, slots=True)
+class Call:
+    """A request that has no kept answer."""
+
+    row: RowState
+    gate: "Gate"
+    request: Row
+    samples: int
+    key: bytes
+    stamps: Sequence[str]
+    output: asyncio.Future[Output]
+    ticket: int | None = None  # in the live job, once it has been sent
+    hold: "Hold | None" = None

@@ -1,0 +1,78 @@
+"""How many rows' functions have started. Starting them early gives the gates a window of first calls to sort."""
+
+import asyncio
+
+from promptmill.protocol.limits import MIB
+
+from .row_state import RowState
+
+WINDOW_ROWS = 8192  # beside those that have a call running
+WINDOW_BYTES = 128 * MIB  # of the cells and the requests of rows that are not admitted yet
+# This many rows may be on their way to a first call, and no row is admitted while as many wait for steps.
+BUSY_ROWS = 256
+
+
+class Window:
+    """A `concurrency` takes the place of each of the limits on rows."""
+
+    def __init__(self, concurrency: int | None) -> None:
+        self._concurrency = concurrency
+        self._started = self._preparing = self._waiting_bytes = 0
+        self._changed = asyncio.Event()
+        self.running_rows = 0
+        self.stepping_rows = 0
+        self.input_has_ended = False
+
+    @property
+    def has_room(self) -> bool:
+        """Whether another row may start."""
+        if self._concurrency:
+            return self._started < self._concurrency and self._waiting_bytes < WINDOW_BYTES
+        has_rows = self._preparing < BUSY_ROWS and self._started - self.running_rows < WINDOW_ROWS
+        return has_rows and self._waiting_bytes < WINDOW_BYTES
+
+    @property
+    def has_too_many_steps(self) -> bool:
+        """Whether admitting more rows would only make the queue for steps longer."""
+        return not self._concurrency and self.stepping_rows >= BUSY_ROWS
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether no more first calls will come until some have been admitted."""
+        return not self._preparing and (self.input_has_ended or not self.has_room)
+
+    async def wait_for_room(self) -> None:
+        """Wait until another row may start."""
+        while not self.has_room:
+            self._changed.clear()
+            await self._changed.wait()
+
+    def start(self, row: RowState) -> None:
+        """Its function is about to run."""
+        self._started += 1
+        self._preparing += 1
+        self._charge(row, row.row.size_bytes)
+
+    def park(self, row: RowState, request_bytes: int) -> None:
+        """It has a call that waits at a gate."""
+        self._end_preparing(row)
+        self._charge(row, request_bytes)
+
+    def admit(self, row: RowState) -> None:
+        """From here on, the room in the engines bounds its memory."""
+        self._charge(row, -row.waiting_bytes)
+
+    def end(self, row: RowState) -> None:
+        """Its function has returned or raised."""
+        self._started -= 1
+        self._end_preparing(row)
+        self.admit(row)
+
+    def _end_preparing(self, row: RowState) -> None:
+        self._preparing -= row.is_preparing
+        row.is_preparing = False
+
+    def _charge(self, row: RowState, size_bytes: int) -> None:
+        row.waiting_bytes += size_bytes
+        self._waiting_bytes += size_bytes
+        self._changed.set()

@@ -1,0 +1,65 @@
+"""What `map` returns."""
+
+import importlib.util
+from collections.abc import Iterator
+from itertools import chain, islice
+from typing import Any
+
+from promptmill import data
+from promptmill.data.storage import require
+from promptmill.errors import UsageError
+from promptmill.run.row_store import RowStore
+
+_SHOWN_ROWS, _SHOWN_CHARS = 3, 300
+
+
+class MapResult:
+    """The rows that `map` returns, which iterate as dicts in input order.
+
+    Each has `index`, the input's columns, the results and `error`. They are read from the disk each time. The result
+    has a `len()`, and can be the input of another `map` or of `polars.DataFrame`.
+
+    Its attribute `dropped` is how many of the input's rows gave no row. `reused` is how many answers had been kept, and
+    were not asked for again.
+    """
+
+    def __init__(self, store: RowStore, reused: int) -> None:
+        self._store, self._layout = store, store.layout
+        self.dropped = store.dropped
+        """How many of the input's rows gave no row."""
+        self.reused = reused
+        """How many answers had been kept, and were not asked for again."""
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return map(self._layout.fill, chain.from_iterable(self._store.in_input_order()))
+
+    def __len__(self) -> int:
+        return self._store.rows
+
+    def __repr__(self) -> str:
+        counts = f"{len(self):,} rows, {self._store.failed:,} failed, {self.dropped:,} dropped"
+        shown = [repr(row) for row in islice(self, _SHOWN_ROWS)]
+        lines = [text if len(text) <= _SHOWN_CHARS else f"{text[:_SHOWN_CHARS]}..." for text in shown]
+        return "\n  ".join(
+            [f"MapResult({counts}, {self.reused:,} answers reused)", *lines, *["..."] * (len(self) > _SHOWN_ROWS)]
+        )
+
+    @property
+    def failed(self) -> list[dict[str, Any]]:
+        """The rows that have an `error`, which is a dict with `code` and `message`."""
+        return [self._layout.fill(record) for page in self._store.in_input_order(only_failed=True) for record in page]
+
+    def to_arrow(self) -> Any:
+        """Return the rows as a `pyarrow.Table`, with the types of a Parquet output. It needs the `parquet` extra."""
+        return data.to_arrow(chain.from_iterable(self._store.in_input_order()), self._layout)
+
+    def to_pandas(self) -> Any:
+        """Return the rows as a `pandas.DataFrame`. It needs pandas and the `parquet` extra."""
+        require("pyarrow", "parquet", "to_pandas")
+        if not importlib.util.find_spec("pandas"):
+            raise UsageError("to_pandas needs pandas: pip install pandas")
+        return self.to_arrow().to_pandas()
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        """Arrow's interface, by which polars, DuckDB and others take the result."""
+        return self.to_arrow().__arrow_c_stream__(requested_schema)
