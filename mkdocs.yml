@@ -3,7 +3,7 @@ site_description: Batch inference on vLLM
 # The pages then also open straight from the disk.
 use_directory_urls: false
 hooks: [scripts/site_hook.py]
-watch: [README.md, CONTRIBUTING.md, examples]
+watch: [README.md, CHANGELOG.md, CONTRIBUTING.md, examples]
 
 theme:
   name: mkdocs
@@ -46,6 +46,7 @@ nav:
       - docs/performance.md
       - docs/scale.md
       - docs/architecture.md
+      - CHANGELOG.md
       - CONTRIBUTING.md
   - Reference:
       - docs/reference/python.md

@@ -16,8 +16,8 @@ from promptmill import Client, Job
 from tests.dashboard.browser import Page, chromium
 
 from .many_jobs import make_jobs
-from .releases import Served, both, cpu_s
 from .scale.memory import peaks_mib
+from .served import Served, cpu_s, serve
 
 LOADS = 5
 WINDOW_S = 3
@@ -113,15 +113,11 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=1_000_000)
     parser.add_argument("--seconds", type=float, default=20, help="of each measurement of the idle broker")
     arguments = parser.parse_args()
-    with both() as (released, tree), tempfile.TemporaryDirectory() as folder, chromium(Path(folder)) as browser:
+    with tempfile.TemporaryDirectory() as folder, chromium(Path(folder)) as browser:
         page, state = Page(browser, Path(folder)), Path(folder, "state")
         browser.execute_cdp_cmd("Page.addScriptToEvaluateOnNewDocument", {"source": _NOTE_WHEN_SHOWN})
-        make_jobs(released, state, arguments.jobs)
-        with released.serve(state, "--http", "127.0.0.1:0") as served:
-            views = {f"the jobs in {released.name}": str(served.url)}
-            print_loads(page, views, "idle")
-            print_shares(page, views, served, arguments.seconds)
-        with tree.serve(state, "--http", "127.0.0.1:0", "--step-ms", 0) as served, Client(served.address) as client:
+        make_jobs(state, arguments.jobs)
+        with serve(state, "--http", "127.0.0.1:0", "--step-ms", 0) as served, Client(served.address) as client:
             job = submit_large(client, arguments.rows)
             job_id = job.status()["id"]
             views = {

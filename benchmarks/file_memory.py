@@ -3,7 +3,6 @@
     python benchmarks/file_memory.py [--baseline CHECKOUT] [--scales 1 10] [--cases parquet jsonl columns]
 
 The baseline is another checkout of promptmill, and runs only at scale 1, since its memory may grow with the rows.
-It runs in this environment, so install what it needs: chardet, for release 0.1.
 Each figure is one process's peak resident memory (VmHWM), read every 20 ms until that process ends.
 At scale 10 a case needs up to 45 GB in $TMPDIR, which is freed afterwards.
 """

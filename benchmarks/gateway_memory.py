@@ -1,4 +1,4 @@
-"""The gateway's memory under five kinds of load, and after each, beside the released commit's.
+"""The gateway's memory under five kinds of load, beside what it takes before and after each.
 
 Run it from the repository's root: python -m benchmarks.gateway_memory
 """
@@ -15,8 +15,8 @@ from pathlib import Path
 
 import aiohttp
 
-from .releases import Release, both
 from .scale.memory import peaks_mib
+from .served import serve
 
 CHAT = "/v1/chat/completions"
 MIB = 2**20
@@ -89,8 +89,8 @@ async def downloads(session: Session) -> list[int]:
 LOADS = {load.__name__: load for load in (streams, long_prompts, large_bodies, uploads, downloads)}
 
 
-async def measure(release: Release, load: Callable[[Session], Awaitable[list[int]]]) -> None:
-    with tempfile.TemporaryDirectory() as state, release.serve(Path(state), "--http", "127.0.0.1:0") as served:
+async def measure(load: Callable[[Session], Awaitable[list[int]]]) -> None:
+    with tempfile.TemporaryDirectory() as state, serve(Path(state), "--http", "127.0.0.1:0") as served:
         process, statuses, rests = served.process, Counter[int](), []
         before = process.memory_info().rss / MIB
         for _ in range(ROUNDS):
@@ -101,7 +101,7 @@ async def measure(release: Release, load: Callable[[Session], Awaitable[list[int
             rests.append(f"{process.memory_info().rss / MIB:.0f}")
         peak = peaks_mib(process)[process.pid]
         print(
-            f"{load.__doc__}, {release.name}: {before:.0f} MiB before, {peak:.0f} at the peak, "
+            f"{load.__doc__}: {before:.0f} MiB before, {peak:.0f} at the peak, "
             f"{' and '.join(rests)} after each round; statuses {dict(statuses)}",
             flush=True,
         )
@@ -113,10 +113,8 @@ def main() -> None:
     arguments = parser.parse_args()
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    with both() as releases:
-        for name in arguments.only:
-            for release in releases:
-                asyncio.run(measure(release, LOADS[name]))
+    for name in arguments.only:
+        asyncio.run(measure(LOADS[name]))
 
 
 if __name__ == "__main__":

@@ -1,10 +1,9 @@
-"""What an idle `serve --http` costs with many finished jobs, beside the released commit.
+"""What an idle `serve --http` costs with many finished jobs, beside one with none.
 
 Run it from the repository's root: python -m benchmarks.many_jobs
 """
 
 import argparse
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -13,7 +12,7 @@ from pathlib import Path
 
 import httpx
 
-from .releases import Release, both, cpu_s
+from .served import cpu_s, serve
 
 SCRAPE_S = 5
 _FILL = """
@@ -31,16 +30,16 @@ asyncio.run(fill(sys.argv[1], int(sys.argv[2])))
 """
 
 
-def make_jobs(release: Release, state: Path, count: int) -> None:
+def make_jobs(state: Path, count: int) -> None:
     """Each has one row, and has finished."""
-    with release.serve(state, "--step-ms", 0) as served:
-        subprocess.run([sys.executable, "-c", _FILL, served.address, str(count)], env=release.env, check=True)
+    with serve(state, "--step-ms", 0) as served:
+        subprocess.run([sys.executable, "-c", _FILL, served.address, str(count)], check=True)
 
 
-def measure(release: Release, state: Path, jobs: int, seconds: float) -> None:
+def measure(state: Path, jobs: int, seconds: float) -> None:
     """Prometheus and a probe each ask every few seconds."""
     with (
-        release.serve(state, "--http", "127.0.0.1:0") as served,
+        serve(state, "--http", "127.0.0.1:0") as served,
         httpx.Client(base_url=served.url, trust_env=False, timeout=60) as http,
     ):
         time.sleep(SCRAPE_S)
@@ -50,10 +49,10 @@ def measure(release: Release, state: Path, jobs: int, seconds: float) -> None:
             http.get("/health")
             assert f'promptmill_jobs{{state="finished"}} {jobs}.0' in http.get("/metrics").text
             time.sleep(SCRAPE_S)
-        broker, serve = (60 * (cpu_s(each) - then) / elapsed for each, then in zip(processes, before, strict=True))
+        broker, gateway = (60 * (cpu_s(each) - then) / elapsed for each, then in zip(processes, before, strict=True))
         print(
-            f"{jobs:,} jobs, {release.name}: the broker takes {broker:.2f} CPU seconds a minute; the gateway and "
-            f"supervisor take {serve:.2f}, and {served.process.memory_info().rss / 2**20:.0f} MiB",
+            f"{jobs:,} jobs: the broker takes {broker:.2f} CPU seconds a minute; the gateway and "
+            f"supervisor take {gateway:.2f}, and {served.process.memory_info().rss / 2**20:.0f} MiB",
             flush=True,
         )
 
@@ -63,11 +62,10 @@ def main() -> None:
     parser.add_argument("--jobs", type=int, default=20_000)
     parser.add_argument("--seconds", type=float, default=60, help="of each measurement")
     arguments = parser.parse_args()
-    with both() as releases, tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder:
         for jobs in (arguments.jobs, 0):
-            make_jobs(releases[0], made := Path(folder, str(jobs)), jobs)
-            for release in releases:
-                measure(release, shutil.copytree(made, Path(folder, f"{release.name}-{jobs}")), jobs, arguments.seconds)
+            make_jobs(state := Path(folder, str(jobs)), jobs)
+            measure(state, jobs, arguments.seconds)
 
 
 if __name__ == "__main__":

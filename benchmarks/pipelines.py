@@ -4,7 +4,6 @@ cache    second turns, with an input of ten times the cache; against a pass for 
 one-call a function of one call; against `generate`. The engine takes its usual time, so this runs for minutes.
 replay   a rerun in which every answer is kept; against a bare loop that reads them from SQLite
 memory   `run --fn` from a file to a file, with 100,000 rows and with 1,000,000
-keeping  `run` without a function; against the same with --no-cache
 """
 
 import argparse
@@ -125,13 +124,7 @@ def memory(data: Path, scale: float) -> None:
     print(f"peak memory: {small:.0f} MiB for {sizes[0]:,} rows; {large:.0f} for {sizes[1]:,}; {large / small:.2f}x")
 
 
-def keeping(data: Path, scale: float) -> None:
-    rows = round(100_000 * scale)
-    kept, not_kept = (run_file(rows, "--max-tokens", "4", *words)[0] for words in ([], ["--no-cache"]))
-    print(f"run on {rows:,} rows: {kept:.1f} s; with --no-cache, {not_kept:.1f} s")
-
-
-CASES = {"cache": cache, "one-call": one_call, "replay": replay, "memory": memory, "keeping": keeping}
+CASES = {"cache": cache, "one-call": one_call, "replay": replay, "memory": memory}
 
 
 def main() -> None:

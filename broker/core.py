@@ -13,9 +13,8 @@ from promptmill.protocol.bodies import error_output
 from promptmill.protocol.session import SessionCounters
 
 from . import status
-from .jobs import job_search
+from .jobs import listing
 from .jobs.live import LiveJobs
-from .jobs.overview import summarize_jobs
 from .jobs.stored import StoredJobs
 from .models import fingerprint
 from .models.pool_state import Controls
@@ -225,12 +224,14 @@ class Broker:
             case m.GetStatus():
                 self._peers.send(peer, m.Reply(message.call, self._status(message.tenant, now)))
             case m.GetOverview():
-                jobs = summarize_jobs(self.stored, self.live, self.registry, message.tenant)
+                jobs = listing.summarize_jobs(self.stored, self.live, self.registry, message.tenant)
                 self._peers.send(peer, m.Reply(message.call, self._describe_pool(message.tenant, now) | jobs))
             case m.ListJobs():
-                self._peers.send(peer, m.Reply(message.call, job_search.search(self.stored, message)))
+                self._peers.send(peer, m.Reply(message.call, listing.search(self.stored, self.live, message)))
             case m.CheckToken():
                 self._peers.send(peer, self.access.check_token(message))
+            case m.Call() if run := self.live.run_meant_by(peer, message):
+                self._peers.send(peer, self.live.answer(run, message, now))
             case m.Call():
                 self.stored.call(peer, message, now)
             case m.Ping():
@@ -306,9 +307,8 @@ class Broker:
 
     def _status(self, tenant: str | None, now: float) -> dict[str, Any]:
         stored = [self.stored.describe(r) for r in self.stored.records.values() if tenant in (None, r.tenant)]
-        live = [live.job for live in self.live.jobs.values() if tenant in (None, live.job.tenant)]
-        jobs = stored + [status.describe_live(job, self.registry) for job in live]
-        return self._describe_pool(tenant, now) | {"jobs": jobs}
+        live = [self.live.describe(live) for live in self.live.jobs.values() if tenant in (None, live.job.tenant)]
+        return self._describe_pool(tenant, now) | {"jobs": stored + live}
 
     def _describe_pool(self, tenant: str | None, now: float) -> dict[str, Any]:
         heard_at = {worker: self._peers.sessions[peer].heard_at for peer, worker in self._workers.items()}

@@ -1,8 +1,9 @@
 """What `status` says about workers and jobs, and what holds a job back."""
 
 from dataclasses import asdict
-from typing import Any, Literal
+from typing import Any
 
+from promptmill.protocol.job_status import JobState
 from promptmill.protocol.loading import earliest, in_words
 from promptmill.protocol.messages import PoolState
 
@@ -10,8 +11,6 @@ from .models.registry import ModelRegistry
 from .models.worker_health import Loss, Trouble, WorkerHealth, loading_of
 from .scheduling.state import Job, Worker
 from .storage.store import StoredJob
-
-JobState = Literal["waiting", "running", "finished", "cancelled", "stopped"]
 
 _BUSY_BROKER = 0.9
 _WITHHELD = "only an admin may see the cause"

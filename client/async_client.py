@@ -10,13 +10,13 @@ from promptmill.errors import PoolError, PromptmillError, UsageError
 from promptmill.protocol.keys import KeyLike
 from promptmill.protocol.params import PoolingParams
 
+from .call_options import GenerateOptions, RequestOptions, StreamOptions, TemplateOptions, check_options
 from .controls import Controls
 from .core import ClientCore
 from .job_handles import AsyncJob
 from .jobs.encoding import ParamsLike, Prompt, Prompts
 from .jobs.outputs import PoolingRequestOutput, RequestOutput, read_output
 from .jobs.scored_outputs import ChoiceOutput
-from .options import GenerateOptions, RequestOptions, StreamOptions, TemplateOptions, check_options
 from .prompts_call import PromptsCall
 from .scoring import PARAMS, ChoiceCall, Context, Continuation, LikelihoodCall
 

@@ -39,17 +39,9 @@ class BlockingJob:
     def __init__(self, job: StoredJob, background: Background) -> None:
         self._async, self._background, self.name = job, background, job.name
 
-    load = blocking(StoredJob.load)
-    close = blocking(StoredJob.close)
-    reopen = blocking(StoredJob.reopen)
     status = blocking(StoredJob.status)
     cancel = blocking(StoredJob.cancel)
     delete = blocking(StoredJob.delete)
-    retry_rows = blocking(StoredJob.retry_rows)
-
-    def failed_rows(self) -> Iterator[int]:
-        """Their indices, in order."""
-        return (index for page in self._background.iterate(self._async.failed_pages()) for index in page)
 
     def pages(self, order: Order, *, partial: bool) -> Iterator[list[FinishedRow]]:
         """As `StoredJob.pages`."""

@@ -15,10 +15,10 @@ from promptmill.protocol.bodies import unpack_value
 from promptmill.protocol.params import SamplingParams
 
 from . import scaling
+from .call_options import check_seconds, check_text
 from .core import ClientCore
 from .jobs.encoding import pack_fields
 from .lora import LoRARequest, as_seen_by_workers, check_lora
-from .options import check_seconds, check_text
 
 log = logging.getLogger("promptmill")
 

@@ -19,11 +19,11 @@ from promptmill.protocol.rows import Row
 
 from .cache.answer_cache import cache_folder
 from .cache.calls import ClientCache, ReusingCall
+from .call_options import RequestOptions, check_options, check_seconds, check_text
 from .jobs.encoding import Prompt, Prompts, is_one_prompt, rows_of, seeds_from
 from .jobs.live import LiveCall
 from .jobs.outputs import RequestOutput
 from .jobs.stored import StoredJob
-from .options import RequestOptions, check_options, check_seconds, check_text
 from .transport.connection import Connection
 
 Ttl = float | timedelta | None
@@ -156,7 +156,7 @@ class ClientCore:
         return StoredJob(self.call, await self.call(m.GetJob(job_id)))
 
     async def jobs(self) -> list[StoredJob]:
-        """The stored jobs, oldest first."""
+        """The stored jobs, oldest first, and then the runs."""
         return [StoredJob(self.call, job) for job in (await self.status())["jobs"] if job["name"]]
 
     async def search_jobs(
@@ -173,16 +173,15 @@ class ClientCore:
         ttl: Ttl = None,
         model: str | None = None,
         priority: int = 0,
-        weights: str | None = None,
     ) -> StoredJob:
-        """The job of this name, made if need be. `weights` is the digest of those that made the rows it continues."""
+        """The job of this name, made if need be."""
         check_text("name", name or "", limits.NAME_CHARS)
         check_options({"model": model, "priority": priority}, RequestOptions)
         ttl_s = ttl.total_seconds() if isinstance(ttl, timedelta) else ttl
         if ttl_s is not None and not (isinstance(ttl_s, int | float) and 0 < ttl_s < 1e12):
             raise UsageError("ttl: give a timedelta or a number of seconds, above 0")
         model = model or self.model
-        status = await self.call(m.OpenJob(uuid.uuid4().hex, name, model, priority, ttl_s, origin, weights))
+        status = await self.call(m.OpenJob(uuid.uuid4().hex, name, model, priority, ttl_s, origin))
         if status["origin"] != origin:
             raise JobError(f"job {name!r} exists, and was made by {status['origin']}", "conflict")
         if model and status["model"] not in (model, None):

@@ -7,9 +7,9 @@ from typing import Any, Self
 from promptmill.errors import UsageError
 
 from .blocking_core import BlockingCore
+from .call_options import check_seconds
 from .jobs.encoding import ParamsLike, Prompts
 from .jobs.outputs import RequestOutput, read_output
-from .options import check_seconds
 
 
 class Session:

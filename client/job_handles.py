@@ -7,10 +7,10 @@ from typing import Any, Concatenate, Unpack
 
 from promptmill.errors import JobError, UsageError
 
+from .call_options import RowOptions, check_options, check_text
 from .jobs.encoding import ParamsLike, Prompts, rows_of, seeds_from
 from .jobs.outputs import RequestOutput
 from .jobs.stored import Order, StoredJob
-from .options import RowOptions, check_options, check_text
 from .transport.background_loop import Background, P, T, blocking
 
 

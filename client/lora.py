@@ -8,7 +8,7 @@ from typing import Any
 from promptmill.errors import UsageError
 from promptmill.protocol import limits
 
-from .options import check_text
+from .call_options import check_text
 
 
 @dataclass(frozen=True)

@@ -2,14 +2,11 @@
 
 import sys
 import time
+import warnings
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict
+from typing import Any, Literal, Self, TypedDict
 
-from .notebook_bar import NotebookBar, is_in_notebook
 from .transport.live_job_state import Counts
-
-if TYPE_CHECKING:
-    from rich.progress import Progress as RichProgress
 
 
 class QueueProgress(TypedDict):
@@ -28,9 +25,8 @@ class Progress:
 
     def __init__(self, *, bar: bool, on_progress: Callable[[QueueProgress], None] | None, interval_s: float) -> None:
         self._on_progress, self._interval_s = on_progress, interval_s
-        self._notebook = NotebookBar() if bar and is_in_notebook() else None
-        self._wants_bar = bar and bool(self._notebook or (sys.stderr is not None and sys.stderr.isatty()))
-        self._bar: RichProgress | None = None
+        self._wants_bar = bar and (_is_in_notebook() or (sys.stderr is not None and sys.stderr.isatty()))
+        self._bar: Any = None
         self._started_at = time.monotonic()
         self._due_at = self._started_at + interval_s
         self._first: tuple[float, int] | None = None  # the time and the tokens when this run's first appeared
@@ -65,8 +61,8 @@ class Progress:
         self.update(counts)
 
     def close(self) -> None:
-        if self._bar:
-            self._bar.stop()
+        if self._bar is not None:
+            self._bar.close()
 
     def _record(self, counts: Counts) -> QueueProgress:
         return QueueProgress(
@@ -85,30 +81,21 @@ class Progress:
         if self._first is None or tokens <= self._first[1]:
             self._first = now, tokens
         rate = (tokens - self._first[1]) / max(now - self._first[0], 0.5)
-        note = label or f"{rate:,.0f} tokens/s"
-        if self._notebook:
-            self._notebook.show(counts, note, now - self._started_at)
-            return
         if self._bar is None:
-            self._bar = _start_bar(counts)
-        self._bar.update(self._bar.task_ids[0], completed=counts.finished, total=counts.queued, description=note)
+            self._bar = _new_bar(counts)
+        self._bar.n, self._bar.total = counts.finished, counts.queued
+        self._bar.set_postfix_str(label or f"{rate:,.0f} tokens/s", refresh=counts.finished == counts.queued)
+        self._bar.update(0)  # which draws it unless it has only just been drawn
 
 
-def _start_bar(counts: Counts) -> "RichProgress":
-    from rich import progress
-    from rich.console import Console
+def _new_bar(counts: Counts) -> Any:
+    # In a notebook without widgets, the import warns that it falls back to a bar of text, which serves as well.
+    with warnings.catch_warnings(action="ignore"):
+        from tqdm.auto import tqdm
+    # Given a number of lines, it also draws on a terminal that reports no size, as a container's may.
+    return tqdm(total=counts.queued, initial=counts.finished, unit="row", smoothing=0, miniters=0, nrows=20)
 
-    bar = progress.Progress(
-        progress.BarColumn(),
-        progress.MofNCompleteColumn(),
-        progress.TextColumn("{task.description}", markup=False),
-        progress.TimeElapsedColumn(),
-        progress.TextColumn("left"),
-        progress.TimeRemainingColumn(),
-        console=Console(stderr=True),
-        refresh_per_second=4,
-        redirect_stdout=False,
-    )
-    bar.add_task("", total=counts.queued, completed=counts.finished)
-    bar.start()
-    return bar
+
+def _is_in_notebook() -> bool:
+    ipython = sys.modules.get("IPython")
+    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")

@@ -12,14 +12,7 @@ from promptmill.protocol.bodies import unpack
 from promptmill.protocol.keys import KeyLike
 
 from .blocking_core import BlockingCore
-from .controls import Controls
-from .incremental_job import Session
-from .job_handles import Job
-from .jobs.encoding import ParamsLike, Prompt, Prompts, refuse_tables
-from .jobs.outputs import PoolingRequestOutput, RequestOutput, read_output
-from .jobs.scored_outputs import ChoiceOutput
-from .jobs.stored import StoredJob
-from .options import (
+from .call_options import (
     CallOptions,
     ChatOptions,
     GenerateOptions,
@@ -29,6 +22,13 @@ from .options import (
     TemplateOptions,
     check_options,
 )
+from .controls import Controls
+from .incremental_job import Session
+from .job_handles import Job
+from .jobs.encoding import ParamsLike, Prompt, Prompts, refuse_tables
+from .jobs.outputs import PoolingRequestOutput, RequestOutput, read_output
+from .jobs.scored_outputs import ChoiceOutput
+from .jobs.stored import StoredJob
 from .prompts_call import PromptsCall
 from .scoring import PARAMS, ChoiceCall, Context, Continuation, LikelihoodCall
 from .transport.background_loop import blocking

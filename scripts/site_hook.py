@@ -10,10 +10,10 @@ ROOT = Path(__file__).resolve().parents[1]
 
 
 def on_files(files: Files, config: MkDocsConfig) -> Files:
-    """Put the manual under docs/, and add the README, the page for contributors and the examples."""
+    """Put the manual under docs/, and add the README, the changelog, the page for contributors and the examples."""
     of_the_theme = [file for file in files if file.src_dir != config.docs_dir]
     paths = [f"docs/{file.src_uri}" for file in files if file.src_dir == config.docs_dir]
-    paths += ["README.md", "CONTRIBUTING.md"]
+    paths += ["README.md", "CHANGELOG.md", "CONTRIBUTING.md"]
     pages = [File(path, str(ROOT), config.site_dir, config.use_directory_urls) for path in paths]
     examples = [File.generated(config, path, content=text) for path, text in _example_pages().items()]
     return Files([*of_the_theme, *pages, *examples])

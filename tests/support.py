@@ -1,7 +1,9 @@
 """Real processes for tests, and waiting for conditions."""
 
 import contextlib
+import io
 import json
+import logging
 import os
 import signal
 import subprocess
@@ -9,8 +11,12 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import psutil
+
+from promptmill import cli
+from promptmill.cli.terminal import StandardErrorHandler
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # In float32 a request's tokens do not depend on its batch, so they can be compared exactly.
@@ -125,6 +131,23 @@ class Shell(contextlib.ExitStack):
 
     def run(self, *words, status=0, **options):
         return self.python("-m", "promptmill", *words, status=status, **options)
+
+    def call(self, *words, status=0):
+        """As `run`, but in this process, which saves starting one. It suits a command that gets no signal or pipe."""
+        stdout, stderr = io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True), io.StringIO()
+        with (
+            contextlib.chdir(self.folder),
+            contextlib.redirect_stdout(stdout),
+            contextlib.redirect_stderr(stderr),
+            mock.patch.object(cli.log, "handlers", [StandardErrorHandler()]),
+        ):
+            cli.log.setLevel(logging.INFO)
+            try:
+                ended = cli.exit_status_of([*map(str, words)])
+            finally:
+                cli.log.setLevel(logging.NOTSET)
+        assert ended == status, stderr.getvalue()
+        return subprocess.CompletedProcess(words, ended, stdout.buffer.getvalue().decode(), stderr.getvalue())
 
     def python(self, *words, status=0, **options):
         command = [sys.executable, *map(str, words)]

@@ -18,7 +18,7 @@ from tests.gateway.rig import ANY_PORT, Api, ask, line, said, serve
 from tests.support import ROOT, Shell, read_rows, ready_workers, texts, wait_until, write_rows
 
 DOCS = ROOT / "docs"
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(DOCS.rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md", *sorted(DOCS.rglob("*.md"))]
 # The examples in these have tests of their own.
 NOT_RUN_HERE = {DOCS / "tutorial.md", DOCS / "recipes.md", *DOCS.glob("reference/**/*.md")}
 

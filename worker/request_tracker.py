@@ -19,9 +19,9 @@ from promptmill.protocol.rows import ABORTED, CUT, FAILED, OK, Delta, Output, bo
 from promptmill.protocol.session import DiallingSession
 
 from .answer_checks import AnswerRules
-from .answer_fingerprints import StampFacts, Stamps
 from .confinement import confine
 from .engines import EngineInfo
+from .stamps import StampFacts, Stamps
 
 RESEND_S = 3.0
 _LONGEST_RESEND_S = 24.0

@@ -6,7 +6,7 @@ from itertools import islice
 from .figures import Figure, Setup
 from .fixed_split import Tally, fixed_split
 from .memory import in_fresh_process, peak_mib
-from .virtual_pool import run_job
+from .virtual_pool import run_job, virtual_pool
 from .workloads import MOONCAKE_BLOCK_TOKENS, MOONCAKE_SCALE, Documents, machine, mooncake
 
 SCALE = 16
@@ -47,7 +47,8 @@ def shuffled_file(setup: Setup) -> Iterator[Figure]:
 
 
 def _run_file(file: Documents) -> tuple[Tally, float]:
-    return run_job(file.prompts(), [machine(scale=SCALE)] * 4, FILE_ROWS_A_SECOND), peak_mib()
+    with virtual_pool([machine(scale=SCALE)] * 4) as pool:
+        return pool.run_file(file.prompts(), FILE_ROWS_A_SECOND), peak_mib()
 
 
 def shared_prefixes(setup: Setup) -> Iterator[Figure]:

@@ -6,6 +6,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,8 @@ from promptmill.client.transport.pending_calls import PendingCalls
 from promptmill.protocol import limits
 from promptmill.protocol import messages as m
 from promptmill.protocol.rows import Row, row_size
+from promptmill.run.one_request import GATHER_S, TURN_S
+from promptmill.run.waiting_rows import WaitingRows, rows_to_have_out
 
 from .clock import Clock
 from .fixed_split import Tally
@@ -46,13 +49,11 @@ class VirtualPool:
         self.clock.every(IDLE_TURN_S, self._turn)
         self.clock.run_for(2 * limits.HEARTBEAT_S)
 
-    def submit(self, prompts: Iterable[Prompt], rows_a_second: float | None = None) -> StoredJob:
-        """Store a job in batches, as a file run does. The workers go on meanwhile."""
+    def submit(self, prompts: Iterable[Prompt]) -> StoredJob:
+        """Store a job in batches, as `submit` does. The workers go on meanwhile."""
         job = uuid.uuid4().hex
         self._call(m.OpenJob(job, job, MODEL, 0, None, "submit"))
         for number, batch in enumerate(limits.batches(map(to_row, prompts), row_size)):
-            if rows_a_second:
-                self.clock.run_for(len(batch) / rows_a_second)
             self._call(m.AddRows(job, str(number), b"", batch, bulk=True))
         self._call(m.CloseJob(job))
         return self._broker.stored.records[job]
@@ -65,6 +66,30 @@ class VirtualPool:
         started_at = min(worker.started_at for worker in self._workers if worker.started_at is not None)
         busy_s = [worker.busy_s for worker in self._workers]
         return Tally(self.clock.now - started_at, busy_s, record.prompt_tokens, record.cached_tokens)
+
+    def run_file(self, prompts: Iterable[Prompt], rows_a_second: float) -> Tally:
+        """Sort the rows on the disk as they are read, and feed a live job from there, as `run` does in each turn."""
+        record, waiting, rows = LiveJobState(MODEL, 0), WaitingRows(None), map(to_row, prompts)
+        self._client.open(record)
+        began_at, prompt_tokens, cached_tokens = self.clock.now, 0, 0
+        while (read := list(islice(rows, round(rows_a_second * TURN_S)))) or not record.is_over:
+            waiting.add(read, [b""] * len(read))
+            if not read or self.clock.now - began_at > GATHER_S:
+                out = record.counts.queued - record.counts.finished
+                room = rows_to_have_out(record.window, is_reading=bool(read)) - out
+                record.add([row for _, row in waiting.take(room, limits.WINDOW_BYTES)])
+                record.closed = not (read or waiting.count)
+                self._client.touch(record)
+                self._client.flush()
+            self.clock.run_for(TURN_S)
+            for output in record.read():
+                prompt_tokens, cached_tokens = (
+                    prompt_tokens + output.prompt_tokens,
+                    cached_tokens + output.cached_tokens,
+                )
+        return Tally(
+            self.clock.now - began_at, [worker.busy_s for worker in self._workers], prompt_tokens, cached_tokens
+        )
 
     def generate(self, prompts: Iterable[Prompt], priority: int = 0) -> float:
         """Make a live call, and return how long it took."""
@@ -118,9 +143,9 @@ def virtual_pool(machines: Sequence[Machine]) -> Iterator[VirtualPool]:
         yield VirtualPool(Store(database), machines)
 
 
-def run_job(prompts: Iterable[Prompt], machines: Sequence[Machine], rows_a_second: float | None = None) -> Tally:
+def run_job(prompts: Iterable[Prompt], machines: Sequence[Machine]) -> Tally:
     with virtual_pool(machines) as pool:
-        return pool.finish(pool.submit(prompts, rows_a_second))
+        return pool.finish(pool.submit(prompts))
 
 
 def to_row(prompt: Prompt) -> Row:

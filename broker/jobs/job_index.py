@@ -6,7 +6,9 @@ A pool may have tens of thousands of jobs that are over, so nothing that runs of
 import heapq
 from collections import Counter, defaultdict
 
-from ..status import JobState, state_of
+from promptmill.protocol.job_status import JobState
+
+from ..status import state_of
 from ..storage.store import StoredJob
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from promptmill.errors import JobError
 from promptmill.protocol import limits
@@ -15,9 +16,8 @@ from ..models.registry import ModelRegistry
 from ..peers.sessions import Peers
 from ..scheduling.crash_isolation import KILLS_A_JOB
 from ..scheduling.state import Job
-from ..status import awaited_model
+from ..status import awaited_model, describe_live
 
-MIN_WINDOW = 4096
 RESTART_WAIT_S = 5.0  # for a restarted worker to say hello again
 
 
@@ -27,6 +27,8 @@ class LiveJob:
     client: bytes
     kills: int = 0
     rank_seen_at: float | None = None
+    report: m.ReportRun | None = None  # the latest, if the job is a run's
+    reported_since: float = 0.0
 
 
 class LiveJobs:
@@ -34,6 +36,7 @@ class LiveJobs:
         self._registry, self._peers = registry, peers
         self.jobs: dict[str, LiveJob] = {}
         self._by_client: dict[bytes, dict[str, Job]] = {}
+        self.runs: dict[str, LiveJob] = {}  # those of the jobs that a run has reported on
         self._failed_since: dict[str, float] = {}  # by model
         self.relayed = 0
 
@@ -74,6 +77,43 @@ class LiveJobs:
             self._peers.send(client, m.Outputs(job.id, [aborted_output(ticket) for ticket in waiting]))
             self._registry.of(job).finish(job, waiting)
 
+    def run_meant_by(self, client: bytes, call: m.Call) -> LiveJob | None:
+        """The run that a call about a job is about, if it is about one."""
+        if isinstance(call, m.ReportRun):
+            return self.jobs[call.job] if call.job in self._by_client.get(client, ()) else None
+        found = self.runs.get(call.job) if isinstance(call, m.JobCall) else None
+        if isinstance(call, m.FindJob):
+            found = next((run for run in self.runs.values() if run.report and run.report.name == call.name), None)
+        return found if found and call.tenant in (None, found.job.tenant) else None
+
+    def answer(self, run: LiveJob, call: m.Call, now: float) -> m.Reply:
+        """A run can be looked at and cancelled like a stored job, but its rows are not here."""
+        match call:
+            case m.ReportRun():
+                run.report, run.reported_since = call, run.reported_since or now
+                self.runs[run.job.id] = run
+            case m.CancelJob() | m.DeleteJob():
+                self._stop(run.job, "cancelled", "the job was cancelled; the same command resumes it")
+                return m.Reply(call.call)
+            case m.BrowseRows():
+                return m.Reply(call.call, ([], None))
+            case m.FindJob() | m.GetJob(wait=False):
+                pass
+            case _:
+                return m.Reply(call.call, error=("unsupported", "this job is a run's, which keeps its rows itself"))
+        return m.Reply(call.call, self.describe(run))
+
+    def describe(self, live: LiveJob) -> dict[str, Any]:
+        described = describe_live(live.job, self._registry)
+        if live.report:
+            reported = ("name", "total", "completed", "failed", "cut_off", "prompt_tokens")
+            described |= {key: getattr(live.report, key) for key in reported}
+            described |= {"origin": "run", "created_at": live.reported_since}
+        return described
+
+    def describe_runs(self, tenant: str | None) -> list[dict[str, Any]]:
+        return [self.describe(run) for run in self.runs.values() if tenant in (None, run.job.tenant)]
+
     def stop_those_without_their_rank(self, now: float) -> None:
         for live in [live for live in self.jobs.values() if live.job.rank is not None]:
             ranks = sorted(w.info.rank for w in self._registry.of(live.job).workers.values() if not w.info.side)
@@ -96,6 +136,7 @@ class LiveJobs:
     def close(self, client: bytes, job_id: str) -> None:
         if job := self._by_client.get(client, {}).pop(job_id, None):
             del self.jobs[job_id]
+            self.runs.pop(job_id, None)
             self._registry.of(job).drop_job(job_id)
             if not self._by_client[client]:
                 del self._by_client[client]
@@ -124,7 +165,7 @@ class LiveJobs:
         jobs = self._by_client.get(client, {}).values()
         unserved = {model for model in {job.model for job in jobs} if not self._registry.schedulers[model].ready[False]}
         return m.ClientPulse(
-            window=min(limits.WINDOW_ROWS, MIN_WINDOW + 2 * credit),
+            window=min(limits.WINDOW_ROWS, limits.LEAST_WINDOW_ROWS + 2 * credit),
             unfinished_tokens={job.id: job.unfinished_tokens for job in jobs if job.unfinished_tokens},
             unserved=[awaited_model(model, self._registry)[:4096] for model in sorted(unserved.union(awaited_models))],
         )

@@ -117,8 +117,8 @@ class StoredJobs:
             case m.RetryRows():
                 return self._retry(record, call)
             case m.CloseJob():
-                record.closed = call.closed
-                if call.closed and (feeder := self.feeders.get(record.id)):
+                record.closed = True
+                if feeder := self.feeders.get(record.id):
                     feeder.note_arrival(now, more_coming=False)
             case m.CancelJob():
                 if state_of(record) != "finished" and record.halted not in ("expired", "failed"):
@@ -163,7 +163,6 @@ class StoredJobs:
         record = StoredJob(
             self._last_number, call.job, call.name, tenant, model, call.priority, call.origin, now, expires_at
         )
-        record.weights = call.weights
         self.records[record.id] = self._by_name[tenant, call.name] = record
         self._update(record)
         return record
@@ -173,8 +172,6 @@ class StoredJobs:
             raise JobError(f"job {record.name!r} is {record.halted or 'closed'}, and takes no more rows", "job_closed")
         if record.total + len(call.rows) > limits.JOB_ROWS:
             raise JobError(f"a job holds at most {limits.JOB_ROWS:,} rows", "too_large")
-        if call.same_weights:  # not always, since an open job may be a queue that outlives its model's weights
-            self._refuse_other_weights(record)
         first, feeder = record.total, self.feeders.get(record.id)
         segments = feeder.segments_for(call.rows, bulk=call.bulk) if feeder else [0] * len(call.rows)
         self._store.add_batch(record, call, segments, now)
@@ -188,20 +185,17 @@ class StoredJobs:
         if record.origin == "http" and state_of(record) != "running":
             reason = "is a batch that has ended, and its files cannot change"
             raise JobError(f"job {record.name!r} {reason}: make a new batch of the lines that failed", "conflict")
-        if call.rows or (record.halted and record.unfinished):
-            self._refuse_other_weights(record)
+        has_other_weights = record.weights not in (None, self._registry.weights.get(record.model, record.weights))
+        if has_other_weights and (call.rows or (record.halted and record.unfinished)):
+            raise JobError(fingerprint.job_has_other_weights(record.name), "conflict")
         record.halted, record.kills = None, 0
         feeder = self.feeders.get(record.id)
         segment = feeder.next_segment if feeder else 0
-        retried = sum(self._store.retry(record, index, row, segment) for index, row in call.rows)
+        retried = sum(self._store.retry(record, index, segment) for index in call.rows)
         if feeder:
             feeder.recount()
         self._update(record)
         return retried
-
-    def _refuse_other_weights(self, record: StoredJob) -> None:
-        if record.weights and self._registry.weights.get(record.model, record.weights) != record.weights:
-            raise JobError(fingerprint.job_has_other_weights(record.name), "conflict")
 
     def _delete(self, record: StoredJob) -> None:
         del self.records[record.id], self._by_name[record.tenant, record.name]

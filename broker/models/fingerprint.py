@@ -17,15 +17,15 @@ def other_weights(jobs: list[str]) -> str | None:
         return None
     return (
         f"these jobs were begun with other weights than this worker has: {', '.join(jobs[:5])}. Give it those weights "
-        "or another --served-model-name. Or else give up the jobs: with --restart for `run`, and otherwise with "
-        "`promptmill cancel`, for which `promptmill broker` on the same --state is enough"
+        "or another --served-model-name. Or else give up the jobs with `promptmill cancel`, "
+        "for which `promptmill broker` on the same --state is enough"
     )
 
 
 def job_has_other_weights(name: str | None) -> str:
     return (
         f"job {name!r} was begun with other weights than its model's workers now have. "
-        "Start them with those weights, or begin again: with --restart for `run`, and otherwise as a new job"
+        "Start them with those weights, or begin again as a new job"
     )
 
 

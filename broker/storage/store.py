@@ -335,7 +335,7 @@ class Store:
                     and request between ?1 + ?2 and ?1 + ?3 order by request limit ?4"""
         return [row for (row,) in self._db.execute(query, (record.base, start, INDEX_MASK, limits.BATCH_ROWS))]
 
-    def retry(self, record: StoredJob, index: int, new: Row | None, segment: int) -> bool:
+    def retry(self, record: StoredJob, index: int, segment: int) -> bool:
         """Queue a failed row again, under its next generation. False if it has not failed."""
         address = record.base + (index & INDEX_MASK)
         found = self._db.execute(
@@ -347,12 +347,12 @@ class Store:
         if found is None:
             return False
         ticket, key, max_tokens, body, metadata, body_crc, metadata_crc, is_its_error = found
-        # Only a new form can help a damaged request, or a row that never was one and has its error for a body.
-        if new is None and (is_its_error or not (_is_sound(body, body_crc) and _is_sound(metadata, metadata_crc))):
+        # A damaged request cannot run again, nor can a row that never was one and has its error for a body.
+        if is_its_error or not (_is_sound(body, body_crc) and _is_sound(metadata, metadata_crc)):
             return False
         self._db.execute("delete from outputs where request = ?", (address,))
         record.failed -= 1
-        self._put(record, [(ticket + (1 << INDEX_BITS), segment, new or Row(key, max_tokens, body, metadata))])
+        self._put(record, [(ticket + (1 << INDEX_BITS), segment, Row(key, max_tokens, body, metadata))])
         return True
 
     def trim(self, record: StoredJob, cursor: int) -> bool:

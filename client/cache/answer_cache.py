@@ -9,16 +9,16 @@ from promptmill.errors import UsageError
 from promptmill.protocol.bodies import Answer
 from promptmill.protocol.rows import CUT, FAILED, OK
 
-from .answer_file import Kept
+from .answer_file import CacheEntry
 from .answer_folder import AnswerFolder
 from .keys import is_for_all
 
-# What is kept besides the models' answers has one of these in place of a stamp.
+# What is kept besides the models' answers has one of these in place of a fingerprint.
 STEP, MODEL_NOTE = "step", "model"
 
 
 @dataclass
-class KeptAnswers:
+class AnswerCache:
     """An answer goes to both folders, so that a run resumes whatever becomes of the cache. The methods block."""
 
     own: AnswerFolder | None = None
@@ -27,28 +27,27 @@ class KeptAnswers:
     def __bool__(self) -> bool:
         return bool(self.own or self.shared)
 
-    def close(self) -> None:
-        """Lets go of the folders' files."""
-        for folder in filter(None, (self.own, self.shared)):
-            folder.close()
-
     def has_answers(self) -> bool:
         """Whether either folder has an answer of any model."""
-        return any(folder.has_any_but(MODEL_NOTE) for folder in filter(None, (self.own, self.shared)))
+        return any(folder.has_model_answers() for folder in filter(None, (self.own, self.shared)))
 
-    def find(self, wanted: Sequence[tuple[bytes, Sequence[str]]]) -> list[Kept | None]:
-        """For each key, an answer with one of the stamps beside it. A good one is preferred, and then the oldest."""
-        best: dict[tuple[bytes, str], Kept] = {}
-        results: list[Kept | None] = [None] * len(wanted)
+    def find(self, wanted: Sequence[tuple[bytes, Sequence[str]]]) -> list[CacheEntry | None]:
+        """For each key, an answer under the first of the fingerprints beside it that has one.
+
+        A good answer is preferred to one that failed, and then the oldest.
+        """
+        best: dict[tuple[bytes, str], CacheEntry] = {}
+        results: list[CacheEntry | None] = [None] * len(wanted)
         for folder in filter(None, (self.own, self.shared)):
-            missing = [key for (key, _), kept in zip(wanted, results, strict=True) if _could_be_better(kept)]
-            for kept in folder.find(missing) if missing else ():
-                if _could_be_better(best.get(kept[:2])):
-                    best[kept[:2]] = kept
-            results = [next(filter(None, (best.get((key, stamp)) for stamp in its)), None) for key, its in wanted]
+            missing = [key for (key, _), entry in zip(wanted, results, strict=True) if _could_be_better(entry)]
+            for entry in folder.find(missing) if missing else ():
+                if _could_be_better(best.get(entry[:2])):
+                    best[entry[:2]] = entry
+            for number, (key, fingerprints) in enumerate(wanted if best else ()):
+                results[number] = next((best[key, each] for each in fingerprints if (key, each) in best), None)
         return results
 
-    def add(self, answers: Iterable[Kept | None]) -> None:
+    def add(self, answers: Iterable[CacheEntry | None]) -> None:
         """They are on the disk when this returns. A None is skipped."""
         kept = [*filter(None, answers)]
         if self.own:
@@ -57,16 +56,23 @@ class KeptAnswers:
             self.shared.add([each for each in kept if is_for_all(each.key)])
 
 
-def to_keep(key: bytes, answer: Answer, body: bytes, stamps: Sequence[str]) -> Kept | None:
-    """None for an output that the next run should ask for again. `stamps` are the model's, as far as they are known.
+def entry_for(key: bytes, answer: Answer, body: bytes, fingerprints: Sequence[str]) -> CacheEntry | None:
+    """None for an output that another run should ask for again. `fingerprints` are the model's, if they are known.
 
     An answer that failed only a check is kept, as it was paid for. So is the fact that a request kills the engine.
     """
     is_poison = "error" in answer and answer["error"][0] == "engine_crash"
-    if not (stamp := stamps[0] if is_poison and stamps else answer.get("made_by")):
+    if not (fingerprint := fingerprints[0] if is_poison and fingerprints else answer.get("made_by")):
         return None
+    return CacheEntry(key, fingerprint, outcome_of(answer), body)
+
+
+def outcome_of(answer: Answer) -> int:
+    """Whether the answer has failed, was cut off by length, or is whole."""
+    if "error" in answer or answer.get("response", (200,))[0] >= 400:
+        return FAILED
     is_cut = answer.get("cut") or any(sample["finish_reason"] == "length" for sample in answer.get("outputs", ()))
-    return Kept(key, stamp, FAILED if "error" in answer else CUT if is_cut else OK, body)
+    return CUT if is_cut else OK
 
 
 def cache_folder(name: str, given: object) -> AnswerFolder | None:
@@ -81,5 +87,5 @@ def cache_folder(name: str, given: object) -> AnswerFolder | None:
     return AnswerFolder(path)
 
 
-def _could_be_better(kept: Kept | None) -> bool:
+def _could_be_better(kept: CacheEntry | None) -> bool:
     return kept is None or kept.outcome == FAILED

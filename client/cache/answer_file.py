@@ -1,6 +1,5 @@
 """One SQLite file of kept answers. One process at a time adds to it, and any number may read it."""
 
-import sqlite3
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,10 +8,11 @@ from typing import NamedTuple
 from zlib import crc32
 
 from promptmill.errors import StateError
-from promptmill.scratch_db import insert_rows
+from promptmill.scratch_db import connect, insert_rows
 
 FORMAT = 1
 
+# `stamp` is the model's fingerprint.
 _SCHEMA = f"""
     pragma auto_vacuum = incremental;
     begin;
@@ -26,24 +26,24 @@ _BUSY_S = 600.0  # pruning a large file holds its lock for a while
 _ROWS_A_STATEMENT = 128
 
 
-class Kept(NamedTuple):
+class CacheEntry(NamedTuple):
     """An answer, as a worker packed it."""
 
     key: bytes
-    stamp: str
+    fingerprint: str
     outcome: int
     body: bytes
 
 
 class AnswerFile:
-    """It has a rollback journal, since a write-ahead log does not work over NFS."""
+    """The file has a rollback journal, since a write-ahead log does not work over NFS."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._db = sqlite3.connect(path, timeout=_BUSY_S, isolation_level=None, check_same_thread=False)
+        self._db = connect(path, _BUSY_S)
 
     def close(self) -> None:
-        """It cannot be used after this."""
+        """The file cannot be used after this."""
         self._db.close()
 
     def is_set_up(self) -> bool:
@@ -59,32 +59,29 @@ class AnswerFile:
         """Make its table if it has none. Call this before the first `add`."""
         if not self.is_set_up():
             self._db.executescript(_SCHEMA)
-        self._db.executescript("pragma synchronous = normal; pragma cache_size = -8192")
+        self._db.executescript("pragma synchronous = extra; pragma cache_size = -8192")
 
-    def find(self, keys: Sequence[bytes]) -> list[tuple[float, Kept]]:
+    def find(self, keys: Sequence[bytes]) -> list[tuple[float, CacheEntry]]:
         """Every answer that has one of these keys, with when it was kept. A damaged one is left out."""
         query = "select kept_at, crc, key, cast(stamp as blob), outcome, cast(body as blob) from answers where key in"
         found = []
         with self._transaction("begin"):
             for start in range(0, len(keys), _ROWS_A_STATEMENT):
                 some = keys[start : start + _ROWS_A_STATEMENT]
-                for kept_at, crc, key, stamp, outcome, body in self._db.execute(f"{query} ({_marks(some)})", some):
-                    if (
-                        stamp
-                        and body
-                        and crc == _checksum(kept := Kept(key, stamp.decode(errors="replace"), outcome, body))
-                    ):
-                        found.append((kept_at if isinstance(kept_at, float) else 0.0, kept))
+                for kept_at, crc, key, model, outcome, body in self._db.execute(f"{query} ({_marks(some)})", some):
+                    entry = CacheEntry(key, (model or b"").decode(errors="replace"), outcome, body)
+                    if body and crc == _checksum(entry):
+                        found.append((kept_at if isinstance(kept_at, float) else 0.0, entry))
         return found
 
-    def add(self, answers: Sequence[Kept]) -> None:
+    def add(self, answers: Sequence[CacheEntry]) -> None:
         """They are on the disk when this returns."""
         rows = [(*kept[:3], time.time(), _checksum(kept), kept.body) for kept in answers]
         with self._transaction("begin immediate"):
             insert_rows(self._db, "replace into answers", rows)
 
     def sizes(self) -> Iterator[tuple[float, str, int]]:
-        """When each answer was kept, its stamp and its bytes, oldest first."""
+        """When each answer was kept, its fingerprint and its bytes, oldest first."""
         return self._db.execute("select kept_at, stamp, length(body) from answers order by rowid")
 
     def remove_up_to(self, kept_at: float) -> int:
@@ -101,7 +98,7 @@ class AnswerFile:
             yield
 
 
-def _checksum(kept: Kept) -> int:
+def _checksum(kept: CacheEntry) -> int:
     return crc32(kept.body, crc32(repr(kept[:3]).encode()))
 
 

@@ -4,7 +4,6 @@ Each writer has a file of its own, and reads all of them. A later writer of the 
 a file that is free, so there are only as many as have ever written at the same time.
 """
 
-import fcntl
 import logging
 import os
 import socket
@@ -15,11 +14,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
-from typing import IO
+
+from filelock import BaseFileLock
 
 from promptmill.errors import StateError
+from promptmill.locks import try_lock
+from promptmill.scratch_db import disk_advice
 
-from .answer_file import AnswerFile, Kept
+from .answer_file import AnswerFile, CacheEntry
 
 log = logging.getLogger("promptmill")
 
@@ -35,7 +37,7 @@ class AnswerFolder:
         self._lock = threading.Lock()
         self._readers: dict[Path, AnswerFile] = {}
         self._listed_at: float | None = None
-        self._writer: tuple[AnswerFile, IO[bytes]] | None = None  # with the open file that holds its lock
+        self._writer: tuple[AnswerFile, BaseFileLock] | None = None
         self._damaged: set[Path] = set()
 
     def close(self) -> None:
@@ -70,7 +72,7 @@ class AnswerFolder:
                         self._readers[path] = reader
         return iter([*self._readers.values()])
 
-    def find(self, keys: Sequence[bytes]) -> list[Kept]:
+    def find(self, keys: Sequence[bytes]) -> list[CacheEntry]:
         """Every answer that has one of these keys, oldest first."""
         found = []
         with self._lock:
@@ -78,15 +80,15 @@ class AnswerFolder:
                 found += self._find_in(file, keys)
         return [kept for _, kept in sorted(found)]
 
-    def has_any_but(self, stamp: str) -> bool:
-        """Whether it holds anything with another stamp than this."""
+    def has_model_answers(self) -> bool:
+        """Whether the folder holds an answer under a model's fingerprint, whose parts have a bar between them."""
         for file in self.files():
             with self.tolerating_damage(file.path):
-                if any(its != stamp for _, its, _ in file.sizes()):
+                if any("|" in fingerprint for _, fingerprint, _ in file.sizes()):
                     return True
         return False
 
-    def add(self, answers: Sequence[Kept]) -> None:
+    def add(self, answers: Sequence[CacheEntry]) -> None:
         """They are on the disk when this returns."""
         try:
             with self._lock:
@@ -104,7 +106,7 @@ class AnswerFolder:
                         self._close_writer()
         except (OSError, sqlite3.Error) as error:
             reason = error.strerror if isinstance(error, OSError) else error
-            raise StateError(f"cannot keep answers in {self.path}: {reason}") from None
+            raise StateError(f"cannot keep answers in {self.path}: {reason}{disk_advice(error)}") from None
 
     @contextmanager
     def tolerating_damage(self, path: Path) -> Iterator[None]:
@@ -114,7 +116,7 @@ class AnswerFolder:
         except sqlite3.DatabaseError as error:
             self._note_damage(path, error)
 
-    def _find_in(self, file: AnswerFile, keys: Sequence[bytes]) -> list[tuple[float, Kept]]:
+    def _find_in(self, file: AnswerFile, keys: Sequence[bytes]) -> list[tuple[float, CacheEntry]]:
         with self.tolerating_damage(file.path):
             return file.find(keys)
         # One bad page must not cost the answers that were looked up together with it.
@@ -125,9 +127,12 @@ class AnswerFolder:
             self._close_writer()
         if self._writer is None:
             self.path.mkdir(parents=True, exist_ok=True)
-            paths = (self.path / f"answers-{socket.gethostname()}-{os.getuid()}-{number}.db" for number in count())
-            path, lock = next((path, lock) for path in paths if path not in self._damaged and (lock := _take(path)))
-            self._writer = AnswerFile(path), lock
+            for number in count():
+                path = self.path / f"answers-{socket.gethostname()}-{os.getuid()}-{number}.db"
+                if path not in self._damaged and (lock := try_lock(path.with_suffix(".lock"))):
+                    self._writer = AnswerFile(path), lock
+                    break
+        assert self._writer
         if self._writer[0].path not in self._readers:
             self.refresh()
         return self._writer[0]
@@ -136,20 +141,9 @@ class AnswerFolder:
         if writer := self._writer:
             self._writer = None
             writer[0].close()
-            writer[1].close()
+            writer[1].release()
 
     def _note_damage(self, path: Path, error: Exception) -> None:
         if path not in self._damaged:
             self._damaged.add(path)
             log.warning("%s cannot be read in full (%s). What is lost from it will be asked for again.", path, error)
-
-
-def _take(path: Path) -> IO[bytes] | None:
-    """The lock on writing to this file, which lasts until it is closed. None if another writer has it."""
-    lock = path.with_suffix(".lock").open("ab")
-    try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        lock.close()
-        return None
-    return lock

@@ -1,4 +1,4 @@
-"""Asking the pool which stamps its answers get now. A kept answer is reused only if it has one of them."""
+"""Asking the pool which fingerprints its answers get now. A kept answer is reused only if it has one of them."""
 
 import asyncio
 import logging
@@ -18,30 +18,31 @@ _RETRY_S = 0.1
 _NOTICE_S = 5.0
 
 
-class PoolStamps:
-    """It runs on the connection's loop, and lasts for one call or one run."""
+class PoolFingerprints:
+    """Asks the workers, on the connection's loop. One of these lasts for one call or one run."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
-        self._known: dict[tuple[str | None, Lora | None], tuple[list[str], float]] = {}  # with when they were asked for
+        # Each list stands with when it was asked for.
+        self._known: dict[tuple[str | None, Lora | None], tuple[list[str], float]] = {}
 
     async def get(self, model: str | None, lora: Lora | None) -> list[str]:
         """The first time, this waits for a worker. Later it follows new weights, and outlasts a pool with no worker."""
-        stamps, asked_at = self._known.get((model, lora), (None, 0.0))
-        if stamps is not None and time.monotonic() - asked_at < _FRESH_S:
-            return stamps
+        fingerprints, asked_at = self._known.get((model, lora), (None, 0.0))
+        if fingerprints is not None and time.monotonic() - asked_at < _FRESH_S:
+            return fingerprints
         notice_at = time.monotonic() + _NOTICE_S
-        while (now_in_use := await self._ask(model, lora)) is None and stamps is None:
+        while (now_in_use := await self._ask(model, lora)) is None and fingerprints is None:
             if time.monotonic() > notice_at:
                 notice_at = float("inf")
                 log.warning("Waiting for a worker with %s", model or "any model")
             await asyncio.sleep(_RETRY_S)
-        stamps = (stamps or []) if now_in_use is None else now_in_use
-        self._known[model, lora] = stamps, time.monotonic()
-        return stamps
+        fingerprints = (fingerprints or []) if now_in_use is None else now_in_use
+        self._known[model, lora] = fingerprints, time.monotonic()
+        return fingerprints
 
     async def confirm(self, *loras: Lora | None) -> None:
-        """Call it before the results are used. These stamps came from the workers, so there is nothing to check."""
+        """Call this before the results are used. What came from the workers themselves needs no check."""
 
     async def _ask(self, model: str | None, lora: Lora | None) -> list[str] | None:
         try:
@@ -50,10 +51,11 @@ class PoolStamps:
             if error.code not in ("no_worker", "control_failed"):  # the latter, if the worker was lost meanwhile
                 raise
             return None
-        stamps: list[str] | None = unpack(reply)
-        return stamps
+        fingerprints: list[str] | None = unpack(reply)
+        return fingerprints
 
 
-def weights_of(stamps: list[str]) -> str | None:
-    """The digest of the weights, which is the first part of a stamp."""
-    return stamps[0].partition("|")[0] if stamps else None
+def weights_of(fingerprint: str) -> str | None:
+    """The digest of the weights that made an answer. None if `collective_rpc` may have changed them in memory."""
+    weights = fingerprint.partition("|")[0]
+    return None if weights.startswith("changed-") else weights

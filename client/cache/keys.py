@@ -3,7 +3,6 @@
 Keys are stored, so a change to how they are made loses every kept answer.
 """
 
-import hashlib
 import json
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,6 +10,7 @@ from typing import NamedTuple
 from promptmill.protocol.bodies import pack, unpack
 from promptmill.protocol.media import names_outside_media
 from promptmill.protocol.rows import Row
+from promptmill.repeats import digest_of
 
 from ..jobs.encoding import row_seed
 
@@ -23,12 +23,12 @@ class Content(NamedTuple):
     """What a request asks, without the seed that was drawn for it."""
 
     digest: bytes
-    lora: Lora | None = None  # not in the digest, since the stamp has the adapter's content
+    lora: Lora | None = None  # not in the digest, since the fingerprint has the adapter's content
     is_volatile: bool = False  # it names a URL or a file, which may hold something else in another run
 
 
-class Draw(NamedTuple):
-    """One answer to some content. Equal draws are the same answer."""
+class AnswerId(NamedTuple):
+    """Tells one answer to some content from the others. Two requests with equal ids get the same answer."""
 
     content: Content
     earlier: int  # how many equal requests came before it, within its row if it has one
@@ -38,27 +38,28 @@ class Draw(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Keys:
+class AnswerKeys:
     """Makes the keys and the seeds of one run, or of one client."""
 
     tenant: str
     seed: int | None
     run_id: str
 
-    def key(self, draw: Draw) -> bytes:
-        """Where this draw's answer is kept."""
-        is_volatile = draw.content.is_volatile
-        parts = [self.tenant, str(self.seed), self.run_id if is_volatile else "", draw.content.digest, *draw[1:]]
+    def key(self, answer_id: AnswerId) -> bytes:
+        """The key under which this answer is kept."""
+        is_volatile = answer_id.content.is_volatile
+        parts = [
+            self.tenant,
+            str(self.seed),
+            self.run_id if is_volatile else "",
+            answer_id.content.digest,
+            *answer_id[1:],
+        ]
         return (_FOR_ITS_RUN if is_volatile else _FOR_ALL) + digest_of(pack(parts))
 
-    def seed_for(self, draw: Draw) -> int | None:
-        """It depends on neither the row's position nor timing. None if there is no seed to derive it from."""
-        return None if self.seed is None else row_seed(self.seed, draw.content.digest, *draw[1:])
-
-
-def digest_of(data: bytes) -> bytes:
-    """Long enough that no two things in any cache have the same."""
-    return hashlib.sha256(data).digest()[:16]
+    def seed_for(self, answer_id: AnswerId) -> int | None:
+        """The answer's own seed, which depends on neither its row's position nor timing. None in an unseeded run."""
+        return None if self.seed is None else row_seed(self.seed, answer_id.content.digest, *answer_id[1:])
 
 
 def content_of(request: Row) -> Content:

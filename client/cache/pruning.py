@@ -23,8 +23,8 @@ class Measure(NamedTuple):
 def measure(folder: AnswerFolder) -> Measure:
     """This reads an entry for every answer."""
     answers, oldest = 0, None
-    for kept_at, stamp, _ in _oldest_first(folder):
-        answers += stamp != MODEL_NOTE
+    for kept_at, fingerprint, _ in _oldest_first(folder):
+        answers += fingerprint != MODEL_NOTE
         oldest = oldest or kept_at
     return Measure(answers, _bytes_of(folder), oldest)
 

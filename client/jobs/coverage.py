@@ -2,8 +2,6 @@
 
 import logging
 import statistics
-from collections.abc import Iterable
-from itertools import islice
 
 from promptmill.protocol.bodies import Answer
 
@@ -37,11 +35,3 @@ class CoverageWatch:
                 f"{len(coverages)} rows" if len(coverages) > 1 else "row",
                 100 * mean,
             )
-
-
-def warn_if_low(answers: Iterable[Answer]) -> None:
-    """For answers that are there already. It reads no more of them than it needs."""
-    watch = CoverageWatch()
-    for answer in islice((each for each in answers if "coverage" in each), FIRST_ROWS):
-        watch.note(answer)
-    watch.finish()

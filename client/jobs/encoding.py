@@ -20,8 +20,8 @@ from promptmill.protocol.params import Params, PoolingParams, SamplingParams, ch
 from promptmill.protocol.prefix import prefix_key
 from promptmill.protocol.rows import FAILED, Row
 
+from ..call_options import CHAT_OPTIONS, body_fields
 from ..lora import check_lora
-from ..options import CHAT_OPTIONS, body_fields
 
 Prompt: TypeAlias = str | Sequence[int] | Mapping[str, Any]
 Prompts: TypeAlias = Prompt | Iterable[Prompt]

@@ -3,17 +3,18 @@
 import asyncio
 import hashlib
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
 from itertools import chain, islice
 from numbers import Integral
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from promptmill.errors import JobError, UsageError
 from promptmill.protocol import limits
 from promptmill.protocol import messages as m
+from promptmill.protocol.job_status import JobStatus
 from promptmill.protocol.rows import Row, row_size
 
-from ..options import check_seconds
+from ..call_options import check_seconds
 from .stored_result import BrowsedRow, FinishedRow
 
 Order = Literal["input", "finished"]
@@ -24,7 +25,7 @@ _LAST = b"."  # ends the digest of the last batch of a load
 class StoredJob:
     """`call` takes a call to the broker and a timeout. `as_found` is the job's status when it was opened or found."""
 
-    def __init__(self, call: Callable[[m.Call, float | None], Awaitable[Any]], as_found: Mapping[str, Any]) -> None:
+    def __init__(self, call: Callable[[m.Call, float | None], Awaitable[Any]], as_found: JobStatus) -> None:
         self._call, self._id, self.as_found = call, as_found["id"], as_found
         self.name: str = as_found["name"]
         self._known_rows: int = as_found["total"]  # it has at least these
@@ -39,7 +40,6 @@ class StoredJob:
         series: str | None = None,
         must_match: bool = False,
         keep_keys: bool = True,
-        same_weights: bool = False,
     ) -> list[range]:
         """Store rows, and return the indices of each batch. Loading them again, or twice at once, adds none twice.
 
@@ -48,7 +48,7 @@ class StoredJob:
         its `series`, and a batch's key is its number in that.
 
         `must_match` refuses a series that was stored with other rows. Without `keep_keys`, the broker forgets the
-        keys after a day. `same_weights` refuses the rows if the pool's weights did not make the job's outputs.
+        keys after a day.
         """
         position = 0 if series else max(start, self._known_rows)
         batches, added = limits.batches(islice(rows, position - start, None), row_size), list[range]()
@@ -58,9 +58,7 @@ class StoredJob:
             following = await asyncio.to_thread(next, batches, None) or []
             digest = _batch_digest(batch) + (b"+" if following else _LAST) if series else b""
             key, bulk = f"{series or 'row'} {position}", bool(following or added or not series)
-            first, count, stored = await self._ask(
-                m.AddRows(self._id, key, digest, batch, bulk, keep_keys, same_weights)
-            )
+            first, count, stored = await self._ask(m.AddRows(self._id, key, digest, batch, bulk, keep_keys))
             if must_match and stored != digest:
                 raise JobError(f"job {self.name!r} exists, with other prompts or parameters", "conflict")
             added.append(range(first, first + count))
@@ -69,7 +67,7 @@ class StoredJob:
             if not series and count != len(batch):
                 # Another loader stored a batch of another length here, so the following batches are made again.
                 self._known_rows, rest = first + count, chain(batch, following, chain.from_iterable(batches))
-                return added + await self.load(rest, position, same_weights=same_weights)
+                return added + await self.load(rest, position)
             batch, position = following, position + (1 if series else count)
         return added
 
@@ -77,42 +75,35 @@ class StoredJob:
         """Say that no more rows will come, so that the job can finish. Its rows go on running, and stay readable."""
         await self._ask(m.CloseJob(self._id))
 
-    async def reopen(self) -> None:
-        """Resume it if it was cancelled or stopped, and let it take more rows."""
-        await self.retry_rows([])
-        await self._ask(m.CloseJob(self._id, closed=False))
-
     async def retry(self) -> int:
         """Run the failed rows again, and resume the job if it was cancelled or stopped.
 
         Returns how many failed rows will run again, without waiting for them. They finish under new cursors.
         """
-        retried = await self.retry_rows([])
-        async for failed in self.failed_pages():
-            retried += await self.retry_rows([(index, None) for index in failed])
+        retried = int(await self._ask(m.RetryRows(self._id, [])))
+        start = 0
+        while failed := await self._ask(m.ListFailed(self._id, start)):
+            retried += await self._ask(m.RetryRows(self._id, failed))
+            start = failed[-1] + 1
         return retried
-
-    async def retry_rows(self, rows: list[tuple[int, Row | None]]) -> int:
-        """Resume the job, and run one batch of its failed rows again: as they were, or in a new form."""
-        return int(await self._ask(m.RetryRows(self._id, rows)))
 
     # The job as a whole
 
-    async def status(self) -> dict[str, Any]:
+    async def status(self) -> JobStatus:
         """Return a dict with the job's state and counts, as in `promptmill status --json`.
 
         `state` is "waiting", "running", "finished", "cancelled" or "stopped". Of the `total` rows, `completed` have
         succeeded and `failed` have failed. It also counts `prompt_tokens` and `output_tokens`.
         """
-        return dict(await self._ask(m.GetJob(self._id)))
+        return cast(JobStatus, await self._ask(m.GetJob(self._id)))
 
-    async def wait(self, timeout: float | None = None) -> dict[str, Any]:
+    async def wait(self, timeout: float | None = None) -> JobStatus:
         """Wait until the job is finished, cancelled or stopped, and return its `status`.
 
         An open job finishes only after `close`. After `timeout` seconds this raises a `WaitTimeoutError`, and the job
         goes on.
         """
-        return dict(await self._ask(m.GetJob(self._id, wait=True), _deadline(timeout)))
+        return cast(JobStatus, await self._ask(m.GetJob(self._id, wait=True), _deadline(timeout)))
 
     async def cancel(self) -> None:
         """Stop running the job's rows. Those that have finished stay, and `retry` resumes the rest."""
@@ -169,13 +160,6 @@ class StoredJob:
             BrowsedRow(FinishedRow(origin, index, cursor, body or b"", metadata), request)
             for (index, cursor, body, metadata), request in rows
         ], following
-
-    async def failed_pages(self) -> AsyncGenerator[list[int], None]:
-        """The indices of the failed rows, in order."""
-        start = 0
-        while failed := await self._ask(m.ListFailed(self._id, start)):
-            yield failed
-            start = failed[-1] + 1
 
     async def _ask(self, call: m.Call, deadline: float | None = None) -> Any:
         # Even with no time left, what is ready gets a moment to arrive.

@@ -40,6 +40,7 @@ class LiveJobState:
         self.closed = False
         self.error: PromptmillError | None = None
         self.unsent_bytes = 0
+        self.window = 0  # how many unfinished requests the broker last asked for
         self.unread: list[Output] = []
         # What arrives while one segment is being sent is sorted as the next.
         self._segment: deque[Request] = deque()
@@ -126,6 +127,7 @@ class LiveJobState:
 
     def feeds(self, window: int, *, afresh: bool = False) -> Iterator[Feed]:
         """What the broker has yet to hear. `afresh` is for one that may have forgotten the job."""
+        self.window = window
         requests = list(self._out.values()) if afresh else []
         ahead = 0
         # Refilled in larger steps than it drains, since a message costs more than a request in it.

@@ -84,8 +84,8 @@ _HOMES = (
     "clients",
     "pool",
     "drop_in.llm",
-    "pipeline.result",
-    "pipeline.llm",
+    "run.result",
+    "run.functions.llm",
 )
 
 

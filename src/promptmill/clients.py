@@ -3,11 +3,10 @@
 import asyncio
 import os
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING, Any
 
 from .client import async_client, sync_client
-from .client.cache.fingerprints import PoolStamps
 
 if TYPE_CHECKING:
     from .run.result import MapResult
@@ -61,14 +60,16 @@ class Client(sync_client.Client):
           underscores, such as `chat`, `system`, `schema` or `choices`.
         """
         # Only now, since most programs never call this.
-        from .run.map_arguments import prepare_map
+        from .run.map_arguments import naming_arguments, runner_for_map
 
-        named = {"id": id, "concurrency": concurrency, "row_timeout": row_timeout}
-        with closing(prepare_map(self._core, fn, input, output, named, options | {"limit": limit})) as run:
-            run.open()
-            run.connect(self._core, PoolStamps(self._core.connection))
-            run.run_blocking()
-            return run.finish()
+        options |= {"output": output, "id": id, "concurrency": concurrency, "row_timeout": row_timeout, "limit": limit}
+        with ExitStack() as stack:
+            with naming_arguments():
+                runner = stack.enter_context(closing(runner_for_map(self._core, fn, input, options)))
+                runner.open()
+            runner.connect(self._core)
+            runner.run_blocking()
+            return runner.finish()
 
 
 class AsyncClient(async_client.AsyncClient):
@@ -92,15 +93,16 @@ class AsyncClient(async_client.AsyncClient):
 
         The arguments and the `options` are those of `Client.map`. The function runs on the caller's event loop.
         """
-        from .run.map_arguments import prepare_map
+        from .run.map_arguments import naming_arguments, runner_for_map
 
-        named = {"id": id, "concurrency": concurrency, "row_timeout": row_timeout}
-        run = await asyncio.to_thread(prepare_map, self._core, fn, input, output, named, options | {"limit": limit})
-        with closing(run):
-            await _to_its_end(run.open)
-            run.connect(self._core, PoolStamps(self._core.connection))
-            await run.run()
-            result: MapResult = await _to_its_end(run.finish)
+        options |= {"output": output, "id": id, "concurrency": concurrency, "row_timeout": row_timeout, "limit": limit}
+        with ExitStack() as stack:
+            with naming_arguments():
+                runner = await asyncio.to_thread(runner_for_map, self._core, fn, input, options)
+                await _to_its_end(stack.enter_context(closing(runner)).open)
+            runner.connect(self._core)
+            await runner.run()
+            result: MapResult = await _to_its_end(runner.finish)
             return result
 
 

@@ -1,14 +1,21 @@
-"""How often the same request or row has come before. Equal ones are told apart by that count."""
+"""How often the same request, row or id has come before."""
 
+import hashlib
 from pathlib import Path
 
 from promptmill.scratch_db import insert_rows, scratch_db
 
 _FILTER_BITS = 2**25
 _RECENT_DIGESTS = 1024
+_NEVER_SEEN = 0, b""
 
 
-class Occurrences:
+def digest_of(data: bytes) -> bytes:
+    """The digest is long enough that no two things in any input or cache have the same."""
+    return hashlib.sha256(data).digest()[:16]
+
+
+class Repeats:
     """Counts digests on the disk, so that memory does not grow with the input.
 
     A query for each one would take longer than encoding its row. So they are written in batches, and a Bloom filter
@@ -16,22 +23,32 @@ class Occurrences:
     """
 
     def __init__(self, folder: Path | None = None) -> None:
-        self._db = scratch_db("create table seen (digest blob primary key, count integer) without rowid", folder)
-        self._recent: dict[bytes, int] = {}
+        self._db = scratch_db("create table seen (digest blob primary key, count, first_place) without rowid", folder)
+        self._recent: dict[bytes, tuple[int, bytes]] = {}
         self._filter = bytearray(_FILTER_BITS // 8)
 
     def count(self, digest: bytes) -> int:
-        """How many times it was seen before."""
-        byte, bit = divmod(int.from_bytes(digest[:4]) % _FILTER_BITS, 8)
-        may_be_known = self._filter[byte] & 1 << bit
-        earlier = (self._recent.get(digest) or self._count_on_disk(digest)) if may_be_known else 0
-        self._filter[byte] |= 1 << bit
-        self._recent[digest] = earlier + 1
-        if len(self._recent) == _RECENT_DIGESTS:
-            insert_rows(self._db, "replace into seen", list(self._recent.items()))
-            self._recent.clear()
-        return earlier
+        """Note the digest, and return how many times it was seen before."""
+        return self._see(digest, b"")[0]
 
-    def _count_on_disk(self, digest: bytes) -> int:
-        found = self._db.execute("select count from seen where digest = ?", (digest,)).fetchone()
-        return int(found[0]) if found else 0
+    def earlier_place(self, name: str, place: str) -> str | None:
+        """Note that a name stands at this place, and return where it first stood if it was seen before."""
+        digest = digest_of(name.encode(errors="surrogatepass"))
+        earlier, first_place = self._see(digest, place.encode(errors="backslashreplace"))
+        return first_place.decode() if earlier else None
+
+    def _see(self, digest: bytes, place: bytes) -> tuple[int, bytes]:
+        byte, bit = divmod(int.from_bytes(digest[:4]) % _FILTER_BITS, 8)
+        earlier, first_place = _NEVER_SEEN
+        if self._filter[byte] & 1 << bit:
+            earlier, first_place = self._recent.get(digest) or self._on_disk(digest)
+        self._filter[byte] |= 1 << bit
+        self._recent[digest] = earlier + 1, first_place or place
+        if len(self._recent) == _RECENT_DIGESTS:
+            insert_rows(self._db, "replace into seen", [(key, *seen) for key, seen in self._recent.items()])
+            self._recent.clear()
+        return earlier, first_place
+
+    def _on_disk(self, digest: bytes) -> tuple[int, bytes]:
+        found = self._db.execute("select count, first_place from seen where digest = ?", (digest,)).fetchone()
+        return found or _NEVER_SEEN

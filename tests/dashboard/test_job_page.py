@@ -184,3 +184,15 @@ def test_a_batch_for_any_endpoint_can_be_read_and_downloaded(api, endpoint, body
     assert [row["custom_id"] for row in csv.DictReader(download("csv").text.splitlines())] == ["x", ""]
     table = pyarrow.parquet.read_table(pyarrow.BufferReader(download("parquet").content))
     assert table["custom_id"].to_pylist() == ["x", None]
+
+
+def test_a_run_is_listed_with_its_progress_and_can_only_be_cancelled(page, api):
+    write_rows(api.shell.folder / "run.jsonl", ["a", "", {"prompt": "on", "sampling_params": ENDLESS}])
+    running = api.shell.start("run", "run.jsonl", "--broker", api.broker, "-o", "/dev/null")
+    page.open(api.url)
+    page.shows(".job", "run-.*2 of 3")
+    page.click(".job [data-name]")
+    page.shows("#hint", "keeps its rows in its own state folder")
+    assert "1 answered" in page.texts("#facts")[0] and not page.texts(".row")
+    page.click("#cancel")
+    assert running.process.wait(30) == 1 and "cancelled" in running.stderr

@@ -10,7 +10,7 @@ def open_input(tmp_path):
     def open_input(name, content, **options):
         path = tmp_path / name
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-        read = {key: options.pop(key) for key in list(options) if key in ReadOptions.__dataclass_fields__}
+        read = {key: options.pop(key) for key in list(options) if key in ReadOptions.model_fields}
         return Input([str(path)], ReadOptions(**read), PromptOptions(**options))
 
     return open_input

@@ -26,7 +26,7 @@ def notices(rows, option):
     return [note for note in rows.notes if option in note]
 
 
-@pytest.mark.parametrize("spell", [json.dumps, repr, np.array])
+@pytest.mark.parametrize("spell", [json.dumps, repr])
 @pytest.mark.parametrize("options", [{}, {"chat": True}, {"column": "prompt"}])
 def test_a_conversation_in_a_text_cell_is_noticed_and_can_be_read_as_a_chat(open_input, spell, options):
     chat = [system("Be exact."), ASK]
@@ -35,6 +35,12 @@ def test_a_conversation_in_a_text_cell_is_noticed_and_can_be_read_as_a_chat(open
     rows = open_input("a.csv", table, messages_column="prompt")
     assert [row.prompt for row in rows] == [{"messages": chat}] * 2
     assert not notices(rows, "--messages-column") and not rows.has_raw_text
+
+
+def test_a_chat_as_numpy_prints_it_fails_its_row_with_the_way_to_save_it(results):
+    table = pd.DataFrame({"messages": [[ASK], np.array([system("Be exact."), ASK])]}).to_csv(index=False)
+    good, printed = results("a.csv", table)
+    assert good == {"messages": [ASK]} and "as NumPy prints it; save a list" in printed
 
 
 def test_a_cell_of_the_messages_column_that_is_no_chat_fails_alone(results):

@@ -163,7 +163,7 @@ def test_an_image_may_be_inside_a_column(results):
 
 @pytest.mark.parametrize(
     "cell",
-    [["it's", "b"], '["it\'s", "b"]', "[\"it's\"\n 'b']", [{"content": "it's"}, {"role": "user", "content": "b"}]],
+    [["it's", "b"], '["it\'s", "b"]', "[\"it's\", 'b']", [{"content": "it's"}, {"role": "user", "content": "b"}]],
 )
 def test_turns_are_read_however_their_list_was_saved(open_input, cell):
     [row] = open_input("a.jsonl", lines({"asks": cell}), turns_column="asks")

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from promptmill.data import PromptOptions, ReadOptions
 from promptmill.data.prompts.template import Template
 from promptmill.errors import UsageError
-from promptmill.run.requests import Recipe
+from promptmill.run.request_spec import RequestSpec
 
 CHAT = [{"role": "user", "content": "hi"}]
 PNG = b"\x89PNG\r\n\x1a\npixels"
@@ -100,8 +100,8 @@ def test_the_nulls_that_parquet_adds_to_messages_are_dropped(results):
 def test_a_rows_parameters_win_over_the_command_line_and_lose_to_overrides(open_input):
     row = {"prompt": "a", "max_tokens": "5", "sampling_params": {"seed": 2, "top_p": 0.5}}
     rows = open_input("a.jsonl", lines(row, "b"))
-    recipe = Recipe(params={"max_tokens": 9, "seed": 1}, overrides={"top_p": 1})
-    assert [recipe.params_of(row) for row in rows] == [
+    request = RequestSpec(params={"max_tokens": 9, "seed": 1}, overrides={"top_p": 1})
+    assert [request.params_of(row) for row in rows] == [
         {"max_tokens": 5, "seed": 2, "top_p": 1},
         {"max_tokens": 9, "seed": 1, "top_p": 1},
     ]
@@ -109,7 +109,7 @@ def test_a_rows_parameters_win_over_the_command_line_and_lose_to_overrides(open_
 
 def test_a_pooling_task_takes_parameters_from_columns_too(open_input):
     [row] = open_input("a.jsonl", lines({"prompt": "a", "dimensions": 8}), task="embed", param_columns=["dimensions"])
-    assert Recipe("embed").params_of(row) == {"dimensions": 8}
+    assert RequestSpec(task="embed").params_of(row) == {"dimensions": 8}
 
 
 def test_a_column_named_like_a_parameter_is_data_until_it_is_asked_for(open_input):
@@ -192,6 +192,9 @@ def test_a_template_changes_its_fields_and_nothing_else(pieces, value):
         (ReadOptions, {"shard": (2, 2)}),
         (ReadOptions, {"encoding": "rot13"}),
         (ReadOptions, {"delimiter": "ab"}),
+        (ReadOptions, {"limit": -1}),
+        (ReadOptions, {"format": "xml"}),
+        (PromptOptions, {"task": "sing"}),
         (PromptOptions, {"column": "a", "template": "{a}"}),
         (PromptOptions, {"system": "a", "chat": False}),
     ],

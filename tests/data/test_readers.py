@@ -66,12 +66,23 @@ def test_a_file_as_people_save_it_reads_as_the_clean_one(results, name, way, has
         "".join(f"\ufeff{json.dumps(row)}\n" for row in ROWS),
         f"[\n{json.dumps(ROWS[0])},\n{json.dumps(ROWS[1])}\n]",
         f"[{json.dumps(ROWS[0])},\n{json.dumps(ROWS[1])}]",
-        f"```json\n{json.dumps(ROWS, indent=2)}\n```\n",
     ],
 )
-@pytest.mark.parametrize("name", ["a.json", "a.jsonl"])
-def test_json_is_read_by_its_content_and_not_its_name(results, name, content):
-    assert results(name, content) == PROMPTS
+def test_json_is_read_in_each_of_its_forms(results, content):
+    assert results("a.json", content) == PROMPTS
+
+
+@pytest.mark.parametrize("content", [json.dumps(ROWS), json.dumps(PROMPTS, indent=2), json.dumps(ROWS[0], indent=2)])
+def test_a_document_that_is_named_as_json_lines_is_refused_with_the_option_that_reads_it(results, content):
+    with pytest.raises(UsageError, match="one JSON document, and not JSON Lines; give --format json"):
+        results("a.jsonl", content)
+    assert results("a.jsonl", content, format="json")[0] == A
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv"])
+def test_a_markdown_fence_around_data_is_refused(results, name):
+    with pytest.raises(UsageError, match="Markdown fence"):
+        results(name, f"```\n{CLEAN[name]}\n```\n")
 
 
 @pytest.mark.parametrize(

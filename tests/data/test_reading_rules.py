@@ -1,4 +1,4 @@
-"""Files whose rows could be garbled, merged or dropped without a word, and how release 0.1 read them."""
+"""Files whose rows could be garbled, merged or dropped without a word."""
 
 import io
 
@@ -115,16 +115,9 @@ def test_the_empty_cell_of_a_lone_column_fails_in_its_place(results, name):
     assert results(name, content + "\n\n") == ["x", "line 3: the prompt is empty", "y"]
 
 
-def test_the_old_reading_is_still_there_for_the_runs_that_began_with_it(results):
-    assert results("a.csv", STRAY_BYTE, legacy=True)[:2] == [GOOD_LINES[0].encode().decode("cp1252"), "Don\u2019t go"]
-    assert len(results("a.tsv", JOINABLE + '4\tA 3" nail\n', legacy=True)) == 2
-    assert results("a.parquet", parquet(prompt=["x", None, "y"]), legacy=True) == ["x", "y"]
-    assert results("a.csv", 'prompt\nx\n""\ny\n', legacy=True) == ["x", "y"]
-
-
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
-def test_the_old_reading_knows_each_encoding_that_it_knew(results, encoding):
-    assert results("a.txt", "\n".join(GOOD_LINES).encode(encoding), legacy=True) == GOOD_LINES
+def test_each_usual_encoding_is_recognised(results, encoding):
+    assert results("a.txt", "\n".join(GOOD_LINES).encode(encoding)) == GOOD_LINES
 
 
 def test_large_parquet_rows_come_singly_even_if_they_repeat_and_small_ones_come_together():

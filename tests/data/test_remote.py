@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 from moto.server import ThreadedMotoServer
 
-from promptmill.data import Input, Layout, PromptOptions, ReadOptions, check_output, open_output, output_exists
+from promptmill.data import Input, Layout, PromptOptions, ReadOptions, check_output, open_output, output_signature
 from promptmill.errors import UsageError
 
 
@@ -57,7 +57,7 @@ def test_results_appear_on_s3_at_the_end_and_can_be_continued(s3, name):
     check_output(url, [])
     with open_output(url, Layout()) as output:
         output.write({"text": "a"})
-        assert not output_exists(url)
+        assert not output_signature(url)
     with open_output(url, Layout(), keep_rows=10) as output:
         output.write({"text": "b"})
     assert prompts(url, column="text") == ["a", "b"]

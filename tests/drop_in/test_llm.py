@@ -7,8 +7,8 @@ import gc
 import pytest
 
 from promptmill import LLM, SamplingParams, TokensPrompt, UsageError
-from promptmill.drop_in import options
-from promptmill.drop_in.options import pool_options
+from promptmill.drop_in import vllm_arguments
+from promptmill.drop_in.vllm_arguments import pool_options
 from tests.support import EXACT, MODEL, descendants, wait_until
 from tests.worker.engines.reference import with_llm
 
@@ -60,7 +60,7 @@ def test_the_workers_end_with_the_object():
 
 
 def test_it_takes_only_the_gpus_that_vllm_would_unless_it_is_told(monkeypatch):
-    monkeypatch.setattr(options, "visible_gpus", lambda: ["4", "5", "6", "7"])
+    monkeypatch.setattr(vllm_arguments, "visible_gpus", lambda: ["4", "5", "6", "7"])
     assert pool_options({})["gpus"] == ["4"]
     assert pool_options({"tensor_parallel_size": 2, "gpus": None})["gpus"] == ["4", "5"]
     assert pool_options({"workers": "auto"}) == {"workers": "auto"}

@@ -27,6 +27,7 @@ FROM_CLIENTS = {
         "ListJobs",
         "BrowseRows",
         "GetJob",
+        "ReportRun",
     ),
     *("AddRows", "CloseJob", "ReadRows", "ListFailed", "RetryRows", "TrimJob", "CancelJob", "DeleteJob", "ExpireJob"),
     "AskWorkers",  # the sample asks to tokenize

@@ -2,7 +2,10 @@
 
     PYTHONPATH=THAT_CHECKOUT/src python -m tests.promises.make_old_reading FOLDER
 
-Never make it again, since it stands for what users have.
+`old_reading_finished/` has three more, each from
+`run empty.csv --encoding utf-8 -o whole.FORMAT -n 2 --param logprobs=1`.
+
+Never make either again, since they stand for what users have.
 """
 
 import shutil

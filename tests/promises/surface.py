@@ -18,8 +18,8 @@ from pydantic import BaseModel
 
 import promptmill
 from promptmill import cli, data, next_token
-from promptmill.broker.status import JobState
 from promptmill.gateway.app import PARTS
+from promptmill.protocol.job_status import JobState
 from promptmill.protocol.messages import WorkerState
 from promptmill.worker.engines.sim.engine import SimOptions
 from tests.gateway.rig import line, serve
@@ -27,6 +27,7 @@ from tests.promises.codes import codes_in_the_source, source_files
 from tests.support import SIM, Shell, read_rows, wait_until, write_rows
 
 RECORD = Path(__file__).with_name("surface.txt")
+SHOWN_BASES = (Exception, ValueError, TimeoutError, dict)
 MADE_BY_USERS = ("Pool", "LLM", "Client", "AsyncClient", "LoRARequest", "StructuredOutputsParams")
 
 
@@ -49,9 +50,7 @@ def python():
     yield from parameters("next_token.infer_next_token", next_token.InferNextToken.__call__)
     for name in promptmill.__all__:
         kind = getattr(promptmill, name)
-        bases = [
-            base for base in kind.__mro__[1:-1] if base.__module__ == "builtins" or base.__name__ in dir(promptmill)
-        ]
+        bases = [base for base in kind.__mro__[1:-1] if base in SHOWN_BASES or base.__name__ in dir(promptmill)]
         yield from [f"class {name}", *(f"class {name} is a {base.__name__}" for base in bases)]
         if issubclass(kind, BaseModel):
             yield from (f"field {name}.{each} = {field.default!r}" for each, field in kind.model_fields.items())

@@ -28,7 +28,7 @@ def stored(request, shell):
 
 
 def test_a_run_does_only_its_unfinished_row(stored):
-    stored.run("run", "in.jsonl", "-o", "out.jsonl", *SIM, "--seed", 1, "--crash-on", "first", status=3)
+    stored.call("run", "in.jsonl", "-o", "out.jsonl", *SIM, "--seed", 1, "--crash-on", "first", status=3)
     rows = read_rows(stored.folder / "out.jsonl")
     assert [(row["input"].get("id"), row["text"]) for row in rows] == [
         ("007", "first row"),
@@ -41,7 +41,7 @@ def test_a_run_does_only_its_unfinished_row(stored):
     ("output", "file"), [(["done.jsonl", "--order", "finished"], "done.jsonl"), (["done/"], "done/in.jsonl")]
 )
 def test_a_finished_run_is_continued(stored, output, file):
-    stored.run("run", "in.jsonl", "-o", *output, *SIM, "--template", "Say {text}", "-n", 2, "--crash-on", "first")
+    stored.call("run", "in.jsonl", "-o", *output, *SIM, "--template", "Say {text}", "-n", 2, "--crash-on", "first")
     assert sorted(row["text"] for row in read_rows(stored.folder / file)) == ["Say", "Say first row", "Say second row"]
 
 
@@ -49,21 +49,21 @@ def test_a_finished_run_is_continued(stored, output, file):
 def test_an_update_of_a_finished_run_without_kept_answers_changes_nothing(stored):
     before = (stored.folder / "done.jsonl").read_bytes()
     command = ["run", "in.jsonl", "-o", "done.jsonl", "--order", "finished", *SIM, "--template", "Say {text}", "-n", 2]
-    assert "Give --restart" in stored.run(*command, "--update", status=2).stderr
+    assert "Give --restart" in stored.call(*command, "--update", status=2).stderr
     assert (stored.folder / "done.jsonl").read_bytes() == before
-    stored.run(*command, "--crash-on", "first")
+    stored.call(*command, "--crash-on", "first")
 
 
 @with_kept_answers
 def test_an_update_of_a_finished_run_reuses_its_answer(stored):
     command = ["run", "in.jsonl", "-o", "done.jsonl", "--order", "finished", *SIM, "--template", "Say {text}", "-n", 2]
-    stored.run(*command, "--update", "--crash-on", "first")
+    stored.call(*command, "--update", "--crash-on", "first")
     assert "Say first row" in [row["text"] for row in read_rows(stored.folder / "done.jsonl")]
 
 
 @with_kept_answers
 def test_a_pipeline_makes_no_call_and_runs_no_step_again(stored):
-    stored.run("run", "in.jsonl", "-o", "mapped.jsonl", *SIM, "--fn", "pipeline.py:steps", "--seed", 1, *NO_NEW_ANSWER)
+    stored.call("run", "in.jsonl", "-o", "mapped.jsonl", *SIM, "--fn", "pipeline.py:steps", "--seed", 1, *NO_NEW_ANSWER)
     rows = read_rows(stored.folder / "mapped.jsonl")
     assert [row["loud"] for row in rows] == ["SAY FIRST ROW", "SAY", "SAY SECOND ROW"]
     assert not (stored.folder / "a-step-ran").exists()
@@ -72,7 +72,7 @@ def test_a_pipeline_makes_no_call_and_runs_no_step_again(stored):
 @with_kept_answers
 def test_a_cache_folder_answers_a_new_run_and_a_new_client(stored):
     labels = ["--template", "Say if it is good: {text}", "--choices", "Yes,No"]
-    stored.run("run", "in.jsonl", "-o", "new.jsonl", *SIM, *labels, "--cache", "cache", *NO_NEW_ANSWER)
+    stored.call("run", "in.jsonl", "-o", "new.jsonl", *SIM, *labels, "--cache", "cache", *NO_NEW_ANSWER)
     old, new = (read_rows(stored.folder / name) for name in ("labels.jsonl", "new.jsonl"))
     assert [row["probs"] for row in new] == [row["probs"] for row in old]
     with Pool("echo", engine="sim", cache=stored.folder / "cache", crash_on="Say") as pool:

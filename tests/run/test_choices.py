@@ -57,13 +57,13 @@ def test_a_template_of_map_and_a_submitted_job_take_choices(shell, pool):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"choices": "a,,b"}, "--choices: choice 2 of 3 is empty"),
+        ({"choices": "a,,b"}, "^choices: choice 2 of 3 is empty"),
         ({"choices": "a;b"}, "has only 'a;b'; give all in one value with commas"),
         ({"choices": ["a", "a"]}, "'a' is repeated"),
         ({"choices": "a,b", "choices_column": "text"}, "give only one"),
         ({"choices": "a,b", "n": 2}, "leave out the parameter n"),
-        ({"choices": "a,b", "task": "embed"}, "leave out --task"),
-        ({"choices_column": "options"}, "--choices-column"),
+        ({"choices": "a,b", "task": "embed"}, "leave out task"),
+        ({"choices_column": "options"}, "^choices_column"),
     ],
 )
 def test_choices_that_cannot_work_are_refused(pool, options, cause):

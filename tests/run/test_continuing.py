@@ -1,4 +1,4 @@
-"""A finished run's rows are only in its output, so continuing it must not harm or trust that file."""
+"""A finished run's rows may be only in its output, so continuing it must not harm or trust that file."""
 
 import json
 import os
@@ -8,10 +8,7 @@ import subprocess
 import pandas
 import pytest
 
-from promptmill import Client
 from tests.support import SIM, read_rows, sentences, wait_until, write_rows
-
-pytestmark = pytest.mark.slow
 
 ROWS = sentences(300)
 RUN = ["run", "in.jsonl", "-o", "out.jsonl", *SIM, "--progress-interval", 0.05]
@@ -23,7 +20,7 @@ def source(shell):
 
 
 def pilot_and_interruption(shell, *words):
-    shell.run(*RUN, *words, "--limit", 5)
+    shell.call(*RUN, *words, "--limit", 5)
     running = shell.start(*RUN, *words, "--step-ms", 10, "--max-num-seqs", 2)
     wait_until(lambda: running.completed() >= 15)
     running.stop(signal.SIGINT)
@@ -38,42 +35,42 @@ def without_line(path, number):
 @pytest.mark.parametrize(("name", "read"), [("out.csv", pandas.read_csv), ("out.parquet", pandas.read_parquet)])
 def test_columns_that_only_the_first_rows_have_are_kept(shell, name, read):
     write_rows(shell.folder / "in.jsonl", [{"prompt": "a", "sampling_params": {"n": 3}}, "b"])
-    shell.run(*RUN, "-o", name, "--limit", 1)
-    shell.run(*RUN, "-o", name)
+    shell.call(*RUN, "-o", name, "--limit", 1)
+    shell.call(*RUN, "-o", name)
     assert len(json.loads(read(shell.folder / name)["completions"][0])) == 3
 
 
 def test_an_output_that_was_moved_away_does_not_cost_the_later_rows(shell):
     pilot_and_interruption(shell)
     (shell.folder / "out.jsonl").rename(pilot := shell.folder / "pilot.jsonl")
-    assert "Put it back" in shell.run(*RUN, status=2).stderr
+    assert "Put it back" in shell.call(*RUN, status=2).stderr
     pilot.rename(shell.folder / "out.jsonl")
-    assert "Resuming" in shell.run(*RUN).stderr
+    assert "Resuming" in shell.call(*RUN).stderr
     assert [row["text"] for row in read_rows(shell.folder / "out.jsonl")] == ROWS
 
 
 def test_in_finished_order_an_edit_of_the_first_rows_is_noticed(shell):
     pilot_and_interruption(shell, "--order", "finished")
     whole = without_line(output := shell.folder / "out.jsonl", 1)
-    assert "has changed" in shell.run(*RUN, "--order", "finished", status=2).stderr
+    assert "has changed" in shell.call(*RUN, "--order", "finished", status=2).stderr
     output.write_text(whole)
-    shell.run(*RUN, "--order", "finished")
+    shell.call(*RUN, "--order", "finished")
     assert sorted(row["index"] for row in read_rows(output)) == list(range(300))
 
 
 def test_a_change_to_an_output_behind_a_url_is_noticed(shell):
     url = f"file://{shell.folder}/out.jsonl"
-    shell.run(*RUN, "-o", url, "--limit", 5)
-    shell.run(*RUN, "-o", url, "--limit", 7)
+    shell.call(*RUN, "-o", url, "--limit", 5)
+    shell.call(*RUN, "-o", url, "--limit", 7)
     without_line(shell.folder / "out.jsonl", 1)
-    assert "has changed" in shell.run(*RUN, "-o", url, status=2).stderr
+    assert "has changed" in shell.call(*RUN, "-o", url, status=2).stderr
 
 
 def test_an_output_of_the_right_size_that_lacks_rows_is_left_alone(shell):
-    shell.run(*RUN, "--limit", 5)
+    shell.call(*RUN, "--limit", 5)
     output = shell.folder / "out.jsonl"
     output.write_text(joined := output.read_text().replace("\n", " ", 1))
-    assert "has lost rows" in shell.run(*RUN, status=1).stderr
+    assert "has lost rows" in shell.call(*RUN, status=1).stderr
     assert output.read_text() == joined
 
 
@@ -82,46 +79,32 @@ def test_a_pool_with_other_weights_under_the_same_name_does_not_continue_a_run(s
         engine = ["--engine", "sim", "--model", weights, "--served-model-name", "m"]
         server, address = shell.start_listening("serve", *engine, "--state", weights)
         wait_until(lambda: "Serving" in server.stderr)
-        return shell.run(*RUN[:4], *words, "--broker", address, status=status).stderr
+        return shell.call(*RUN[:4], *words, "--broker", address, status=status).stderr
 
     run_on("base", "--limit", 5)
     assert "other weights" in run_on("tuned", status=1)
-    assert "5 rows done" in shell.run(*RUN[:4], "--limit", 5, "--broker", shell.start_listening("broker")[1]).stderr
+    assert "5 rows done" in shell.call(*RUN[:4], "--limit", 5, "--broker", shell.start_listening("broker")[1]).stderr
 
 
 def test_its_own_workers_with_other_weights_do_not_continue_a_run(shell):
-    shell.run(*RUN, "--limit", 5)
+    shell.call(*RUN, "--limit", 5)
     manifest = shell.folder / "out.jsonl.state/manifest.json"
-    manifest.write_text(
-        json.dumps(json.loads(manifest.read_text()) | {"kept_weights": "as if the folder had been replaced"})
-    )
-    assert "other weights" in shell.run(*RUN, status=1).stderr
+    as_if_the_folder_had_been_replaced = {"weights": "earlier", "fingerprints": ["earlier|0"]}
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | as_if_the_folder_had_been_replaced))
+    assert "other weights" in shell.call(*RUN, status=1).stderr
     assert len(read_rows(shell.folder / "out.jsonl")) == 5
-
-
-def test_restart_removes_the_earlier_job_from_a_shared_pool(shell):
-    _, address = shell.start_listening("broker")
-    command = [*RUN[:4], "--broker", address]
-    with Client(address) as client:
-        first = shell.start(*command)
-        [earlier] = wait_until(client.jobs)
-        first.stop(signal.SIGKILL)
-        mistyped = ["--broker", f"ipc://{shell.folder}/nobody", "--connect-timeout", 0.1]
-        shell.run(*command, "--restart", *mistyped, status=1)
-        shell.start(*command, "--restart")
-        wait_until(lambda: (names := [job.name for job in client.jobs()]) and earlier.name not in names)
 
 
 def test_an_image_that_was_missing_can_be_retried(shell):
     write_rows(shell.folder / "in.jsonl", [{"prompt": "a", "image": "a.png"}])
-    shell.run(*RUN, "--image-column", "image", status=3)
+    shell.call(*RUN, "--image-column", "image", status=3)
     (shell.folder / "a.png").write_bytes(b"\x89PNG")
-    shell.run(*RUN, "--image-column", "image", "--retry-failed")
+    shell.call(*RUN, "--image-column", "image", "--retry-failed")
 
 
 def test_a_users_file_with_the_name_of_a_state_file_is_left_alone(shell):
-    (mine := shell.folder / "chunks.txt").write_text("my own\n")
-    assert "someone else's chunks.txt" in shell.run(*RUN, "--state", ".", "--restart", status=1).stderr
+    (mine := shell.folder / "input.txt").write_text("my own\n")
+    assert "someone else's input.txt" in shell.call(*RUN, "--state", ".", "--restart", status=1).stderr
     assert mine.read_text() == "my own\n"
 
 
@@ -130,17 +113,10 @@ def test_a_pipe_gets_each_row_once_when_a_late_row_brings_a_key(shell, name):
     write_rows(shell.folder / "in.jsonl", [*sentences(2000, words=1), {"prompt": "z", "sampling_params": {"n": 2}}])
     os.mkfifo(shell.folder / name)
     with (shell.folder / "got").open("w") as got, subprocess.Popen(["cat", shell.folder / name], stdout=got):
-        shell.run(*RUN, "-o", name, "--step-ms", 0)
+        shell.call(*RUN, "-o", name, "--step-ms", 0)
     got = shell.folder / "got"
     table = pandas.read_csv(got) if name.endswith("csv") else pandas.read_json(got, lines=True)
     assert list(table["index"]) == list(range(2001)) and table["completions"].count() == 1
-
-
-def test_a_row_whose_columns_are_too_large_fails_alone(shell):
-    write_rows(shell.folder / "in.jsonl", [{"prompt": "a", "notes": "x" * 2**26}, "b"])
-    shell.run(*RUN, status=3)
-    large, good = read_rows(shell.folder / "out.jsonl")
-    assert (large["index"], large["error"]["code"], good["text"]) == (0, "too_large", "b")
 
 
 @pytest.mark.parametrize("other", ["precious.jsonl", "elsewhere/out.jsonl"])
@@ -151,36 +127,36 @@ def test_a_state_folder_vouches_only_for_the_file_that_its_run_wrote(shell, othe
     running.stop(signal.SIGINT)
     (shell.folder / "elsewhere").mkdir()
     write_rows(shell.folder / other, [{"index": 0, "text": "from another run"}])
-    assert f"{other} exists" in shell.run(*finished, "-o", other, status=2).stderr
+    assert f"{other} exists" in shell.call(*finished, "-o", other, status=2).stderr
 
 
 def test_a_state_folder_that_has_served_another_run_no_longer_vouches_for_the_first_output(shell):
     first = [*RUN, "--limit", 5, "--state", "state"]
-    shell.run(*first)
-    shell.run(*first, "-o", "second.jsonl", "--restart")
-    assert "out.jsonl exists" in shell.run(*first, status=2).stderr
+    shell.call(*first)
+    shell.call(*first, "-o", "second.jsonl", "--restart")
+    assert "out.jsonl exists" in shell.call(*first, status=2).stderr
 
 
 def test_an_empty_output_file_that_was_deleted_costs_nothing(shell):
     write_rows(shell.folder / "later.jsonl", ["a", ""])
     both = [*RUN, "later.jsonl", "-o", "out/"]
-    shell.run(*both, "--limit", 5)
+    shell.call(*both, "--limit", 5)
     (shell.folder / "out/later.jsonl").unlink()
-    assert "Resuming: 5 rows" in shell.run(*both, status=3).stderr
+    assert "Resuming: 5 rows" in shell.call(*both, status=3).stderr
 
 
 @pytest.mark.parametrize("option", ["--system", "--keep-columns"])
 def test_an_option_with_an_empty_value_is_part_of_the_run(shell, option):
-    shell.run(*RUN, "--limit", 5, option, "")
-    assert f"{option} was" in shell.run(*RUN, status=2).stderr
+    shell.call(*RUN, "--limit", 5, option, "")
+    assert f"{option} was" in shell.call(*RUN, status=2).stderr
 
 
 def test_the_order_of_the_columns_is_no_difference(shell):
     for row in ({"id": 1, "prompt": "a"}, {"prompt": "a", "id": 1}):
         write_rows(shell.folder / "in.jsonl", [row])
-        assert "1 row done" in shell.run(*RUN).stderr
+        assert "1 row done" in shell.call(*RUN).stderr
 
 
 def test_a_name_that_is_not_text_is_refused_for_an_output_folder(shell):
     write_rows(shell.folder / os.fsdecode(b"caf\xe9.jsonl"), ["a"])
-    assert "not UTF-8" in shell.run(*RUN, "caf*.jsonl", "-o", "out/", status=2).stderr
+    assert "not UTF-8" in shell.call(*RUN, "caf*.jsonl", "-o", "out/", status=2).stderr

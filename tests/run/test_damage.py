@@ -47,7 +47,7 @@ def harm_meanwhile(running, harm):
 
 
 def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.glob("*.*") if not path.name.startswith("broker.db")}
+    return {path.name: path.read_bytes() for path in folder.glob("*.*")}
 
 
 HARMS = {
@@ -59,7 +59,6 @@ HARMS = {
 
 
 @pytest.mark.parametrize("harm", HARMS)
-@pytest.mark.slow
 def test_an_output_that_is_changed_while_it_grows_is_written_again(shell, harm):
     output, running = shell.folder / "out.jsonl", shell.start(*APPENDING, *SLOWLY)
     wait_until(lambda: line_count(output) >= 5)
@@ -68,27 +67,25 @@ def test_an_output_that_is_changed_while_it_grows_is_written_again(shell, harm):
     assert "written again" in running.stderr
 
 
-@pytest.mark.slow
 def test_the_loss_of_rows_that_were_only_in_the_output_is_a_failure_that_deletes_nothing(shell):
     output = shell.folder / "out.jsonl"
-    shell.run(*APPENDING, "--limit", 20)
+    shell.call(*APPENDING, "--limit", 20)
     first_rows, running = output.read_bytes(), shell.start(*APPENDING, *SLOWLY)
     wait_until(lambda: line_count(output) >= 25)
     assert harm_meanwhile(running, lambda: HARMS["truncated"](output)) == 1
     assert "something else changed out.jsonl" in running.stderr
     output.write_bytes(first_rows)
-    shell.run(*APPENDING, "--crash-on", "r")
+    shell.call(*APPENDING, "--crash-on", "r")
     assert answers(output) == ROWS
 
 
-@pytest.mark.slow
-def test_a_file_of_a_folder_that_is_removed_before_the_last_is_written_keeps_the_store(shell):
+def test_a_file_of_a_folder_that_is_removed_before_the_last_is_written_keeps_its_answers(shell):
     write_rows(shell.folder / "a.jsonl", ["a"])
     words = [RUN[0], "a.jsonl", *RUN[1:], "-o", "out/"]
     running = shell.start(*words, *SLOWLY)
     wait_until((first := shell.folder / "out/a.jsonl").exists)
     assert harm_meanwhile(running, first.unlink) == 1
-    shell.run(*words, "--crash-on", "a")
+    shell.call(*words, "--crash-on", "a")
     assert answers(first) + answers(shell.folder / "out/in.jsonl") == ["a", *ROWS]
 
 
@@ -106,24 +103,22 @@ def test_a_file_that_is_removed_just_as_it_appears_counts_as_changed(tmp_path, m
         Writer(lambda: iter([]), {"": str(output)}, data.Layout()).write()
 
 
-@pytest.mark.slow
 def test_a_file_that_appears_at_the_output_during_the_run_is_not_replaced_unasked(shell):
     output, running = shell.folder / "out.jsonl", shell.start(*RUN, "-o", "out.jsonl", *SLOWLY)
     wait_until(running.completed)
     assert harm_meanwhile(running, lambda: output.write_text("theirs")) == 1
     assert output.read_text() == "theirs"
-    shell.run(*RUN, "-o", "out.jsonl", "--overwrite", "--crash-on", "r")
+    shell.call(*RUN, "-o", "out.jsonl", "--overwrite", "--crash-on", "r")
     assert answers(output) == ROWS
 
 
 @pytest.mark.parametrize("output", [["out.jsonl"], ["out.jsonl", "--order", "finished"], ["out/"]])
-@pytest.mark.slow
 def test_a_second_run_with_the_same_output_and_another_state_is_refused(shell, output):
     first = shell.start(*RUN, "-o", *output, "--state", "one", *SLOWLY)
     wait_until(first.completed)
 
     def run_the_second():
-        second = shell.run(*RUN, "-o", *output, "--state", "two", "--overwrite", "--max-tokens", 1, status=2)
+        second = shell.call(*RUN, "-o", *output, "--state", "two", "--overwrite", "--max-tokens", 1, status=2)
         assert "another run is writing out" in second.stderr
 
     assert harm_meanwhile(first, run_the_second) == 0
@@ -131,59 +126,44 @@ def test_a_second_run_with_the_same_output_and_another_state_is_refused(shell, o
     assert list(shell.folder.rglob(".*.lock")) == []
 
 
-@pytest.mark.slow
 def test_runs_of_other_inputs_may_share_an_output_folder(shell):
     write_rows(shell.folder / "a.jsonl", ["a"])
     first = shell.start(*RUN, "-o", "out/", "--state", "one", *SLOWLY)
     wait_until(first.completed)
-    assert harm_meanwhile(first, lambda: shell.run("run", "a.jsonl", *SIM, "-o", "out/", "--state", "two")) == 0
+    assert harm_meanwhile(first, lambda: shell.call("run", "a.jsonl", *SIM, "-o", "out/", "--state", "two")) == 0
     assert answers(shell.folder / "out/a.jsonl") + answers(shell.folder / "out/in.jsonl") == ["a", *ROWS]
 
 
-@pytest.mark.parametrize("has_finished", [False, True])
-@pytest.mark.slow
-def test_a_list_of_chunks_that_is_missing_or_cut_short_is_named_and_nothing_changes(shell, has_finished):
+def test_a_list_of_chunks_that_is_missing_or_cut_short_is_named_and_nothing_changes(shell):
     words, state = [*RUN, "-o", "out.jsonl"], shell.folder / "out.jsonl.state"
-    shell.run(*words, "--limit", 50)
-    if has_finished:
-        shell.run(*words, "--limit", 100)
-    else:
-        running = shell.start(*words, *SLOWLY)
-        wait_until(lambda: running.completed() > 50)
-        running.stop(signal.SIGINT)
-    chunks = state / "chunks.txt"
+    shell.call(*words, "--limit", 50)
+    shell.call(*words, "--limit", 100)
+    chunks = state / "input.txt"
     whole = chunks.read_bytes()
     for harm in (lambda: chunks.write_bytes(whole[:-9]), chunks.unlink):
         harm()
         before = contents(state), (shell.folder / "out.jsonl").read_bytes()
-        assert "chunks.txt is missing or cut short" in shell.run(*words, status=1).stderr
+        assert "input.txt is missing or cut short" in shell.call(*words, status=1).stderr
         assert (contents(state), (shell.folder / "out.jsonl").read_bytes()) == before
     chunks.write_bytes(whole)
-    shell.run(*words)
+    shell.call(*words)
     assert answers(shell.folder / "out.jsonl") == ROWS
 
 
-def test_a_flipped_byte_in_the_store_fails_its_row_by_name_and_a_retry_mends_it(shell):
-    rows = [{"id": f"id-{number}-", "prompt": row} for number, row in enumerate(ROWS)]
-    write_rows(shell.folder / "in.jsonl", [*rows, {"prompt": "far too long " * 9}])
-    words, database = [*RUN, "-o", "out.jsonl"], shell.folder / "out.jsonl.state/broker.db"
-    shell.run(*words, "--max-model-len", 20, status=3)
-    # The first is in a prompt and in its answer, and the second only in a row's input columns.
-    database.write_bytes(database.read_bytes().replace(b"r77w2", b"r77w9").replace(b"id-99-", b"id-98-"))
-    assert "3 failed" in shell.run(*words, status=3).stderr
-    written = read_rows(shell.folder / "out.jsonl")
-    assert [row["index"] for row in written if row["error"] and row["error"]["code"] == "damaged"] == [77, 99]
-    shell.run(*words, "--retry-failed")
-    written = read_rows(shell.folder / "out.jsonl")[:-1]
-    assert [(row["input"], row["text"]) for row in written] == list(zip(rows, ROWS, strict=True))
+def test_an_answer_with_a_flipped_byte_is_asked_for_again(shell):
+    write_rows(shell.folder / "in.jsonl", [*ROWS, ""])
+    shell.call(*RUN, "-o", "out.jsonl", status=3)
+    [file] = shell.folder.glob("out.jsonl.state/answers/*.db")
+    file.write_bytes(file.read_bytes().replace(b"r77w2", b"r77w9"))
+    assert " 5 tokens in " in shell.call(*RUN, "-o", "out.jsonl", status=3).stderr
+    assert answers(shell.folder / "out.jsonl") == [*ROWS, None]
 
 
-@pytest.mark.slow
 def test_the_last_progress_line_of_a_resumed_run_counts_only_its_own_tokens(shell):
     running = shell.start(*RUN, "-o", "out.jsonl", *SLOWLY)
     wait_until(lambda: running.completed() >= 10)
     running.stop(signal.SIGINT)
-    *_, progress, summary = shell.run(*RUN, "-o", "out.jsonl").stderr.splitlines()
+    *_, progress, summary = shell.call(*RUN, "-o", "out.jsonl").stderr.splitlines()
     tokens = json.loads(progress)["generated_response_tokens"]
     assert 0 < tokens <= 5 * (len(ROWS) - 10)
     assert f" {tokens:,} tokens in " in summary
@@ -207,7 +187,7 @@ def test_a_file_system_without_locks_points_to_another_state_folder(tmp_path, mo
     def refuse(*_):
         raise OSError(errno.ENOLCK, "No locks available")
 
-    monkeypatch.setattr(fcntl, "lockf", refuse)
-    with pytest.raises(StateError, match="give --state a folder on a local disk"), State(tmp_path / "state").locked():
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    with pytest.raises(StateError, match="give --state a folder on a local disk"), State(tmp_path / "state").locked([]):
         pass
     assert not (tmp_path / "state").exists()

@@ -7,9 +7,6 @@ import sys
 
 import pytest
 
-from promptmill.data import Input, PromptOptions, ReadOptions
-from promptmill.protocol.bodies import read_body
-from promptmill.run.requests import Recipe
 from tests.support import SIM, read_rows, wait_until, write_rows
 
 
@@ -106,6 +103,9 @@ def test_a_dry_run_shows_prompts_and_faults_without_a_model(shell):
     assert "Why is the sky blue?" in shown
     assert "would fail: line 2: max_tokens" in shown and "would fail: line 3" in shown
     assert shown.endswith("3 rows, of which 2 would fail\n")
+    (shell.folder / "steps.py").write_text("async def step(llm, row): ...")
+    shown = shell.call("run", "in.jsonl", "--fn", "steps.py:step", "--dry-run", status=3).stdout
+    assert "row 0: {'q': 'sky'}" in shown and shown.endswith("3 rows, of which 1 would fail\n")
 
 
 def test_prompts_are_truncated_on_request(shell):
@@ -125,17 +125,6 @@ def test_other_workers_may_join_a_run(shell):
     run = ["run", "--prompt", "a b", "--model", "echo", "--workers", 0, "--bind", "tcp://127.0.0.1:*"]
     assert read_rows(shell.run(*run, "--address-file", "address").stdout)[0]["text"] == "a b"
     wait_until(lambda: "Waiting for the broker" in worker.stderr or "Working for" in worker.stderr)
-
-
-def test_a_seed_gives_each_row_its_own():
-    def seed(job_seed, index, retries=0):
-        source = Input.of_prompts(["same"] * 2, ReadOptions(), PromptOptions())
-        row = list(source)[index]
-        return read_body(Recipe(seed=job_seed).request(row, source, retries=retries).body).seed
-
-    seeds = [seed(1, 0), seed(1, 1), seed(2, 0), seed(1, 0, retries=1), seed(2**70, 0)]
-    assert len(set(seeds)) == 5 and seed(1, 0) == seeds[0]
-    assert all(0 <= each < 2**63 for each in seeds)
 
 
 @pytest.mark.parametrize(

@@ -23,79 +23,72 @@ def texts(shell, name="out.jsonl"):
 
 @pytest.mark.parametrize("more", [[], ["--order", "finished"], ["--seed", 1]], ids=str)
 def test_an_update_runs_only_the_rows_that_are_new(shell, more):
-    shell.run(*RUN, *more)
+    shell.call(*RUN, *more)
     edited = [*ROWS[:20:-1], "new row", ROWS[0], *ROWS[:20]]
     write_rows(shell.folder / "in.jsonl", [{"prompt": text, "note": "unused"} for text in edited])
-    assert "--update" in shell.run(*RUN, *more, status=2).stderr
-    assert "39 answers were reused. 7 tokens" in shell.run(*RUN, *more, "--update").stderr
+    assert "--update" in shell.call(*RUN, *more, status=2).stderr
+    assert "39 answers were reused. 7 tokens" in shell.call(*RUN, *more, "--update").stderr
     assert texts(shell) == edited
-    assert "Resuming: 41 rows" in shell.run(*RUN, *more).stderr
+    assert "Resuming: 41 rows" in shell.call(*RUN, *more).stderr
 
 
-@pytest.mark.slow
 def test_an_update_follows_a_change_of_options_or_of_the_model(shell):
-    shell.run(*RUN)
-    assert "--update" in shell.run(*RUN, "--max-tokens", 2, status=2).stderr
-    assert "0 answers were reused" in shell.run(*RUN, "--max-tokens", 2, "--update").stderr
-    assert "0 answers were reused" in shell.run(*RUN, "--model", "other", "--update").stderr
-    said = shell.run(*RUN, "--update").stderr
+    shell.call(*RUN)
+    assert "--update" in shell.call(*RUN, "--max-tokens", 2, status=2).stderr
+    assert "0 answers were reused" in shell.call(*RUN, "--max-tokens", 2, "--update").stderr
+    assert "0 answers were reused" in shell.call(*RUN, "--model", "other", "--update").stderr
+    said = shell.call(*RUN, "--update").stderr
     assert "40 answers were reused" in said and "tokens in" not in said
     assert texts(shell) == ROWS
 
 
 def test_the_answers_are_kept_without_their_inputs(shell):
-    shell.run(*RUN, "--max-tokens", 1)
+    shell.call(*RUN, "--max-tokens", 1)
     stored = b"".join(path.read_bytes() for path in shell.folder.glob("out.jsonl.state/**/*") if path.is_file())
     assert b"r7w0" in stored and b"r7w1" not in stored
 
 
-@pytest.mark.slow
 def test_an_update_reuses_what_an_interrupted_run_had_finished(shell):
     write_rows(shell.folder / "in.jsonl", rows := sentences(300))
     running = shell.start(*RUN, "--step-ms", 5, "--max-num-seqs", 2, "--workers", 1)
     done = wait_until(lambda: running.completed() > 10 and running.completed())
     running.stop(signal.SIGKILL)
     write_rows(shell.folder / "in.jsonl", ["new", *rows])
-    reused = int(shell.run(*RUN, "--update").stderr.partition(" answers were reused")[0].split()[-1])
+    reused = int(shell.call(*RUN, "--update").stderr.partition(" answers were reused")[0].split()[-1])
     assert done <= reused < 300 and texts(shell) == ["new", *rows]
 
 
-@pytest.mark.slow
 def test_equal_rows_keep_their_own_answers_also_when_they_were_appended(shell):
     for count in (2, 3):
         write_rows(shell.folder / "in.jsonl", ["same"] * count)
-        shell.run(*RUN)
+        shell.call(*RUN)
     write_rows(shell.folder / "in.jsonl", ["new", *["same"] * 4])
-    assert "3 answers were reused" in shell.run(*RUN, "--update").stderr
+    assert "3 answers were reused" in shell.call(*RUN, "--update").stderr
 
 
-@pytest.mark.slow
 def test_a_failed_check_stays_until_it_is_retried(shell):
     strict = [*RUN, "--max-tokens", 2, "--fail-on", "length", "--limit", 3]
-    shell.run(*strict, status=3)
+    shell.call(*strict, status=3)
     assert (
         "3 failed, counting any cut off by length. 3 answers were reused"
-        in shell.run(*strict, "--update", status=3).stderr
+        in shell.call(*strict, "--update", status=3).stderr
     )
-    assert "0 answers were reused" in shell.run(*strict, "--update", "--retry-failed", status=3).stderr
+    assert "0 answers were reused" in shell.call(*strict, "--update", "--retry-failed", status=3).stderr
 
 
-@pytest.mark.slow
-def test_without_its_output_or_with_restart_a_run_discards_its_answers(shell):
-    shell.run(*RUN)
+def test_only_restart_discards_the_answers(shell):
+    shell.call(*RUN)
     (shell.folder / "out.jsonl").unlink()
-    assert "40 answers were reused" in shell.run(*RUN, "--update").stderr
-    (shell.folder / "out.jsonl").unlink()
-    shell.run(*RUN, "--limit", 5)
-    assert "5 answers were reused" in shell.run(*RUN, "--update").stderr
-    shell.run(*RUN, "--limit", 2, "--restart")
-    assert "2 answers were reused" in shell.run(*RUN, "--update").stderr
+    shell.call(*RUN, "--limit", 5)
+    assert "40 answers were reused" in shell.call(*RUN, "--update").stderr
+    shell.call(*RUN, "--limit", 2, "--restart")
+    assert "2 answers were reused" in shell.call(*RUN, "--update").stderr
 
 
 def test_an_update_of_a_state_without_answers_asks_for_restart(shell):
-    shell.run(*RUN, "--no-cache")
+    shell.call(*RUN, "--no-cache")
     assert not (shell.folder / "out.jsonl.state/answers").exists()
-    said = shell.run(*RUN, "--update", status=2).stderr
+    said = shell.call(*RUN, "--update", status=2).stderr
     assert "would run every row" in said and "--restart" in said
     assert texts(shell) == ROWS
 
@@ -104,7 +97,7 @@ def test_runs_share_a_cache_with_each_other_and_with_map(shell, pool):
     shared = ["run", "in.jsonl", "--broker", pool.address, "--cache", "cache"]
     together = [shell.start(*shared, "-o", f"{part}.jsonl", "--shard", f"{part}/2") for part in range(2)]
     assert [each.process.wait(60) for each in together] == [0, 0]
-    done = shell.run(*shared)
+    done = shell.call(*shared)
     assert "40 answers were reused" in done.stderr and [row["text"] for row in read_rows(done.stdout)] == ROWS
     assert pool.map("{prompt}", ROWS, cache=shell.folder / "cache").reused == 40
 
@@ -119,9 +112,9 @@ def test_a_batch_file_is_updated_too(shell):
         }
 
     write_rows(shell.folder / "in.jsonl", [line("a", "one"), line("b", "two")])
-    shell.run(*RUN)
+    shell.call(*RUN)
     write_rows(shell.folder / "in.jsonl", [line("c", "three"), line("renamed", "two")])
-    assert "1 answer was reused" in shell.run(*RUN, "--update").stderr
+    assert "1 answer was reused" in shell.call(*RUN, "--update").stderr
     lines = read_rows(shell.folder / "out.jsonl")
     assert [(each["custom_id"], each["response"]["body"]["choices"][0]["text"]) for each in lines] == [
         ("c", "three"),
@@ -130,13 +123,12 @@ def test_a_batch_file_is_updated_too(shell):
 
 
 @pytest.mark.parametrize("name", ["out.jsonl", "out.csv", "out.parquet"])
-@pytest.mark.slow
 def test_flat_rows_have_a_column_for_each_field_also_after_more_are_appended(shell, name):
     (shell.folder / "schemas.py").write_text("import pydantic\nclass Rating(pydantic.BaseModel):\n    stars: int")
     rows = [{"text": json.dumps({"stars": stars})} for stars in range(3)]
     for count in (2, 3):
         write_rows(shell.folder / "in.jsonl", rows[:count])
-        shell.run(*RUN, "-o", name, "--flat", "--json-schema", "schemas.py:Rating")
+        shell.call(*RUN, "-o", name, "--flat", "--json-schema", "schemas.py:Rating")
     path = shell.folder / name
     frame = (
         pandas.DataFrame(read_rows(path)) if name.endswith("l") else getattr(pandas, f"read_{path.suffix[1:]}")(path)
@@ -164,4 +156,4 @@ def test_flat_rows_have_a_column_for_each_field_also_after_more_are_appended(she
     ],
 )
 def test_options_that_cannot_work_are_refused(shell, words, said):
-    assert said in shell.run(*RUN, *words, status=2).stderr
+    assert said in shell.call(*RUN, *words, status=2).stderr

@@ -31,6 +31,8 @@ class Engine:
         for request_id, (prompt, due) in list(self.running.items()):
             if due > now:
                 continue
+            if prompt in self._world.cured:
+                prompt += " made good"
             if prompt.endswith("poison"):
                 raise EngineDiedError("poisoned")
             del self.running[request_id]

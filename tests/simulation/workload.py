@@ -145,11 +145,13 @@ class StoredJob:
         assert (yield from self._read("input", wait=False, limit=100)) == kept
 
     def _mend(self, failed):
-        """No output of a row's first form may be taken for the answer to its second."""
-        for index in failed:
+        """No output of a row's first try may be taken for the answer to its second."""
+        poisoned = [index for index in failed if self._prompts[index].endswith("poison")]
+        for index in poisoned:
+            self._world.cured.add(self._prompts[index])
             self._prompts[index] += " made good"
             del self._seen[index]
-        yield from ask(m.RetryRows(self._id, [(index, to_row(self._world, self._prompts[index])) for index in failed]))
+        yield from ask(m.RetryRows(self._id, poisoned))
         yield from self._wait()
         yield from self._read("finished", wait=True, limit=100)
 
@@ -172,7 +174,7 @@ class StoredJob:
             for index, cursor, body, metadata in rows:
                 prompt = self._prompts[index]
                 check_answer(prompt, body)
-                assert metadata == prompt.encode()
+                assert metadata == prompt.removesuffix(" made good").encode()
                 assert self._seen.setdefault(index, (cursor, body)) == (cursor, body), f"{prompt!r} has two outputs"
                 indices.append(index)
         return indices

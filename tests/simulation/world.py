@@ -10,7 +10,7 @@ from itertools import count
 import pytest
 
 from promptmill.broker import core
-from promptmill.broker.jobs import feeder, live, stored
+from promptmill.broker.jobs import feeder, stored
 from promptmill.broker.scheduling import crash_isolation, job_queue, waiting_requests
 from promptmill.broker.storage import store
 from promptmill.client.transport import live_job_state
@@ -31,7 +31,7 @@ KNOBS = [
     ([waiting_requests, stored], "LOOKAHEAD", [2, 4, waiting_requests.LOOKAHEAD]),
     ([stored], "_READ_AHEAD_ROWS", [0, 8, 1024]),
     ([store], "_SWEEP_ROWS", [20, 2000]),
-    ([live], "MIN_WINDOW", [2, live.MIN_WINDOW]),
+    ([limits], "LEAST_WINDOW_ROWS", [2, limits.LEAST_WINDOW_ROWS]),
     ([live_job_state], "UNREAD_ROWS", [3, live_job_state.UNREAD_ROWS]),
     ([crash_isolation], "GROUP", [4, crash_isolation.GROUP]),
     ([crash_isolation], "RESTART_WAIT_S", [0.0, 3.0]),
@@ -69,6 +69,7 @@ class World:
         self.trouble_s = random.choice([4, 8, 14])
         self.slowest_s = random.choice([0.1, 1, 3])
         self.engine_fits = random.choice([6, *[math.inf] * 6])
+        self.cured = set()  # prompts that no longer kill an engine
         self.poison_left = random.choice([0, 0, 1, 2])
         self.hit_alone = set()  # prompts that ran alone when an engine died by chance
         self.hung_up = set()  # peers whose connection is known to be closed

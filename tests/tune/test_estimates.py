@@ -7,10 +7,8 @@ from collections import Counter
 import pytest
 
 from promptmill import data
-from promptmill.run.functions.function_spec import Pipeline
-from promptmill.run.requests import Recipe
-from promptmill.run.rows import PipelineRows
-from promptmill.run.spec import Plan
+from promptmill.run.rows import RunRows
+from promptmill.run.spec import RunSpec
 from promptmill.tune import sample as sampling
 from promptmill.tune.candidates import Candidate, Facts, suited_to
 from promptmill.tune.results import Findings, Result
@@ -21,8 +19,8 @@ from promptmill.worker.supervision.checkpoint import Checkpoint
 
 def sample_of(prompts, seed=0):
     read, prompt = data.ReadOptions(), data.PromptOptions()
-    plan = Plan(data.Input.of_prompts(prompts, read, prompt), read, prompt, Recipe(), "m", None)
-    return sampling.draw_sample(PipelineRows(plan, Pipeline(None), None), seed)
+    spec = RunSpec(data.Input.of_prompts(prompts, read, prompt))
+    return sampling.draw_sample(RunRows(spec), seed)
 
 
 def text(seed, words):

@@ -15,6 +15,8 @@ from promptmill.errors import PromptmillError, Terminated, UsageError
 from .signals import flush_briefly, on_termination
 from .terminal import StandardErrorHandler
 
+log = logging.getLogger("promptmill")
+
 # Each is imported when it is used, so that a command starts quickly.
 _COMMANDS = {
     "run": "run",
@@ -61,32 +63,34 @@ def promptmill() -> None:
 
 
 def main() -> NoReturn:
-    log = logging.getLogger("promptmill")
     log.addHandler(StandardErrorHandler())
     log.setLevel(logging.INFO)
     on_termination()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # the locale may be ASCII
     try:
-        status = (
-            promptmill.main([_spelt_out(word) for word in sys.argv[1:]], prog_name="promptmill", standalone_mode=False)
-            or 0
-        )
-        lost_output = _flush()
-        status = status or lost_output
-    except click.ClickException as error:
-        error.show()
-        status = error.exit_code
-    except PromptmillError as error:
-        log.error("Error: %s", error.message)
-        status = 2 if isinstance(error, UsageError) else 1
-    except (click.Abort, KeyboardInterrupt):
-        status = 130
-    except Terminated:
-        status = 143
+        status = exit_status_of(sys.argv[1:])
     finally:
         flush_briefly()
     os._exit(status)  # a thread may still be waiting for standard input, which would abort a normal exit
+
+
+def exit_status_of(words: list[str]) -> int:
+    """Run the command in this process."""
+    try:
+        status = promptmill.main([_spelt_out(word) for word in words], prog_name="promptmill", standalone_mode=False)
+        lost_output = _flush()
+        return int(status or lost_output)
+    except click.ClickException as error:
+        error.show()
+        return error.exit_code
+    except PromptmillError as error:
+        log.error("Error: %s", error.message)
+        return 2 if isinstance(error, UsageError) else 1
+    except (click.Abort, KeyboardInterrupt):
+        return 130
+    except Terminated:
+        return 143
 
 
 def _flush() -> int:

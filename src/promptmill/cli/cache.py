@@ -7,8 +7,8 @@ from pathlib import Path
 
 import click
 
+from promptmill.client.cache import pruning
 from promptmill.client.cache.answer_folder import AnswerFolder
-from promptmill.client.reuse import pruning
 from promptmill.errors import UsageError
 
 from .common import PATH, duration

@@ -13,10 +13,11 @@ from promptmill.errors import JobError, UsageError
 from promptmill.run.dry_run import dry_run
 from promptmill.run.output_rows import stored_pages
 from promptmill.run.report import log_notes
+from promptmill.run.stored_rows import stored_rows
 from promptmill.run.writing import Writer
 
 from .common import SOME_ROWS_FAILED, duration, with_client, with_core
-from .request_options import request_options, requests_from
+from .request_options import request_options, spec_from
 from .terminal import say
 
 log = logging.getLogger("promptmill")
@@ -44,15 +45,14 @@ def submit(core: BlockingCore, paths: tuple[str, ...], **options: Any) -> int:
             "--turns-column sends each turn after the answer to the one before, which a stored job cannot do; "
             "use `promptmill run --broker ADDRESS`"
         )
-    source, _, _, recipe = requests_from(options, paths)
+    spec = spec_from(options, paths)
     if options["dry_run"]:
-        return SOME_ROWS_FAILED if dry_run(source, recipe, say) else 0
-    log_notes(source.notes)
-    rows = (recipe.request(row, source) for row in source)
+        return SOME_ROWS_FAILED if dry_run(spec, say) else 0
+    log_notes(spec.source.notes)
     job = core.blocking_job(
-        core.submit_rows(rows, options["name"], "submit_file", options["ttl"], None, options["priority"])
+        core.submit_rows(stored_rows(spec), options["name"], "submit_file", options["ttl"], None, options["priority"])
     )
-    log_notes(source.notes)
+    log_notes(spec.source.notes)
     say(job.name)
     return 0
 
@@ -78,7 +78,7 @@ def results(core: BlockingCore, name: str, output: str | None, partial: bool, fo
     data.check_output(output, [])
     if output and follow:
         data.Appender.check(output)
-    if output and not overwrite and data.output_exists(output):
+    if output and not overwrite and data.output_signature(output):
         raise UsageError(f"{output} exists; --overwrite replaces it")
     job = core.blocking_job(core.find_job(name))
     status = job.status()

@@ -2,17 +2,18 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import click
 
 from promptmill import data
 from promptmill.errors import UsageError
-from promptmill.run.options import prompt_options, read_options, recipe_of
-from promptmill.run.requests import Recipe
+from promptmill.run.from_options import input_options, request_spec
+from promptmill.run.pipeline_spec import PipelineSpec
+from promptmill.run.spec import RunSpec
 
 from .common import PATH, Options, together
+from .pipeline_options import with_defaults
 
 _ESCAPES = {"n": "a line break", "t": "a tab", "r": "a carriage return"}
 
@@ -96,7 +97,7 @@ request_options = together(
     option(
         "--top-p", type=float, help="Sample from the likeliest tokens up to this probability. [default: the model's]"
     ),
-    option("--seed", type=int, help="Each row gets its own seed, from this and its index."),
+    option("--seed", type=int, help="Each row gets its own seed, from this and its request."),
     option("-n", type=int, help="Samples for each prompt."),
     option("--stop", multiple=True, metavar="TEXT", help="Stop at this text. Repeatable."),
     option("--json-schema", type=PATH, help="Answers follow this schema, and are parsed. Or FILE.py:CLASS."),
@@ -122,30 +123,21 @@ request_options = together(
 )
 
 
-class Requests(NamedTuple):
-    source: data.Input
-    read: data.ReadOptions
-    prompt: data.PromptOptions
-    recipe: Recipe
-
-
-def requests_from(
-    options: Options, paths: Sequence[str], output: str | None = None, *, legacy: bool = False
-) -> Requests:
-    """The input that the options describe, already checked. `legacy` reads it as release 0.1 did."""
+def spec_from(
+    options: Options, paths: Sequence[str], output: str | None = None, pipeline: PipelineSpec | None = None
+) -> RunSpec:
+    """The input and the requests that the options describe, already checked. A folder's files leave out `output`."""
     paths = [*paths, *options["input_files"]]
     if bool(paths) == bool(options["prompts"]):
         raise UsageError("give either input files (- is standard input) or --prompt")
-    has_function = bool(options.get("fn"))
-    recipe, read = recipe_of(options), read_options(options, legacy=legacy, typed=has_function)
-    prompt = replace(prompt_options(options, legacy=legacy), makes_prompts=not has_function)
+    request, (read, prompt) = request_spec(options), input_options(options, has_function=bool(options.get("fn")))
     source = (
         data.Input(paths, read, prompt, output) if paths else data.Input.of_prompts(options["prompts"], read, prompt)
     )
     if prompt.has_choices and source.is_openai_batch:
         raise UsageError("OpenAI batch lines say what they ask for; leave out --choices")
     source.notes += _escape_notices(options)
-    return Requests(source, read, prompt, recipe)
+    return RunSpec(source, request, pipeline=pipeline and with_defaults(pipeline, request, prompt))
 
 
 def _escape_notices(options: Options) -> list[str]:

@@ -1,18 +1,22 @@
 """`promptmill run`."""
 
+import gc
+import logging
+from dataclasses import replace
 from typing import Any
 
 import click
 
+from promptmill.checked_options import flag_of
 from promptmill.client.cache.answer_cache import cache_folder
+from promptmill.client.call_options import RequestOptions, check_options
 from promptmill.errors import UsageError
-from promptmill.run.dry_run import dry_run, show_function_rows
-from promptmill.run.mapping import run_pipeline
-from promptmill.run.resuming import needs_legacy_reading
+from promptmill.run.dry_run import dry_run
+from promptmill.run.report import terminal_progress
 from promptmill.run.runner import run_file
-from promptmill.run.spec import Plan, state_beside
+from promptmill.run.spec import OutputSpec, PoolSpec, ReuseSpec
 
-from .common import PATH, SOME_ROWS_FAILED, check_bind, key_option, listen_options, was_typed
+from .common import PATH, SOME_ROWS_FAILED, Options, check_bind, key_option, listen_options, was_typed
 from .engine_options import (
     EPILOG,
     PASS_ON,
@@ -22,9 +26,14 @@ from .engine_options import (
     settings_from,
     split_words,
 )
-from .pipeline_options import function_options, pipeline_from, with_defaults
-from .request_options import request_options, requests_from
+from .pipeline_options import function_options, pipeline_from
+from .request_options import request_options, spec_from
 from .terminal import say
+
+log = logging.getLogger("promptmill")
+
+# Rows move in batches of thousands. At Python's own threshold, looking for cycles among them takes a fifth of the time.
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
 @click.command(context_settings=PASS_ON, epilog=EPILOG)
@@ -81,72 +90,49 @@ def run(words: tuple[str, ...], **options: Any) -> int:
     2 wrong usage; 130 or 143 interrupted.
     """
     paths, engine_words = split_words(words, for_vllm=options["engine"] != "sim" and not options["broker"])
-    output = None if options["output"] == "-" else options["output"]
+    path = None if options["output"] == "-" else options["output"]
+    output = OutputSpec.among(options, output=path, to_stdout=True)
+    reuse = ReuseSpec.among(options, shared_cache=cache_folder("--cache", options["cache"]))
     _refuse_contradictions(options, output)
-    pipeline = pipeline_from(options)
+    pipeline, pool = pipeline_from(options), _pool_from(options, engine_words)
+    spec = replace(spec_from(options, paths, path, pipeline), output=output, reuse=reuse, pool=pool)
+    if options["dry_run"]:
+        return SOME_ROWS_FAILED if dry_run(spec, say) else 0
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    summary = run_file(spec, terminal_progress(options["progress_interval"], readable=output.readable))
+    log.info("%s", summary.in_words(spec))
+    return SOME_ROWS_FAILED if summary.failed else 0
+
+
+def _pool_from(options: Options, engine_words: list[str]) -> PoolSpec:
     settings = None
-    if options["broker"]:
+    if options["broker"] or (options["dry_run"] and not options["model"]):
         refuse_engine_options(options, engine_words)
-        if options["bind"]:
-            raise UsageError("give only one of --broker and --bind")
-    elif options["model"] or not options["dry_run"]:
+    else:
         settings = settings_from(options, needed_by_the_rows(options) + engine_words, will_start=not options["dry_run"])
         settings.refuse_follower()
         if settings.workers == 0 and not options["bind"]:
             raise UsageError("with --workers 0, give --bind so that other workers can join")
-    else:
-        refuse_engine_options(options, engine_words)
     on_ray = options["launcher"] == "ray"  # which makes keys if there are none
     if options["bind"]:
         check_bind(options["bind"], options["key"], insecure=options["insecure"] or on_ray)
-    may_resume = not (options["restart"] or options["dry_run"] or options["update"] or pipeline)
-    legacy = may_resume and needs_legacy_reading(options["state"] or state_beside(output), output)
-    requests = requests_from(options, paths, output, legacy=legacy)
-    if legacy:
-        requests.source.notes.append(
-            "Release 0.1 began this run, so its input is read as it was then; --restart reads it by today's rules."
-        )
-    if options["flat"] and requests.source.is_openai_batch:
-        raise UsageError("OpenAI batch lines have an output format of their own; leave out --flat")
-    if options["dry_run"] and options["fn"]:
-        return show_function_rows(requests.source, say)
-    if options["dry_run"]:
-        return SOME_ROWS_FAILED if dry_run(requests.source, requests.recipe, say) else 0
-    same_name = (
-        "broker",
-        "bind",
-        "address_file",
-        "priority",
-        "state",
-        "order",
-        "overwrite",
-        "restart",
-        "retry_failed",
-        "flat",
-        "readable",
-        "update",
-    )
-    plan = Plan(
-        *requests,
+    check_options({"priority": options["priority"]}, RequestOptions)
+    return PoolSpec(
         model=settings.served_model if settings else options["model"],
+        priority=options["priority"],
         settings=settings,
-        output=output,
-        connect_timeout=options["connect_timeout"],
+        broker=options["broker"],
+        bind=options["bind"],
+        address_file=options["address_file"],
         key=options["key"] if options["broker"] or options["bind"] or (on_ray and was_typed("key")) else None,
         insecure=options["insecure"],
-        progress_interval_s=options["progress_interval"],
-        cache=cache_folder("--cache", options["cache"]),
-        keeps_answers=not options["no_cache"],
-        **{name: options[name] for name in same_name},
+        connect_timeout=options["connect_timeout"],
     )
-    if pipeline:
-        return SOME_ROWS_FAILED if run_pipeline(plan, with_defaults(pipeline, plan)) else 0
-    return SOME_ROWS_FAILED if run_file(plan) else 0
 
 
-def _refuse_contradictions(options: dict[str, Any], output: str | None) -> None:
-    for first, second in (("update", "restart"), ("cache", "no_cache")):
+def _refuse_contradictions(options: Options, output: OutputSpec) -> None:
+    for first, second in (("update", "restart"), ("cache", "no_cache"), ("broker", "bind")):
         if options[first] and options[second]:
-            raise UsageError(f"give only one of --{first} and --{second.replace('_', '-')}")
-    if options["update"] and not (options["state"] or state_beside(output) or options["cache"]):
+            raise UsageError(f"give only one of {flag_of(first)} and {flag_of(second)}")
+    if options["update"] and not (output.state_folder or options["cache"]):
         raise UsageError("--update reuses the answers in OUTPUT.state, so give the earlier run's -o")

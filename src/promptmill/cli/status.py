@@ -43,14 +43,14 @@ def status(client: Client, as_json: bool, watch: bool) -> None:
 @json_option
 @with_client
 def jobs(client: Client, as_json: bool) -> None:
-    """List a pool's stored jobs.
+    """List a pool's stored jobs, and the runs that are using it.
 
     \b
     Example:
       promptmill jobs --json
     """
-    stored = [job for job in client.status()["jobs"] if job["kind"] == "stored"]
-    print(json.dumps(stored) if as_json else _jobs(stored))
+    named = [job for job in client.status()["jobs"] if job["name"]]
+    print(json.dumps(named) if as_json else _jobs(named))
 
 
 def _describe(pool: dict[str, Any]) -> str:

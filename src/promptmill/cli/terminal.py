@@ -5,6 +5,8 @@ import re
 import sys
 from collections.abc import Iterable, Sequence
 
+from tqdm import tqdm
+
 _CONTROLS = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -27,7 +29,7 @@ def _cell(value: object) -> str:
 
 
 class StandardErrorHandler(logging.Handler):
-    """It looks up `sys.stderr` each time, so that a progress bar can put the lines above itself."""
+    """Puts each line above the progress bar, if there is one."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        sys.stderr.write(escape_controls(record.getMessage()) + "\n")
+        tqdm.write(escape_controls(record.getMessage()), sys.stderr)

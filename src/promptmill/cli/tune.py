@@ -5,6 +5,7 @@ import shlex
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,7 +13,7 @@ import click
 
 from promptmill import data
 from promptmill.errors import PromptmillError, Terminated, UsageError
-from promptmill.run.spec import Plan
+from promptmill.run.spec import PoolSpec
 from promptmill.tune import report
 from promptmill.tune.candidates import Candidate
 from promptmill.tune.tuner import TuneOptions, Tuner
@@ -20,8 +21,8 @@ from promptmill.worker.supervision.settings import Settings
 
 from .common import Options
 from .engine_options import EPILOG, PASS_ON, engine_options, needed_by_the_rows, settings_from, split_words
-from .pipeline_options import function_options, pipeline_from, with_defaults
-from .request_options import request_options, requests_from
+from .pipeline_options import function_options, pipeline_from
+from .request_options import request_options, spec_from
 from .run import run
 from .terminal import say, table
 
@@ -66,17 +67,17 @@ def tune(words: tuple[str, ...], **options: Any) -> int:
         raise UsageError("--only-baseline tries nothing else; leave out --try and --draft")
     # What a function prints must not get into the report, which a program may read.
     with redirect_stdout(sys.stderr):
-        pipeline = pipeline_from(options | {"trace": None})
+        pipeline = pipeline_from(options)
     settings_with = partial(_settings_with, options, needed_by_the_rows(options) + engine_words)
     settings = settings_with(())
     tries = [_candidate(text) for text in dict.fromkeys(options["tries"])]
     output = None if options["output"] == "-" else options["output"]
-    plan = Plan(*requests_from(options, paths, output), model=settings.served_model, settings=settings)
-    data.check_output(output, plan.source.files)
-    if not plan.source.can_read_again:
+    spec = replace(spec_from(options, paths, output, pipeline), pool=PoolSpec(settings.served_model, settings=settings))
+    data.check_output(output, spec.source.files)
+    if not spec.source.can_read_again:
         raise UsageError("tune reads its input twice, so give it a file and not a pipe")
     tune_options = TuneOptions(settings_with, tries, options["draft"], 60 * options["budget"], options["only_baseline"])
-    tuner = Tuner(plan, pipeline and with_defaults(pipeline, plan), tune_options)
+    tuner = Tuner(spec, tune_options)
 
     def show() -> None:
         found = report.as_object(tuner.findings, _command_to_run(sys.argv[1:]), options["price_per_gpu_hour"])

@@ -1,10 +1,11 @@
 """Input files become rows with prompts, and result records become output files.
 
-It knows no socket and no engine, and may import only `errors` and `durable`.
+It knows no socket and no engine, and imports only the small modules at the top of the package.
 """
 
 from promptmill.data.input import Input, InputRow
-from promptmill.data.prompts.prompt_options import FORMATS, QUOTINGS, TASKS, PromptOptions, ReadOptions
+from promptmill.data.prompts.prompt_options import TASKS, PromptOptions
+from promptmill.data.read.read_options import FORMATS, QUOTINGS, ReadOptions
 from promptmill.data.read.text import read_small_file
 from promptmill.data.storage import is_url
 from promptmill.data.write.appender import Appender
@@ -14,10 +15,8 @@ from promptmill.data.write.paths import (
     check_output,
     is_device,
     is_output_folder,
-    output_exists,
     output_names,
     output_signature,
-    output_size,
 )
 
 __all__ = [
@@ -37,10 +36,8 @@ __all__ = [
     "is_output_folder",
     "is_url",
     "open_output",
-    "output_exists",
     "output_names",
     "output_signature",
-    "output_size",
     "read_small_file",
     "to_arrow",
 ]

@@ -6,11 +6,11 @@ import re
 import warnings
 from typing import Any
 
-from promptmill.data.read.json import is_too_deep
+MAX_DEPTH = 64
 
-_QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"""")
-# NumPy prints an array with no commas, and Python would read its texts as one.
-_ARRAY_OF_TEXTS = re.compile(rf"\[(?:(?:{_QUOTED.pattern})\s*+){{2,}}+\]")
+# NumPy prints an array with no commas between its texts, numbers or objects. Python would read its texts as one.
+_QUOTED = r"""(?:'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")"""
+_PRINTED_ARRAY = re.compile(rf"\[(?:{_QUOTED}\s*+){{2,}}+\]|\[ *+(?:[-\d.]++\s*+){{2,}}+\]|\[\{{.*\}}\n \{{[\s\S]*")
 
 
 class RowError(Exception):
@@ -32,8 +32,10 @@ def parsed(value: Any) -> Any:
         try:
             result = json.loads(value)
         except ValueError:
+            if _PRINTED_ARRAY.fullmatch(value.strip()):
+                raise RowError(f"{value[:60]!r} is an array as NumPy prints it; save a list, with .tolist()") from None
             with warnings.catch_warnings(action="ignore"):
-                result = json.loads(json.dumps(ast.literal_eval(_with_commas(value.strip()))))
+                result = json.loads(json.dumps(ast.literal_eval(value.strip())))
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return value
     return value if is_too_deep(result) else result
@@ -55,11 +57,17 @@ def as_text(value: Any, what: str) -> str:
         raise RowError(f"{what} is binary, not text") from None
 
 
-def _with_commas(text: str) -> str:
-    return f"[{', '.join(_QUOTED.findall(text))}]" if _ARRAY_OF_TEXTS.fullmatch(text) else text
-
-
 def without_nulls(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: without_nulls(item) for key, item in value.items() if item is not None}
     return [without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
+def is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        level = [item for item in level if isinstance(item, dict | list)]
+        if not level:
+            return False
+        level = [child for item in level for child in (item.values() if isinstance(item, dict) else item)]
+    return True

@@ -9,17 +9,17 @@ from typing import Any, Self
 
 from promptmill.data.cells import RowError
 from promptmill.data.columns import LIKELY_COLUMNS, PROMPT_COLUMNS, find, fold
-from promptmill.data.prompts.batch_lines import batch_request, is_batch_line
+from promptmill.data.prompts.batch_lines import DuplicateIds, batch_request, is_batch_line
 from promptmill.data.prompts.column_paths import root_of
-from promptmill.data.prompts.duplicate_ids import DuplicateIds
 from promptmill.data.prompts.maker import Prompt, PromptMaker
 from promptmill.data.prompts.notices import Notices
-from promptmill.data.prompts.prompt_options import PromptOptions, ReadOptions
+from promptmill.data.prompts.prompt_options import PromptOptions
 from promptmill.data.prompts.row_params import RowParams
 from promptmill.data.prompts.template import Template, Templates, names_in
 from promptmill.data.read.formats import open_table
 from promptmill.data.read.memory import source_of
 from promptmill.data.read.paths import resolve
+from promptmill.data.read.read_options import ReadOptions
 from promptmill.data.read.source import Source, size_chars
 from promptmill.data.read.table import Cells, NumberedCells, Table
 from promptmill.data.storage import can_reopen
@@ -102,10 +102,19 @@ class Input:
         """False for a pipe or an iterator."""
         return all(plan.source.can_reopen for plan in self._plans)
 
+    def make_rereadable(self) -> None:
+        """From now on, what a pipe gives is copied to the disk, so that the input can be read more than once."""
+        for plan in self._plans:
+            plan.source.make_rereadable()
+
     def __iter__(self) -> Iterator[InputRow]:
-        limit, (shard, shards) = self._read.limit, self._read.shard or (0, 1)
+        return self.rows(self.read_options.shard)
+
+    def rows(self, only_shard: tuple[int, int] | None) -> Iterator[InputRow]:
+        """The rows of this shard, or of all."""
+        limit, (shard, shards) = self.read_options.limit, only_shard or (0, 1)
         repeats = DuplicateIds(self.notes) if self.is_openai_batch else None
-        index, has_turns = -1, self._options.turns_column is not None
+        index, has_turns = -1, self.prompt_options.turns_column is not None
         for plan in self._plans if limit != 0 else []:
             name, place = plan.source.name, plan.place
             make_prompt, make_params = plan.make_prompt, plan.make_params
@@ -141,7 +150,7 @@ class Input:
         self.files = [source.name for source in sources]
         self.notes = notes
         self.has_raw_text = self.has_document_lists = False
-        self._read, self._options = read, options
+        self.read_options, self.prompt_options = read, options
         previews = [_Preview.of(source, read, hold=number < _HEADS_HELD) for number, source in enumerate(sources)]
         previews = [preview for preview in previews if preview.has_rows]
         seen = list(dict.fromkeys(name for preview in previews for name in preview.table.columns))
@@ -177,7 +186,7 @@ class Input:
             notes.append("the input has no rows")
 
     def _plan(self, preview: "_Preview") -> _Plan:
-        source, table, options = preview.source, preview.table, self._options
+        source, table, options = preview.source, preview.table, self.prompt_options
         make_prompt: Callable[[Cells], Prompt] = batch_request
         make_params: Callable[[Cells], dict[str, Any]] = _nothing
         maker: PromptMaker | None = None
@@ -187,7 +196,7 @@ class Input:
         elif self.is_openai_batch:
             notes = [f"read as {table.kind}; the lines are OpenAI batch requests"]
         else:
-            head = preview.head or _usable(source.preview(legacy=self._read.legacy)[1])
+            head = preview.head or _usable(source.preview()[1])
             with source.named_errors():
                 maker = PromptMaker(options, self._templates, source.name, table, head)
                 params = RowParams(options, table.columns)
@@ -224,7 +233,7 @@ class _Preview:
 
     @classmethod
     def of(cls, source: Source, read: ReadOptions, *, hold: bool) -> Self:
-        table, records = source.preview(legacy=read.legacy)
+        table, records = source.preview()
         head = _usable(records)
         if records and not head:
             number, fault = records[0]

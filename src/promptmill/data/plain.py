@@ -1,7 +1,7 @@
 """A program's values as plain data, which every output format can hold."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
@@ -9,21 +9,27 @@ from pathlib import PurePath
 from typing import Any
 from uuid import UUID
 
+import msgpack
 from pydantic import BaseModel
 
-from promptmill.data.cells import RowError
+from promptmill.data.cells import MAX_DEPTH, RowError
 
-_MAX_DEPTH = 64
 _MAX_BITS = 4096  # Python refuses to print much longer numbers
 _AS_THEY_ARE = frozenset({type(None), bool, float, str, bytes, date, datetime})
+_TIME, _DATE, _LONG_NUMBER = 1, 2, 3
+_READERS: dict[int, Callable[[str], Any]] = {
+    _TIME: datetime.fromisoformat,
+    _DATE: date.fromisoformat,
+    _LONG_NUMBER: int,
+}
 
 
 def plain(value: Any, depth: int = 0) -> Any:
     """A copy made of dicts, lists, text, numbers, bytes, dates and None. Raises a RowError if there can be none."""
     if type(value) in _AS_THEY_ARE or (type(value) is int and value.bit_length() < _MAX_BITS):
         return value
-    if depth > _MAX_DEPTH:
-        raise RowError(f"it holds itself, or is nested more than {_MAX_DEPTH} levels deep")
+    if depth > MAX_DEPTH:
+        raise RowError(f"it holds itself, or is nested more than {MAX_DEPTH} levels deep")
     if isinstance(value, Mapping):
         return {_name(key): plain(item, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -53,3 +59,24 @@ def _simpler(value: Any) -> Any:
             if hasattr(value, method):
                 return getattr(value, method)()
     raise RowError("the number is too long" if isinstance(value, int) else f"it is of the type {type(value).__name__}")
+
+
+def pack_plain(value: Any) -> bytes:
+    """Pack a value that `plain` has made. Steps' results are stored in this form, so it must not change."""
+    packed: bytes = msgpack.packb(value, default=_as_text, unicode_errors="surrogatepass")
+    return packed
+
+
+def unpack_plain(packed: bytes) -> Any:
+    """The value again, with lists for any tuples."""
+    return msgpack.unpackb(packed, ext_hook=_from_text, unicode_errors="surrogatepass")
+
+
+def _as_text(value: date | int) -> msgpack.ExtType:
+    if isinstance(value, date):
+        return msgpack.ExtType(_TIME if isinstance(value, datetime) else _DATE, value.isoformat().encode())
+    return msgpack.ExtType(_LONG_NUMBER, b"%d" % value)
+
+
+def _from_text(kind: int, text: bytes) -> Any:
+    return _READERS[kind](text.decode())

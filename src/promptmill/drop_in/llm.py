@@ -8,16 +8,16 @@ from contextlib import closing
 from itertools import count
 from typing import Any, NotRequired, Self, TypedDict
 
+from promptmill.client.call_options import CHAT_OPTIONS
 from promptmill.client.jobs.encoding import ParamsLike, Prompts
 from promptmill.client.jobs.outputs import PoolingOutput, PoolingRequestOutput, RequestOutput
-from promptmill.client.options import CHAT_OPTIONS
 from promptmill.client.sync_client import Conversation, chat_prompts
 from promptmill.errors import RequestError, UsageError
 from promptmill.pool import Pool
 from promptmill.protocol.params import SamplingParams
 
 from .model_config import Engine, ModelConfig
-from .options import pool_options
+from .vllm_arguments import pool_options
 
 _MAX_TOKENS = 16
 _CALLERS_FAULTS = ("invalid_request", "context_length_exceeded", "too_large", "unsupported")

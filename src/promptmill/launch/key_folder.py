@@ -1,11 +1,11 @@
 """A folder with a pool's keys: making it, and changing who is let in."""
 
 import contextlib
-import fcntl
-import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
+
+from filelock import FileLock
 
 from promptmill.errors import UsageError
 from promptmill.protocol import keys
@@ -80,8 +80,9 @@ class KeyFolder:
         try:
             if make:
                 self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with open(os.open(self.path / ".lock", os.O_CREAT | os.O_WRONLY, 0o600), "w") as lock:  # noqa: PTH123
-                fcntl.flock(lock, fcntl.LOCK_EX)
+            elif not self.path.is_dir():
+                raise UsageError(f"cannot write keys in {self.path}: there is no such folder")
+            with FileLock(self.path / ".lock", mode=0o600):
                 yield
         except OSError as error:
             raise UsageError(f"cannot write keys in {self.path}: {error.strerror}") from None

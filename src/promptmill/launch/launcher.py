@@ -67,15 +67,15 @@ class BrokerProcess:
 class Launch:
     """Call `start_broker`, `start_workers` or both, or else `start_follower`; and always `stop`.
 
-    A broker with a `state` folder outlasts a full disk, unless it is to `stop_on_full_disk`.
+    A broker with a `state` folder outlasts a full disk. The `logs` are in that folder unless they are given.
     """
 
-    def __init__(self, state: Path | None = None, *, stop_on_full_disk: bool = False) -> None:
+    def __init__(self, state: Path | None = None, *, logs: Path | None = None) -> None:
         self._scratch_folder = ScratchFolder()
         self._scratch = self._scratch_folder.path
-        self._outlasts_full_disk = bool(state) and not stop_on_full_disk
+        self._outlasts_full_disk = bool(state)
         self._state = state.absolute() if state else self._scratch
-        self.logs = self._state / "logs"
+        self.logs = logs.absolute() if logs else self._state / "logs"
         self.supervisor: Supervisor | RayWorkers | None = None
         self._follower: Follower | None = None
         self.error: PromptmillError | None = None
@@ -150,7 +150,7 @@ class Launch:
         try:
             self.logs.mkdir(parents=True, exist_ok=True)
         except OSError as error:
-            raise StateError(f"cannot make the state folder {self._state}: {error.strerror}") from None
+            raise StateError(f"cannot make the state folder {self.logs.parent}: {error.strerror}") from None
 
     def _look_after(self) -> None:
         """The clean-up is here too, where Ctrl-C cannot cut it short."""

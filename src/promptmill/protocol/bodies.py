@@ -100,7 +100,7 @@ class Answer(TypedDict, total=False):
     weights: str  # their version, unless it is the default
     earlier_weights: list[tuple[str, dict[int, int]]]  # a version, and each sample's length when it was replaced
     lora: str  # the adapter's name and version
-    made_by: str  # the worker's stamp; an answer without one is never kept
+    made_by: str  # the model's fingerprint; no other run reuses an answer without one
     attempt: str  # of a streamed request
     prompt: str | None
     prompt_token_ids: list[int]
@@ -109,6 +109,7 @@ class Answer(TypedDict, total=False):
     prompt_tokens: int
     cached_tokens: int
     worker: str
+    columns: dict[str, Any]  # in place of all the others, in an answer that was taken over from an output file
 
 
 def pack(value: object) -> bytes:

@@ -15,7 +15,7 @@ class FileRow(NamedTuple):
     where: str
     input: str  # as JSON, which can hold the lone surrogates that msgpack cannot
     keys: list[str]  # the optional keys that its output row has, even if it fails
-    answer_key: bytes | None = None  # under which `run` keeps its answer
+    answer_key: bytes | None = None  # only in the jobs of earlier releases' runs, which kept their answers under it
 
 
 class BatchRow(TypedDict):

@@ -23,6 +23,7 @@ BATCH_ROWS = 4096
 # The requests that a broker holds for one live job, and that one engine holds.
 WINDOW_BYTES = 256 * MIB
 WINDOW_ROWS = 2**20
+LEAST_WINDOW_ROWS = 4096  # a live job's window is this, and twice the workers' credit
 
 HEARTBEAT_S = 0.5
 SILENCE_S = 10.0

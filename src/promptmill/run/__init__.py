@@ -1,4 +1,5 @@
-"""Files as jobs: rows of files become requests, outputs become records, and a run can be resumed.
+"""Running an input to an output that can be resumed: `promptmill run` and `map`.
 
-It may import everything but the gateway and the commands.
+Both make a `RunSpec` (`spec.py`), and give it to the one `Runner` (`runner.py`). This package may import everything but
+the gateway and the commands.
 """

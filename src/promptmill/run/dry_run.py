@@ -3,59 +3,49 @@
 import json
 from collections.abc import Callable
 
-from promptmill import data
 from promptmill.errors import RequestError
-from promptmill.protocol.bodies import read_body, unpack
+from promptmill.protocol.bodies import read_body
 from promptmill.protocol.params import PoolingParams, SamplingParams
-from promptmill.protocol.rows import Row
 from promptmill.worker.engines import openai_shapes, request_checks
 
-from .requests import Recipe
+from .rows import RunRow, RunRows
+from .spec import RunSpec
 
 _SHOWN = 3
 
 
-def dry_run(source: data.Input, recipe: Recipe, say: Callable[[str], None]) -> int:
+def dry_run(spec: RunSpec, say: Callable[[str], None]) -> int:
     """Returns how many rows would fail. Whether a prompt fits the context is known only to the model."""
-    rows = failures = 0
-    for note in source.notes:
-        say(note)
-    noted = len(source.notes)
-    for row in source:
+    notes, rows, failures = spec.source.notes, 0, 0
+    while notes:
+        say(notes.pop(0))
+    for row in RunRows(spec):
         rows += 1
-        if fault := _fault(recipe.request(row, source)):
+        if fault := row.error["message"] if row.error else _fault(row):
             failures += 1
-            say(f"would fail: {row.where}: {fault}")
+            say(f"would fail: {fault}")
         elif rows - failures <= _SHOWN:
-            later = {"later_turns": row.later_turns} if row.later_turns else {}
-            sent = {**(row.prompt or {}), **later, "sampling_params": recipe.params_of(row)}
-            say(f"row {row.index}: {json.dumps(sent, ensure_ascii=False)}")
-    for note in source.notes[noted:]:
-        say(note)
+            say(f"row {row.index}: {_shown(row, spec)}")
+    while notes:
+        say(notes.pop(0))
     say(f"{rows:,} {'row' if rows == 1 else 'rows'}, of which {failures:,} would fail")
     return failures
 
 
-def show_function_rows(source: data.Input, say: Callable[[str], None]) -> int:
-    """What a function would get. It is not called, since it may do more than call a model."""
-    rows = 0
-    for note in source.notes:
-        say(note)
-    for row in source:
-        rows += 1
-        if row.error:
-            say(f"would fail: {row.error}")
-        elif rows <= _SHOWN:
-            say(f"row {row.index}: {row.cells!r}")
-    say(f"{rows:,} rows")
-    return 0
+def _shown(row: RunRow, spec: RunSpec) -> str:
+    """What would be sent, or what a function would get. That is not called, since it may do more than call a model."""
+    if row.given is None:
+        return repr(row.cells)
+    later = {"later_turns": row.given.later_turns} if row.given.later_turns else {}
+    sent = {**(row.given.prompt or {}), **later, "sampling_params": spec.request.params_of(row.given)}
+    return json.dumps(sent, ensure_ascii=False)
 
 
-def _fault(request: Row) -> str | None:
-    if request.outcome is not None:
-        return str(unpack(request.body)["error"][1])
+def _fault(row: RunRow) -> str | None:
+    if row.request is None:
+        return None
     try:
-        body = read_body(request.body)
+        body = read_body(row.request.body)
         if body.task == "http":
             openai_shapes.read_request(body)
         else:
@@ -63,5 +53,5 @@ def _fault(request: Row) -> str | None:
                 body.params, 2**31, (), SamplingParams if body.task in ("generate", "choose") else PoolingParams
             )
     except RequestError as error:
-        return error.message
+        return f"{row.where}: {error.message}"
     return None

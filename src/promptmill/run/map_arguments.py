@@ -1,108 +1,87 @@
 """From the arguments of `map` to a run."""
 
 import os
-from collections.abc import Mapping, Sized
-from dataclasses import replace
-from pathlib import Path
+import re
+from collections.abc import Iterator, Mapping, Sized
+from contextlib import contextmanager
 from typing import Any
 
 from promptmill import data
 from promptmill.client.cache.answer_cache import cache_folder
+from promptmill.client.call_options import CallOptions, check_options
 from promptmill.client.core import ClientCore
-from promptmill.client.options import CallOptions, check_options
 from promptmill.client.progress import Progress
 from promptmill.errors import UsageError
 from promptmill.protocol.params import SamplingParams, checked
-from promptmill.run import options as run_options
-from promptmill.run.functions.function_spec import Pipeline
-from promptmill.run.functions.llm import generating_params
-from promptmill.run.mapping import MapRun
-from promptmill.run.requests import Recipe
-from promptmill.run.spec import Plan
 
+from .from_options import input_options, request_spec
+from .functions.llm import generating_params
+from .pipeline_spec import PipelineSpec
+from .request_spec import RequestSpec
+from .runner import Runner
+from .spec import OutputSpec, PoolSpec, ReuseSpec, RunSpec
+
+_OF_ANY_CALL = ("model", "priority", "use_tqdm", "on_progress", "progress_interval")
 # These are about the run as a whole, with a function and with a template alike.
-_CALL_OPTIONS = ("model", "priority", "use_tqdm", "on_progress", "progress_interval")
-_FLAGS = ("overwrite", "restart", "retry_failed")
 _OF_THE_RUN = {
-    *_CALL_OPTIONS,
-    *_FLAGS,
-    *run_options.READ_OPTIONS,
-    "state",
-    "trace",
-    "cache",
-    "seed",
-    "keep_columns",
-    "order",
+    *_OF_ANY_CALL,
+    *data.ReadOptions.model_fields,
+    *("output", "state", "order", "overwrite", "restart", "retry_failed", "cache", "seed", "keep_columns"),
+    *("id", "concurrency", "row_timeout", "trace"),
 }
 # Any other option that goes with a template is a parameter of the engine.
-_OF_A_TEMPLATE = {
-    *run_options.PROMPT_OPTIONS,
-    *("tools", "param_columns", "lora", "truncate_prompt_tokens", "add_special_tokens", "fail_on"),
-    *("json_schema", "params", "overrides"),
-}
+_OF_A_TEMPLATE = {*data.PromptOptions.model_fields, *RequestSpec.model_fields, "json_schema"}
 _OTHER_NAMES = {"schema": "json_schema", "param": "params", "override": "overrides"}
+_FLAG = re.compile(r"(?<![\w'\"-])--([a-z][a-z-]*)")
 
 
-def prepare_map(
-    core: ClientCore, fn: Any, input: Any, output: Any, named: Mapping[str, Any], options: dict[str, Any]
-) -> MapRun:
-    """Blocks while it looks at the input's first rows. `named` has `id`, `concurrency` and `row_timeout`."""
-    check_options({name: options[name] for name in _CALL_OPTIONS if name in options}, CallOptions)
-    own = {name: value for name, value in options.items() if name not in _OF_THE_RUN}
-    has_turns, seed = options.get("turns_column") is not None, options.get("seed", core.seed)
-    if has_turns and fn is not None:
+def runner_for_map(core: ClientCore, fn: Any, input: Any, given: dict[str, Any]) -> Runner:
+    """This blocks while it looks at the input's first rows. `given` has all the other arguments."""
+    check_options({name: given[name] for name in _OF_ANY_CALL if name in given}, CallOptions)
+    if given.get("turns_column") is not None and fn is not None:
         raise UsageError("turns_column: the turns are the prompts, so give None in place of a function or a template")
-    is_template = isinstance(fn, str) or has_turns
-    if not isinstance(seed, int | None):
-        raise UsageError("seed: give a whole number")
-    if options.get("order") not in (None, "input", "finished") or (options.get("order") == "finished" and not output):
+    if given.get("order") == "finished" and not given["output"]:
         raise UsageError('order: give "input", or else "finished" with an output')
-    pipeline = Pipeline(
-        None if is_template else _not_none(fn),
-        named["id"],
-        named["concurrency"],
-        named["row_timeout"],
-        Path(_path("trace", options["trace"])) if options.get("trace") else None,
-        {} if is_template else _checked_defaults(own) | {"model": options.get("model")},
-    )
-    if is_template:
-        given = _as_run_options(own) | {"template": fn, "keep_columns": options.get("keep_columns"), "seed": seed}
-        prompt, recipe = run_options.prompt_options(given), run_options.recipe_of(given)
+    options: dict[str, Any] = {name: value for name, value in given.items() if name in _OF_THE_RUN}
+    options.setdefault("seed", core.seed)
+    others = {name: value for name, value in given.items() if name not in _OF_THE_RUN}
+    has_function = not (isinstance(fn, str) or given.get("turns_column") is not None)
+    if has_function:
+        # A mistake in the defaults would otherwise fail every row.
+        checked(SamplingParams, generating_params(others))
+        pipeline = PipelineSpec.among(options, function=fn, defaults=others | {"model": options.get("model")})
     else:
-        prompt, recipe = (
-            data.PromptOptions(keep_columns=options.get("keep_columns"), makes_prompts=False),
-            Recipe(seed=seed),
-        )
-    read = run_options.read_options(options, typed=not is_template)
-    output = None if output is None else _path("output", output)
+        options |= _as_run_options(others) | {"template": fn}
+        pipeline = PipelineSpec.among(options, overrides={})
+    request, (read, prompt) = request_spec(options), input_options(options, has_function=has_function)
+    output = OutputSpec.among(options, output=_output_path(options["output"]))
     cache = options.get("cache", True)
-    plan = Plan(
-        _source(input, read, prompt, output),
-        read,
-        prompt,
-        recipe,
-        model=options.get("model") or core.model,
-        settings=None,
-        priority=options.get("priority") or 0,
-        output=output,
-        state=Path(_path("state", options["state"])) if options.get("state") else None,
-        order=options.get("order") or "input",
-        cache=core.cache.folder if core.cache and cache is True else cache_folder("cache", cache is not True and cache),
-        keeps_answers=cache is not False,
+    shared = (core.cache and core.cache.folder) if cache is True else cache_folder("cache", cache)
+    spec = RunSpec(
+        _source(input, read, prompt, output.output),
+        request,
+        output,
+        ReuseSpec.among(options, shared_cache=shared, no_cache=cache is False),
+        PoolSpec(options.get("model") or core.model, options.get("priority") or 0),
+        pipeline,
     )
-    plan = replace(plan, **{name: bool(options.get(name)) for name in _FLAGS})  # type: ignore[arg-type]
-    return MapRun(plan, pipeline, Progress.of_call(options), _total(input, read))
+    return Runner(spec, Progress.of_call(options), _total(input, read))
 
 
-def _not_none(fn: Any) -> Any:
-    """None would stand for a template, and is no function either."""
-    return object() if fn is None else fn
+@contextmanager
+def naming_arguments() -> Iterator[None]:
+    """The messages that `map` shares with the command name flags, and a program should hear of its own arguments."""
 
+    def argument(flag: re.Match[str]) -> str:
+        name = flag[1].replace("-", "_")
+        return name if name in {*_OF_THE_RUN, *_OF_A_TEMPLATE, "raw"} else flag[0]
 
-def _checked_defaults(defaults: dict[str, Any]) -> dict[str, Any]:
-    """A mistake in them would otherwise fail every row."""
-    checked(SamplingParams, generating_params(defaults))
-    return defaults
+    try:
+        yield
+    except UsageError as error:
+        error.message = _FLAG.sub(argument, error.message)
+        error.args = (error.message,)
+        raise
 
 
 def _as_run_options(given: dict[str, Any]) -> dict[str, Any]:
@@ -111,17 +90,17 @@ def _as_run_options(given: dict[str, Any]) -> dict[str, Any]:
     given = {_OTHER_NAMES.get(name, name): value for name, value in given.items()}
     if given.pop("raw", False):
         given["chat"] = False
+    options = {name: value for name, value in given.items() if name in _OF_A_TEMPLATE}
     params = {name: value for name, value in given.items() if name not in _OF_A_TEMPLATE and value is not None}
-    return {name: given[name] for name in given.keys() & _OF_A_TEMPLATE} | {
-        "params": params | dict(given.get("params") or ())
-    }
+    return options | {"params": params | dict(given.get("params") or ())}
 
 
 def _source(given: Any, read: data.ReadOptions, prompt: data.PromptOptions, output: str | None) -> data.Input:
     """Several files are a list of `Path`s, since a list of strings is a list of rows."""
-    paths = [given] if isinstance(given, str | os.PathLike) else given if isinstance(given, list | tuple) else []
-    if paths and (paths is not given or all(isinstance(each, os.PathLike) for each in paths)):
-        return data.Input([os.fspath(path) for path in paths], read, prompt, output)
+    if isinstance(given, str | os.PathLike):
+        return data.Input([os.fspath(given)], read, prompt, output)
+    if isinstance(given, list | tuple) and given and all(isinstance(each, os.PathLike) for each in given):
+        return data.Input([os.fspath(path) for path in given], read, prompt, output)
     return data.Input.of_rows(given, read, prompt)
 
 
@@ -132,7 +111,7 @@ def _total(given: Any, read: data.ReadOptions) -> int | None:
     return len(given) if read.limit is None else min(len(given), read.limit)
 
 
-def _path(name: str, given: Any) -> str:
-    if not isinstance(given, str | os.PathLike) or not os.fspath(given):
-        raise UsageError(f"{name}: give a path")
-    return str(os.fspath(given))
+def _output_path(given: Any) -> str | None:
+    if given is not None and not (isinstance(given, str | os.PathLike) and os.fspath(given)):
+        raise UsageError("output: give a path")
+    return None if given is None else str(os.fspath(given))

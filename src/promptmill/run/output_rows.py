@@ -1,60 +1,67 @@
-"""From stored outputs to the rows of an output file."""
+"""From answers to the rows of an output file, for a run and for a stored job alike."""
 
 import contextlib
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
+from promptmill.client import schemas
 from promptmill.client.blocking_core import BlockingJob
 from promptmill.client.jobs.notes import log_note
-from promptmill.client.jobs.outputs import PoolingOutput
+from promptmill.client.jobs.outputs import PoolingOutput, RequestOutput
 from promptmill.client.jobs.scored_outputs import ChoiceOutput
 from promptmill.client.jobs.stored import Order
 from promptmill.client.jobs.stored_result import FinishedRow
 from promptmill.protocol.bodies import Answer, Completion, Logprobs, unpack_value
+from promptmill.protocol.openai import output_line
 
-from .requests import POOLED_KEYS
+from .request_spec import POOLED_KEYS
 
 OutputRow = dict[str, Any]
 
 
-def stored_pages(
-    job: BlockingJob,
-    order: Order,
-    *,
-    partial: bool = False,
-    on_page: Callable[[list[FinishedRow]], None] = lambda page: None,
-) -> Iterator[list[OutputRow]]:
+def stored_pages(job: BlockingJob, order: Order, *, partial: bool = False) -> Iterator[list[OutputRow]]:
     """A stored job's rows, as a `Writer` takes them."""
-    for page in job.pages(order, partial=partial):
-        on_page(page)
-        yield [to_output_row(row) for row in page]
+    return ([to_output_row(row) for row in page] for page in job.pages(order, partial=partial))
 
 
 def to_output_row(finished: FinishedRow) -> OutputRow:
-    """With the keys of `files.Layout`, and with `output_file` for a row that came from a file."""
+    """The output row of one row of a stored job."""
     answer = finished.answer()
-    log_note(answer)
     if row := finished.file_row():
-        record: OutputRow = dict.fromkeys(row.keys) | {"output_file": row.output_file}
-        if "openai_batch" in row.keys:
-            return record | finished.as_batch_line(answer)
-        record |= {"index": row.row, "input": json.loads(row.input)} | ({"source": row.source} if row.source else {})
-        where, parse = f"{row.where}: ", "parsed" in row.keys
-    else:
-        metadata = unpack_value(finished.metadata, str) if finished.metadata else None
-        given = {"prompt": answer.get("prompt"), "metadata": json.loads(json.dumps(metadata, default=repr))}
-        record = {"index": finished.position, "input": {k: value for k, value in given.items() if value is not None}}
-        where, parse = "", False
-    return record | answer_columns(answer, where, parse=parse)
+        start = {"index": row.row, "input": json.loads(row.input), "output_file": row.output_file}
+        return output_row(answer, start | ({"source": row.source} if row.source else {}), row.where, row.keys)
+    metadata = unpack_value(finished.metadata, str) if finished.metadata else None
+    given = {"prompt": answer.get("prompt"), "metadata": json.loads(json.dumps(metadata, default=repr))}
+    start = {"index": finished.position, "input": {name: value for name, value in given.items() if value is not None}}
+    return output_row(answer, start, "", [])
 
 
-def answer_columns(answer: Answer, where: str, *, parse: bool) -> OutputRow:
-    """What the answer puts into its row. `where` goes before the message of an error."""
+def output_row(answer: Answer, start: OutputRow, where: str, keys: list[str]) -> OutputRow:
+    """`start` with the answer's columns, and with each of `keys`. `where` goes before the message of an error."""
+    log_note(answer)
+    record = dict.fromkeys(keys) | start
+    if "openai_batch" in keys:
+        return record | output_line(start["index"], start["input"].get("custom_id"), where, answer)
+    return record | (answer.get("columns") or _answer_columns(answer, where, parse="parsed" in keys))
+
+
+def validated(answer: Answer, schema: Any) -> Answer:
+    """Give the answer an error if it fails the validators of a pydantic class, which the engine does not know."""
+    if isinstance(schema, type) and "outputs" in answer:
+        try:
+            if error := schemas.parse_samples(RequestOutput(0, answer), schema).error:
+                answer["error"] = error.code, error.message
+        except Exception as raised:
+            answer["error"] = "function_error", f"a validator of {schema.__name__} raised {raised!r}"[:2000]
+    return answer
+
+
+def _answer_columns(answer: Answer, where: str, *, parse: bool) -> OutputRow:
     record: OutputRow = {}
     if "error" in answer:
         code, message = answer["error"]
-        record["error"] = {"code": code, "message": where + message}
+        record["error"] = {"code": code, "message": f"{where}: {message}" if where else message}
         if "outputs" not in answer:
             return record
     if "probs" in answer:

@@ -8,7 +8,8 @@ from typing import Any
 from promptmill import data
 from promptmill.data.storage import require
 from promptmill.errors import UsageError
-from promptmill.run.row_store import RowStore
+
+from .row_store import RowStore
 
 _SHOWN_ROWS, _SHOWN_CHARS = 3, 300
 

@@ -1,33 +1,34 @@
-"""A pipeline's finished rows. They are on the disk, so that memory is flat and a slow row holds up no other."""
+"""A run's finished rows. They are on the disk, so that memory is flat and a slow row holds up no other."""
 
-import sqlite3
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from promptmill import data
+from promptmill.data.plain import pack_plain, unpack_plain
 from promptmill.errors import StateError
 from promptmill.protocol.limits import MIB
-from promptmill.run.output_rows import OutputRow
-from promptmill.run.packing import pack_plain, unpack_plain
-from promptmill.scratch_db import insert_rows, scratch_db
+from promptmill.scratch_db import failing_as_state_error, insert_rows, scratch_db
+
+from .output_rows import OutputRow
 
 _SCHEMA = """
     create table rows (number integer primary key, position integer, failed integer, record blob);
     create index input_order on rows (position, number, failed);
 """
 _PAGE_ROWS, _PAGE_BYTES = 512, 4 * MIB
+_BEFORE_ALL = -(2**62)  # Rows are numbered from 1 as they finish.
 
 
 class RowStore:
-    """One thread adds, and any may read. It is gone with its process, since every run makes its rows again."""
+    """One thread adds, and any may read. The store is gone with its process, since the kept answers are the record."""
 
     def __init__(self, layout: data.Layout, folder: Path | None) -> None:
         self._db, self._first_layout = scratch_db(_SCHEMA, folder), layout
         self._changed = threading.Condition()
-        self._is_closed = False
-        self._unwritten: list[tuple[None, int, bool, bytes]] = []
+        self._is_closed = self._is_abandoned = False
+        self._unwritten: list[tuple[int, int, bool, bytes]] = []
         self._unwritten_bytes = 0
         self._keys: set[str] = set()
         # Where each column first stands, so that their order does not depend on which rows finish first.
@@ -37,25 +38,37 @@ class RowStore:
     @property
     def layout(self) -> data.Layout:
         """With every column that the rows so far have."""
-        layout, flat = self._first_layout, self._first_layout.flat
-        assert flat
-        inputs, returned = (sorted(places, key=places.__getitem__) for places in self._places.values())
-        flat = replace(flat, inputs=tuple(dict.fromkeys([*flat.inputs, *inputs])), results=(*flat.results, *returned))
-        return replace(layout.widened(self._keys), flat=flat)
-
-    def add(self, position: int, records: list[OutputRow]) -> None:
-        """All the records of the input's row at this position."""
         with self._changed:
-            self.dropped += not records
-            for record in records:
-                failed, packed = record.get("error") is not None, pack_plain(record)
-                self._unwritten.append((None, position, failed, packed))
+            layout = self._first_layout.widened(self._keys)
+            inputs, returned = (sorted(places, key=places.__getitem__) for places in self._places.values())
+        if (flat := layout.flat) is None:
+            return layout
+        flat = replace(flat, inputs=tuple(dict.fromkeys([*flat.inputs, *inputs])), results=(*flat.results, *returned))
+        return replace(layout, flat=flat)
+
+    def add(self, records: Iterable[tuple[OutputRow, bool]]) -> None:
+        """Add output rows, each with whether it has failed."""
+        with self._changed:
+            for record, failed in records:
+                self.rows, self.failed, packed = self.rows + 1, self.failed + failed, pack_plain(record)
+                self._unwritten.append((self.rows, record["index"], failed, packed))
                 self._unwritten_bytes += len(packed)
-                self.rows, self.failed = self.rows + 1, self.failed + failed
-                self._note_columns(position, record)
-            if len(self._unwritten) >= _PAGE_ROWS or self._unwritten_bytes > _PAGE_BYTES:
-                self._write()
+                self._note_columns(record)
+                if len(self._unwritten) >= _PAGE_ROWS or self._unwritten_bytes > _PAGE_BYTES:
+                    self._write()
             self._changed.notify_all()
+
+    def put_first(self, positions: Iterable[int]) -> None:
+        """Have `as_finished` begin with the rows at these positions, so that a resumed output keeps its order."""
+        with self._changed:
+            self._write()
+            for number, position in enumerate(positions, _BEFORE_ALL + 1):
+                self._db.execute("update rows set number = ? where position = ?", (number, position))
+
+    def abandon(self) -> None:
+        """The run has stopped early, so whoever waits for more rows gets an error."""
+        self._is_abandoned = True
+        self.close()
 
     def close(self) -> None:
         """No more rows will come."""
@@ -73,20 +86,44 @@ class RowStore:
 
     def as_finished(self) -> Iterator[list[OutputRow]]:
         """Pages of records as they are added, until `close`. The last page is empty."""
-        after = 0
+        after = _BEFORE_ALL
         while True:
-            with self._changed:
-                while self.rows <= after and not self._is_closed:
-                    self._changed.wait()
+            rows_before, was_closed = self.rows, self._is_closed
             page = self._page("select position, number, record from rows where number > ? order by number", (after,))
-            yield [unpack_plain(record) for _, _, record in page]
-            if not page:
+            if page or was_closed:
+                yield [unpack_plain(record) for _, _, record in page]
+            if page:
+                after = page[-1][1]
+            elif was_closed:
                 return
-            after = page[-1][1]
+            else:
+                self._wait_for_more_than(rows_before)
+
+    def as_ready(self, position: int, step: int) -> Iterator[list[OutputRow]]:
+        """Pages of records in input order, until `close`. Each `step`th position from this one has exactly one."""
+        query = "select position, number, record from rows where position >= ? and position < ? order by position"
+        while True:
+            rows_before, was_closed, ready = self.rows, self._is_closed, []
+            for its_position, _, record in self._page(query, (position, position + step * _PAGE_ROWS)):
+                if its_position == position:
+                    ready.append(unpack_plain(record))
+                    position += step
+            if ready:
+                yield ready
+            elif was_closed:
+                return
+            else:
+                self._wait_for_more_than(rows_before)
+
+    def _wait_for_more_than(self, rows: int) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self.rows > rows or self._is_closed)
 
     def _page(self, query: str, values: tuple[int, ...]) -> list[tuple[int, int, bytes]]:
         page, size_bytes = [], 0
         with self._changed:
+            if self._is_abandoned:
+                raise StateError("the run has stopped before its last row")
             self._write()
             for row in self._db.execute(f"{query} limit {_PAGE_ROWS}", values):
                 page.append(row)
@@ -96,14 +133,15 @@ class RowStore:
         return page
 
     def _write(self) -> None:
-        try:
+        with failing_as_state_error():
             insert_rows(self._db, "insert into rows", self._unwritten)
-        except sqlite3.Error as error:
-            raise StateError(f"cannot hold the finished rows on the disk: {error}") from None
         self._unwritten, self._unwritten_bytes = [], 0
 
-    def _note_columns(self, position: int, record: OutputRow) -> None:
+    def _note_columns(self, record: OutputRow) -> None:
         self._keys.update(record)
+        if not self._first_layout.flat:
+            return
+        position = record["index"]
         for part, places in self._places.items():
             for number, name in enumerate(record.get(part, ())):
                 if name not in places or position < places[name][0]:

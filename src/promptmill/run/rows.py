@@ -1,107 +1,136 @@
-"""From the input's rows to a pipeline's. Each has an identity, under which its calls are kept."""
+"""From the input's rows to a run's. Each gets what its answers are kept under: a request's id, or its own identity."""
 
 from collections.abc import Container, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from promptmill import data
-from promptmill.client.cache.keys import Draw, content_of, digest_of
+from promptmill.client.cache.keys import AnswerId, content_of
 from promptmill.data.cells import RowError, is_unset
-from promptmill.data.plain import plain
+from promptmill.data.plain import pack_plain, plain
 from promptmill.data.prompts.column_paths import find_path
 from promptmill.data.read.table import Cells
+from promptmill.data.strict_json import as_text
 from promptmill.errors import UsageError
 from promptmill.protocol.bodies import unpack
 from promptmill.protocol.rows import Row
-from promptmill.repeats import Occurrences
-from promptmill.run.functions.function_spec import Pipeline
-from promptmill.run.packing import pack_plain
-from promptmill.run.spec import Plan
-from promptmill.scratch_db import scratch_db
+from promptmill.repeats import Repeats, digest_of
+
+from .output_rows import OutputRow
+from .spec import RunSpec
 
 # The last columns of one of our own outputs, in CSV and in the other formats.
 _ERROR_COLUMNS = (["error.code", "error.message"], ["error"])
 
 
 @dataclass(slots=True)
-class PipelineRow:
-    """A function gets `cells`, and a template's row has `request`. With `error`, it has failed already."""
+class RunRow:
+    """A function gets `cells`, and any other row has a `request`. With `error`, the row has failed already."""
 
     index: int
     where: str
-    output_file: str
-    input: Cells  # the plain form of the cells that go to the output
+    start: OutputRow  # what its output rows have before any answer: `index`, `input` and the files' names
     size_bytes: int = 0
     error: dict[str, str] | None = None
+
     cells: Cells | None = None
     identity: bytes = b""
+
+    given: data.InputRow | None = None  # from which a later turn's request is made, or a retry's
     request: Row | None = None
-    draw: Draw | None = None
-    params: dict[str, Any] | None = None
-    conversation: data.InputRow | None = None  # with `--turns-column`, what its later requests are made from
+    answer_id: AnswerId | None = None
+    output_keys: list[str] | None = None  # the optional keys that its output row has, even if it fails
 
 
-class PipelineRows:
-    """Iterating blocks. Making one checks the ids of an input that can be read twice."""
+class RunRows:
+    """Iterating blocks. Making one checks the ids of an input that can be read twice.
 
-    def __init__(self, plan: Plan, pipeline: Pipeline, scratch: Path | None) -> None:
-        self._plan, self._pipeline, self._scratch = plan, pipeline, scratch
-        columns = plan.source.all_columns
-        self._id = find_path(pipeline.id_column, columns, "--id") if pipeline.id_column and columns else None
+    Equal rows are told apart by how many came before. With a seed, those of other shards count too, or else two shards
+    would draw the same samples. `counts_in_shard` is for a state whose answers were kept without that.
+    """
+
+    def __init__(self, spec: RunSpec, scratch: Path | None = None) -> None:
+        self._spec, self._scratch, source, pipeline = spec, scratch, spec.source, spec.pipeline
+        self._shard = source.read_options.shard
+        self.counts_in_shard = False
+        columns = source.all_columns
+        self._id = find_path(pipeline.id, columns, "--id") if pipeline and pipeline.id and columns else None
         ends = [end for end in _ERROR_COLUMNS if columns[:1] == ["index"] and columns[-len(end) :] == end]
-        self._bookkeeping = ["index", *ends[0]] if ends else []  # where the input is an earlier run's output
-        self.columns = tuple(name for name in plan.source.columns if name not in self._bookkeeping)
+        self._bookkeeping = ["index", *ends[0]] if ends and pipeline else []  # where the input is an earlier output
+        self.columns = tuple(name for name in source.columns if name not in self._bookkeeping)
+        # Only a program's own rows, and a table's types, may be what no output can hold.
+        self._is_plain = bool(source.files) and not source.read_options.typed
+        self._names_sources = spec.names_sources
+        self._usual_keys = spec.request.output_keys(spec.request.params_of(None), source)
         self._left_out: set[str] = set()
-        self._ids_are_checked = not self._id or plan.source.can_read_again
-        if self._id and plan.source.can_read_again:
-            for _ in self._refusing_repeats(iter(plan.source)):
+        self._watches_models = source.is_openai_batch and spec.pool.model is not None
+        self._ids_are_checked = not self._id or source.can_read_again
+        if self._id and source.can_read_again:
+            for _ in self._refusing_repeats(iter(source)):
                 pass
 
-    def __iter__(self) -> Iterator[PipelineRow]:
-        rows, occurrences = iter(self._plan.source), Occurrences(self._scratch)
+    def __iter__(self) -> Iterator[RunRow]:
+        reads_all_shards = self._spec.request.seed is not None and not self.counts_in_shard
+        rows, repeats = self._spec.source.rows(None if reads_all_shards else self._shard), Repeats(self._scratch)
+        shard, shards = self._shard or (0, 1)
         for row in rows if self._ids_are_checked else self._refusing_repeats(rows):
-            yield self._prepared(row, occurrences)
+            prepared = self._prepared(row, repeats)
+            if row.index % shards == shard:
+                yield prepared
 
-    def only(self, positions: Container[int]) -> Iterator[PipelineRow]:
+    def only(self, positions: Container[int]) -> Iterator[RunRow]:
         """The rows that have these positions in the input."""
-        occurrences = Occurrences(self._scratch)
-        return (self._prepared(row, occurrences) for row in self._plan.source if row.index in positions)
+        repeats = Repeats(self._scratch)
+        return (self._prepared(row, repeats) for row in self._spec.source if row.index in positions)
 
-    def _prepared(self, row: data.InputRow, occurrences: Occurrences) -> PipelineRow:
-        plan, cells = self._plan, row.cells
+    def _prepared(self, row: data.InputRow, repeats: Repeats) -> RunRow:
+        cells = row.cells
         earlier_error = _error_in(cells) if self._bookkeeping else None
         if self._bookkeeping and not isinstance(cells.get("error"), str):
             cells = {name: value for name, value in cells.items() if name not in self._bookkeeping}
-        values = self._plain_cells(cells)
-        kept = values if row.input is row.cells else {name: values[name] for name in row.input if name in values}
-        prepared = PipelineRow(row.index, row.where, plan.output_names.get(row.source, ""), kept)
-        if earlier_error or row.error:
-            prepared.error = earlier_error or {"code": "invalid_request", "message": row.error or ""}
-        elif self._id and is_unset(self._id.of(values)):
+        values = cells if self._is_plain else self._plain_cells(cells)
+        shown = values if row.input is row.cells else {name: values[name] for name in row.input if name in values}
+        start = {"index": row.index, "input": shown, "output_file": self._spec.output_names.get(row.source, "")}
+        if self._names_sources:
+            start["source"] = as_text(row.source)  # A file's name need not be valid UTF-8.
+        prepared = RunRow(row.index, as_text(row.where), start, error=earlier_error)
+        if self._id and not (earlier_error or row.error) and is_unset(self._id.of(values)):
             prepared.error = {"code": "invalid_request", "message": f"{row.where}: the row has no {self._id.name!r}"}
-        elif self._pipeline.function is None:
-            self._add_request(prepared, row, occurrences)
+        if prepared.error:
+            return prepared
+        if not self._spec.has_function:
+            self._add_request(prepared, row, repeats)
+        elif row.error:
+            prepared.error = {"code": "invalid_request", "message": row.error}
         else:
             # An empty cell is left out, since one format has it where another has none.
             packed = pack_plain(sorted(item for item in values.items() if item[1] is not None))
             digest = _digest_of_id(self._id.of(values)) if self._id else digest_of(packed)
-            prepared.identity = digest if self._id else digest + b"%d" % occurrences.count(digest)
+            prepared.identity = digest if self._id else digest + b"%d" % repeats.count(digest)
             prepared.cells, prepared.size_bytes = dict(cells), len(packed)
         return prepared
 
-    def _add_request(self, prepared: PipelineRow, row: data.InputRow, occurrences: Occurrences) -> None:
-        request = self._plan.recipe.encode(row, self._plan.source, None, None)
-        if request.outcome is not None:
-            code, message = unpack(request.body)["error"]
-            prepared.error = {"code": code, "message": f"{row.where}: {message}"}
+    def _add_request(self, prepared: RunRow, row: data.InputRow, repeats: Repeats) -> None:
+        spec, source = self._spec.request, self._spec.source
+        prepared.given, prepared.request = row, spec.encode(row, source)
+        prepared.size_bytes = sum(map(_size_of, row.cells.values()))
+        prepared.output_keys = spec.output_keys(spec.params_of(row), source) if row.params else self._usual_keys
+        if spec.task == "score" and "documents" in (row.prompt or ()):  # It may be a first list, far down the file.
+            prepared.output_keys = ["scores", "ranks"]
+        if prepared.request.outcome is not None:
+            code, message = unpack(prepared.request.body)["error"]
+            prepared.error = {"code": code, "message": f"{prepared.where}: {message}"}
             return
-        content = content_of(request)
-        prepared.request, prepared.draw = request, Draw(content, occurrences.count(content.digest))
-        prepared.params = self._plan.recipe.params_of(row)
-        if self._plan.prompt.turns_column is not None:
-            prepared.conversation = replace(row, cells={}, input={})
-            prepared.size_bytes = sum(map(len, row.later_turns))
+        content = content_of(prepared.request)
+        prepared.answer_id = AnswerId(content, repeats.count(content.digest))
+        if self._watches_models and row.prompt:
+            self._note_other_model(row.where, row.prompt["body"].get("model"))
+
+    def _note_other_model(self, where: str, named: object) -> None:
+        if named not in (None, model := self._spec.pool.model):
+            self._watches_models = False
+            self._spec.source.notes.append(f"{where} names the model {named!r}; all lines run on {model}")
 
     def _plain_cells(self, cells: Cells) -> Cells:
         values = {}
@@ -111,23 +140,26 @@ class PipelineRows:
             except RowError as error:
                 if name not in self._left_out:
                     self._left_out.add(name)
-                    self._plan.source.notes.append(f"column {name!r} is left empty in the output, since {error}")
+                    self._spec.source.notes.append(f"column {name!r} is left empty in the output, since {error}")
         return values
 
     def _refusing_repeats(self, rows: Iterator[data.InputRow]) -> Iterator[data.InputRow]:
         assert self._id
-        seen = scratch_db("create table ids (digest blob primary key, place blob) without rowid", self._scratch)
+        repeats = Repeats(self._scratch)
         for row in rows:
             value = self._id.of(self._plain_cells({self._id.column: row.cells.get(self._id.column)}))
-            if not is_unset(value):
-                # It gives the first row with this id, which is the row itself unless the id repeats.
-                query = "insert into ids values (?, ?) on conflict do update set place = place returning place"
-                own = f"{row.index} {row.where}".encode(errors="backslashreplace")
-                [(first,)] = seen.execute(query, (_digest_of_id(value), own))
-                if first != own:
-                    places = f"{first.decode().partition(' ')[2]} and {row.where}"
-                    raise UsageError(f"{places} have the same {self._id.name!r}, {str(value)[:200]!r}; ids must differ")
+            if not is_unset(value) and (first := repeats.earlier_place(str(value), row.where)):
+                raise UsageError(
+                    f"{first} and {row.where} have the same {self._id.name!r}, {str(value)[:200]!r}; ids must differ"
+                )
             yield row
+
+
+def _size_of(cell: Any) -> int:
+    """About how much memory a cell takes."""
+    if isinstance(cell, str | bytes):
+        return len(cell)
+    return len(repr(cell)) if isinstance(cell, list | dict) else 0
 
 
 def _digest_of_id(value: Any) -> bytes:

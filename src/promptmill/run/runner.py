@@ -1,255 +1,296 @@
-"""One file run, from opening or resuming its state to its summary."""
+"""One run, from the command or from `map`: open the state, run each row's task, write the output, and sum up."""
 
+import asyncio
 import contextlib
 import logging
-import tempfile
 import threading
+import time
 import uuid
+from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent import futures
-from pathlib import Path
-from typing import Any
+from dataclasses import replace
 
 from promptmill import data
-from promptmill.client.cache.answer_cache import KeptAnswers
-from promptmill.client.cache.fingerprints import weights_of
-from promptmill.client.cache.keys import Keys
-from promptmill.client.jobs import coverage
-from promptmill.client.jobs.stored_result import FinishedRow
-from promptmill.errors import JobError, PromptmillError, Terminated
+from promptmill.client.cache.answer_cache import AnswerCache
+from promptmill.client.cache.fingerprints import PoolFingerprints
+from promptmill.client.cache.keys import AnswerKeys
+from promptmill.client.core import ClientCore
+from promptmill.client.progress import Progress
+from promptmill.client.transport.background_loop import Background
+from promptmill.client.transport.live_job_state import Counts
+from promptmill.errors import PromptmillError, Terminated
+from promptmill.protocol.job_status import JobStatus
+from promptmill.protocol.messages import ReportRun
 
-from .input_loader import InputLoader
-from .locks import lock_output
-from .output_rows import OutputRow, stored_pages
-from .report import Report, log_notes
-from .resuming import kept_in, resume
-from .reusing import Keeper, RowKeys
+from .answers import AnswerSources, Totals
+from .continuing import open_manifest, written_rows
+from .functions.trace import Trace
+from .history import History
+from .migrate import migrate
+from .one_request import OneRequest
+from .output_rows import OutputRow
+from .report import RunSummary, log_engine_notes, log_notes
+from .result import MapResult
+from .row_store import RowStore
+from .rows import RunRows
 from .run_pool import RunPool
-from .spec import Plan
-from .state import Manifest, State, UnsavedState, new_job_name
+from .spec import RunSpec
+from .state import State
+from .tasks import Function, RowTask, Turns, needs_coroutines
 from .writing import Writer
 
 log = logging.getLogger("promptmill")
 
 _POLL_S = 0.1
-_SIZING_S = 2.0
+_STOP_S = 10.0
 
 
-def run_file(plan: Plan) -> int:
-    """Returns how many rows failed."""
-    with opened_state(plan) as state:
-        run = _Run(plan, state, resume(plan, state))
+def run_file(spec: RunSpec, progress: Progress) -> RunSummary:
+    """The whole of `promptmill run`, which has a pool of its own unless the spec names one."""
+    with contextlib.closing(Runner(spec, progress)) as runner:
+        runner.open()
         try:
-            with run.connected():
-                failed = run.to_the_end()
+            with RunPool(spec.pool, runner.state.logs) as pool:
+                runner.connect(pool.core, pool.fingerprints(runner.cache), pool.start_workers)
+                pool.on_engine_ready = lambda info: log_engine_notes(spec, info)
+                runner.run_blocking(pool.look_after, pool.drain)
         except (KeyboardInterrupt, Terminated):
-            if folder := plan.state_folder():
-                log.info("The finished rows are kept in %s, and the same command resumes the run.", folder)
+            if folder := runner.state.folder:
+                log.info("The finished answers are kept in %s, and the same command resumes the run.", folder)
             raise
-        if run.is_only_in_output:
-            state.remove_store()
-            if not plan.keeps_answers:
-                state.discard_answers()
-        return failed
+        runner.finish()
+        return runner.summary()
 
 
-@contextlib.contextmanager
-def opened_state(plan: Plan) -> Iterator[State]:
-    """Checks the output, and holds the locks on it and on the state folder."""
-    data.check_output(plan.output, plan.source.files)
-    if plan.order == "finished" and plan.output:
-        data.Appender.check(plan.output)
-    log_notes(plan.source.notes)
-    with contextlib.ExitStack() as stack:
-        if folder := plan.state_folder():
-            state = State(folder)
-            stack.enter_context(state.locked())
-        else:
-            state = UnsavedState(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="promptmill-"))))
-        stack.enter_context(lock_output([*plan.outputs.values()]))
-        stack.callback(KeptAnswers(state.answers).close)
-        yield state
+class Runner:
+    """Call `open`, `connect`, `run_blocking` or `run`, and `finish`, and always `close`. Only `run` does not block."""
 
+    def __init__(self, spec: RunSpec, progress: Progress, total_rows: int | None = None) -> None:
+        self._spec, self._progress, self._total_rows = spec, progress, total_rows
+        self.state = State(spec.output.state_folder)
+        self.cache = AnswerCache(self.state.answers, spec.reuse.shared_cache)
+        self._stack = contextlib.ExitStack()
+        self._totals = Totals()
+        self._writing: futures.Future[Writer] | None = None
+        self._job: JobStatus | None = None  # as the pool last described it
+        self._limited_by: Counter[str] = Counter()
+        self._has_ended = threading.Event()
 
-class _Run:
-    def __init__(self, plan: Plan, state: State, manifest: Manifest) -> None:
-        self._plan, self._state, self._manifest = plan, state, manifest
-        if plan.settings:  # a model's folder may be spelt another way than the last time
-            plan.model = plan.settings.served_model_name = manifest.served_model or plan.model
-        self._reuses = manifest.is_update or plan.cache is not None
-        manifest.keeps_answers &= plan.keeps_answers
-        self._kept = KeptAnswers(state.answers if manifest.keeps_answers or manifest.is_update else None, plan.cache)
-        self._threads: list[futures.Future[None]] = []
-        self._output_signatures = {name: data.output_signature(path) for name, path in plan.outputs.items()}
-        self.is_only_in_output = False
+    def open(self) -> None:
+        """Refuse whatever is wrong with the input, the output or the state. No model is needed for that."""
+        spec, state, stack = self._spec, self.state, self._stack
+        stack.callback(self._progress.close)
+        data.check_output(spec.output.output, spec.source.files)
+        if spec.output.order == "finished" and spec.output.output:
+            data.Appender.check(spec.output.output)
+        if trace := spec.pipeline and spec.pipeline.trace:
+            data.check_output(str(trace), [*spec.source.files, *spec.output_paths.values()])
+        log_notes(spec.source.notes)
+        stack.enter_context(state.locked([*spec.output_paths.values()]))
+        # A pipeline's ids are checked first, so that a mistake in them leaves no state behind.
+        self._rows = RunRows(spec, state.folder)
+        self._trace = stack.enter_context(contextlib.closing(Trace(trace))) if trace else None
+        migrate(spec, state)
+        self._manifest = open_manifest(spec, state)
+        self._history = None if spec.pipeline else History(spec, state, self._manifest)
+        if self._history:
+            self._rows = RunRows(replace(spec, request=self._history.first_request), state.folder)
+        self._rows.counts_in_shard = self._manifest.counts_in_shard
+        if spec.reuse.shared_cache:
+            spec.reuse.shared_cache.refresh()
+        self._store = RowStore(spec.first_layout(self._rows.columns).widened(self._manifest.written_keys), state.folder)
+        self._signatures = {name: data.output_signature(path) for name, path in spec.output_paths.items()}
+        stack.callback(self._stop_writing)
 
-    @contextlib.contextmanager
-    def connected(self) -> Iterator[None]:
-        """A client and the job, on a broker of our own unless the plan names one."""
-        plan, folder = self._plan, self._plan.state_folder()
-        with contextlib.ExitStack() as stack:
-            stack.callback(lambda: futures.wait(self._threads[:1], 5))  # the writer removes its draft
-            self._pool = stack.enter_context(RunPool(plan, folder))
-            self._core, self._stamps = self._pool.core, self._pool.stamps(self._kept)
-            self._delete_the_job_before()
-            if self._reuses and not (plan.broker or self._manifest.kept_weights):
-                # Kept answers go into the job before any worker has, and a resume must not add others' to them.
-                self._save(kept_weights=weights_of(self._current_stamps()))
-            weights = self._manifest.kept_weights
-            self._job = self._core.blocking_job(
-                self._core.open_job(self._manifest.job, "run", priority=plan.priority, weights=weights)
-            )
-            try:
-                yield
-            except Terminated:
-                self._pool.drain()
-                raise
-            finally:
-                self._leave_shared_pool(resumable=folder is not None)
+    def connect(
+        self,
+        core: ClientCore,
+        fingerprints: PoolFingerprints | None = None,
+        start_workers: Callable[[int | None], None] = lambda tokens: None,
+    ) -> None:
+        """Say which pool is to answer."""
+        keys = AnswerKeys(core.own_tenant, self._spec.request.seed, self._manifest.run_id)
+        fingerprints = fingerprints or PoolFingerprints(core.connection)
+        self._sources = AnswerSources(core, self.cache, fingerprints, keys, start_workers)
 
-    def to_the_end(self) -> int:
-        plan, manifest = self._plan, self._manifest
-        before = self._job.status()
-        self._state.check_chunks(manifest.kept_rows + before["total"])
-        must_start = not (manifest.started or self._reuses)
-        if must_start and before["total"]:
-            self._pool.start_workers()
-        if plan.retry_failed and before["failed"]:
-            self._save(retries=manifest.retries + 1)
-        self._job.reopen()
-        row_keys = self._row_keys()
-        loader = InputLoader(plan, self._state, manifest, self._job, row_keys)
-        loader.check_known(stored=before["total"])
-        if plan.retry_failed:
-            self._save(retried_as=plan.options)
+    async def run(self) -> None:
+        """Run every row on the caller's loop."""
+        work = asyncio.create_task(self._run_rows())
+        try:
+            while not (await asyncio.wait([work], timeout=_POLL_S))[0]:
+                self._show_progress()
+        finally:
+            if work.cancel():
+                await asyncio.wait([work])
+        if failure := work.result():
+            raise failure
 
-        def read_the_rest() -> None:
-            loader.add_new()
-            self._job.close()
+    def run_blocking(self, poll: Callable[[], None] = lambda: None, drain: Callable[[], None] = lambda: None) -> None:
+        """Run every row on a new loop, since the caller's thread may have one running, as a notebook's has."""
+        background = Background("promptmill-run")
+        work = background.submit(self._run_rows())
+        try:
+            while not futures.wait([work], _POLL_S).done:
+                poll()
+                self._show_progress()
+            poll()
+        except Terminated:
+            drain()
+            raise
+        finally:
+            if work.cancel():
+                self._has_ended.wait(_STOP_S)
+            background.stop()
+        if failure := work.result():
+            raise failure
 
-        report, writer = Report(plan, manifest.kept_rows, self._job.status()), self._writer()
-        self._threads = [in_thread(writer.write), in_thread(read_the_rest)]
-        with contextlib.closing(report):
-            if not before["total"]:
-                self._size_the_job(loader, self._threads[1])
-            if must_start:
-                self._pool.start_workers()
-            status = self._watch(report)
-            self._finish(writer, status)
-            report.summary(status, row_keys.reused if row_keys and self._reuses else None)
-        return int(status["failed"])
+    def finish(self) -> MapResult:
+        """Write the output, and note in the state that it is written."""
+        spec, manifest, store = self._spec, self._manifest, self._store
+        log_notes(spec.source.notes)
+        store.close()
+        writer = self._writing.result() if self._writing else self._write(store.in_input_order)
+        self._progress.finish(self._counts(None))
+        self._progress.close()
+        if self._history:
+            self._history.accept([])
+        if not store.failed:
+            if self._history:
+                manifest.written = {name: written_rows(spec, name, rows) for name, rows in writer.rows.items() if rows}
+                manifest.written_keys = writer.layout.flags
+            if manifest.written or not self._history:
+                manifest.run_id, manifest.is_update, manifest.seeds_by_position = uuid.uuid4().hex, False, False
+                self.state.save(manifest)
+                if spec.reuse.no_cache:
+                    self.state.discard_answers()
+            self.state.remove_logs()
+        return MapResult(store, self._totals.reused)
 
-    def _watch(self, report: Report) -> dict[str, Any]:
-        reported_engine, awaits_coverage = False, self._plan.recipe.task == "choose"
+    def summary(self) -> RunSummary:
+        """What the run has done, once it has finished."""
+        store, history = self._store, self._history
+        return RunSummary(
+            done=store.rows - store.failed + (history.written_rows if history else 0),
+            failed=store.failed,
+            dropped=store.dropped,
+            totals=self._totals,
+            seconds=self._ended_at - (self._totals.running_since or self._ended_at),
+            shows_reuse=history is None or history.looks_beyond_itself,
+            limited_by=next((cause for cause, _ in self._limited_by.most_common(1)), None),
+            concurrency=self._job["concurrency"] if self._job else None,
+        )
+
+    def close(self) -> None:
+        """Let go of the locks."""
+        self._stack.close()
+
+    async def _run_rows(self) -> BaseException | None:
+        """Returns what stopped the run, if anything. Raising a KeyboardInterrupt here would end the loop."""
+        sources, reporting = self._sources, asyncio.create_task(self._report_to_the_pool())
+        try:
+            await self._task().run()
+            self._ended_at = time.monotonic()
+            if sources.cache:
+                await sources.on_connection(sources.fingerprints.confirm(self._spec.request.adapter))
+        except asyncio.CancelledError:
+            raise
+        except BaseException as error:
+            return error
+        finally:
+            reporting.cancel()
+            self._has_ended.set()
+        return None
+
+    def _task(self) -> RowTask:
+        common = self._spec, self._rows, self._sources, self._store, self._totals
+        if not needs_coroutines(self._spec):
+            return OneRequest(*common, self._history, self._on_input_checked)
+        self._start_writing(rows_come_in_turn=False)
+        return (Function if self._spec.has_function else Turns)(*common, self._trace)
+
+    def _on_input_checked(self) -> None:
+        history, spec = self._history, self._spec
+        if history and history.known_rows and (done := self._totals.rows_finished):
+            log.info("Resuming: %s already finished.", "1 row is" if done == 1 else f"{done:,} rows are")
+        if history and spec.output.order == "finished" and spec.output.output:
+            self._store.put_first(data.Appender.indices_in(spec.output.output))
+        self._start_writing(rows_come_in_turn=True)
+
+    def _start_writing(self, *, rows_come_in_turn: bool) -> None:
+        """Write while the rows run, unless the output must wait for the last of them to know its columns."""
+        spec, store = self._spec, self._store
+        if spec.output.order == "finished":
+            self._writing = _in_thread(lambda: self._write(store.as_finished))
+        elif rows_come_in_turn and not (store.layout.flat and (spec.pipeline or spec.output.output)):
+            shard, shards = spec.source.read_options.shard or (0, 1)
+            first = shard + shards * self._manifest.written_rows
+            self._writing = _in_thread(lambda: self._write(lambda: store.as_ready(first, shards)))
+
+    def _write(self, pages: Callable[[], Iterator[list[OutputRow]]]) -> Writer:
+        output = self._spec.output
+        writer = Writer(
+            pages,
+            self._spec.output_paths,
+            self._store.layout,
+            columns=self._rows.columns,
+            order=output.order,
+            kept_rows={name: written.rows for name, written in self._manifest.written.items()},
+            note_size=self.state.note_size,
+            signatures=self._signatures,
+            readable=output.readable,
+        )
+        if output.output or output.to_stdout:
+            writer.write()
+        return writer
+
+    def _stop_writing(self) -> None:
+        """A writer that is stopped early removes its draft."""
+        if self._writing and not self._writing.done():
+            self._store.abandon()
+            futures.wait([self._writing], _STOP_S if self._spec.output.output else 0)
+
+    async def _report_to_the_pool(self) -> None:
+        """The pool lists the run with these counts, and answers with what holds it back."""
+        totals, store, core = self._totals, self._store, self._sources.core
         while True:
-            done, unfinished = futures.wait(self._threads, _POLL_S, futures.FIRST_EXCEPTION)
-            for thread in done:
-                thread.result()
-            status = self._job.status()
-            if status["completed"] + status["failed"] < status["total"]:
-                self._pool.start_workers()
-            if not self._manifest.started and (self._plan.broker or status["state"] != "waiting"):
-                self._save(started=True)
-            if (info := self._pool.engine_info) and not reported_engine:
-                reported_engine = True
-                report.engine_is_ready(info)
-            if awaits_coverage and (status["completed"] >= coverage.FIRST_ROWS or status["state"] == "finished"):
-                awaits_coverage = False
-                # Rows run in the order of their prefixes, so the input's first ones may be the last to finish.
-                coverage.warn_if_low(row.answer() for page in self._job.pages("finished", partial=True) for row in page)
-            report.update(status)
-            if not unfinished:
-                if status["state"] != "finished":
-                    raise JobError(f"the job was {status['state']}; the same command resumes it", status["state"])
-                return status
+            if totals.live_job:
+                failed = min(store.failed, totals.rows_finished)
+                counts = self._counts(self._total_rows).queued, totals.rows_finished - failed, failed, totals.cut_off
+                report = ReportRun(totals.live_job.id, self._manifest.name, *counts, totals.prompt_tokens)
+                # Whatever is wrong with the job or the pool also reaches the task, which raises it.
+                with contextlib.suppress(PromptmillError):
+                    self._job = job = await self._sources.on_connection(core.call(report))
+                    if job["limited_by"]:
+                        totals.running_since = totals.running_since or time.monotonic()
+                        self._limited_by[job["limited_by"]] += 1
+            await asyncio.sleep(_POLL_S)
 
-    def _size_the_job(self, loader: InputLoader, reading: futures.Future[None]) -> None:
-        """The workers start differently for a small job, so they wait a moment for the end of the input."""
-        if self._plan.settings and futures.wait([reading], _SIZING_S).done:
-            reading.result()
-            self._plan.settings.job_tokens = loader.tokens
+    def _show_progress(self) -> None:
+        if self._writing and self._writing.done():
+            self._writing.result()
+        log_notes(self._spec.source.notes)
+        waiting_for = self._job and self._job["waiting_for"]
+        self._progress.update(self._counts(self._total_rows), f"waiting for {waiting_for}" if waiting_for else "")
 
-    def _row_keys(self) -> RowKeys | None:
-        plan, manifest = self._plan, self._manifest
-        if not self._kept:
-            return None
-        keys = Keys(self._core.own_tenant, plan.recipe.seed, manifest.run_id)
-        retries = manifest.retries if manifest.is_update and plan.retry_failed else 0
-        return RowKeys(keys, self._kept, self._current_stamps if self._reuses else None, retries, plan.state_folder())
-
-    def _current_stamps(self) -> list[str]:
-        return self._core.background.run(self._stamps.get(self._plan.model, self._plan.recipe.adapter))
-
-    def _pages(self) -> Iterator[list[OutputRow]]:
-        keeper = Keeper(self._kept)
-
-        def on_page(page: list[FinishedRow]) -> None:
-            if any(row.cursor is None for row in page):
-                raise JobError("the job was cancelled; the same command resumes it", "cancelled")
-            keeper.keep(page)
-
-        yield from stored_pages(self._job, self._plan.order, on_page=on_page)
-        if self._kept:
-            self._core.background.run(self._stamps.confirm(self._plan.recipe.adapter))
-
-    def _writer(self) -> Writer:
-        plan, manifest = self._plan, self._manifest
-        return Writer(
-            self._pages,
-            plan.outputs,
-            readable=plan.readable,
-            layout=plan.first_layout().widened(manifest.kept_keys),
-            columns=plan.source.columns,
-            order=plan.order,
-            kept_rows={key: kept.rows for key, kept in manifest.kept.items()},
-            note_size=self._state.note_size,
-            signatures=self._output_signatures,
+    def _counts(self, total_rows: int | None) -> Counts:
+        """Without a total, the rows that have been read stand for it."""
+        totals = self._totals
+        unfinished_tokens = totals.live_job.counts.unfinished_tokens if totals.live_job else 0
+        return Counts(
+            max(total_rows or 0, totals.rows_read), totals.rows_finished, totals.output_tokens, unfinished_tokens
         )
 
-    def _finish(self, writer: Writer, status: dict[str, Any]) -> None:
-        plan = self._plan
-        if plan.output is None or data.is_device(plan.output) or status["failed"]:
-            return
-        self._save(
-            kept={key: kept_in(plan, key, rows) for key, rows in writer.rows.items() if rows},
-            kept_keys=writer.layout.flags,
-            kept_weights=status["weights"],
-            job=new_job_name(),  # so that a store which a crash leaves behind is not taken for the next rows'
-            is_update=False,
-            run_id=uuid.uuid4().hex,
-        )
-        self.is_only_in_output = True
 
-    def _delete_the_job_before(self) -> None:
-        if self._manifest.replaces:
-            with contextlib.suppress(JobError):
-                self._core.blocking_job(self._core.find_job(self._manifest.replaces)).delete()
-            self._save(replaces=None)
-
-    def _leave_shared_pool(self, *, resumable: bool) -> None:
-        if self._plan.broker and self._core.connection.is_open:
-            with contextlib.suppress(PromptmillError):
-                if resumable and not self.is_only_in_output:
-                    self._job.cancel()
-                else:
-                    self._job.delete()
-
-    def _save(self, **changes: Any) -> None:
-        for name, value in changes.items():
-            setattr(self._manifest, name, value)
-        self._state.save(self._manifest)
-
-
-def in_thread(work: Callable[[], None]) -> futures.Future[None]:
-    """A daemon, since standard input may block for ever."""
-    future: futures.Future[None] = futures.Future()
+def _in_thread(write: Callable[[], Writer]) -> futures.Future[Writer]:
+    """The thread is a daemon, since whoever reads standard output may never take the rest."""
+    future: futures.Future[Writer] = futures.Future()
 
     def run() -> None:
         try:
-            work()
-            future.set_result(None)
+            future.set_result(write())
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=run, daemon=True).start()
+    threading.Thread(target=run, name="promptmill-output", daemon=True).start()
     return future

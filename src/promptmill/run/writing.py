@@ -24,7 +24,7 @@ class _LayoutGrewError(Exception):
 class Writer:
     """Where there are several output files, rows name theirs in `output_file`.
 
-    `write` returns only once it has checked that each file is as it wrote it, since a run then deletes its store.
+    `write` returns only once it has checked that each file is as it wrote it, since a run may then delete its answers.
     """
 
     pages: Callable[[], Iterator[list[OutputRow]]]  # all the rows, from the first; it may be called again
@@ -61,7 +61,7 @@ class Writer:
             if appender.is_intact():
                 return self._wrote(name, appender.rows)
             if self.kept_rows.get(name):
-                break  # its first rows are in no store, so they cannot be written again
+                break  # its first rows are taken from the file itself, so they cannot be written again
             log.warning("%s was changed while rows were appended to it, so it is written again.", path)
             self.signatures.pop(name, None)
         raise _changed(path)
@@ -88,14 +88,10 @@ class Writer:
                 continue
 
     def _try_files(self) -> None:
-        unwritten, last = dict(self.paths), next(iter(self.paths))
+        unwritten, only_name = dict(self.paths), next(iter(self.paths))
 
         def file_of(record: OutputRow) -> str:
-            """A row that was damaged on the disk may not know its file, and stays with the row before it."""
-            nonlocal last
-            if len(self.paths) > 1:
-                last = record["output_file"] or last
-            return last
+            return str(record["output_file"]) if len(self.paths) > 1 else only_name
 
         for name, records in groupby(self._rows_of_one_layout(), key=file_of):
             self._write_file(name, unwritten.pop(name), records)
@@ -148,7 +144,7 @@ class Writer:
 
 def _changed(path: str) -> StateError:
     return StateError(
-        f"something else changed {path} during the run. No stored row was deleted: put the file back as it was and "
+        f"something else changed {path} during the run. No answer was deleted: put the file back as it was and "
         "run the same command again, or add --overwrite to replace it"
     )
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from promptmill.errors import UsageError
 from promptmill.protocol.limits import MIB
 from promptmill.protocol.prefix import BLOCK, covered_bytes, prefix_key, shared_blocks
-from promptmill.run.rows import PipelineRow, PipelineRows
+from promptmill.run.rows import RunRow, RunRows
 from promptmill.scratch_db import insert_rows, scratch_db
 
 MOST_ROWS, MOST_BYTES = 65_536, 256 * MIB
@@ -41,7 +41,7 @@ class Work(NamedTuple):
 class Sample:
     """Any first part of `rows` is a fair sample too."""
 
-    rows: list[PipelineRow]
+    rows: list[RunRow]
     whole: Work  # of all the input's rows that can run
     unusable_rows: int
 
@@ -50,7 +50,7 @@ class Sample:
         return _work(sorted(_shape(row, 0.0) for row in self.rows[:count]))
 
 
-def draw_sample(rows: PipelineRows, seed: int) -> Sample:
+def draw_sample(rows: RunRows, seed: int) -> Sample:
     """Reads the input twice, and holds no more of it than the sample."""
     rng, unusable, first_error = random.Random(seed), 0, ""
     with closing(scratch_db("create table shapes (key, chance, position, size_bytes, max_tokens)")) as db:
@@ -75,7 +75,7 @@ def draw_sample(rows: PipelineRows, seed: int) -> Sample:
     return Sample([by_position[position] for position in chosen], whole, unusable)
 
 
-def _shape(row: PipelineRow, chance: float) -> _Shape:
+def _shape(row: RunRow, chance: float) -> _Shape:
     """What a function will ask is unknown. Its row's longest text, such as a document, is probably in its prompts."""
     if request := row.request:
         return _Shape(request.key, chance, row.index, len(request.body), request.max_tokens or _UNCAPPED_TOKENS)

@@ -10,21 +10,19 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from promptmill import data
-from promptmill.client.cache.answer_cache import KeptAnswers
-from promptmill.client.cache.fingerprints import PoolStamps
-from promptmill.client.cache.keys import Keys, with_seed
+from promptmill.client.cache.answer_cache import AnswerCache
+from promptmill.client.cache.fingerprints import PoolFingerprints
+from promptmill.client.cache.keys import AnswerKeys
 from promptmill.client.controls import Controls
 from promptmill.errors import PoolError, WaitTimeoutError
 from promptmill.protocol.bodies import Answer, unpack
 from promptmill.protocol.rows import FAILED, Row
-from promptmill.run.functions.calls import Sources
-from promptmill.run.functions.channel import on_loop
-from promptmill.run.functions.function_spec import Pipeline
-from promptmill.run.functions.row_runner import Runner
+from promptmill.run.answers import AnswerSources, Totals, seeded
 from promptmill.run.row_store import RowStore
-from promptmill.run.rows import PipelineRow
+from promptmill.run.rows import RunRow
 from promptmill.run.run_pool import RunPool
-from promptmill.run.spec import Plan
+from promptmill.run.spec import PoolSpec, RunSpec
+from promptmill.run.tasks import Function, Turns
 from promptmill.worker.supervision.settings import Settings
 
 _POLL_S = 0.25
@@ -63,15 +61,17 @@ class Run:
 class Trial:
     """Within a `with` block its workers are ready. Whatever is unfinished at `deadline` raises a WaitTimeoutError."""
 
-    def __init__(self, plan: Plan, pipeline: Pipeline | None, settings: Settings, deadline: float) -> None:
-        self._plan, self._pipeline = replace(plan, settings=settings, model=settings.served_model), pipeline
+    def __init__(self, spec: RunSpec, settings: Settings, deadline: float) -> None:
+        self._spec = replace(spec, pool=PoolSpec(settings.served_model, settings=settings))
         self.deadline = deadline
 
     def __enter__(self) -> Self:
         started = time.monotonic()
         with ExitStack() as stack:
-            pool = stack.enter_context(RunPool(self._plan, None))
+            pool = stack.enter_context(RunPool(self._spec.pool))
             self._core, self._controls = pool.core, Controls(pool.core)
+            keys = AnswerKeys(pool.core.own_tenant, self._spec.request.seed, uuid.uuid4().hex)
+            self._sources = AnswerSources(pool.core, AnswerCache(), PoolFingerprints(pool.core.connection), keys)
             pool.start_workers()
             pool.wait_for_workers(self.deadline)
             self.start_s = time.monotonic() - started
@@ -86,7 +86,7 @@ class Trial:
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
-    def run(self, rows: Sequence[PipelineRow]) -> Run:
+    def run(self, rows: Sequence[RunRow]) -> Run:
         """Time these rows, starting from an empty cache. Raises a PoolError if an engine dies meanwhile."""
         self._wait(self._controls.reset_prefix_cache())
         run = Run(len(rows))
@@ -118,8 +118,8 @@ class Trial:
         except TimeoutError:
             raise WaitTimeoutError("the time ran out") from None
 
-    async def _timed(self, run: Run, rows: Sequence[PipelineRow]) -> None:
-        work = self._run_function(run, copy.deepcopy(rows)) if self._pipeline else self._run_requests(run, rows)
+    async def _timed(self, run: Run, rows: Sequence[RunRow]) -> None:
+        work = self._run_function(run, copy.deepcopy(rows)) if self._spec.pipeline else self._run_requests(run, rows)
         watch = asyncio.create_task(self._watch(run))
         started = time.monotonic()
         try:
@@ -130,29 +130,24 @@ class Trial:
 
     async def _watch(self, run: Run) -> None:
         while True:
-            workers = await on_loop(self._core.connection.loop, self._list_workers())
+            workers = await self._sources.on_connection(self._list_workers())
             run.most_running = max(run.most_running, sum(worker["running"] for worker in workers))
             await asyncio.sleep(_POLL_S)
 
-    async def _run_requests(self, run: Run, rows: Sequence[PipelineRow]) -> None:
-        keys = self._keys()
-        requests = [with_seed(row.request, keys.seed_for(row.draw)) for row in rows if row.request and row.draw]
-        answers = await on_loop(self._core.connection.loop, self._answers(requests))
+    async def _run_requests(self, run: Run, rows: Sequence[RunRow]) -> None:
+        keys = self._sources.keys
+        requests = [seeded(row.request, row.answer_id, keys) for row in rows if row.request and row.answer_id]
+        answers = await self._sources.on_connection(self._answers(requests))
         for row, request, (answer, has_failed) in zip(rows, requests, answers, strict=True):
             run.write(row.index, None, request, 0, answer, False)
             if has_failed:
                 run.errors.append(f"{row.where}: {_cause(answer)}")
 
-    async def _run_function(self, run: Run, rows: Sequence[PipelineRow]) -> None:
-        assert self._pipeline
+    async def _run_function(self, run: Run, rows: Sequence[RunRow]) -> None:
         store = RowStore(data.Layout(flat=data.Flat(is_returned=True)), None)
-        sources = Sources(self._core, KeptAnswers(), PoolStamps(self._core.connection), self._keys())
-        if failure := await Runner(self._plan, self._pipeline, rows, sources, store, run).run():
-            raise failure
+        task = Function if self._spec.has_function else Turns
+        await task(self._spec, rows, self._sources, store, Totals(), run).run()
         run.errors += [each["error"]["message"] for page in store.in_input_order(only_failed=True) for each in page]
-
-    def _keys(self) -> Keys:
-        return Keys(self._core.own_tenant, self._plan.recipe.seed, uuid.uuid4().hex)
 
     # These run on the connection's loop.
 

@@ -7,10 +7,9 @@ from dataclasses import dataclass
 
 from promptmill import fingerprint
 from promptmill.errors import PoolError, PromptmillError, WaitTimeoutError
-from promptmill.run.functions.function_spec import Pipeline
 from promptmill.run.report import log_notes
-from promptmill.run.rows import PipelineRows
-from promptmill.run.spec import Plan
+from promptmill.run.rows import RunRows
+from promptmill.run.spec import RunSpec
 from promptmill.worker.supervision import gpus
 from promptmill.worker.supervision.checkpoint import read_checkpoint
 from promptmill.worker.supervision.settings import Settings
@@ -45,17 +44,17 @@ class TuneOptions:
 class Tuner:
     """`run` fills in `findings`, which are whole after each candidate."""
 
-    def __init__(self, plan: Plan, pipeline: Pipeline | None, options: TuneOptions) -> None:
-        self._plan, self._pipeline, self._options = plan, pipeline, options
+    def __init__(self, spec: RunSpec, options: TuneOptions) -> None:
+        self._spec, self._options = spec, options
         self._deadline = time.monotonic() + options.budget_s
         self._trial_s = 0.0  # how long the last candidate took in all
         self.findings = Findings()
 
     def run(self) -> None:
         """Raises if the user's own settings give no figure."""
-        plan, options = self._plan, self._options
-        self._sample = draw_sample(PipelineRows(plan, self._pipeline or Pipeline(None), None), plan.recipe.seed or 0)
-        log_notes(plan.source.notes)
+        spec, options = self._spec, self._options
+        self._sample = draw_sample(RunRows(spec), spec.request.seed or 0)
+        log_notes(spec.source.notes)
         self.findings.rows = self._sample.whole.rows
         if unusable := self._sample.unusable_rows:
             self.findings.notes.append(
@@ -197,7 +196,7 @@ class Tuner:
         return min(_WARM_UP_REQUESTS, max(1, self._run.rows // 8))
 
     def _trial(self, settings: Settings) -> Trial:
-        return Trial(self._plan, self._pipeline, settings, self._deadline)
+        return Trial(self._spec, settings, self._deadline)
 
     def _left_s(self) -> float:
         return self._deadline - time.monotonic()

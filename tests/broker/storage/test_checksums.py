@@ -21,7 +21,7 @@ def test_a_damaged_answer_fails_by_name_and_a_retry_runs_it_again(rig, client, o
         rows, _ = client.call(m.ReadRows(job, order, 0, 10, wait=False))
         assert [text_of(body) for _, _, body, _ in rows] == ["a", "damaged", "c"]
         assert client.status(job).items() >= {"completed": 2, "failed": 1}.items()
-    assert client.call(m.RetryRows(job, [(1, None)])) == 1
+    assert client.call(m.RetryRows(job, [1])) == 1
     worker.finish_everything()
     assert client.results(job) == ["a", "b", "c"]
 
@@ -32,4 +32,4 @@ def test_a_damaged_request_never_runs(rig, client):
     worker = rig.worker()
     worker.finish_everything()
     assert (client.results(job), worker.started) == (["a", "damaged", "c"], ["a", "c"])
-    assert client.call(m.RetryRows(job, [(1, None)])) == 0
+    assert client.call(m.RetryRows(job, [1])) == 0

@@ -8,7 +8,7 @@ import pytest
 from pydantic import BaseModel
 
 from promptmill import Client, Pool, StateError, UsageError, WaitTimeoutError
-from promptmill.client.cache.answer_file import Kept
+from promptmill.client.cache.answer_file import CacheEntry
 from promptmill.client.cache.answer_folder import AnswerFolder
 from tests.run.functions.rig import engines_answer
 from tests.support import sentences, texts
@@ -47,7 +47,7 @@ def test_writers_at_the_same_time_have_a_file_each_and_later_ones_take_those_ove
     for turn in range(3):
         folders = [AnswerFolder(tmp_path) for _ in range(2)]
         for number, folder in enumerate(folders):
-            folder.add([Kept(bytes([turn, number]), "stamp", 0, b"answer")])
+            folder.add([CacheEntry(bytes([turn, number]), "fingerprint", 0, b"answer")])
         assert len(folders[0].find([bytes([each, number]) for each in range(3) for number in range(2)])) == 2 * turn + 2
         for folder in folders:
             folder.close()
@@ -67,7 +67,7 @@ def test_the_command_shows_the_size_and_prunes_the_oldest(shell, monkeypatch):
     folder, now = AnswerFolder(shell.folder / "cache"), time.time()
     for days in range(100, 0, -1):
         monkeypatch.setattr(time, "time", lambda days=days: now - days * 86_400 + 3600)
-        folder.add([Kept(bytes([days]), "stamp", 0, bytes(20_000))])
+        folder.add([CacheEntry(bytes([days]), "fingerprint", 0, bytes(20_000))])
     monkeypatch.undo()
     assert shell.run("cache", "cache").stdout.startswith("100 answers in 2.")
     assert (cache("--older-than", "90d")["removed"], cache()["answers"]) == (10, 90)

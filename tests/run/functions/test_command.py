@@ -137,7 +137,6 @@ def test_a_mistake_is_refused_before_a_model_loads(shell, words, said):
     assert not (shell.folder / "out.jsonl.state").exists()
 
 
-@pytest.mark.slow
 def test_a_pipeline_and_a_plain_run_do_not_take_over_each_others_state(shell):
     plain = [*RUN[:-2], "--limit", 2]
     shell.run(*plain)

@@ -39,7 +39,7 @@ def test_a_cell_shows_a_bar_and_keeps_its_calls_when_it_is_interrupted(kernel, p
         return {message["msg_type"]: message["content"] for message in messages}
 
     def interrupt_once_the_bar_counts_tokens(message):
-        is_bar = message["msg_type"] == "update_display_data"
+        is_bar = message["msg_type"] == "stream" and "0/30" in message["content"]["text"]
         if is_bar and not interrupts and pool.status()["workers"][0]["requests"]:
             interrupts.append(manager.interrupt_kernel())
 
@@ -47,7 +47,6 @@ def test_a_cell_shows_a_bar_and_keeps_its_calls_when_it_is_interrupted(kernel, p
     run(f"address, output, most = {pool.address!r}, {str(tmp_path / 'out.jsonl')!r}, 19_000")
     shown = run(CELL, interrupt_once_the_bar_counts_tokens)
     assert shown["error"]["ename"] == "KeyboardInterrupt"
-    assert '<progress value="0" max="30">' in shown["update_display_data"]["data"]["text/html"]
     answered = run("len(answered)")["execute_result"]["data"]["text/plain"]
     assert int(answered) > 0
     result = run(f"most = 1\n{CELL}")["execute_result"]["data"]["text/plain"]

@@ -7,6 +7,9 @@ from typing import Any
 
 from promptmill.data.cells import RowError, is_unset, parsed
 from promptmill.data.prompts.chats import CONTINUE
+from promptmill.repeats import Repeats
+
+_MOST_NOTES = 10
 
 _AZURE_URLS = ("/chat/completions", "/completions", "/embeddings", "/responses")
 # The first of these that a body has tells its route.
@@ -66,3 +69,19 @@ def _from_mistral(body: dict[str, Any]) -> dict[str, Any]:
         case [*_, {"role": "assistant", "prefix": True}]:
             body |= CONTINUE
     return body
+
+
+class DuplicateIds:
+    """Adds a note to `notes` for a `custom_id` that a batch file uses twice."""
+
+    def __init__(self, notes: list[str]) -> None:
+        self._notes, self._repeats, self._count = notes, Repeats(), 0
+
+    def see(self, custom_id: Any, where: str) -> None:
+        if not (isinstance(custom_id, str) and (first := self._repeats.earlier_place(custom_id, where))):
+            return
+        self._count += 1
+        if self._count <= _MOST_NOTES:
+            self._notes.append(f"custom_id {custom_id[:80]!r} is on {first} and again on {where}; both run")
+        elif self._count == _MOST_NOTES + 1:
+            self._notes.append("more custom_ids repeat, and are not listed")

@@ -20,9 +20,8 @@ def looks_like_chat(text: str) -> bool:
 
 
 def parsed_messages(cell: Any) -> Any:
-    """What a cell spells. pandas writes the arrays that it read from Parquet with a line's end for each comma."""
-    value = parsed(cell)
-    return parsed_items(parsed(value.replace("}\n {", "}, {")) if isinstance(value, str) else value)
+    """What a cell spells, in which each message may be JSON text too."""
+    return parsed_items(parsed(cell))
 
 
 def is_chat(cell: Any) -> bool:
@@ -34,7 +33,6 @@ def is_chat(cell: Any) -> bool:
 def user_turns(cell: Any, column: str) -> list[str]:
     """The texts in a list of a user's turns, each of which is text or a message."""
     turns = parsed(cell)
-    turns = turns if isinstance(turns, list) else parsed_messages(cell)
     if is_unset(turns):
         raise RowError(f"the row has no turns in column {column!r}")
     if not isinstance(turns, list):

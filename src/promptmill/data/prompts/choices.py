@@ -10,7 +10,6 @@ from promptmill.data.prompts.prompt_options import PromptOptions
 from promptmill.data.read.table import Cells
 from promptmill.errors import UsageError
 
-_ARRAY_OF_NUMBERS = re.compile(r"\[[-\d\s.]*\]")  # as NumPy prints it, with no commas
 _OPEN_LIST = re.compile(r"\[[^\]]*$|\{[^}]*$")
 
 
@@ -64,8 +63,6 @@ def typed_choices(given: Any) -> list[str] | None:
 
 def _split(text: str) -> list[str]:
     """A list that cannot be read is refused, since its brackets and quotes would become parts of the choices."""
-    if _ARRAY_OF_NUMBERS.fullmatch(text):
-        return text[1:-1].split()
     choices = [each.strip() for each in text.split(",")]
     if _OPEN_LIST.match(choices[0]):
         raise RowError(f'{text[:60]!r} starts like a list, but is none; write it as ["yes", "no"]')

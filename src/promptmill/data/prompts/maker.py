@@ -5,13 +5,12 @@ from typing import Any
 
 from promptmill.data.cells import RowError, is_unset, parsed, parsed_items, without_nulls
 from promptmill.data.columns import PROMPT_COLUMNS, find, fold, listed, matching
-from promptmill.data.prompts import chats, scored_pairs, sharegpt
+from promptmill.data.prompts import chats, sharegpt
 from promptmill.data.prompts.choices import Choices
 from promptmill.data.prompts.column_paths import find_path
 from promptmill.data.prompts.images import image_parts
 from promptmill.data.prompts.prompt_columns import PromptColumns, find_prompt_columns
 from promptmill.data.prompts.prompt_options import PromptOptions
-from promptmill.data.prompts.system_message import SystemMessage
 from promptmill.data.prompts.template import Template, Templates
 from promptmill.data.read.table import Cells, Table
 from promptmill.errors import UsageError
@@ -84,19 +83,15 @@ class PromptMaker:
     def _to_score(self, query: Any, cells: Cells) -> Prompt:
         """Where the first rows have lists, a lone document is a list of one, so that all rows get the same columns."""
         if (documents := self._documents(cells)) is not None:
-            return scored_pairs.with_documents(query, documents)
+            return _with_documents(query, documents)
         document = self._content(cells)
-        return (
-            scored_pairs.with_documents(query, [document])
-            if self.has_document_lists
-            else scored_pairs.pair(query, document)
-        )
+        return _with_documents(query, [document]) if self.has_document_lists else _pair(query, document)
 
     def _documents(self, cells: Cells) -> list[Any] | None:
         if self._template:
             return None
         [column] = self._candidates
-        return scored_pairs.as_list(column, self._named.of(cells) if self._named else cells.get(column))
+        return _listed_documents(column, self._named.of(cells) if self._named else cells.get(column))
 
     def _prompt(self, cells: Cells, *, with_images: bool) -> Prompt:
         if self._plain:
@@ -135,7 +130,7 @@ class PromptMaker:
         if self._named:
             return PromptColumns([self._named.name], are_chats=self._options.messages_column is not None)
         if self._query:
-            return PromptColumns([scored_pairs.document_column(table.columns)])
+            return PromptColumns([_document_column(table.columns)])
         others = [*self._system.columns, *([self._choices.path.name] if self._choices and self._choices.path else ())]
         return find_prompt_columns(table, head, self._image.name if self._image else None, others)
 
@@ -220,3 +215,60 @@ def _with_images(messages: list[Any], images: list[dict[str, Any]]) -> list[Any]
             parts = content if isinstance(content, list) else [{"type": "text", "text": content}]
             return [*messages[:at], {**messages[at], "content": images + parts}, *messages[at + 1 :]]
     raise RowError("the messages have no user's turn to put the image in")
+
+
+class SystemMessage:
+    """Makes the system messages of one file. `columns` are those that it reads."""
+
+    def __init__(
+        self, options: PromptOptions, template: Template | None, columns: Sequence[str], head: Sequence[Cells]
+    ) -> None:
+        self._text, self._template = options.system, template
+        name = options.system_column
+        self._path = None if name is None else find_path(name, columns, "--system-column", head)
+        self.columns = template.columns if template else [self._path.name] if self._path else []
+
+    def of(self, cells: Cells) -> str | None:
+        """The message's text, or None if this row has none."""
+        if self._template:
+            return self._template.render(cells)
+        if self._path is None:
+            return self._text
+        value = self._path.of(cells)
+        if is_unset(value):
+            return None
+        if not isinstance(value, str):
+            raise RowError(f"column {self._path.name!r} is not text, so it cannot be the system message")
+        return value
+
+
+def _document_column(columns: Sequence[str]) -> str:
+    """The column of `--task score` that is meant where no option names it."""
+    has_lists = matching("documents", columns) and not matching("document", columns)
+    return find("documents" if has_lists else "document", columns, "--task score")
+
+
+def _listed_documents(column: str, cell: Any) -> list[Any] | None:
+    """The cell's documents, if it lists some. Text in a column that is named `document` is always one."""
+    items = cell if fold(column) == "document" else parsed(cell)
+    is_spelt_list = isinstance(items, list) and all(isinstance(each, str) for each in items)
+    return items if isinstance(cell, list) or is_spelt_list else None
+
+
+def _pair(query: Any, document: Any) -> dict[str, Any]:
+    """The prompt for one document."""
+    return {"query": _text("the query", query), "document": _text("the document", document)}
+
+
+def _with_documents(query: Any, documents: list[Any]) -> dict[str, Any]:
+    """The prompt for a list of them."""
+    if not documents:
+        raise RowError("the list of documents is empty")
+    texts = [_text(f"document {number}", each) for number, each in enumerate(documents, 1)]
+    return {"query": _text("the query", query), "documents": texts}
+
+
+def _text(name: str, value: Any) -> str:
+    if not isinstance(value, str) or not value:
+        raise RowError(f"{name} is {'empty' if is_unset(value) else 'not text'}")
+    return value

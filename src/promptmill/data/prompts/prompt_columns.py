@@ -1,12 +1,11 @@
 """Choosing the columns that hold a file's prompts, where no option names one."""
 
-from collections.abc import Collection
-from typing import NamedTuple
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
 
-from promptmill.data.cells import is_unset
-from promptmill.data.columns import LIKELY_COLUMNS, PROMPT_COLUMNS, fold, is_row_number, listed
+from promptmill.data.cells import RowError, as_text, is_unset, parsed
+from promptmill.data.columns import LIKELY_COLUMNS, PROMPT_COLUMNS, fold, is_row_number, listed, matching
 from promptmill.data.prompts import sharegpt
-from promptmill.data.prompts.alpaca import Alpaca
 from promptmill.data.prompts.chats import is_chat
 from promptmill.data.read.table import Cells, Table
 from promptmill.errors import UsageError
@@ -20,7 +19,7 @@ class PromptColumns(NamedTuple):
 
     columns: list[str]
     are_chats: bool = False  # even where they are written as text
-    alpaca: Alpaca | None = None
+    alpaca: "Alpaca | None" = None
 
 
 def find_prompt_columns(table: Table, head: list[Cells], image: str | None, others: Collection[str]) -> PromptColumns:
@@ -63,3 +62,29 @@ def _advice(table: Table) -> str:
         return f"{_SAY_WHICH}. To run a user's turns as one conversation, give --turns-column {turns[0]}"
     advice = _SAY_WHICH + (". If those are a row and not a header, give --no-header" if table.has_header else "")
     return advice + (". If each line is a prompt, give --format text" if table.kind.startswith("CSV") else "")
+
+
+class Alpaca:
+    """Adds an Alpaca file's `input` and `history` to its instructions. `columns` are those that it has of the two."""
+
+    def __init__(self, columns: Sequence[str]) -> None:
+        # JSON leaves an empty column out, so it may first be seen far down the file.
+        self._input = (matching("input", columns) or ["input"])[0]
+        self._history = next(iter(matching("history", columns)), None)
+        self.columns = [name for name in columns if name in (self._input, self._history)]
+
+    def content(self, instruction: str, cells: Cells) -> str | list[Any]:
+        """The row's text, or a chat if the row has earlier turns."""
+        given = cells.get(self._input)
+        parts = [instruction, "" if is_unset(given) else as_text(given, f"column {self._input!r}")]
+        text = "\n\n".join(part for part in parts if part.strip())
+        if not text or self._history is None or is_unset(history := parsed(cells.get(self._history))):
+            return text
+        if not isinstance(history, list) or not all(map(_is_pair, history)):
+            raise RowError(f"column {self._history!r} must be a list of pairs, each an instruction and its answer")
+        turns = [*(turn for pair in history for turn in pair), text]
+        return [{"role": "assistant" if at % 2 else "user", "content": turn} for at, turn in enumerate(turns)]
+
+
+def _is_pair(value: Any) -> bool:
+    return isinstance(value, list | tuple) and len(value) == 2 and all(isinstance(turn, str) for turn in value)

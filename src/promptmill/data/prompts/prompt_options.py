@@ -1,15 +1,13 @@
-"""What the command line says about reading files and making prompts."""
+"""How a row's columns become a prompt and its parameters."""
 
-import io
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any, Literal, get_args
 
+from promptmill.checked_options import CheckedOptions, Resume, flag_of
 from promptmill.errors import UsageError
 
-FORMATS = ("jsonl", "json", "csv", "tsv", "parquet", "excel", "text")
-QUOTINGS = ("csv", "none")
-TASKS = ("generate", "embed", "classify", "score")
+Task = Literal["generate", "embed", "classify", "score"]
+TASKS = get_args(Task)
 
 _SYSTEM = ("system", "system_column", "system_template")
 _LAST_ANSWER = ("drop_last_answer", "continue_last_answer")
@@ -24,66 +22,32 @@ _ALTERNATIVES = {
 }
 
 
-@dataclass(frozen=True)
-class ReadOptions:
-    """Which rows to read, and how. What is `None` is worked out from each file."""
-
-    format: str | None = None
-    encoding: str | None = None
-    delimiter: str | None = None
-    limit: int | None = None
-    shard: tuple[int, int] | None = None  # (I, N): the rows whose index modulo N is I
-    quoting: str | None = None  # "csv" lets quotes enclose a cell, and with "none" they are text
-    legacy: bool = False  # read as release 0.1 did, for a run that it began
-    typed: bool = False  # dates and bytes stay what they are, for a function to get them
-    no_header: bool = False  # a table's first row is data, and its columns are 1, 2 and so on
-    sheet: str | int | None = None  # of a workbook: its name, or else its number from 1
-
-    def __post_init__(self) -> None:
-        if self.format not in (None, *FORMATS):
-            raise UsageError(f"--format must be one of {', '.join(FORMATS)}, not {self.format!r}")
-        if self.quoting not in (None, *QUOTINGS):
-            raise UsageError(f"--quoting must be one of {', '.join(QUOTINGS)}, not {self.quoting!r}")
-        if self.delimiter in ("\\t", "tab"):
-            object.__setattr__(self, "delimiter", "\t")
-        if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
-            raise UsageError(f"--delimiter must be one character, such as ';' or tab, not {self.delimiter!r}")
-        if self.limit is not None and self.limit < 0:
-            raise UsageError(f"--limit must be 0 or more, not {self.limit}")
-        if self.shard and not 0 <= self.shard[0] < self.shard[1]:
-            raise UsageError(f"--shard I/N needs I from 0 to N-1, not {self.shard[0]}/{self.shard[1]}")
-        try:
-            io.TextIOWrapper(io.BytesIO(), self.encoding or "utf-8")
-        except LookupError:
-            raise UsageError(f"--encoding {self.encoding} is unknown; try utf-8, utf-16 or cp1252") from None
+_Text = Annotated[str | None, Resume.COMPARES]
 
 
-@dataclass(frozen=True)
-class PromptOptions:
-    """How a row's columns become a prompt and its parameters."""
+class PromptOptions(CheckedOptions):
+    """Each field is the option of `run` that has its name."""
 
-    column: str | None = None
-    template: str | None = None
-    image_column: str | None = None
-    chat: bool | None = None  # True is --chat and False is --raw
-    system: str | None = None
-    tools: list[Any] | None = None
-    task: str = "generate"
-    param_columns: Sequence[str] = ()
-    keep_columns: Sequence[str] | None = None  # None keeps them all
-    messages_column: str | None = None
-    system_column: str | None = None
-    system_template: str | None = None
-    drop_last_answer: bool = False
-    continue_last_answer: bool = False
+    column: _Text = None
+    messages_column: _Text = None
+    turns_column: _Text = None
+    template: _Text = None
+    image_column: _Text = None
+    system: _Text = None
+    system_column: _Text = None
+    system_template: _Text = None
+    choices_column: _Text = None
+    choices: Annotated[list[str] | None, Resume.COMPARES] = None
+    chat: Annotated[bool | None, Resume.COMPARES] = None  # True is --chat and False is --raw
+    tools: Annotated[list[Any] | None, Resume.COMPARES] = None
+    task: Annotated[Task, Resume.COMPARES] = "generate"
+    param_columns: Annotated[tuple[str, ...], Resume.COMPARES] = ()
+    keep_columns: Annotated[list[str] | None, Resume.COMPARES] = None  # None keeps them all
+    drop_last_answer: Annotated[bool, Resume.COMPARES] = False
+    continue_last_answer: Annotated[bool, Resume.COMPARES] = False
     makes_prompts: bool = True  # False where a function makes them
-    turns_column: str | None = None
-    choices: Sequence[str] | None = None
-    choices_column: str | None = None
 
-    def __post_init__(self) -> None:
-        if self.task not in TASKS:
-            raise UsageError(f"--task must be one of {', '.join(TASKS)}, not {self.task!r}")
+    def model_post_init(self, _: object) -> None:
         for names, what in _ALTERNATIVES.items():
             if len(given := self._given(names)) > 1:
                 raise UsageError(f"{' and '.join(given)} each say {what}; give only one")
@@ -125,4 +89,4 @@ class PromptOptions:
 
     def _given(self, names: Sequence[str]) -> list[str]:
         given = [name for name in names if getattr(self, name) not in (None, False, [], ())]
-        return [f"--{name.replace('_', '-')}" for name in given]
+        return [flag_of(name) for name in given]

@@ -86,8 +86,6 @@ def _refuse_near_miss(typed: str, columns: Sequence[str]) -> None:
 
 
 def _is_near(typed: str, name: str) -> bool:
-    if len(typed) == len(name) > 3:
-        wrong = sum(a != b for a, b in zip(typed, name, strict=True))
-        if wrong == 1 or (wrong == 2 and sorted(typed) == sorted(name)):
-            return True
-    return difflib.SequenceMatcher(None, typed, name).ratio() > 0.8
+    likeness = difflib.SequenceMatcher(None, typed, name).ratio()
+    has_one_slip = len(typed) == len(name) > 3 and likeness >= (len(name) - 1) / len(name)
+    return has_one_slip or likeness > 0.8

@@ -14,12 +14,12 @@ _PLAIN = ("string", "large_string", "int", "uint", "float", "double", "bool", "n
 _RESTORABLE = ("int", "uint", "float", "double", "bool", "timestamp", "date", "decimal")
 
 
-def table_of(kind: str, schema: Any, batches: Iterable[Any], *, typed: bool, skip_null_rows: bool = False) -> Table:
+def table_of(kind: str, schema: Any, batches: Iterable[Any], *, typed: bool) -> Table:
     """Dates, decimals and the like become text, unless the table is to be `typed`."""
     if len(set(schema.names)) < len(schema.names):
         raise UsageError("two columns have the same name; rename one")
     binary = frozenset(field.name for field in schema if any("binary" in leaf for leaf in _leaves(field.type)))
-    records = _records(schema.names, batches, typed, skip_null_rows)
+    records = _records(schema.names, batches, typed)
     types = {field.name: field.type for field in schema if _is_restorable(field.type)}
     table = Table(kind, records, "row", schema.names, frozenset() if typed else binary, True, arrow_types=types)
     for field in schema:
@@ -37,13 +37,12 @@ def _with_json_parsed(kind: Any, value: Any) -> Any:
     return parsed(value) if str(kind) == _JSON else value
 
 
-def _records(names: list[str], batches: Iterable[Any], typed: bool, skip_null_rows: bool) -> Iterator[NumberedCells]:
+def _records(names: list[str], batches: Iterable[Any], typed: bool) -> Iterator[NumberedCells]:
     number = 0
     for batch in batches:
         for values in zip(*(_values(column, typed) for column in batch.columns), strict=True):
             number += 1
-            if not skip_null_rows or values.count(None) < len(names):
-                yield number, dict(zip(names, values))  # noqa: B905
+            yield number, dict(zip(names, values))  # noqa: B905
 
 
 def _is_restorable(kind: Any) -> bool:

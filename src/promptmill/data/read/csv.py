@@ -1,18 +1,22 @@
 """CSV and TSV. Every cell stays the text that was typed."""
 
 import csv
-from collections.abc import Collection, Iterator
+import re
+from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 
 from promptmill.data import formulas
 from promptmill.data.columns import PROMPT_COLUMNS, UNNAMED, fold
-from promptmill.data.prompts.prompt_options import ReadOptions
 from promptmill.data.read import text
 from promptmill.data.read.csv_header import NO_DELIMITER, Header, find_header, is_sentence, number_columns
 from promptmill.data.read.head import put_back, take_head
+from promptmill.data.read.read_options import ReadOptions
 from promptmill.data.read.table import Cells, NumberedCells, Table
-from promptmill.data.read.tsv_quoting import TsvQuoting
 from promptmill.errors import UsageError
+
+# A program that quotes cells doubles each quote inside one. So it never writes a single quote between two letters.
+_BARE_QUOTE = re.compile(r'[^\t\n"]"[^\t\n"]')
+_DOUBLED_QUOTE = re.compile(r'(?:^|\t)"[^\t"]*""')
 
 HEAD_LINES = 200
 _RESULT_COLUMNS = {"index", "error.code", "error.message"}
@@ -24,7 +28,7 @@ _SplitRows = Iterator[tuple[int, list[str] | str]]  # each row's first line numb
 def read_csv(lines: Iterator[str], delimiters: str, wanted: Collection[str], options: ReadOptions) -> Table:
     """The table in `lines`, whose delimiter is one of `delimiters` and whose header may have a `wanted` name."""
     csv.field_size_limit(max(csv.field_size_limit(), text.MAX_CHARS))
-    head = take_head(lines, HEAD_LINES, None if options.legacy else len)
+    head = take_head(lines, HEAD_LINES, len)
     if options.no_header:
         header = number_columns(head, delimiters, options.quoting == "none")
     else:
@@ -34,12 +38,11 @@ def read_csv(lines: Iterator[str], delimiters: str, wanted: Collection[str], opt
             raise UsageError(f"there is no {'row' if options.no_header else 'header'} in the first {HEAD_LINES} lines")
         return Table("CSV", iter(()))
     width, below = len(header.cells), head[header.last_line :]
-    is_guessed = header.delimiter == "\t" and options.quoting is None and not options.legacy
+    is_guessed = header.delimiter == "\t" and options.quoting is None
     header_line = head[header.last_line - 1] if header.is_in_file else "\n"
     guess = TsvQuoting([header_line, *below], width) if is_guessed else None
     quotes_are_text = guess.quotes_are_text if guess else options.quoting == "none"
-    body = put_back(below, lines)
-    rows = _split_unquoted(body, header) if quotes_are_text else _split(body, header, guess, options.legacy)
+    rows = _split(put_back(below, lines), header, guess, quotes_are_text)
     kind = {",": "CSV", "\t": "TSV"}.get(header.delimiter, f"CSV separated by {header.delimiter!r}")
     table = table_under(header, rows, wanted, kind if width > 1 else "CSV of one column", "line")
     if guess and quotes_are_text:
@@ -112,56 +115,45 @@ def _misfit(cells: list[str], names: list[str], header: Header) -> str | None:
     return None if all(name.startswith(UNNAMED) for name in names[len(cells) :]) else counts
 
 
-def _split_unquoted(lines: Iterator[str], header: Header) -> _SplitRows:
-    delimiter = header.delimiter if len(header.cells) > 1 else NO_DELIMITER
-    for number, line in enumerate(lines, header.last_line + 1):
-        yield number, text.fault_in(line) or _unless_blank(line.removesuffix("\n").split(delimiter))
-
-
-def _split(lines: Iterator[str], header: Header, guess: TsvQuoting | None, legacy: bool) -> _SplitRows:
+def _split(lines: Iterator[str], header: Header, guess: "TsvQuoting | None", quotes_are_text: bool) -> _SplitRows:
     # In a table of one column, pandas and the csv module write an empty cell as "", so that it is no blank line.
-    empty_cell = ('""\n', '""') if len(header.cells) == 1 and not legacy else ()
-    delimiter = header.delimiter if len(header.cells) > 1 else NO_DELIMITER
-    is_padded = header.is_padded
-    split = partial(csv.reader, delimiter=delimiter, skipinitialspace=is_padded, strict=True)
+    empty_cell = ('""\n', '""') if len(header.cells) == 1 else ()
+    taken: list[str] = []  # the lines of the row that is being read
     again: list[str] = []  # lines to read before any more of `lines`, the next one last
-    # Most rows are one line. This reader is handed that line, and raises IndexError if it needs another.
-    handed: list[str] = []
-    one_line_reader = split(iter(handed.pop, None))
 
-    def recorded(taken: list[str]) -> Iterator[str]:
-        yield taken[0]
+    def next_lines() -> Iterator[str]:
         while line := again.pop() if again else next(lines, ""):
             taken.append(line)
             yield line
 
-    number = header.last_line
-    while line := again.pop() if again else next(lines, ""):
-        number += 1
+    new_reader = partial(
+        csv.reader,
+        delimiter=header.delimiter if len(header.cells) > 1 else NO_DELIMITER,
+        quoting=csv.QUOTE_NONE if quotes_are_text else csv.QUOTE_MINIMAL,
+        skipinitialspace=header.is_padded and not quotes_are_text,
+        strict=True,
+    )
+    number = header.last_line + 1
+    while True:
         try:
-            if '"' in line or is_padded:
-                handed.append(line)
-                cells = next(one_line_reader)
+            for cells in new_reader(next_lines()):
+                if len(taken) > 1 and guess and guess.may_be_rows(taken):
+                    first_row: list[str] | str = _unclear_quote(number, len(taken), header)
+                    break
+                whole = "".join(taken)
+                cells = cells if whole in empty_cell else _unless_blank(cells)
+                yield number, cells if whole.isascii() else text.fault_in(whole) or cells
+                number += len(taken)
+                taken.clear()
             else:
-                cells = line.removesuffix("\n").split(delimiter)
-        except (IndexError, csv.Error):
-            taken = [line]
-            try:
-                cells = next(split(recorded(taken)))
-            except csv.Error:
-                # An open quote swallows the rows after it. They are read again, so this one fails alone.
-                again += reversed(taken[1:])
-                yield number, _literal_tsv_row(line, header) or 'a quote is not closed, or not doubled as ""'
-                continue
-            if guess and guess.may_be_rows(taken):
-                again += reversed(taken[1:])
-                yield number, _unclear_quote(number, len(taken), header)
-            else:
-                yield number, text.fault_in("".join(taken)) or _unless_blank(cells)
-                number += len(taken) - 1
-        else:
-            cells = cells if line in empty_cell else _unless_blank(cells)
-            yield number, cells if line.isascii() else text.fault_in(line) or cells
+                return
+        except csv.Error:
+            first_row = _literal_tsv_row(taken[0], header) or 'a quote is not closed, or not doubled as ""'
+        # An open quote has swallowed the rows after it. They are read again, so that this one fails alone.
+        yield number, first_row
+        number += 1
+        again += reversed(taken[1:])
+        taken.clear()
 
 
 def _unless_blank(cells: list[str]) -> list[str]:
@@ -189,3 +181,26 @@ def _literal_tsv_row(line: str, header: Header) -> list[str] | str | None:
 
 def _unguarded(cells: Cells | str) -> Cells | str:
     return cells if isinstance(cells, str) else {name: formulas.unguard(cell) for name, cell in cells.items()}
+
+
+class TsvQuoting:
+    """What the first lines of a table of `width` columns show about its quotes. The header is the first of them."""
+
+    def __init__(self, head: Sequence[str], width: int) -> None:
+        self._width = width
+        self._has_quoted_header = head[0].startswith('"')
+        quotes_cells = '"' in head[0] or any(map(_DOUBLED_QUOTE.search, head))
+        self._has_bare_quotes = not quotes_cells and any(map(_BARE_QUOTE.search, head))
+        # With one column every line looks like a row, so that says nothing.
+        self.quotes_are_text = self._has_bare_quotes and width > 1 and all(map(self._is_row, filter(str.strip, head)))
+
+    def may_be_rows(self, lines: Sequence[str]) -> bool:
+        """Whether lines that a pair of quotes joins into one row could as well be a row each."""
+        if self._has_quoted_header or self._width == 1:
+            return self._has_bare_quotes
+        rest = [line for line in lines[1:] if line.strip()]
+        return lines[0].count("\t") == self._width - 1 and 2 * sum(map(self._is_row, rest)) > len(rest)
+
+    def _is_row(self, line: str) -> bool:
+        # A line that starts with a tab is more likely indented code within a cell.
+        return line.count("\t") == self._width - 1 and not line.startswith("\t")

@@ -6,10 +6,10 @@ from contextlib import contextmanager
 from typing import IO, Any
 
 from promptmill.data.columns import listed, matching
-from promptmill.data.prompts.prompt_options import ReadOptions
 from promptmill.data.read.csv import HEAD_LINES, table_under
 from promptmill.data.read.csv_header import header_among, numbered_header
 from promptmill.data.read.head import put_back, take_head
+from promptmill.data.read.read_options import ReadOptions
 from promptmill.data.read.table import Table
 from promptmill.data.storage import require
 from promptmill.errors import UsageError

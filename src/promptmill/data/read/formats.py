@@ -9,15 +9,14 @@ from contextlib import ExitStack, contextmanager
 from typing import IO
 
 from promptmill.data import storage
-from promptmill.data.prompts.prompt_options import ReadOptions
 from promptmill.data.read.csv import read_csv
 from promptmill.data.read.csv_header import DELIMITERS, looks_like_table
 from promptmill.data.read.excel import ARCHIVE, is_workbook, read_excel
-from promptmill.data.read.json import looks_like_json, read_json, read_json_lines
-from promptmill.data.read.legacy import legacy_encoding
+from promptmill.data.read.json import looks_like_json, read_json, read_json_lines, starts_a_document
 from promptmill.data.read.parquet import read_parquet
+from promptmill.data.read.read_options import ReadOptions
 from promptmill.data.read.table import Table
-from promptmill.data.read.text import BOM, detect_encoding, read_lines, read_text, without_fence
+from promptmill.data.read.text import BOM, detect_encoding, read_lines, read_text
 from promptmill.errors import UsageError
 
 FORMAT_OF_EXTENSION = {
@@ -92,17 +91,19 @@ def _seekable(name: str, stream: io.BufferedReader) -> Iterator[IO[bytes]]:
 
 def _text_table(stream: io.BufferedReader, format: str | None, options: ReadOptions, wanted: Collection[str]) -> Table:
     head = stream.peek()
-    detect = legacy_encoding if options.legacy else detect_encoding
+    encoding = options.encoding or detect_encoding(head, is_json=format in ("json", "jsonl"))
+    sample = re.sub("\r\n?", "\n", head.decode(encoding, "replace").lstrip(BOM))
     if options.format is None and format in (None, "text"):
-        sample = head.decode(options.encoding or detect(head, is_json=False), "replace")
-        format = _guess_format(re.sub("\r\n?", "\n", sample.lstrip(BOM)), options, wanted)
-    is_json = format in ("json", "jsonl")
-    encoding = options.encoding or detect(head, is_json)
+        format = _guess_format(sample, options, wanted)
+        if format == "json":
+            encoding = options.encoding or detect_encoding(head, is_json=True)
     lines = read_lines(stream, encoding)
     if format != "text" and head.startswith(b"```"):
-        lines = without_fence(lines)
-    if is_json:
-        table = read_json_lines(lines) if options.format == "jsonl" else read_json(lines, wanted)
+        raise UsageError("it starts with a Markdown fence (```); remove that line, and the one at the end")
+    if format == "jsonl" and options.format is None and starts_a_document(sample):
+        raise UsageError("this is one JSON document, and not JSON Lines; give --format json, or name it .json")
+    if format in ("json", "jsonl"):
+        table = read_json_lines(lines) if format == "jsonl" else read_json(lines, wanted)
     elif format == "text":
         table = read_text(lines)
     else:

@@ -6,13 +6,13 @@ from collections.abc import Collection, Iterable, Iterator
 from itertools import chain
 from typing import Any
 
+from promptmill.data.cells import MAX_DEPTH, is_too_deep
 from promptmill.data.columns import fold
 from promptmill.data.read import text
 from promptmill.data.read.head import put_back
 from promptmill.data.read.table import Cells, NumberedCells, Table
 from promptmill.errors import UsageError
 
-MAX_DEPTH = 64
 _TOO_DEEP = f"the JSON is nested more than {MAX_DEPTH} levels deep"
 _ROW_LISTS = ("data", "rows", "records", "items", "examples", "instances", "prompts", "questions")
 
@@ -25,6 +25,11 @@ def looks_like_json(head: str) -> bool:
     return re.match(r'\s*(\{\s*"|\[\s*(\{|"|\]\s*$))', head) is not None or any(
         isinstance(_sole_value(line), dict) for line in head.split("\n", 5)[:5]
     )
+
+
+def starts_a_document(head: str) -> bool:
+    """Whether it begins as an array of rows or as an indented object does, which no line of JSON Lines can."""
+    return re.match(r'\s*(\[\s*[{"]|\{\n +")', head) is not None
 
 
 def read_json_lines(lines: Iterable[str]) -> Table:
@@ -169,13 +174,3 @@ def _checked_cells(value: Any) -> Cells | str:
         found = "an array" if isinstance(value, list) else json.dumps(value)[:40]
         return f"a row must be an object or a string, not {found}"
     return _TOO_DEEP if is_too_deep(value) else value
-
-
-def is_too_deep(value: Any) -> bool:
-    level = [value]
-    for _ in range(MAX_DEPTH + 1):
-        level = [item for item in level if isinstance(item, dict | list)]
-        if not level:
-            return False
-        level = [child for item in level for child in (item.values() if isinstance(item, dict) else item)]
-    return True

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import IO, Any
 
-from promptmill.data.prompts.prompt_options import ReadOptions
 from promptmill.data.read.arrow_values import table_of
+from promptmill.data.read.read_options import ReadOptions
 from promptmill.data.read.table import Table
 from promptmill.data.storage import require
 
@@ -15,9 +15,7 @@ _BATCH_ROWS = 64  # few enough that large rows after small ones are no great sur
 def read_parquet(stream: IO[bytes], options: ReadOptions) -> Table:
     """The file's rows. One that is all nulls is a row too, so that the output lines up with the input."""
     file = open_parquet(stream)
-    return table_of(
-        "Parquet", file.schema_arrow, small_batches(file), typed=options.typed, skip_null_rows=options.legacy
-    )
+    return table_of("Parquet", file.schema_arrow, small_batches(file), typed=options.typed)
 
 
 def open_parquet(stream: IO[bytes]) -> Any:

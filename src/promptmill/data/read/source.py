@@ -1,7 +1,9 @@
 """One input file: a look at its first rows now, and all of them later."""
 
+import pickle
+import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
 from promptmill.data.read.head import put_back, take_head
 from promptmill.data.read.table import NumberedCells, Table
@@ -25,12 +27,11 @@ class Source:
         self._held = ExitStack()
         self._rest: Iterator[NumberedCells] = iter(())
 
-    def preview(self, *, legacy: bool) -> tuple[Table, list[NumberedCells]]:
+    def preview(self) -> tuple[Table, list[NumberedCells]]:
         """The table, with the columns of its first rows, and those rows. A pipe stays open after this."""
         with self.named_errors(), ExitStack() as stack:
             table = stack.enter_context(self._open_table())
-            # The first rows decide which columns are used, and release 0.1 looked at as many whatever their size.
-            head = take_head(table.records, HEAD_ROWS, None if legacy else size_chars)
+            head = take_head(table.records, HEAD_ROWS, size_chars)
             seen = (name for _, cells in head if isinstance(cells, dict) for name in cells)
             table.columns = list(dict.fromkeys([*table.columns, *seen]))
             if not self.can_reopen:
@@ -38,10 +39,27 @@ class Source:
             table.records = iter(())
             return table, head
 
+    def make_rereadable(self) -> None:
+        """Keep a pipe open, and copy its records to a temporary file as they are read. Only this reads that file."""
+        if self.can_reopen:
+            return
+        self._pipe = self._held.pop_all()
+        copy = self._pipe.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+
+        def records() -> Iterator[NumberedCells]:
+            copy.seek(0)
+            while copy.peek(1):
+                yield pickle.load(copy)
+            for record in self._rest:
+                pickle.dump(record, copy)
+                yield record
+
+        self._open_table, self.can_reopen = lambda: nullcontext(Table("", records())), True
+
     @contextmanager
     def records(self) -> Iterator[Iterator[NumberedCells]]:
-        with self.named_errors(), self._held:
-            yield self._held.enter_context(self._open_table()).records if self.can_reopen else self._rest
+        with self.named_errors(), self._held.pop_all() as stack:
+            yield stack.enter_context(self._open_table()).records if self.can_reopen else self._rest
 
     @contextmanager
     def named_errors(self) -> Iterator[None]:

@@ -5,7 +5,6 @@ import io
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from promptmill.data.read.legacy import legacy_encoding
 from promptmill.data.read.table import NumberedCells, Table
 from promptmill.data.storage import HEAD_BYTES
 from promptmill.errors import UsageError
@@ -41,12 +40,11 @@ def _whole_characters(head: bytes) -> bytes:
     return head[: next((end for end in range(HEAD_BYTES, 0, -4) if head[end - 2 : end].isascii()), HEAD_BYTES)]
 
 
-def read_small_file(path: Path, *, legacy: bool = False) -> str:
-    """A template or a schema, as whichever editor saved it. `legacy` reads it as release 0.1 did."""
-    detect = legacy_encoding if legacy else detect_encoding
+def read_small_file(path: Path) -> str:
+    """A template or a schema, as whichever editor saved it."""
     try:
         data = path.read_bytes()
-        return io.TextIOWrapper(io.BytesIO(data), detect(data, path.suffix == ".json")).read().lstrip(BOM)
+        return io.TextIOWrapper(io.BytesIO(data), detect_encoding(data, path.suffix == ".json")).read().lstrip(BOM)
     except (OSError, UnicodeError) as error:
         raise UsageError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
 
@@ -61,19 +59,6 @@ def read_lines(stream: io.BufferedReader, encoding: str) -> Iterator[str]:
             line = TOO_LONG
         # Files joined by `cat` have a byte-order mark at each seam.
         yield line if line.isascii() else line.lstrip(BOM) or "\n"
-
-
-def without_fence(lines: Iterator[str]) -> Iterator[str]:
-    """Blank the Markdown fence around data that was pasted from a chat. Lines keep their numbers."""
-    next(lines, None)
-    held = ["\n"]  # the last line with text and the blank ones after it
-    for line in lines:
-        if line.strip():
-            yield from held
-            held.clear()
-        held.append(line)
-    if held[0].strip() != "```":
-        yield from held
 
 
 def fault_in(line: str) -> str | None:

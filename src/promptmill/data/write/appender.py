@@ -2,6 +2,9 @@
 
 import hashlib
 import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any, Self
@@ -13,6 +16,7 @@ from promptmill.durable import sync_folder
 from promptmill.errors import PromptmillError, UsageError
 
 _STARTS = (b'{"index": ', b'{"id": "batch_req_')
+_INDEX = re.compile(b"(?:%b)([0-9]{1,18})" % b"|".join(map(re.escape, _STARTS)))
 
 
 class Appender:
@@ -49,6 +53,12 @@ class Appender:
         with Path(path).open("rb") as file:
             head = file.read(32)
         return any(head[: len(start)] == start[: len(head)] for start in _STARTS)
+
+    @staticmethod
+    def indices_in(path: str) -> Iterator[int]:
+        """The index of each row that the file has, in the file's order."""
+        with suppress(FileNotFoundError), Path(path).open("rb") as file:
+            yield from (int(found[1]) for line in file if (found := _INDEX.match(line)))
 
     def write(self, record: dict[str, Any]) -> None:
         """Readers see the row at once."""

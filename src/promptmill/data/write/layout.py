@@ -5,7 +5,9 @@ from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, Self
 
-from promptmill.data.write import flat
+from promptmill.data.read.table import Cells
+
+_ALWAYS = ("index", "error")
 
 _SAMPLE_KEYS = ("reasoning", "tool_calls", "parsed", "logprobs", "prompt_logprobs", "completions", "answers")
 POOLING_KEYS = ("embedding", "choice", "probs", "coverage", "score", "scores", "ranks")
@@ -41,7 +43,6 @@ class Layout:
     scores: bool = False
     ranks: bool = False
     openai_batch: bool = False
-    embedding_type: str = "float32"  # of its numbers in Parquet
     flat: "Flat | None" = None
 
     @cached_property
@@ -70,10 +71,10 @@ class Layout:
         inputs = dict.fromkeys(self.flat.inputs) | record.get("input", {})
         if self.flat.is_returned:
             absent = {name: None for name in self.flat.results if name not in inputs or name in ("index", "error")}
-            return flat.returned_row(record, inputs, absent | record.get("returned", {}))
+            return _returned_row(record, inputs, absent | record.get("returned", {}))
         results = {key: record.get(key) for key in self.keys if key not in ("index", "input", "error")}
         has_fields = self.parsed and self.flat.results
-        return flat.flat_row(record, inputs, flat.with_fields(results, self.flat.results) if has_fields else results)
+        return _flat_row(record, inputs, _with_fields(results, self.flat.results) if has_fields else results)
 
     def flat_types(self) -> dict[str, Any]:
         """Every known column of a flat row, in order, with the Arrow type of the input column that it is, or None."""
@@ -81,3 +82,34 @@ class Layout:
         types = {name: kind for name, kind in self.flat.arrow_types.items() if name in self.flat.inputs}
         replaced = dict.fromkeys(self.flat.results if self.flat.is_returned else ())
         return self.fill({"index": None, "input": types, "returned": replaced})
+
+
+def _flat_row(record: Mapping[str, Any], inputs: Cells, results: Cells) -> Cells:
+    """For an answer's own columns. An input column that has one of their names is kept as `input.NAME`."""
+    inputs = _renamed(inputs, results.keys() | _ALWAYS, "input.")
+    return {"index": record["index"], **inputs, **results, "error": record.get("error")}
+
+
+def _returned_row(record: Mapping[str, Any], inputs: Cells, returned: Cells) -> Cells:
+    """For what a function has returned, which replaces the input's columns of the same names."""
+    cells = _renamed(inputs, _ALWAYS, "input.") | _renamed(returned, _ALWAYS, "result.")
+    return {"index": record["index"], **cells, "error": record.get("error")}
+
+
+def _with_fields(results: Cells, fields: Collection[str]) -> Cells:
+    """The results with a column for each field of the parsed answer, in place of `parsed`."""
+    parsed = results.pop("parsed")
+    values = {name: parsed.get(name) if isinstance(parsed, dict) else None for name in fields}
+    return results | _renamed(values, results.keys() | _ALWAYS, "parsed.")
+
+
+def _renamed(cells: Cells, taken: Collection[str], prefix: str) -> Cells:
+    if cells.keys().isdisjoint(taken):
+        return cells
+    renamed = {}
+    for name, value in cells.items():
+        free = name
+        while free in taken or (free != name and free in cells):
+            free = prefix + free
+        renamed[free] = value
+    return renamed

@@ -1,6 +1,7 @@
 """Opening the place where a job's records go, with the writer for its format."""
 
 import gzip
+import os
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,8 +14,8 @@ from promptmill.data.read.parquet import open_parquet
 from promptmill.data.write.layout import Layout
 from promptmill.data.write.parquet import FlatParquetWriter, ParquetWriter
 from promptmill.data.write.paths import is_device, output_format
-from promptmill.data.write.staging import staged
 from promptmill.data.write.text_formats import CsvWriter, JsonLinesWriter, TerminalWriter, Writer
+from promptmill.durable import replacing
 from promptmill.errors import PromptmillError
 
 
@@ -87,7 +88,7 @@ def to_arrow(records: Iterable[dict[str, Any]], layout: Layout) -> Any:
 def _file_writer(
     path: str, layout: Layout, columns: Sequence[str], stack: ExitStack
 ) -> JsonLinesWriter | CsvWriter | ParquetWriter:
-    stream = stack.enter_context(staged(path))
+    stream = stack.enter_context(_staged(path))
     if path.lower().endswith(".gz"):
         # With no name and no time in its header, the same rows give the same bytes.
         stream = cast(IO[bytes], stack.enter_context(gzip.GzipFile("", "wb", 6, stream, mtime=0)))
@@ -100,3 +101,25 @@ def _file_writer(
     if format == "parquet":
         return FlatParquetWriter(stream, spool, layout) if layout.flat else ParquetWriter(stream, spool, columns)
     return CsvWriter(stream, spool, columns, "\t" if format == "tsv" else ",", layout)
+
+
+@contextmanager
+def _staged(path: str) -> Iterator[IO[bytes]]:
+    """A stream whose bytes become `path` if the block ends without an exception."""
+    if storage.is_url(path):
+        store, inner = storage.filesystem(path)
+        with tempfile.NamedTemporaryFile() as copy:
+            yield copy
+            copy.flush()
+            store.put_file(copy.name, inner)
+    elif is_device(path):
+        with Path(path).open("wb") as device:
+            yield device
+    else:
+        target = Path(path).resolve()
+        target.parent.mkdir(parents=True, exist_ok=True)
+        # The draft has a fixed name, so that what a killed run leaves is replaced by the next run.
+        with replacing(target, "partial") as stream:
+            if target.exists():
+                os.fchmod(stream.fileno(), target.stat().st_mode)
+            yield stream

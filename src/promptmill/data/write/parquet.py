@@ -16,6 +16,7 @@ _SHAPES: dict[str, Shape] = {
     "index": "int64",
     "prompt_tokens": "int64",
     "output_tokens": "int64",
+    "embedding": ["float32"],
     "probs": ["double"],
     "coverage": "double",
     "score": "double",
@@ -59,8 +60,6 @@ class ParquetWriter:
         shapes = {key: _SHAPES.get(key, "string") for key in layout.keys}
         if "input" in shapes:
             shapes["input"] = self._inputs or "null"
-        if "embedding" in shapes:
-            shapes["embedding"] = [layout.embedding_type]
         if layout.choice:
             shapes["probs"] = self._choices
         self._write_all(shapes, {})
@@ -151,8 +150,6 @@ class FlatParquetWriter(ParquetWriter):
             key: _SHAPES[key] for key in ours if key in _SHAPES and not (key == "probs" and layout.choice)
         }
         shapes["error"] = shapes.pop("error")
-        if "embedding" in ours:
-            shapes["embedding"] = [layout.embedding_type]
         types = {name: kind for name, kind in layout.flat_types().items() if kind is not None}
         # Text cannot be cast to a list, and a column with only nulls is text.
         self._write_all(shapes, {name: kind for name, kind in types.items() if shapes[name] or not kind.num_fields})

@@ -27,33 +27,15 @@ def is_device(path: str) -> bool:
     return Path(path).exists() and not Path(path).is_file() and not Path(path).is_dir()
 
 
-def output_exists(path: str) -> bool:
-    with storage.failing_as(UsageError, f"cannot reach {path}"):
-        if not storage.is_url(path):
-            return Path(path).is_file()
-        store, inner = storage.filesystem(path)
-        store.invalidate_cache()
-        return bool(store.isfile(inner))
-
-
-def output_size(path: str) -> int:
-    with storage.failing_as(UsageError, f"cannot reach {path}"):
-        if not storage.is_url(path):
-            return Path(path).stat().st_size
-        store, inner = storage.filesystem(path)
-        store.invalidate_cache()
-        return int(store.size(inner))
-
-
 def output_signature(path: str) -> tuple[int, ...] | None:
     """The file's size and the time of its last change, or None if there is no file. A URL has only its size."""
-    if not output_exists(path):
-        return None
-    if storage.is_url(path):
-        return (output_size(path),)
     with storage.failing_as(UsageError, f"cannot reach {path}"):
-        status = Path(path).stat()
-    return status.st_size, status.st_mtime_ns
+        if storage.is_url(path):
+            store, inner = storage.filesystem(path)
+            store.invalidate_cache()
+            return (int(store.size(inner)),) if store.isfile(inner) else None
+        status = Path(path).stat() if Path(path).is_file() else None
+        return (status.st_size, status.st_mtime_ns) if status else None
 
 
 def output_names(folder: str, input_files: Sequence[str]) -> dict[str, str]:

@@ -19,6 +19,6 @@ ALL: tuple[type[Message], ...] = (
     *(ClientPulse, WorkerKeys, Stopped, Reply),
     *(CheckToken, GetState, ChangeState, AskWorkers),
     *(GetStatus, GetOverview, OpenJob, FindJob, ListJobs, GetJob, AddRows, CloseJob, ReadRows),
-    *(BrowseRows, ListFailed, RetryRows, TrimJob, CancelJob, DeleteJob, ExpireJob),
+    *(BrowseRows, ListFailed, RetryRows, TrimJob, CancelJob, DeleteJob, ExpireJob, ReportRun),
     *(GetDocument, PutDocument, ListDocuments, DeleteDocument, PutChunk, GetChunk),
 )

@@ -89,7 +89,6 @@ class OpenJob(Call):
     priority: Priority
     ttl_s: Seconds | None
     origin: Origin  # what made it
-    weights: Text | None = None  # the digest of those that made the rows which it continues
 
 
 @dataclass
@@ -118,6 +117,18 @@ class GetJob(JobCall):
 
 
 @dataclass
+class ReportRun(JobCall):
+    """Gives a run's live job its name and its counts of rows, which only the run knows. Answered as `GetJob` is."""
+
+    name: Name
+    total: Count
+    completed: Count
+    failed: Count
+    cut_off: Count
+    prompt_tokens: Count
+
+
+@dataclass
 class AddRows(JobCall):
     """Answered with the first index, the count and the digest of the first batch that had this key."""
 
@@ -126,12 +137,11 @@ class AddRows(JobCall):
     rows: list[Row]
     bulk: bool = False  # a part of a list or a file, with more close behind
     keep_key: bool = True  # false if it is only there to make sending again safe
-    same_weights: bool = False  # refuse them if other weights than the pool's made the job's outputs so far
 
 
 @dataclass
 class CloseJob(JobCall):
-    closed: bool = True
+    pass
 
 
 @dataclass
@@ -161,9 +171,9 @@ class ListFailed(JobCall):
 
 @dataclass
 class RetryRows(JobCall):
-    """Resume the job, and run these failed rows again: as they were, or in a new form."""
+    """Resume the job, and run these failed rows again."""
 
-    rows: Annotated[list[tuple[Count, Row | None]], Field(max_length=limits.BATCH_ROWS)]
+    rows: Annotated[list[Count], Field(max_length=limits.BATCH_ROWS)]
 
 
 @dataclass

@@ -1,5 +1,5 @@
-"""`map` and `run --fn`: a function or a template for each row, whose calls are kept and reused one by one.
+"""Rows that each run as a coroutine, which may call the model any number of times.
 
-`runner.py` starts each row's function. Its calls (`llm.py`) are looked up among the kept answers (`calls.py`). One that
-is missing waits until the pool has room for its row (`gate.py`), and then goes to a live job (`channel.py`).
+`row_runner.py` starts each row. Its calls (`llm.py`) are looked up among the kept answers (`calls.py`). One that is
+missing waits until the pool has room for its row (`admission.py`), and then goes to a live job (`channel.py`).
 """

@@ -7,140 +7,232 @@ that wait are sorted by prefix.
 import asyncio
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 
 from promptmill.protocol.cache_costs import CacheCosts
 from promptmill.protocol.order import FAMILY_KEY_BYTES, ranks
 from promptmill.protocol.rows import Output
 
+from ..answers import AnswerSources, Totals
+from .background_work import BackgroundWork
 from .cache_use import CacheUse
 from .channel import Channel
-from .row_state import Call, RowState
+from .row_state import Call, Reservation, RowState
 from .window import Window
 
 _CACHE_SHARE = 0.9
 _SPARE_SEQUENCES = 32
 # Long prompts are gathered, to be sorted together, until they pause or this long has passed.
 _POLL_S, _PAUSE_S, _GATHER_S = 0.005, 0.1, 2.0
+_SIZES_EVERY_S = 0.5
+_CLOSE_S = 30.0
 
 
-class Gate:
-    """Admits rows to one model. `admit_rows` must be running."""
+@dataclass
+class _Model:
+    """One model's room, and the rows that wait for it."""
 
-    def __init__(self, window: Window, open_channel: Callable[[Callable[[Call, Output], None]], Channel]) -> None:
-        self._window, self.channel = window, open_channel(self._finish)
-        self._cache = CacheUse()
-        self._max_sequences = self._cache_tokens = 0  # of the pool's ready workers
-        self._sequences = 0  # of the calls that are running
-        # What arrives while one segment is being admitted is sorted as the next.
-        self._segment: deque[RowState] = deque()
-        self._arrivals: list[RowState] = []
-        self._arrived_at = 0.0
-        self.changed = asyncio.Event()
+    channel: Channel
+    cache: CacheUse = field(default_factory=CacheUse)
+    max_sequences: int = 0  # of all its ready workers together, like `cache_tokens`
+    cache_tokens: int = 0
+    sequences: int = 0  # of the calls that are running
+    # What arrives while one segment is being admitted is sorted as the next.
+    segment: deque[RowState] = field(default_factory=deque)
+    arrivals: list[RowState] = field(default_factory=list)
+    arrived_at: float = 0.0
+    changed: asyncio.Event = field(default_factory=asyncio.Event)
 
-    def set_sizes(self, max_sequences: int, cache_tokens: int, cache_costs: CacheCosts) -> None:
-        """Set the limits to those of all the model's ready workers together."""
-        self._max_sequences, self._cache_tokens = max_sequences, cache_tokens
-        self._cache.costs = cache_costs
-        self.changed.set()
 
-    def submit(self, call: Call) -> None:
-        """Its `output` is set once it has run."""
-        row = call.row
-        if row.gate:
+class Admission:
+    """Runs the calls that have no kept answer. Use it on the rows' loop, and always `close` it."""
+
+    def __init__(
+        self, sources: AnswerSources, priority: int, window: Window, background: BackgroundWork, totals: Totals
+    ) -> None:
+        self._sources, self._priority, self._window = sources, priority, window
+        self._background, self._totals = background, totals
+        self._models: dict[str | None, _Model] = {}
+        self._carriers: list[asyncio.Task[None]] = []
+
+    async def run(self, call: Call) -> Output:
+        """Wait for the call's turn, and then for its output."""
+        row, model = call.row, self._model(call.model)
+        if row.is_admitted:
             self._send(call)
-            return
-        if not row.parked:
-            self._arrivals.append(row)
-            self._arrived_at = time.monotonic()
-            self.changed.set()
-        row.parked.append(call)
-        row.stop_clock()
-        self._window.park(row, len(call.request.body))
-
-    def cancel(self, call: Call) -> None:
-        """Withdraw the call if it is parked, and abort it if it is running."""
-        if call in call.row.parked:
-            call.row.parked.remove(call)
-            if not call.row.parked:
-                call.row.start_clock()
-        elif call in call.row.running:
-            self.channel.abort(call)
+        else:
+            if not row.waiting:
+                model.arrivals.append(row)
+                model.arrived_at = time.monotonic()
+                model.changed.set()
+            row.waiting.append(call)
+            row.stop_clock()
+            self._window.wait(row, len(call.request.body))
+        try:
+            return await call.output
+        except asyncio.CancelledError:
+            self._withdraw(call)
+            raise
 
     def admit(self, row: RowState) -> None:
-        """Send its parked calls, whatever room there is."""
-        calls, row.parked, row.gate = row.parked, [], self
+        """Send the row's waiting calls, if it has any, whatever room there is."""
+        if not row.waiting:
+            return
+        calls, row.waiting = row.waiting, []
+        row.is_admitted, row.first_model = True, calls[0].model
         self._window.admit(row)
-        if self._max_sequences:  # Otherwise it waits for a worker, and its clock starts with its first answer.
+        # Without a worker, its clock starts with its first answer.
+        if self._models[row.first_model].max_sequences:
             row.start_clock()
         for call in calls:
-            call.gate._send(call)  # noqa: SLF001, as the row may have called another model too
+            self._send(call)
+
+    @contextmanager
+    def stepping(self, row: RowState) -> Iterator[None]:
+        """A row that waits for a step gives up its share of the caches."""
+        is_counted = row.is_admitted and not row.steps
+        row.steps += 1
+        self._window.stepping_rows += is_counted
+        resting = [reservation for reservation in row.reservations if reservation.is_answered]
+        for reservation in resting:
+            self._cache_of(reservation).release(reservation)
+        self._wake()
+        try:
+            yield
+        finally:
+            row.steps -= 1
+            self._window.stepping_rows -= is_counted
+            for reservation in resting:
+                if reservation in row.reservations:
+                    self._cache_of(reservation).count(reservation)
+            self._wake()
 
     def end(self, row: RowState) -> None:
-        """Note the end of a row that this gate has admitted."""
-        self._cache.note_end(row)
+        """Cancel whatever calls the row has left."""
+        row.is_over = True
+        for call in [*row.waiting, *row.running]:
+            call.output.cancel()
+        row.waiting.clear()
+        for reservation in row.reservations:
+            self._cache_of(reservation).release(reservation)
+        row.reservations.clear()
+        if row.is_admitted:
+            self._models[row.first_model].cache.note_end(row)
+        self._wake()
 
-    async def admit_rows(self) -> None:
-        """Runs until it is cancelled."""
-        while await self.changed.wait():
-            self.changed.clear()
-            while self._segment or self._arrivals:
-                if not self._segment:
-                    await self._gather()
-                    self._segment, self._arrivals = deque(_in_running_order(self._arrivals)), []
-                    self._start_with_short_rows()
-                elif not self._segment[0].parked:
-                    self._segment.popleft()
-                elif self._has_room_for(self._segment[0].parked[0]):
-                    self.admit(self._segment.popleft())
+    async def close(self) -> None:
+        """Cancel the calls that are running, and wait until those that have finished are kept."""
+        for model in self._models.values():
+            model.channel.close()
+        if self._carriers:
+            await asyncio.wait(self._carriers, timeout=_CLOSE_S)
+
+    def _model(self, name: str | None) -> _Model:
+        if name not in self._models:
+            channel = Channel(self._sources, name, self._priority, self._finish)
+            self._totals.live_job = self._totals.live_job or channel.record
+            self._models[name] = _Model(channel)
+            self._carriers.append(self._background.start(channel.carry()))
+            self._background.start(self._follow_workers(name, self._models[name]))
+        return self._models[name]
+
+    async def _follow_workers(self, name: str | None, model: _Model) -> None:
+        """Workers come and go, so the model's room follows them."""
+        await asyncio.to_thread(self._sources.start_workers, None)
+        await self._measure_room(name, model)
+        self._background.start(self._admit_rows(model))
+        while True:
+            await asyncio.sleep(_SIZES_EVERY_S)
+            await self._measure_room(name, model)
+
+    async def _measure_room(self, name: str | None, model: _Model) -> None:
+        workers = (await self._sources.on_connection(self._sources.core.overview()))["workers"]
+        ready = [worker for worker in workers if worker["state"] == "ready" and name in (None, worker["model"])]
+        model.cache_tokens = sum(worker["cache_tokens"] for worker in ready if not worker["side"])
+        model.cache.costs = CacheCosts(**ready[0]["cache_costs"]) if ready else CacheCosts()
+        model.max_sequences = sum(worker["max_num_seqs"] for worker in ready)
+        model.changed.set()
+
+    async def _admit_rows(self, model: _Model) -> None:
+        while await model.changed.wait():
+            model.changed.clear()
+            while model.segment or model.arrivals:
+                if not model.segment:
+                    await self._gather(model)
+                    model.segment, model.arrivals = _in_running_order(model.arrivals, model.cache), []
+                elif not model.segment[0].waiting or self._has_room_for(model.segment[0].waiting[0]):
+                    self.admit(model.segment.popleft())
                 else:
                     break
 
-    def _start_with_short_rows(self) -> None:
-        """The cache is held back until a few rows have ended, which takes long if the longest answers start first."""
-        limits = {row.parked[0].request.max_tokens for row in self._segment}
-        if len(limits) > 1:
-            self._segment.rotate(min(self._cache.rows_to_learn_from, len(self._segment)))
-
     def _has_room_for(self, call: Call) -> bool:
+        model = self._models[call.model]
         if self._window.has_too_many_steps:
             return False
-        # Always, since the rows under way may be waiting for a lock that a parked row holds.
+        # Always, since the rows under way may be waiting for a lock that a waiting row holds.
         if not self._window.running_rows:
             return True
         # Twice what can run, so that the engines always have the next ones at hand.
-        if not self._max_sequences or self._sequences >= 2 * self._max_sequences + _SPARE_SEQUENCES:
+        if not model.max_sequences or model.sequences >= 2 * model.max_sequences + _SPARE_SEQUENCES:
             return False
-        is_bounded = self._cache_tokens and self._cache.matters
-        return not is_bounded or self._cache.tokens_with(call) <= _CACHE_SHARE * self._cache_tokens
+        is_bounded = model.cache_tokens and model.cache.matters
+        return not is_bounded or model.cache.tokens_with(call) <= _CACHE_SHARE * model.cache_tokens
 
-    async def _gather(self) -> None:
-        if any(len(row.parked[0].request.key) >= FAMILY_KEY_BYTES for row in self._arrivals if row.parked):
+    async def _gather(self, model: _Model) -> None:
+        if any(len(row.waiting[0].request.key) >= FAMILY_KEY_BYTES for row in model.arrivals if row.waiting):
             until = time.monotonic() + _GATHER_S
-            while not self._window.is_settled and time.monotonic() < min(until, self._arrived_at + _PAUSE_S):
+            while not self._window.is_settled and time.monotonic() < min(until, model.arrived_at + _PAUSE_S):
                 await asyncio.sleep(_POLL_S)
 
     def _send(self, call: Call) -> None:
-        row = call.row
+        row, model = call.row, self._models[call.model]
         self._window.running_rows += not row.running
         row.running.add(call)
-        self._sequences += call.samples
-        self._cache.begin(call)
-        self.channel.send(call, ahead=row.first_tokens > 0)
+        model.sequences += call.samples
+        # The call's context takes the place of its row's answered ones.
+        for earlier in [reservation for reservation in row.reservations if reservation.is_answered]:
+            model.cache.note_next_call(call, earlier)
+            self._cache_of(earlier).release(earlier)
+            row.reservations.remove(earlier)
+        model.cache.reserve_for(call)
+        model.channel.send(call, ahead=row.first_tokens > 0)
+
+    def _withdraw(self, call: Call) -> None:
+        row = call.row
+        if call in row.waiting:
+            row.waiting.remove(call)
+            if not row.waiting:
+                row.start_clock()
+        elif call in row.running:
+            self._models[call.model].channel.abort(call)
 
     def _finish(self, call: Call, output: Output) -> None:
-        row = call.row
+        row, model = call.row, self._models[call.model]
         row.running.remove(call)
         self._window.running_rows -= not row.running
-        self._sequences -= call.samples
-        self._cache.note_answer(call, output)
+        model.sequences -= call.samples
+        model.cache.note_answer(call, output)
         row.start_clock()
         if not call.output.done():
             call.output.set_result(output)
+        self._wake()
+
+    def _cache_of(self, reservation: Reservation) -> CacheUse:
+        return self._models[reservation.model].cache
+
+    def _wake(self) -> None:
+        for model in self._models.values():
+            model.changed.set()
 
 
-def _in_running_order(rows: list[RowState]) -> list[RowState]:
-    rows = [row for row in rows if row.parked]
-    requests = [row.parked[0].request for row in rows]
+def _in_running_order(rows: list[RowState], cache: CacheUse) -> deque[RowState]:
+    rows = [row for row in rows if row.waiting]
+    requests = [row.waiting[0].request for row in rows]
     places = sorted(zip(ranks(requests), (request.key for request in requests), range(len(rows)), strict=True))
-    return [rows[number] for _, _, number in places]
+    in_order = deque(rows[number] for _, _, number in places)
+    # The cache is held back until a few rows have ended, which takes long if the longest answers start first.
+    if len({request.max_tokens for request in requests}) > 1:
+        in_order.rotate(min(cache.rows_to_learn_from, len(in_order)))
+    return in_order

@@ -8,7 +8,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
-class Tasks:
+class BackgroundWork:
     """`failure` gets the first error as its result."""
 
     def __init__(self) -> None:
@@ -43,8 +43,8 @@ class Tasks:
 class Batcher(Generic[T, R]):
     """Gathers the items that come while `work` is busy, since a trip to a thread or a disk costs more than an item."""
 
-    def __init__(self, tasks: Tasks, work: Callable[[list[T]], Awaitable[list[R]]]) -> None:
-        self._tasks, self._work = tasks, work
+    def __init__(self, background: BackgroundWork, work: Callable[[list[T]], Awaitable[list[R]]]) -> None:
+        self._background, self._work = background, work
         self._waiting: list[tuple[T, asyncio.Future[R]]] = []
         self._is_busy = False
 
@@ -54,7 +54,7 @@ class Batcher(Generic[T, R]):
         self._waiting.append((item, result))
         if not self._is_busy:
             self._is_busy = True
-            self._tasks.start(self._run())
+            self._background.start(self._run())
         return result
 
     async def _run(self) -> None:

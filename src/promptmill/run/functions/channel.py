@@ -1,45 +1,32 @@
-"""One model's live job, which runs on the connection's loop, as the pipeline's loop uses it.
+"""One model's live job, which runs on the connection's loop, as the rows' loop uses it.
 
 Answers are kept on the connection's side, so a function that holds up its own loop loses none in a crash.
 """
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import count, groupby
-from typing import Any, TypeVar
+from typing import Any
 
 from promptmill.client.cache.calls import KeepingCall
 from promptmill.errors import PoolError
 from promptmill.protocol.rows import Output
 
+from ..answers import AnswerSources
 from .row_state import Call
-
-T = TypeVar("T")
-
-
-async def on_loop(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T]) -> T:
-    """Run it on the connection's loop, which may be another thread's."""
-    if loop is asyncio.get_running_loop():
-        return await work
-    if loop.is_closed():
-        work.close()
-        raise PoolError("the client is closed", "closed")
-    return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, loop))
 
 
 class Channel:
-    """`on_output` is called on the pipeline's loop, once for each call that was sent. `carry` must be running."""
+    """`on_output` is called on the rows' loop, once for each call that was sent. `carry` must be running."""
 
     def __init__(
-        self,
-        live: KeepingCall,
-        connection_loop: asyncio.AbstractEventLoop,
-        keeps: bool,
-        on_output: Callable[[Call, Output], None],
+        self, sources: AnswerSources, model: str | None, priority: int, on_output: Callable[[Call, Output], None]
     ) -> None:
-        self._live, self._keeps, self._on_output = live, keeps, on_output
-        self._pipeline_loop, self._connection_loop = asyncio.get_running_loop(), connection_loop
+        self._sources, self._on_output = sources, on_output
+        self._live = KeepingCall(sources.core.connection, model, priority, None, sources.cache)
+        self.record = self._live.record
+        self._rows_loop, self._connection_loop = asyncio.get_running_loop(), sources.core.connection.loop
         self._tickets = count()  # as the live job numbers them
         self._sent: dict[int, Call] = {}
         self._outbox: list[tuple[Call, bool]] = []
@@ -53,14 +40,14 @@ class Channel:
         self._outbox.append((call, ahead))
 
     def abort(self, call: Call) -> None:
-        """It still gets an output."""
+        """The call still gets an output."""
         assert call.ticket is not None
         self._flush_soon()
         self._aborts.append(call.ticket)
 
     async def carry(self) -> None:
         """Returns after `close`, once every answer that had arrived is kept. Raises what ends the live job."""
-        await on_loop(self._connection_loop, self._pump())
+        await self._sources.on_connection(self._pump())
 
     def close(self) -> None:
         """Cancels the calls that are running."""
@@ -68,7 +55,7 @@ class Channel:
 
     def _flush_soon(self) -> None:
         if not (self._outbox or self._aborts):
-            self._pipeline_loop.call_soon(self._flush)
+            self._rows_loop.call_soon(self._flush)
 
     def _flush(self) -> None:
         _call_soon(self._connection_loop, self._add, self._outbox, self._aborts)
@@ -82,8 +69,8 @@ class Channel:
 
     def _add(self, calls: list[tuple[Call, bool]], aborts: list[int]) -> None:
         live = self._live
-        if self._keeps:
-            live.keys |= {call.ticket or 0: (call.key, call.stamps) for call, _ in calls}
+        if self._sources.cache:
+            live.keys |= {call.ticket or 0: (call.key, call.fingerprints) for call, _ in calls}
         try:
             for ahead, some in groupby(calls, key=lambda pair: pair[1]):
                 live.add([call.request for call, _ in some], ahead=ahead)
@@ -95,7 +82,7 @@ class Channel:
     async def _pump(self) -> None:
         try:
             while (outputs := await self._live.next_outputs()) is not None:
-                _call_soon(self._pipeline_loop, self._deliver, outputs)
+                _call_soon(self._rows_loop, self._deliver, outputs)
         finally:
             self._live.close()
         await self._live.keep(self._live.record.read())

@@ -6,18 +6,18 @@ from functools import lru_cache
 from typing import Any
 
 from promptmill.client import schemas, scoring
-from promptmill.client.cache.keys import Draw, content_of
+from promptmill.client.cache.keys import AnswerId, content_of
+from promptmill.client.call_options import CHAT_OPTIONS, RowOptions, body_fields, check_text
 from promptmill.client.jobs.encoding import Continued, Prompt, encode_row, pack_params
 from promptmill.client.jobs.outputs import PoolingRequestOutput, RequestOutput
 from promptmill.client.jobs.scored_outputs import ChoiceOutput
 from promptmill.client.lora import check_lora
-from promptmill.client.options import CHAT_OPTIONS, RowOptions, body_fields, check_text
 from promptmill.errors import RequestError, UsageError
 from promptmill.protocol.bodies import Answer, unpack
 from promptmill.protocol.params import Params, PoolingParams, SamplingParams, checked
 
-from .calls import Ask, Calls
-from .function_spec import Pipeline
+from ..pipeline_spec import PipelineSpec
+from .calls import Calls, Question
 from .row_state import RowState
 from .steps import Steps
 
@@ -54,7 +54,7 @@ class PipelineLLM:
 
     __slots__ = ("_calls", "_pipeline", "_row", "_steps")
 
-    def __init__(self, pipeline: Pipeline, calls: Calls, steps: Steps, row: RowState) -> None:
+    def __init__(self, pipeline: PipelineSpec, calls: Calls, steps: Steps, row: RowState) -> None:
         self._pipeline, self._calls, self._steps, self._row = pipeline, calls, steps, row
 
     async def chat(
@@ -179,7 +179,7 @@ class PipelineLLM:
         schema, check, retries = options.get("schema"), options.get("check"), options.get("retries") or 0
         params = generating_params(options)
         fields = schemas.JSON_CHECKS if schema is not None else {"fail_on_length": options.get("fail_on") == "length"}
-        ask = self._ask(prompt, params, SamplingParams, options | fields, params.get("n", 1), retries)
+        question = self._question(prompt, params, SamplingParams, options | fields, params.get("n", 1), retries)
         is_checked = schema is not None or check is not None or retries > 0
         output: RequestOutput | None = None
 
@@ -193,7 +193,7 @@ class PipelineLLM:
                 output.error = RequestError(fault, "check_failed") if fault else None
             return not output.error
 
-        await self._calls.draw(self._row, ask, accept)
+        await self._calls.answer(self._row, question, accept)
         assert output
         if output.error and output.error.code == "check_failed":
             draws = f"none of {retries + 1} draws passed; in the last, " if retries else ""
@@ -213,21 +213,21 @@ class PipelineLLM:
         options = {name: value for name, value in self._pipeline.defaults.items() if name in names} | given
         if is_chat:
             prompt.prompt = {**prompt.prompt, "messages": _with_system(list(prompt.prompt["messages"]), options)}
-        ask = self._ask(prompt, scoring.PARAMS, SamplingParams, options | {"task": task}, 1, 0)
-        return await self._calls.draw(self._row, ask, _has_no_error)
+        question = self._question(prompt, scoring.PARAMS, SamplingParams, options | {"task": task}, 1, 0)
+        return await self._calls.answer(self._row, question, _has_no_error)
 
     async def _pool(self, task: str, prompt: Any, params: dict[str, Any]) -> PoolingRequestOutput:
         """Of the defaults, only those apply that are not about generating."""
         options = {name: value for name, value in self._pipeline.defaults.items() if name in _COMMON} | params
         own = {name: value for name, value in params.items() if name not in _COMMON}
-        ask = self._ask(prompt, own, PoolingParams, options | {"task": task}, 1, 0)
-        answer = await self._calls.draw(self._row, ask, _has_no_error)
+        question = self._question(prompt, own, PoolingParams, options | {"task": task}, 1, 0)
+        answer = await self._calls.answer(self._row, question, _has_no_error)
         output = PoolingRequestOutput(self._row.row.index, answer)
         if output.error:
             raise output.error
         return output
 
-    def _ask(
+    def _question(
         self,
         prompt: Any,
         params: dict[str, Any],
@@ -235,7 +235,7 @@ class PipelineLLM:
         options: dict[str, Any],
         samples: int,
         retries: int,
-    ) -> Ask:
+    ) -> Question:
         model, lora, branch = options.get("model"), options.get("lora_request"), options.get("key")
         check_text("model", model)
         packed = pack_params(params)
@@ -253,9 +253,9 @@ class PipelineLLM:
         if not options.get("cache", True):
             content = content._replace(is_volatile=True)
         asked = self._row.asked
-        draw = Draw(content, asked[model, content, branch], self._row.row.identity, branch)
+        answer_id = AnswerId(content, asked[model, content, branch], self._row.row.identity, branch)
         asked[model, content, branch] += 1
-        return Ask(model, request, draw, samples, retries)
+        return Question(model, request, answer_id, samples, retries)
 
 
 def generating_params(options: Mapping[str, Any]) -> dict[str, Any]:

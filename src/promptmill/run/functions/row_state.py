@@ -4,32 +4,41 @@ import asyncio
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from promptmill.protocol.rows import Output, Row
 
-from ..rows import PipelineRow
+from ..rows import RunRow
 
-if TYPE_CHECKING:
-    from .admission import Gate
-    from .cache_use import Hold
+
+@dataclass(eq=False, slots=True)
+class Reservation:
+    """Room in a model's caches for one context of a row. It lasts until the row's next call, which takes its place."""
+
+    model: str | None
+    key: bytes
+    prompt_bytes: int
+    samples: int
+    more_tokens: float  # of its answers, and of the turns that are expected to follow
+    is_answered: bool = False
+    is_counted: bool = False
 
 
 @dataclass(eq=False, slots=True)
 class RowState:
-    """A row *prepares* until a call of its own is missing. It is then *parked* until it is *admitted*."""
+    """A row *prepares* until a call of its own is missing. It then *waits* until it is *admitted*."""
 
-    row: PipelineRow
+    row: RunRow
     is_preparing: bool = True
     waiting_bytes: int = 0  # its share of the window, until it is admitted
-    parked: list["Call"] = field(default_factory=list)
-    gate: "Gate | None" = None  # the one that admitted it
+    waiting: list["Call"] = field(default_factory=list)
+    is_admitted: bool = False
+    first_model: str | None = None  # whose room it was admitted to
     running: set["Call"] = field(default_factory=set)
     is_over: bool = False
     steps: int = 0  # that it is waiting for
     asked: Counter[Hashable] = field(default_factory=Counter)  # how often it has made each request
 
-    holds: list["Hold"] = field(default_factory=list)
+    reservations: list[Reservation] = field(default_factory=list)
     # The tokens of its first context and of its longest. They are 0 until an answer has come.
     first_tokens: int = 0
     most_tokens: int = 0
@@ -45,7 +54,7 @@ class RowState:
             self.timeout.reschedule(None)
 
     def start_clock(self) -> None:
-        """It goes on where it stood."""
+        """The clock goes on where it stood."""
         if self.timeout and self.remaining_s is not None and not self.is_over:
             self.timeout.reschedule(asyncio.get_running_loop().time() + self.remaining_s)
             self.remaining_s = None
@@ -56,11 +65,11 @@ class Call:
     """A request that has no kept answer."""
 
     row: RowState
-    gate: "Gate"
+    model: str | None
     request: Row
     samples: int
     key: bytes
-    stamps: Sequence[str]
+    fingerprints: Sequence[str]
     output: asyncio.Future[Output]
     ticket: int | None = None  # in the live job, once it has been sent
-    hold: "Hold | None" = None
+    reservation: Reservation | None = None

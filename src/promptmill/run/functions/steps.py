@@ -9,38 +9,39 @@ from types import CodeType
 from typing import Any
 
 from promptmill.client.cache.answer_cache import STEP
-from promptmill.client.cache.answer_file import Kept
-from promptmill.client.cache.keys import Content, Draw, digest_of
+from promptmill.client.cache.answer_file import CacheEntry
+from promptmill.client.cache.keys import AnswerId, Content
 from promptmill.data.cells import RowError
-from promptmill.data.plain import plain
+from promptmill.data.plain import pack_plain, plain, unpack_plain
 from promptmill.errors import UsageError
 from promptmill.protocol.rows import OK
+from promptmill.repeats import digest_of
 
-from ..packing import pack_plain, unpack_plain
-from .background_work import Batcher, Tasks
-from .calls import Calls, Sources
+from ..answers import AnswerSources
+from .admission import Admission
+from .background_work import BackgroundWork, Batcher
 from .row_state import RowState
 
 THREADS = 64
 
 
 class Steps:
-    """It belongs to the pipeline's loop. Always `close` it."""
+    """Use it on the rows' loop, and always `close` it."""
 
-    def __init__(self, sources: Sources, calls: Calls, tasks: Tasks) -> None:
-        self._sources, self._calls = sources, calls
+    def __init__(self, sources: AnswerSources, admission: Admission, background: BackgroundWork) -> None:
+        self._sources, self._admission = sources, admission
         self._threads = ThreadPoolExecutor(THREADS, "promptmill-step")
-        self._finder, self._keeper = Batcher(tasks, self._find), Batcher(tasks, self._keep)
+        self._finder, self._keeper = Batcher(background, self._find), Batcher(background, self._keep)
 
     async def run(self, row: RowState, function: Callable[..., Any], arguments: tuple[Any, ...], version: Any) -> Any:
         """The result is always read back from its stored form, so that it is the same on a replay."""
         name, code = _identity_of(_checked(function))
         digest = digest_of(pack_plain([name, code, _plain(f"an argument of {name}", [arguments, version])]))
-        key = self._sources.keys.key(Draw(Content(digest), row.asked[digest], row.row.identity))
+        key = self._sources.keys.key(AnswerId(Content(digest), row.asked[digest], row.row.identity))
         row.asked[digest] += 1
-        if self._sources.kept and (kept := await self._finder.add(key)):
+        if self._sources.cache and (kept := await self._finder.add(key)):
             return unpack_plain(kept.body)
-        with self._calls.stepping(row):
+        with self._admission.stepping(row):
             if inspect.iscoroutinefunction(function):
                 result = function(*arguments)
             else:
@@ -48,19 +49,19 @@ class Steps:
             if inspect.isawaitable(result):
                 result = await result
         packed = pack_plain(_plain(f"the result of {name}", result))
-        if self._sources.kept:
-            await self._keeper.add(Kept(key, STEP, OK, packed))
+        if self._sources.cache:
+            await self._keeper.add(CacheEntry(key, STEP, OK, packed))
         return unpack_plain(packed)
 
     def close(self) -> None:
         """A step that is running on a thread cannot be stopped, and is left to end by itself."""
         self._threads.shutdown(wait=False, cancel_futures=True)
 
-    async def _find(self, keys: list[bytes]) -> list[Kept | None]:
-        return await asyncio.to_thread(self._sources.kept.find, [(key, [STEP]) for key in keys])
+    async def _find(self, keys: list[bytes]) -> list[CacheEntry | None]:
+        return await asyncio.to_thread(self._sources.cache.find, [(key, [STEP]) for key in keys])
 
-    async def _keep(self, results: list[Kept]) -> list[Kept]:
-        await asyncio.to_thread(self._sources.kept.add, results)
+    async def _keep(self, results: list[CacheEntry]) -> list[CacheEntry]:
+        await asyncio.to_thread(self._sources.cache.add, results)
         return results
 
 

@@ -1,4 +1,4 @@
-"""What becomes of one row: the columns that its function or its template gives, or its error."""
+"""Calling the user's function for one row, and describing what it returns or raises."""
 
 import dataclasses
 import inspect
@@ -9,19 +9,11 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from promptmill.client import schemas
-from promptmill.client.cache.keys import Draw
-from promptmill.client.jobs.notes import log_note
-from promptmill.client.jobs.outputs import RequestOutput
 from promptmill.data.cells import RowError
 from promptmill.data.plain import plain
 from promptmill.errors import RequestError
-from promptmill.protocol.bodies import Answer
-from promptmill.protocol.rows import Row
 
-from ..output_rows import OutputRow, answer_columns
-from ..spec import Plan
-from .calls import Ask, Calls
+from ..output_rows import OutputRow
 from .llm import PipelineLLM
 from .row_state import RowState
 
@@ -40,32 +32,6 @@ async def run_function(function: Callable[..., Any], llm: PipelineLLM, row: RowS
         return [_record(value) async for value in work if value is not None]
     value = await work
     return [] if value is None else [_record(value)]
-
-
-async def run_template(plan: Plan, calls: Calls, row: RowState) -> list[OutputRow]:
-    """The one record of a row that is one request."""
-    assert row.row.request and row.row.draw
-    return [await answer_request(plan, calls, row, row.row.request, row.row.draw, f"{row.row.where}: ")]
-
-
-async def answer_request(plan: Plan, calls: Calls, row: RowState, request: Row, draw: Draw, where: str) -> OutputRow:
-    """The columns of the answer to a request that the plan made. `where` goes before the message of an error."""
-    params, schema = row.row.params, plan.recipe.schema
-    assert params is not None
-
-    async def accept(answer: Answer) -> bool:
-        if answer.get("aborted"):
-            answer["error"] = "aborted", "the request was aborted"
-        # The engine knows a class only by its JSON schema, and not its validators.
-        elif isinstance(schema, type) and (error := schemas.parse_samples(RequestOutput(0, answer), schema).error):
-            answer["error"] = error.code, error.message
-        return "error" not in answer
-
-    samples = params["n"] if isinstance(params.get("n"), int) else 1
-    answer = await calls.draw(row, Ask(plan.model, request, draw, samples), accept)
-    log_note(answer)
-    keys = plan.recipe.output_keys(params, plan.source)
-    return dict.fromkeys(keys) | answer_columns(answer, where, parse="parsed" in keys)
 
 
 def describe(error: BaseException, function: Callable[..., Any] | None) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""How many rows' functions have started. Starting them early gives the gates a window of first calls to sort."""
+"""How many rows' functions have started. Starting them early gives admission a window of first calls to sort."""
 
 import asyncio
 
@@ -53,8 +53,8 @@ class Window:
         self._preparing += 1
         self._charge(row, row.row.size_bytes)
 
-    def park(self, row: RowState, request_bytes: int) -> None:
-        """It has a call that waits at a gate."""
+    def wait(self, row: RowState, request_bytes: int) -> None:
+        """The row has a call that waits to be admitted."""
         self._end_preparing(row)
         self._charge(row, request_bytes)
 

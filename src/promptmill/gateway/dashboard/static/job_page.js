@@ -9,6 +9,7 @@ import { refreshRows } from "./rows.js";
 
 const REREAD_MS = 10000;
 const BATCH_IS_FINAL = "A batch that has ended cannot be retried: make a new one of the lines that failed.";
+const RUN_HAS_ITS_ROWS = "This is a run, which keeps its rows in its own state folder. It is listed while it uses the pool.";
 let job = null;
 
 const isBatch = () => job.origin === "http";
@@ -53,9 +54,11 @@ function showJob() {
   say(byId("facts"), facts);
   const isHalted = ["cancelled", "stopped"].includes(job.state), isFinal = isBatch() && isOver(job);
   enable(byId("cancel"), !isOver(job));
-  enable(byId("retry"), (job.failed > 0 || isHalted) && !isFinal);
+  const isRun = job.kind === "live";
+  enable(byId("retry"), (job.failed > 0 || isHalted) && !isFinal && !isRun);
+  for (const name of ["delete", "download"]) enable(byId(name), !isRun);
   say(byId("retry"), isHalted && !isFinal ? "Resume, and retry failed rows" : "Retry failed rows");
-  say(byId("hint"), isFinal && job.completed < job.total ? BATCH_IS_FINAL : "");
+  say(byId("hint"), isRun ? RUN_HAS_ITS_ROWS : isFinal && job.completed < job.total ? BATCH_IS_FINAL : "");
 }
 
 function tell(text, isBad = false) {

@@ -1,0 +1,69 @@
+"""Where a run's answers come from, and the counts of them."""
+
+import asyncio
+import time
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from promptmill.client.cache.answer_cache import AnswerCache
+from promptmill.client.cache.fingerprints import PoolFingerprints
+from promptmill.client.cache.keys import AnswerId, AnswerKeys, redrawn, with_seed
+from promptmill.client.core import ClientCore
+from promptmill.client.transport.live_job_state import LiveJobState
+from promptmill.errors import PoolError
+from promptmill.protocol.rows import Output, Row
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class AnswerSources:
+    """An answer comes from the `cache` if that has one under its key, and otherwise from the pool."""
+
+    core: ClientCore
+    cache: AnswerCache
+    fingerprints: PoolFingerprints
+    keys: AnswerKeys
+    # It is called before a request goes to the pool, with about how many tokens the whole run takes if that is known.
+    start_workers: Callable[[int | None], None] = lambda tokens: None
+
+    async def on_connection(self, work: Coroutine[Any, Any, T]) -> T:
+        """Run it on the connection's loop, which may be another thread's."""
+        loop = self.core.connection.loop
+        if loop is asyncio.get_running_loop():
+            return await work
+        if loop.is_closed():
+            work.close()
+            raise PoolError("the client is closed", "closed")
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, loop))
+
+
+def seeded(request: Row, answer_id: AnswerId, keys: AnswerKeys) -> Row:
+    """The request as it is sent for this answer. This is the one rule for seeds."""
+    return with_seed(redrawn(request, answer_id.attempt), keys.seed_for(answer_id))
+
+
+@dataclass
+class Totals:
+    """Counts what one run has done so far. Any thread may read it."""
+
+    rows_read: int = 0
+    rows_finished: int = 0
+    cut_off: int = 0  # rows
+    reused: int = 0  # answers
+    made: int = 0
+    # The tokens are of the answers that were made.
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+    running_since: float | None = None  # when a worker was first there to take a request
+    live_job: LiveJobState | None = None  # the first that was opened, which stands for the run in the pool's lists
+
+    def count_made(self, output: Output) -> None:
+        """Count an answer from the pool."""
+        self.made += 1
+        self.running_since = self.running_since or time.monotonic()
+        self.prompt_tokens += output.prompt_tokens
+        self.cached_tokens += output.cached_tokens
+        self.output_tokens += output.output_tokens

@@ -1,0 +1,136 @@
+"""What ties a plain run to its earlier tries: the same input, and the same weights."""
+
+import hashlib
+import threading
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+
+import msgpack
+
+from promptmill.client.cache.answer_cache import outcome_of
+from promptmill.client.cache.answer_file import CacheEntry
+from promptmill.client.cache.fingerprints import weights_of
+from promptmill.errors import JobError, UsageError
+from promptmill.protocol import limits
+from promptmill.protocol.bodies import Answer, pack
+
+from .continuing import WAYS_ON, differences
+from .rows import RunRow
+from .spec import RunSpec
+from .state import Chunk, Manifest, State
+
+
+class InputChangedError(UsageError):
+    """The input does not begin with the rows that an earlier try has read."""
+
+
+class History:
+    """Checks this try against the earlier ones, and notes in the state what a later one will check.
+
+    Nothing is noted until there is an answer to use, so a try that is refused leaves the state as it was.
+    """
+
+    def __init__(self, spec: RunSpec, state: State, manifest: Manifest) -> None:
+        self._spec, self._state, self._manifest = spec, state, manifest
+        self._chunks = state.chunks()
+        self._noting = threading.Lock()
+        self._new_chunks: deque[Chunk] = deque()
+        self.name, self.seeds_by_position = manifest.name, manifest.seeds_by_position
+        self.known_rows = sum(chunk.rows for chunk in self._chunks)
+        self.written_rows = manifest.written_rows  # the first rows, which are taken from the output as they are
+        if self.known_rows < self.written_rows:
+            state.refuse_missing_chunks(self.known_rows, self.written_rows)
+        self.looks_beyond_itself = manifest.is_update or spec.reuse.shared_cache is not None
+        self.may_find_answers = manifest.started or self.looks_beyond_itself
+        self.first_request = spec.request.as_stored(manifest.options or {})
+        self._retry_options = spec.compared if spec.compared != manifest.options else manifest.retry_options
+        retry = spec.request.as_stored(self._retry_options or {})
+        # A retry's parameters may call for more keys in the output, such as `parsed`.
+        self.retry_keys = retry.output_keys(retry.params_of(None), spec.source) if self._retry_options else []
+
+    @property
+    def fingerprints(self) -> list[str]:
+        """Those of the answers that belong to this run. There are several if it has moved to other hardware."""
+        return self._manifest.fingerprints
+
+    def own_entry(self, key: bytes, answer: Answer) -> CacheEntry:
+        """An entry that only this run will find: a failure, an answer of no one model, or the outcome of a retry."""
+        return CacheEntry(key, self.name, outcome_of(answer), pack(answer))
+
+    def accept(self, fingerprints: Sequence[str]) -> None:
+        """Call this before answers with these fingerprints are used. It refuses those of other weights."""
+        with self._noting:
+            self._accept(fingerprints)
+
+    def _accept(self, fingerprints: Sequence[str]) -> None:
+        manifest = self._manifest
+        new = [each for each in dict.fromkeys(fingerprints) if each not in manifest.fingerprints]
+        weights = {manifest.weights, *map(weights_of, new)} - {None}
+        if len(weights) > 1:
+            raise JobError(
+                f"this run was begun with other weights than the model now has. Go on with those; or else {WAYS_ON}",
+                "conflict",
+            )
+        if new or not manifest.started or manifest.retry_options != self._retry_options:
+            manifest.started, manifest.retry_options = True, self._retry_options
+            manifest.weights, manifest.fingerprints = next(iter(weights), None), [*manifest.fingerprints, *new]
+            self._state.save(manifest)
+        self._state.add_chunks([self._new_chunks.popleft() for _ in range(len(self._new_chunks))])
+
+    def checked(self, rows: Iterable[RunRow]) -> Iterator[RunRow]:
+        """The rows. By the time that the last of the `known_rows` is given, they have all proved the same."""
+        remaining = iter(rows)
+        for number, row in enumerate(known_rows(remaining, self._chunks, self._state), 1):
+            if number == self.known_rows:
+                self._refuse_a_retrys_parameters_for(remaining)
+            yield row
+        digest, count = hashlib.sha256(), 0
+        for row in remaining:
+            digest.update(_facts_of(row))
+            count += 1
+            if count == limits.BATCH_ROWS:
+                self._new_chunks.append(Chunk(count, digest.hexdigest()[:32]))
+                digest, count = hashlib.sha256(), 0
+            yield row
+        if count:
+            self._new_chunks.append(Chunk(count, digest.hexdigest()[:32]))
+
+    def _refuse_a_retrys_parameters_for(self, new_rows: Iterator[RunRow]) -> None:
+        changes = differences(self._manifest.options or {}, self._spec.compared)
+        if changes and next(new_rows, None) is not None:
+            raise UsageError(
+                f"the input has new rows, and a retry's parameters are only for failed rows: "
+                f"{'; '.join(changes.values())}. Run it with the earlier values first, and then with --retry-failed"
+            )
+
+
+def known_rows(rows: Iterator[RunRow], chunks: Sequence[Chunk], state: State) -> Iterator[RunRow]:
+    """As many rows as the chunks have. The last of each chunk comes only once the chunk has proved the same."""
+
+    def changed(difference: str) -> InputChangedError:
+        return InputChangedError(
+            f"the input is not the one that {state.folder} holds: {difference}. "
+            "Only appended rows continue a run. --update runs the rows that have changed, and --restart starts over"
+        )
+
+    read = 0
+    for chunk in chunks:
+        digest, first_place, count = hashlib.sha256(), "", 0
+        for count, row in enumerate(islice(rows, chunk.rows), 1):
+            digest.update(_facts_of(row))
+            first_place = first_place or row.where
+            if count == chunk.rows and digest.hexdigest()[:32] != chunk.digest:
+                raise changed(f"a row differs between {first_place} and {row.where}")
+            yield row
+        read += count
+        if count < chunk.rows:
+            raise changed(f"it now ends after {read:,} rows, and had more")
+
+
+def _facts_of(row: RunRow) -> bytes:
+    """The row's cells and not its prompt, which also depends on image files and on this release."""
+    assert row.given
+    facts = row.start["output_file"] or None, sorted(row.given.cells.items())
+    packed: bytes = msgpack.packb(facts, default=str, unicode_errors="surrogatepass")
+    return packed

@@ -1,0 +1,346 @@
+"""The task of rows that are one request each. They move in batches, and none has a coroutine of its own."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeVar
+
+from promptmill.client.cache.answer_cache import entry_for, outcome_of
+from promptmill.client.cache.keys import AnswerId, content_of, with_seed
+from promptmill.client.jobs.coverage import CoverageWatch
+from promptmill.client.jobs.encoding import row_seed
+from promptmill.client.jobs.live import LiveCall
+from promptmill.data.plain import pack_plain, unpack_plain
+from promptmill.errors import PoolError
+from promptmill.protocol import limits
+from promptmill.protocol.bodies import Answer, pack, unpack
+from promptmill.protocol.rows import ABORTED, CUT, FAILED, Output, Row
+from promptmill.scratch_db import failing_as_state_error
+
+from .answers import AnswerSources, Totals, seeded
+from .history import History
+from .output_rows import OutputRow, output_row, validated
+from .read_ahead import ReadAhead
+from .row_store import RowStore
+from .rows import RunRow
+from .spec import RunSpec
+from .waiting_rows import WaitingRows, rows_to_have_out
+
+TURN_S = 0.05  # of reading, between two visits to the pool
+_POLL_S = 0.01
+# A commit rewrites pages all over the index, so in a large run a few large ones cost far less than many small ones.
+# The next one therefore waits a few times as long as the last one took.
+_PAUSE_A_COMMIT, _LONGEST_PAUSE_S = 2, 0.25
+_MOST_UNKEPT_ROWS = 6000  # Answers wait in memory until they are kept, so beyond this no more requests go out.
+GATHER_S = 2.0  # the first requests wait this long for the end of the input, to be sorted and counted with the rest
+_BYTES_A_TOKEN = 4
+_UNCAPPED_TOKENS = 2000  # a guess at an answer that has no `max_tokens`
+
+T = TypeVar("T")
+
+
+@dataclass(slots=True)
+class _Search:
+    """The search for one row's answer among those that are kept."""
+
+    row: RunRow
+    request: Row
+    answer_id: AnswerId  # of the next attempt
+    is_retry: bool = False
+    answer: Answer | None = None  # of the last attempt that was found
+
+
+class _Arrival(NamedTuple):
+    """An answer from the pool that is still to be kept."""
+
+    output: Output
+    key: bytes
+    first_key: bytes | None  # of the row's first request, if this answers a retry
+
+
+class OneRequest:
+    """Each row finds a kept answer, or else waits on the disk, goes to a live job, and has its answer kept.
+
+    Only a plain run has a `history`. `on_checked` is called once the input has proved to be that of its earlier tries.
+    """
+
+    def __init__(
+        self,
+        spec: RunSpec,
+        rows: Iterable[RunRow],
+        sources: AnswerSources,
+        store: RowStore,
+        totals: Totals,
+        history: History | None,
+        on_checked: Callable[[], None],
+    ) -> None:
+        self._spec, self._rows, self._sources, self._store, self._totals = spec, rows, sources, store, totals
+        self._history, self._on_checked = history, on_checked
+        # A retry may have other parameters, but the rows are still known by the requests that they first made.
+        self._first = history.first_request if history else spec.request
+        self._first_keys = replace(sources.keys, seed=self._first.seed)
+        self._fingerprints: Sequence[str] = ()  # of the model, as far as they are known
+        self._waiting = WaitingRows(spec.output.state_folder)
+        self._live = LiveCall(sources.core.connection, spec.pool.model, spec.pool.priority, None)
+        self._sent: dict[int, tuple[int, Row]] = {}  # by ticket, each with its number among the waiting rows
+        self._sent_bytes = self._tokens = 0
+        self._is_stopping = False
+        self._aborted: list[tuple[int, Row]] = []
+        self._coverage = CoverageWatch()
+        self._disk = ThreadPoolExecutor(1, "promptmill-rows")  # One thread, so that its jobs never overlap.
+        self._committer = ThreadPoolExecutor(1, "promptmill-answers")
+
+    async def run(self) -> None:
+        """However this ends, the answers that have arrived are kept."""
+        reader = ReadAhead(self._history.checked(self._rows) if self._history else self._rows)
+        keeping = asyncio.create_task(self._keep_answers())
+        try:
+            await self._send_rows(reader, keeping)
+        finally:
+            reader.stop()
+            self._is_stopping = True
+            await keeping
+            self._disk.shutdown(wait=False)
+            self._committer.shutdown(wait=False)
+        self._coverage.finish()
+
+    async def _send_rows(self, reader: ReadAhead, keeping: asyncio.Task[None]) -> None:
+        is_reading = True
+        while is_reading and self._history and self._totals.rows_read < self._history.known_rows:
+            is_reading = await self._read(reader, self._history.known_rows)
+        await self._on_disk(self._on_checked)
+        while is_reading and not self._waiting.count:
+            is_reading = await self._read(reader)
+        gather_until = time.monotonic() + GATHER_S
+        while is_reading and time.monotonic() < gather_until:
+            is_reading = await self._read(reader)
+        if self._waiting.count:
+            await asyncio.to_thread(self._sources.start_workers, None if is_reading else self._tokens)
+        while (is_reading or self._totals.rows_finished < self._totals.rows_read) and not keeping.done():
+            if is_reading:
+                is_reading = await self._read(reader)
+            else:
+                await asyncio.sleep(_POLL_S)
+            requests = await self._on_disk(self._take_requests, is_reading)
+            if requests or not self._live.record.closed:
+                await self._sources.on_connection(self._send(requests, is_reading))
+
+    async def _keep_answers(self) -> None:
+        """This is never cancelled, and ends once the live job is closed and its last answers are kept."""
+        due_at, record = 0.0, self._live.record
+        try:
+            while not self._is_stopping:
+                await asyncio.sleep(_POLL_S)
+                is_due = time.monotonic() > due_at or record.paused or record.is_complete
+                if record.error or (record.unread and is_due):
+                    commit_s = await self._keep(await self._sources.on_connection(self._take_outputs()))
+                    due_at = time.monotonic() + min(_PAUSE_A_COMMIT * commit_s, _LONGEST_PAUSE_S)
+        finally:
+            with suppress(PoolError):  # The client may be closed already.
+                await self._keep(await self._sources.on_connection(self._close()))
+
+    async def _keep(self, outputs: list[Output]) -> float:
+        """A row counts as finished only once its answer is on the disk. Returns how long that commit took."""
+        if not (arrivals := await self._on_disk(self._arrivals, outputs)):
+            return 0.0
+        started = time.monotonic()
+        await asyncio.get_running_loop().run_in_executor(self._committer, self._commit, arrivals.values())
+        commit_s = time.monotonic() - started
+        await self._on_disk(self._store.add, self._rows_of(arrivals))
+        return commit_s
+
+    def _commit(self, arrivals: Iterable[_Arrival]) -> None:
+        """This has a thread to itself, so that rows are read and sent while it waits for the disk."""
+        history, entries, own_entries, made_by = self._history, [], [], set()
+        for output, key, first_key in arrivals:
+            answer = unpack(output.body)
+            made_by.add(answer.get("made_by"))
+            entries.append(entry := entry_for(key, answer, output.body, self._fingerprints))
+            if history and (first_key or entry is None):
+                own_entries.append(history.own_entry(first_key or key, answer))
+        self._sources.cache.add(entries)
+        if history:
+            # The run's own entries count only if the answers beside them have the run's weights.
+            history.accept(sorted(made_by - {None}))
+            self._fingerprints = history.fingerprints
+            self._sources.cache.add(own_entries)
+
+    async def _read(self, reader: ReadAhead, up_to_row: int = limits.JOB_ROWS) -> bool:
+        """Take in rows for one turn. Returns whether there may be more."""
+        until = time.monotonic() + TURN_S
+        while (left_s := until - time.monotonic()) > 0 and self._totals.rows_read < up_to_row:
+            if not await reader.has_news_within(left_s):
+                break
+            rows = await reader.take()
+            if not rows:
+                return False
+            written = max(0, self._history.written_rows - self._totals.rows_read) if self._history else 0
+            self._totals.rows_read += len(rows)
+            self._totals.rows_finished += min(written, len(rows))
+            if new_rows := list(rows)[written:]:
+                await self._learn_fingerprints()
+                await self._on_disk(self._sort_out, new_rows)
+        return True
+
+    async def _learn_fingerprints(self) -> None:
+        """A plain run knows those of its own answers, so it needs no model to resume."""
+        history, sources = self._history, self._sources
+        if sources.cache and (history is None or history.looks_beyond_itself):
+            asking = sources.fingerprints.get(self._spec.pool.model, self._spec.request.adapter)
+            self._fingerprints = await sources.on_connection(asking)
+            if history:
+                await self._on_disk(history.accept, self._fingerprints)
+        if history:
+            self._fingerprints = history.fingerprints
+
+    async def _on_disk(self, work: Callable[..., T], *arguments: Any) -> T:
+        with failing_as_state_error():
+            return await asyncio.get_running_loop().run_in_executor(self._disk, work, *arguments)
+
+    # These run on the connection's loop.
+
+    async def _send(self, requests: list[Row], is_reading: bool) -> None:
+        self._live.add(requests, last=not (is_reading or self._waiting.count))
+        self._totals.live_job = self._live.record
+
+    async def _take_outputs(self) -> list[Output]:
+        return await self._live.next_outputs(0) or []
+
+    async def _close(self) -> list[Output]:
+        self._live.close()
+        return self._live.record.read()
+
+    # These run on the thread for the disk.
+
+    def _sort_out(self, rows: list[RunRow]) -> None:
+        """Finish the rows that have a kept answer or cannot run, and queue the others."""
+        searches = [_Search(row, row.request, row.answer_id) for row in rows if row.request and row.answer_id]
+        if self._sources.cache and (self._history is None or self._history.may_find_answers):
+            self._look_up(searches)
+            if self._spec.reuse.retry_failed:
+                self._retry([each for each in searches if each.answer and outcome_of(each.answer) == FAILED])
+        finished = [self._unusable(row) for row in rows if row.error]
+        for search in searches:
+            if search.answer:
+                self._totals.reused += 1
+                finished.append(self._finished(search.answer, *self._luggage(search)))
+        self._store.add(finished)
+        missing = [search for search in searches if search.answer is None]
+        luggage = [pack_plain(self._luggage(search)) for search in missing]
+        self._waiting.add([self._to_send(search) for search in missing], luggage)
+
+    def _look_up(self, searches: list[_Search]) -> None:
+        """Go through each row's kept attempts, until one has succeeded or the next one is missing."""
+        own = [self._history.name] if self._history else []
+        of_models, of_any = self._fingerprints, [*own, *self._fingerprints]
+        while searches:
+            wanted = [(self._key(each), of_models if each.is_retry else of_any) for each in searches]
+            failed = []
+            for search, entry in zip(searches, self._sources.cache.find(wanted), strict=True):
+                if entry is None:
+                    continue
+                search.answer = validated(unpack(entry.body), self._schema(search.is_retry))
+                # What a run has kept under its own name is its last word on the row.
+                if outcome_of(search.answer) == FAILED and entry.fingerprint not in own:
+                    search.answer_id = search.answer_id._replace(attempt=search.answer_id.attempt + 1)
+                    failed.append(search)
+            searches = failed
+
+    def _retry(self, failed: list[_Search]) -> None:
+        """Give each row the request of this command. Without a good answer to that, it gets one more attempt."""
+        for search in failed:
+            assert search.row.given
+            request = self._spec.request.encode(search.row.given, self._spec.source)
+            if request.outcome is None:
+                search.request, search.is_retry, search.answer = request, True, None
+                search.answer_id = AnswerId(content_of(request), search.answer_id.earlier)
+        retries = [search for search in failed if search.is_retry]
+        self._look_up(retries)
+        for search in retries:
+            if search.answer and outcome_of(search.answer) == FAILED:
+                search.answer = None
+        if self._history:
+            mended = [(self._first_key(each), each.answer) for each in retries if each.answer]
+            self._sources.cache.add(self._history.own_entry(key, answer) for key, answer in mended)
+
+    def _to_send(self, search: _Search) -> Row:
+        """The request with its seed. Its metadata has its answer's key, and the row's own key if it is a retry."""
+        row, request = search.row, search.request
+        request = seeded(request, search.answer_id, self._sources.keys if search.is_retry else self._first_keys)
+        if self._history and self._history.seeds_by_position and not search.is_retry:
+            request = with_seed(request, row_seed(self._first.seed, row.index))
+        if not self._totals.live_job:
+            self._tokens += len(request.body) // _BYTES_A_TOKEN + self._answer_tokens(search)
+        keys = self._key(search), self._first_key(search) if search.is_retry else None
+        return Row(request.key, request.max_tokens, request.body, pack(keys))
+
+    def _take_requests(self, is_reading: bool) -> list[Row]:
+        record = self._live.record
+        out = record.counts.queued - record.counts.finished
+        unkept = len(self._sent) - out
+        is_held = record.paused or unkept > _MOST_UNKEPT_ROWS
+        room = 0 if is_held else rows_to_have_out(record.window, is_reading=is_reading) - out
+        taken = self._aborted + self._waiting.take(room, limits.WINDOW_BYTES - self._sent_bytes)
+        self._aborted = []
+        self._sent.update(enumerate(taken, record.counts.queued))
+        self._sent_bytes += sum(len(request.body) for _, request in taken)
+        return [request for _, request in taken]
+
+    def _arrivals(self, outputs: list[Output]) -> dict[int, _Arrival]:
+        """Those of the outputs that are answers, by their rows' numbers."""
+        arrivals = {}
+        for output in outputs:
+            number, request = self._sent.pop(output.ticket)
+            self._sent_bytes -= len(request.body)
+            if output.outcome == ABORTED:  # Text that a pause or a sleep cut short is never a row's output.
+                self._aborted.append((number, request))
+            else:
+                arrivals[number] = _Arrival(output, *unpack(request.metadata))
+        return arrivals
+
+    def _rows_of(self, arrivals: dict[int, _Arrival]) -> Iterator[tuple[OutputRow, bool]]:
+        for number, luggage in self._waiting.luggage_of(list(arrivals)):
+            output, _, first_key = arrivals[number]
+            self._totals.count_made(output)
+            answer = validated(unpack(output.body), self._schema(is_retry=first_key is not None))
+            yield self._finished(answer, *unpack_plain(luggage))
+
+    def _finished(self, answer: Answer, start: OutputRow, where: str, keys: list[str]) -> tuple[OutputRow, bool]:
+        """The output row, and whether it has failed."""
+        outcome = outcome_of(answer)
+        self._totals.rows_finished += 1
+        self._totals.cut_off += outcome == CUT
+        self._coverage.note(answer)
+        return output_row(answer, start, where, keys), outcome == FAILED
+
+    def _unusable(self, row: RunRow) -> tuple[OutputRow, bool]:
+        if row.request:
+            return self._finished(unpack(row.request.body), row.start, row.where, row.output_keys or [])
+        self._totals.rows_finished += 1
+        return row.start | {"error": row.error}, True
+
+    def _luggage(self, search: _Search) -> tuple[OutputRow, str, list[str]]:
+        """What `_finished` needs of a row."""
+        retry_keys = self._history.retry_keys if self._history else []
+        return search.row.start, search.row.where, [*(search.row.output_keys or ()), *retry_keys]
+
+    def _key(self, search: _Search) -> bytes:
+        return (self._sources.keys if search.is_retry else self._first_keys).key(search.answer_id)
+
+    def _first_key(self, search: _Search) -> bytes:
+        assert search.row.answer_id
+        return self._first_keys.key(search.row.answer_id)
+
+    def _schema(self, is_retry: bool) -> Any:
+        return (self._spec.request if is_retry else self._first).answer_schema
+
+    def _answer_tokens(self, search: _Search) -> int:
+        """A guess, by which the workers tell a small run."""
+        given = search.row.given
+        if self._first.task != "generate" or not (given and given.prompt):
+            return 0
+        samples = (given.prompt.get("body", {}) | self._first.params_of(given)).get("n")
+        return (search.request.max_tokens or _UNCAPPED_TOKENS) * (max(1, samples) if isinstance(samples, int) else 1)

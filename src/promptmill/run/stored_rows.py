@@ -1,0 +1,30 @@
+"""An input's rows as a stored job takes them, for `promptmill submit`. Each carries its cells along."""
+
+import json
+from collections.abc import Iterator
+
+from promptmill.client.cache.keys import AnswerKeys
+from promptmill.client.jobs.encoding import failed_row, pack_value
+from promptmill.protocol import limits
+from promptmill.protocol.job_creator import FileRow
+from promptmill.protocol.rows import Row, row_size
+
+from .answers import seeded
+from .rows import RunRows
+from .spec import RunSpec
+
+
+def stored_rows(spec: RunSpec) -> Iterator[Row]:
+    """The same requests, with the same seeds, as a run of this spec sends."""
+    keys = AnswerKeys("", spec.request.seed, "")
+    for row in RunRows(spec):
+        assert row.request and row.output_keys is not None
+        origin = FileRow(
+            row.index, row.start.get("source"), "", row.where, json.dumps(row.start["input"]), row.output_keys
+        )
+        request = seeded(row.request, row.answer_id, keys) if row.answer_id else row.request
+        request = request._replace(metadata=pack_value("metadata", origin))
+        if row_size(request) > limits.REQUEST_BYTES:
+            reason = f"with its columns it is over {limits.REQUEST_BYTES:,} bytes; leave some out with --keep-columns"
+            request = failed_row("too_large", reason, origin._replace(input="{}"))
+        yield request
