@@ -14,12 +14,12 @@ def _number(handle):
     return ctypes.cast(handle, ctypes.c_void_p).value
 
 
-def _give_handle(out, number):
+def give_handle(out, number):
     ctypes.c_void_p.from_buffer(out._obj).value = number
     return SUCCESS
 
 
-def _give(out, value):
+def give(out, value):
     out._obj.value = value
     return SUCCESS
 
@@ -36,26 +36,26 @@ class Library:
         return SUCCESS
 
     def nvmlDeviceGetCount_v2(self, out):
-        return _give(out, 1)
+        return give(out, 1)
 
     def nvmlDeviceGetHandleByIndex_v2(self, index, out):
-        return INVALID_ARGUMENT if index.value else _give_handle(out, CARD)
+        return INVALID_ARGUMENT if index.value else give_handle(out, CARD)
 
     def nvmlDeviceGetHandleByUUID(self, uuid, out):
-        return _give_handle(out, FIRST_INSTANCE + int(uuid.value.split(b"-")[2]))
+        return give_handle(out, FIRST_INSTANCE + int(uuid.value.split(b"-")[2]))
 
     def nvmlDeviceGetIndex(self, handle, out):
         """An instance's index counts within its card."""
-        return _give(out, max(0, _number(handle) - FIRST_INSTANCE))
+        return give(out, max(0, _number(handle) - FIRST_INSTANCE))
 
     def nvmlDeviceIsMigDeviceHandle(self, handle, out):
-        return _give(out, _number(handle) != CARD)
+        return give(out, _number(handle) != CARD)
 
     def nvmlDeviceGetDeviceHandleFromMigDeviceHandle(self, handle, out):
-        return _give_handle(out, CARD)
+        return give_handle(out, CARD)
 
     def nvmlDeviceGetCudaComputeCapability(self, handle, major, minor):
-        return _give(major, 9) or _give(minor, 0)
+        return give(major, 9) or give(minor, 0)
 
     def nvmlDeviceGetMemoryInfo(self, handle, out):
         out._obj.total = self.total_bytes or 0

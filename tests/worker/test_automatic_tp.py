@@ -62,7 +62,7 @@ def chosen(folder, words=(), **options):
         pytest.param(LATENT_671B, 143_771, 8, {}, 8, id="latent attention"),
         pytest.param((122, DENSE_32B[1] | {"dtype": "float32"}), H100_MIB, 8, {}, 1, id="float32 is halved"),
         pytest.param(DENSE_32B, H100_MIB, 8, {"dtype": "float32"}, 4, id="float32 is asked for"),
-        pytest.param(DENSE_70B, "[N/A]", 2, {}, 1, id="memory of unknown size"),
+        pytest.param(DENSE_70B, None, 2, {}, 1, id="memory of unknown size"),
     ],
 )
 def test_the_smallest_size_that_fits_is_chosen_and_named(hardware, model, caplog, weights, mib, count, options, size):

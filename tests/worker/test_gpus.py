@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import psutil
+import pynvml
 import pytest
 
 from promptmill import UsageError
@@ -28,15 +29,21 @@ def test_nvidia_cards_get_a_worker_each_and_may_have_side_workers(hardware, tmp_
     assert env["CUDA_VISIBLE_DEVICES"] == "1" and "HIP_VISIBLE_DEVICES" not in env
 
 
+def test_the_compute_capability_is_that_of_the_oldest_card_also_if_it_is_divided(hardware):
+    assert gpus.compute_capability() is None
+    hardware.nvidia(Card(), Card(None, instances=1, capability=(8, 0)), Card(capability=(12, 1)))
+    assert gpus.compute_capability() == 8.0
+
+
 def test_each_mig_instance_gets_a_worker_and_a_card_beside_them_is_named_by_its_uuid(hardware):
-    hardware.nvidia(Card("[Insufficient Permissions]", instances=2), Card(), Card(instances=0))
+    hardware.nvidia(Card(None, instances=2), Card(), Card(instances=0))
     assert groups() == [["GPU-1f2c-77"], ["MIG-0-0"], ["MIG-0-1"]]
     assert gpus.side_workers_allowed(groups()) == 0 and gpus.smallest_memory(["MIG-0-0"]) is None
 
 
 @pytest.mark.parametrize(
     "card",
-    [Card("[N/A]"), Card(psutil.virtual_memory().total // MIB), Card(mode="Exclusive_Process")],
+    [Card(None), Card(psutil.virtual_memory().total // MIB), Card(mode=pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS)],
     ids=["unified", "unified, and reported as the RAM", "exclusive"],
 )
 def test_a_card_that_cannot_be_divided_has_one_worker(hardware, card):
@@ -95,7 +102,6 @@ def test_with_both_makes_the_build_of_vllm_decides_and_amd_smi_need_not_be_on_th
 
 @pytest.mark.parametrize("printed", ["ERROR: no driver", "null", '{"error": 1}', "[1]"])
 def test_tools_that_fail_or_print_something_else_mean_no_gpu(hardware, printed):
-    hardware.program("nvidia-smi", {})
     hardware.program("amd-smi", {"static --vram --json": printed})
     assert groups() == [[]]
 

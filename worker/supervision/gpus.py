@@ -1,12 +1,14 @@
-"""This machine's GPUs, from `nvidia-smi` or `amd-smi`. Asking torch would start CUDA in this process."""
+"""This machine's GPUs, from NVIDIA's NVML or from `amd-smi`. Asking torch would start CUDA in this process."""
 
 import functools
 import json
 import os
-import re
 import shutil
 import subprocess
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import pynvml
 
 from .. import machine
 
@@ -16,7 +18,6 @@ _RAM_AN_ENGINE = 5 * 2**30
 _PATIENCE_S = 60.0
 _MIB = 2**20
 _MOST_RESERVED_RAM = 4 * 2**30  # An AMD GPU that reports no more is part of the processor, and uses the machine's RAM.
-_MIG_INSTANCE = re.compile(r"^\s+MIG .*\(UUID: (MIG-\S+)\)", re.MULTILINE)
 
 
 class Gpu(NamedTuple):
@@ -26,6 +27,7 @@ class Gpu(NamedTuple):
     uuid: str = ""
     total_bytes: int | None = None  # None for a MIG instance, and where the memory is the machine's RAM
     suits_side_workers: bool = False
+    compute_capability: float | None = None
 
 
 def restricting_variable() -> str | None:
@@ -56,8 +58,7 @@ def smallest_memory(names: list[str]) -> int | None:
 
 def compute_capability() -> float | None:
     """The lowest of the machine's NVIDIA cards, or None if it has none."""
-    printed = _output_of("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
-    return min(map(float, re.findall(r"\d+\.\d+", printed)), default=None)
+    return min(filter(None, (gpu.compute_capability for gpu in _nvidia_gpus())), default=None)
 
 
 def side_workers_allowed(groups: list[list[str]]) -> int:
@@ -92,19 +93,61 @@ def _are_amds() -> bool:
     return not _nvidia_gpus() and bool(os.environ.get("HIP_VISIBLE_DEVICES") or _amd_gpus())
 
 
+@functools.cache
 def _nvidia_gpus() -> list[Gpu]:
-    columns = "index,uuid,memory.total,compute_mode,mig.mode.current"
-    printed = _output_of("nvidia-smi", f"--query-gpu={columns}", "--format=csv,noheader,nounits")
-    rows = [row for line in printed.splitlines() if len(row := line.split(", ")) == 5]
-    has_mig = any(row[-1] == "Enabled" for row in rows)
-    found = []
-    for index, uuid, mib, compute_mode, mig in rows:
-        if mig != "Enabled":
-            total = int(mib) * _MIB if mib.isdigit() and not machine.is_all_the_ram(int(mib) * _MIB) else None
-            # Beside a card with MIG, CUDA does not number the cards as nvidia-smi does.
-            found.append(Gpu(uuid if has_mig else index, uuid, total, bool(total) and compute_mode == "Default"))
-    instances = _MIG_INSTANCE.findall(_output_of("nvidia-smi", "-L")) if has_mig else []
-    return found + [Gpu(uuid, uuid) for uuid in instances]
+    """There are none without a driver. Asking can take seconds on a machine with many GPUs."""
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        return []
+    try:
+        handles = {
+            index: _asked(pynvml.nvmlDeviceGetHandleByIndex, index)
+            for index in range(_asked(pynvml.nvmlDeviceGetCount) or 0)
+        }
+        cards = {index: card for index, card in handles.items() if card}
+        divided = [index for index, card in cards.items() if _has_mig(card)]
+        whole = [_whole_card(index, card) for index, card in cards.items() if index not in divided]
+        if not divided:
+            return whole
+        # Beside a card with MIG, CUDA does not number the cards as this library does.
+        instances = [instance for index in divided for instance in _mig_instances(cards[index])]
+        return [gpu._replace(name=gpu.uuid) for gpu in whole] + instances
+    finally:
+        pynvml.nvmlShutdown()
+
+
+def _has_mig(card: Any) -> bool:
+    current, _pending = _asked(pynvml.nvmlDeviceGetMigMode, card) or (None, None)
+    return bool(current == pynvml.NVML_DEVICE_MIG_ENABLE)
+
+
+def _whole_card(index: int, card: Any) -> Gpu:
+    memory = _asked(pynvml.nvmlDeviceGetMemoryInfo, card)
+    total = memory.total if memory and not machine.is_all_the_ram(memory.total) else None
+    may_be_shared = _asked(pynvml.nvmlDeviceGetComputeMode, card) == pynvml.NVML_COMPUTEMODE_DEFAULT
+    uuid = _asked(pynvml.nvmlDeviceGetUUID, card) or ""
+    return Gpu(str(index), uuid, total, bool(total) and may_be_shared, _capability_of(card))
+
+
+def _mig_instances(card: Any) -> list[Gpu]:
+    slots = range(_asked(pynvml.nvmlDeviceGetMaxMigDeviceCount, card) or 0)
+    instances = filter(None, (_asked(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, card, slot) for slot in slots))
+    uuids = filter(None, (_asked(pynvml.nvmlDeviceGetUUID, instance) for instance in instances))
+    return [Gpu(uuid, uuid, compute_capability=_capability_of(card)) for uuid in uuids]
+
+
+def _capability_of(card: Any) -> float | None:
+    version = _asked(pynvml.nvmlDeviceGetCudaComputeCapability, card)
+    return float(f"{version[0]}.{version[1]}") if version else None
+
+
+def _asked(question: Callable[..., Any], *arguments: Any) -> Any:
+    """None where the card has no such thing, or this user may not know it."""
+    try:
+        return question(*arguments)
+    except pynvml.NVMLError:
+        return None
 
 
 def _amd_gpus() -> list[Gpu]:
@@ -138,7 +181,7 @@ def _output_of(tool: str, *arguments: str) -> str:
 
 @functools.cache
 def _run_once(*command: str) -> str:
-    """These tools can take seconds on a machine with many GPUs."""
+    """The tool can take seconds on a machine with many GPUs."""
     try:
         done = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL, timeout=_PATIENCE_S)
     except (OSError, subprocess.TimeoutExpired):
