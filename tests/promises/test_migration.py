@@ -79,7 +79,7 @@ def test_a_migration_that_is_killed_at_any_step_loses_nothing_and_leaves_nothing
             assert " 2 tokens in " in shell.call(*command, status=3).stderr
             assert answers(shell, command[3]) == TEXTS
             left = {path.name for path in (shell.folder / f"{command[3]}.state").glob("[!.]*")}
-            assert left == {"manifest.json", "input.txt", "sizes.txt", "answers", "logs"}
+            assert left == {"manifest.json", "input-digests.txt", "sizes.txt", "answers", "logs"}
         if status == 0:
             break
     assert step >= 8
@@ -143,3 +143,10 @@ def test_the_rows_that_a_run_left_on_a_shared_pool_are_fetched_from_it(shell, sa
     shell.call(*command, address, status=3)
     with Client(address) as client:
         assert (answers(shell), client.jobs()) == (TEXTS, [])
+
+
+def test_a_users_file_in_the_state_folder_outlives_the_migration(shell):
+    copy_of("format2", shell)
+    (mine := shell.folder / "out.jsonl.state/input.txt").write_text("my own\n")
+    shell.call(*HALF_DONE, *NOT_AGAIN, status=3)
+    assert mine.read_text() == "my own\n" and answers(shell) == TEXTS

@@ -103,8 +103,8 @@ def test_an_image_that_was_missing_can_be_retried(shell):
 
 
 def test_a_users_file_with_the_name_of_a_state_file_is_left_alone(shell):
-    (mine := shell.folder / "input.txt").write_text("my own\n")
-    assert "someone else's input.txt" in shell.call(*RUN, "--state", ".", "--restart", status=1).stderr
+    (mine := shell.folder / "input-digests.txt").write_text("my own\n")
+    assert "someone else's input-digests.txt" in shell.call(*RUN, "--state", ".", "--restart", status=1).stderr
     assert mine.read_text() == "my own\n"
 
 

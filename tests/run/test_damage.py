@@ -138,12 +138,12 @@ def test_a_list_of_chunks_that_is_missing_or_cut_short_is_named_and_nothing_chan
     words, state = [*RUN, "-o", "out.jsonl"], shell.folder / "out.jsonl.state"
     shell.call(*words, "--limit", 50)
     shell.call(*words, "--limit", 100)
-    chunks = state / "input.txt"
+    chunks = state / "input-digests.txt"
     whole = chunks.read_bytes()
     for harm in (lambda: chunks.write_bytes(whole[:-9]), chunks.unlink):
         harm()
         before = contents(state), (shell.folder / "out.jsonl").read_bytes()
-        assert "input.txt is missing or cut short" in shell.call(*words, status=1).stderr
+        assert "input-digests.txt is missing or cut short" in shell.call(*words, status=1).stderr
         assert (contents(state), (shell.folder / "out.jsonl").read_bytes()) == before
     chunks.write_bytes(whole)
     shell.call(*words)

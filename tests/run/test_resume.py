@@ -48,7 +48,7 @@ def test_a_finished_run_leaves_a_manifest_and_its_answers_and_does_nothing_the_n
     shell.call(*RUN)
     written = (shell.folder / "out.jsonl").stat()
     left = {path.name for path in (shell.folder / "out.jsonl.state").iterdir()}
-    assert left == {"manifest.json", "input.txt", "sizes.txt", "answers"}
+    assert left == {"manifest.json", "input-digests.txt", "sizes.txt", "answers"}
     assert "300 rows done" in shell.call(*RUN, "--crash-on", "r").stderr
     assert (shell.folder / "out.jsonl").stat() == written
 
@@ -238,7 +238,7 @@ def test_two_runs_cannot_share_a_state_folder(shell):
     ("name", "content", "cause"),
     [
         ("manifest.json", "{", "damaged"),
-        ("input.txt", "?\n", "damaged"),
+        ("input-digests.txt", "?\n", "damaged"),
         ("sizes.txt", "[1]\n", "damaged"),
         ("manifest.json", json.dumps({"format": 99}), "upgrade"),
     ],

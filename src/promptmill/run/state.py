@@ -20,7 +20,7 @@ from promptmill.locks import holding
 
 FORMAT = 3
 MANIFEST = "manifest.json"
-_CHUNKS, _SIZES, _LOCK = "input.txt", "sizes.txt", "run.lock"
+_CHUNKS, _SIZES, _LOCK = "input-digests.txt", "sizes.txt", "run.lock"
 
 T = TypeVar("T")
 
