@@ -34,17 +34,21 @@ class AnswerCache:
     def find(self, wanted: Sequence[tuple[bytes, Sequence[str]]]) -> list[CacheEntry | None]:
         """For each key, an answer under the first of the fingerprints beside it that has one.
 
-        A good answer is preferred to one that failed, and then the oldest.
+        A good answer is preferred to one that failed, and then the oldest. What only the shared cache had is kept in the
+        run's own folder too.
         """
         best: dict[tuple[bytes, str], CacheEntry] = {}
         results: list[CacheEntry | None] = [None] * len(wanted)
         for folder in filter(None, (self.own, self.shared)):
             missing = [key for (key, _), entry in zip(wanted, results, strict=True) if _could_be_better(entry)]
+            before = results.copy()
             for entry in folder.find(missing) if missing else ():
                 if _could_be_better(best.get(entry[:2])):
                     best[entry[:2]] = entry
             for number, (key, fingerprints) in enumerate(wanted if best else ()):
                 results[number] = next((best[key, each] for each in fingerprints if (key, each) in best), None)
+            if self.own and folder is self.shared:
+                self.own.add([entry for entry, old in zip(results, before, strict=True) if entry and entry != old])
         return results
 
     def add(self, answers: Iterable[CacheEntry | None]) -> None:

@@ -157,3 +157,11 @@ def test_flat_rows_have_a_column_for_each_field_also_after_more_are_appended(she
 )
 def test_options_that_cannot_work_are_refused(shell, words, said):
     assert said in shell.call(*RUN, *words, status=2).stderr
+
+
+def test_a_run_keeps_the_answers_that_it_took_from_a_cache(shell):
+    write_rows(shell.folder / "in.jsonl", ["a b", ""])
+    shell.call(*RUN, "--cache", "cache", "-o", "other.jsonl", status=3)
+    assert "1 answer was reused" in shell.call(*RUN, "--cache", "cache", status=3).stderr
+    shell.call(*RUN, "--retry-failed", "--crash-on", "a", status=3)
+    assert texts(shell) == ["a b", None]
