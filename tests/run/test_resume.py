@@ -278,3 +278,34 @@ import promptmill.cli, promptmill.worker.supervision.supervisor as supervisor
 supervisor.LONGEST_BACK_OFF_S = 0.01
 promptmill.cli.main()
 """
+
+
+STARS = """
+import pydantic
+
+class Rating(pydantic.BaseModel):
+    stars: int
+
+    @pydantic.field_validator("stars")
+    @classmethod
+    def is_known(cls, stars):
+        assert stars != 0, "nobody gives none"
+        return stars
+
+class Reworded(Rating):
+    pass
+"""
+
+
+@pytest.mark.parametrize("first", [[], ["--cache", "cache"]], ids=["made", "reused"])
+def test_a_row_that_failed_a_validator_is_not_taken_for_good_once_the_class_has_changed(shell, first):
+    (shell.folder / "stars.py").write_text(STARS)
+    write_rows(shell.folder / "in.jsonl", ['{"stars": 3}', '{"stars": 0}'])
+    if first:
+        shell.call(*RUN, *first, "--json-schema", "stars.py:Rating", "-o", "other.jsonl", status=3)
+    shell.call(*RUN, *first, "--json-schema", "stars.py:Rating", status=3)
+    reworded = [*RUN, "--json-schema", "stars.py:Reworded"]
+    assert tokens_made(shell.call(*reworded, "--retry-failed", status=3)) == 2
+    shell.call(*reworded, status=3)
+    good, bad = read_rows(shell.folder / "out.jsonl")
+    assert (good["error"], bad["error"]["code"]) == (None, "invalid_json")

@@ -57,6 +57,7 @@ class _Arrival(NamedTuple):
     """An answer from the pool that is still to be kept."""
 
     output: Output
+    checked_body: bytes  # the output's, or a copy with the error that a validator has found
     key: bytes
     first_key: bytes | None  # of the row's first request, if this answers a retry
 
@@ -155,12 +156,12 @@ class OneRequest:
     def _commit(self, arrivals: Iterable[_Arrival]) -> None:
         """This has a thread to itself, so that rows are read and sent while it waits for the disk."""
         history, entries, own_entries, made_by = self._history, [], [], set()
-        for output, key, first_key in arrivals:
+        for output, checked_body, key, first_key in arrivals:
             answer = unpack(output.body)
             made_by.add(answer.get("made_by"))
             entries.append(entry := entry_for(key, answer, output.body, self._fingerprints))
-            if history and (first_key or entry is None):
-                own_entries.append(history.own_entry(first_key or key, answer))
+            if history and (first_key or entry is None or checked_body != output.body):
+                own_entries.append(history.own_entry(first_key or key, unpack(checked_body)))
         self._sources.cache.add(entries)
         if history:
             # The run's own entries count only if the answers beside them have the run's weights.
@@ -220,8 +221,12 @@ class OneRequest:
         searches = [_Search(row, row.request, row.answer_id) for row in rows if row.request and row.answer_id]
         if self._sources.cache and (self._history is None or self._history.may_find_answers):
             self._look_up(searches)
+            failed = [each for each in searches if each.answer and outcome_of(each.answer) == FAILED]
+            if isinstance(self._first.answer_schema, type):
+                # A retry may bring another class, and then nothing could tell that these have failed a validator.
+                self._keep_as_own(failed)
             if self._spec.reuse.retry_failed:
-                self._retry([each for each in searches if each.answer and outcome_of(each.answer) == FAILED])
+                self._retry(failed)
         finished = [self._unusable(row) for row in rows if row.error]
         for search in searches:
             if search.answer:
@@ -242,9 +247,11 @@ class OneRequest:
             for search, entry in zip(searches, self._sources.cache.find(wanted), strict=True):
                 if entry is None:
                     continue
-                search.answer = validated(unpack(entry.body), self._schema(search.is_retry))
-                # What a run has kept under its own name is its last word on the row.
-                if outcome_of(search.answer) == FAILED and entry.fingerprint not in own:
+                search.answer = unpack(entry.body)
+                if entry.fingerprint in own:
+                    continue  # What a run has kept under its own name is its last word on the row.
+                search.answer = validated(search.answer, self._schema(search.is_retry))
+                if outcome_of(search.answer) == FAILED:
                     search.answer_id = search.answer_id._replace(attempt=search.answer_id.attempt + 1)
                     failed.append(search)
             searches = failed
@@ -262,9 +269,13 @@ class OneRequest:
         for search in retries:
             if search.answer and outcome_of(search.answer) == FAILED:
                 search.answer = None
+        self._keep_as_own(retries)
+
+    def _keep_as_own(self, searches: list[_Search]) -> None:
+        """Make the answers that these have found a plain run's last word on their rows."""
         if self._history:
-            mended = [(self._first_key(each), each.answer) for each in retries if each.answer]
-            self._sources.cache.add(self._history.own_entry(key, answer) for key, answer in mended)
+            found = [(self._first_key(each), each.answer) for each in searches if each.answer]
+            self._sources.cache.add(self._history.own_entry(key, answer) for key, answer in found)
 
     def _to_send(self, search: _Search) -> Row:
         """The request with its seed. Its metadata has its answer's key, and the row's own key if it is a retry."""
@@ -298,15 +309,22 @@ class OneRequest:
             if output.outcome == ABORTED:  # Text that a pause or a sleep cut short is never a row's output.
                 self._aborted.append((number, request))
             else:
-                arrivals[number] = _Arrival(output, *unpack(request.metadata))
+                key, first_key = unpack(request.metadata)
+                checked_body = self._checked(output.body, is_retry=first_key is not None)
+                arrivals[number] = _Arrival(output, checked_body, key, first_key)
         return arrivals
+
+    def _checked(self, body: bytes, *, is_retry: bool) -> bytes:
+        if not isinstance(schema := self._schema(is_retry), type):
+            return body
+        answer = validated(unpack(body), schema)
+        return pack(answer) if "error" in answer else body
 
     def _rows_of(self, arrivals: dict[int, _Arrival]) -> Iterator[tuple[OutputRow, bool]]:
         for number, luggage in self._waiting.luggage_of(list(arrivals)):
-            output, _, first_key = arrivals[number]
-            self._totals.count_made(output)
-            answer = validated(unpack(output.body), self._schema(is_retry=first_key is not None))
-            yield self._finished(answer, *unpack_plain(luggage))
+            arrival = arrivals[number]
+            self._totals.count_made(arrival.output)
+            yield self._finished(unpack(arrival.checked_body), *unpack_plain(luggage))
 
     def _finished(self, answer: Answer, start: OutputRow, where: str, keys: list[str]) -> tuple[OutputRow, bool]:
         """The output row, and whether it has failed."""
