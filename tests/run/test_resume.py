@@ -309,3 +309,14 @@ def test_a_row_that_failed_a_validator_is_not_taken_for_good_once_the_class_has_
     shell.call(*reworded, status=3)
     good, bad = read_rows(shell.folder / "out.jsonl")
     assert (good["error"], bad["error"]["code"]) == (None, "invalid_json")
+
+
+@pytest.mark.parametrize("max_tokens", [3, 9])
+def test_a_deleted_output_is_written_again_with_its_retried_rows(shell, max_tokens):
+    write_rows(shell.folder / "in.jsonl", ["a b", "a b c d"])
+    strict = [*RUN, "--fail-on", "length"]
+    shell.call(*strict, "--max-tokens", 3, status=3)
+    shell.call(*strict, "--max-tokens", 9, "--retry-failed")
+    (shell.folder / "out.jsonl").unlink()
+    assert "2 answers were reused" in shell.call(*strict, "--max-tokens", max_tokens).stderr
+    assert answers(shell) == ["a b", "a b c d"]

@@ -82,13 +82,18 @@ def open_manifest(spec: RunSpec, state: State) -> Manifest:
     step = next_step(earlier, spec, found)
     if earlier and step is Step.RESUME:
         return earlier
+    if earlier and step is Step.UPDATE and not spec.reuse.update:
+        log.warning("The output is gone or has changed. The kept answers are reused, and --restart gives new ones.")
+        if earlier.retry_options and AnswerCache(state.answers).has_answers():
+            # Its rows were made with several sets of parameters, and only the same run knows which row has which.
+            earlier.written, earlier.is_update = {}, True
+            state.save(earlier)
+            return earlier
     # A pipeline may change in any way, so it has nothing to wait for before it counts as started.
     manifest = Manifest(options=None if spec.pipeline else spec.compared, started=spec.pipeline is not None)
     if earlier and step is Step.UPDATE:
         manifest.is_update = manifest.started = True
         manifest.run_id, manifest.counts_in_shard = earlier.run_id, earlier.counts_in_shard
-        if not spec.reuse.update:
-            log.warning("The output is gone or has changed. The kept answers are reused, and --restart gives new ones.")
     if spec.reuse.restart:
         state.discard_answers()
     state.begin(manifest, [*found.own_outputs.values()])
