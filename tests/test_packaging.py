@@ -54,6 +54,12 @@ def test_the_help_loads_no_engine_server_or_parquet_library(shell):
     assert "click" in loaded and loaded & HEAVY == set()
 
 
+def test_a_commands_first_message_makes_no_lock_between_processes(shell):
+    """That takes long enough for a SIGTERM to arrive in the middle, which tqdm turns into a traceback."""
+    timings = shell.python("-X", "importtime", "-m", "promptmill", "run", "absent.jsonl", *SIM, status=2).stderr
+    assert "Error: " in timings and "multiprocessing.synchronize" not in timings
+
+
 def test_what_needs_a_package_that_is_missing_names_it(shell, pool, monkeypatch):
     harness = (
         "import runpy, sys; sys.modules['vllm'] = None; runpy.run_module('promptmill.lm_eval', run_name='__main__')"

@@ -6,9 +6,11 @@ import logging
 import os
 import re
 import sys
+import threading
 from typing import NoReturn
 
 import click
+from tqdm import tqdm
 
 from promptmill.errors import PromptmillError, Terminated, UsageError
 
@@ -63,6 +65,8 @@ def promptmill() -> None:
 
 
 def main() -> NoReturn:
+    # tqdm's own lock is made at its first use, and slowly. A signal in that time would end in a traceback.
+    tqdm.set_lock(threading.RLock())
     log.addHandler(StandardErrorHandler())
     log.setLevel(logging.INFO)
     on_termination()
