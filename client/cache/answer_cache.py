@@ -59,6 +59,11 @@ class AnswerCache:
         if self.shared:
             self.shared.add([each for each in kept if is_for_all(each.key)])
 
+    def add_own(self, entries: Iterable[CacheEntry]) -> None:
+        """As `add`, for entries that are of no use to another run, and so stay out of the shared cache."""
+        if self.own:
+            self.own.add([*entries])
+
 
 def entry_for(key: bytes, answer: Answer, body: bytes, fingerprints: Sequence[str]) -> CacheEntry | None:
     """None for an output that another run should ask for again. `fingerprints` are the model's, if they are known.

@@ -165,3 +165,13 @@ def test_a_run_keeps_the_answers_that_it_took_from_a_cache(shell):
     assert "1 answer was reused" in shell.call(*RUN, "--cache", "cache", status=3).stderr
     shell.call(*RUN, "--retry-failed", "--crash-on", "a", status=3)
     assert texts(shell) == ["a b", None]
+
+
+def test_a_cache_gets_nothing_that_belongs_to_one_run(shell):
+    write_rows(shell.folder / "in.jsonl", ["a b c", "d", ""])
+    strict = [*RUN, "--cache", "cache", "--fail-on", "length"]
+    shell.call(*strict, "--max-tokens", 2, status=3)
+    shell.call(*strict, "--max-tokens", 9, "--retry-failed", status=3)
+    assert "3 answers" in shell.call("cache", "cache").stdout  # Two are of the first try, and one is of the retry.
+    assert "Resuming: 3 rows" in shell.call(*strict, "--max-tokens", 2, "--crash-on", "a", status=3).stderr
+    assert texts(shell) == ["a b c", "d", None]

@@ -167,7 +167,7 @@ class OneRequest:
             # The run's own entries count only if the answers beside them have the run's weights.
             history.accept(sorted(made_by - {None}))
             self._fingerprints = history.fingerprints
-            self._sources.cache.add(own_entries)
+            self._sources.cache.add_own(own_entries)
 
     async def _read(self, reader: ReadAhead, up_to_row: int = limits.JOB_ROWS) -> bool:
         """Take in rows for one turn. Returns whether there may be more."""
@@ -275,7 +275,7 @@ class OneRequest:
         """Make the answers that these have found a plain run's last word on their rows."""
         if self._history:
             found = [(self._first_key(each), each.answer) for each in searches if each.answer]
-            self._sources.cache.add(self._history.own_entry(key, answer) for key, answer in found)
+            self._sources.cache.add_own(self._history.own_entry(key, answer) for key, answer in found)
 
     def _to_send(self, search: _Search) -> Row:
         """The request with its seed. Its metadata has its answer's key, and the row's own key if it is a retry."""
