@@ -175,3 +175,19 @@ def test_a_cache_gets_nothing_that_belongs_to_one_run(shell):
     assert "3 answers" in shell.call("cache", "cache").stdout  # Two are of the first try, and one is of the retry.
     assert "Resuming: 3 rows" in shell.call(*strict, "--max-tokens", 2, "--crash-on", "a", status=3).stderr
     assert texts(shell) == ["a b c", "d", None]
+
+
+@pytest.mark.parametrize(
+    ("first", "then", "said", "reused"),
+    [
+        ([], [], "The kept answers are reused", 40),
+        (["--no-cache"], ["--no-cache"], "holds no answers, so every row runs again.", 0),
+        (["--no-cache"], ["--cache", "cache"], "so every row runs again unless the cache has its answer.", 0),
+    ],
+)
+def test_a_run_whose_output_is_gone_says_whether_it_has_answers(shell, first, then, said, reused):
+    shell.call(*RUN, *first)
+    (shell.folder / "out.jsonl").unlink()
+    stderr = shell.call(*RUN, *then).stderr
+    assert said in stderr and f" {reused} answers were reused" in stderr
+    assert texts(shell) == ROWS

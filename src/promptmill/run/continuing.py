@@ -83,8 +83,15 @@ def open_manifest(spec: RunSpec, state: State) -> Manifest:
     if earlier and step is Step.RESUME:
         return earlier
     if earlier and step is Step.UPDATE and not spec.reuse.update:
-        log.warning("The output is gone or has changed. The kept answers are reused, and --restart gives new ones.")
-        if earlier.retry_options and AnswerCache(state.answers).has_answers():
+        if has_answers := AnswerCache(state.answers).has_answers():
+            log.warning("The output is gone or has changed. The kept answers are reused, and --restart gives new ones.")
+        else:
+            log.warning(
+                "The output is gone or has changed. %s holds no answers, so every row runs again%s.",
+                state.folder,
+                " unless the cache has its answer" if spec.reuse.shared_cache else "",
+            )
+        if earlier.retry_options and has_answers:
             # Its rows were made with several sets of parameters, and only the same run knows which row has which.
             earlier.written, earlier.is_update = {}, True
             state.save(earlier)
