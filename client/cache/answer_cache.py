@@ -14,7 +14,7 @@ from .answer_folder import AnswerFolder
 from .keys import is_for_all
 
 # What is kept besides the models' answers has one of these in place of a fingerprint.
-STEP, MODEL_NOTE = "step", "model"
+STEP, MODEL_NOTE, ROW_NOTE = "step", "model", "row"
 
 
 @dataclass
@@ -34,8 +34,8 @@ class AnswerCache:
     def find(self, wanted: Sequence[tuple[bytes, Sequence[str]]]) -> list[CacheEntry | None]:
         """For each key, an answer under the first of the fingerprints beside it that has one.
 
-        A good answer is preferred to one that failed, and then the oldest. What only the shared cache had is kept in the
-        run's own folder too.
+        A good answer is preferred to one that failed, and then the oldest. What only the shared cache had is kept in
+        the run's own folder too.
         """
         best: dict[tuple[bytes, str], CacheEntry] = {}
         results: list[CacheEntry | None] = [None] * len(wanted)

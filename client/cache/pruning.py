@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from promptmill.errors import StateError
 
-from .answer_cache import MODEL_NOTE
+from .answer_cache import MODEL_NOTE, ROW_NOTE
 from .answer_file import AnswerFile
 from .answer_folder import AnswerFolder
 
@@ -24,7 +24,7 @@ def measure(folder: AnswerFolder) -> Measure:
     """This reads an entry for every answer."""
     answers, oldest = 0, None
     for kept_at, fingerprint, _ in _oldest_first(folder):
-        answers += fingerprint != MODEL_NOTE
+        answers += fingerprint not in (MODEL_NOTE, ROW_NOTE)
         oldest = oldest or kept_at
     return Measure(answers, _bytes_of(folder), oldest)
 

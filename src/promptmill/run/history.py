@@ -6,8 +6,6 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 
-import msgpack
-
 from promptmill.client.cache.answer_cache import outcome_of
 from promptmill.client.cache.answer_file import CacheEntry
 from promptmill.client.cache.fingerprints import weights_of
@@ -16,7 +14,8 @@ from promptmill.protocol import limits
 from promptmill.protocol.bodies import Answer, pack
 
 from .continuing import WAYS_ON, differences
-from .rows import RunRow
+from .image_rows import ImageRows
+from .rows import RunRow, facts_of
 from .spec import RunSpec
 from .state import Chunk, Manifest, State
 
@@ -43,6 +42,7 @@ class History:
             state.refuse_missing_chunks(self.known_rows, self.written_rows)
         self.looks_beyond_itself = manifest.is_update or spec.reuse.shared_cache is not None
         self.may_find_answers = manifest.started or self.looks_beyond_itself
+        self.images = ImageRows(state, manifest) if spec.source.prompt_options.image_column else None
         self.first_request = spec.request.as_stored(manifest.options or {})
         self._retry_options = spec.compared if spec.compared != manifest.options else manifest.retry_options
         retry = spec.request.as_stored(self._retry_options or {})
@@ -87,7 +87,7 @@ class History:
             yield row
         digest, count = hashlib.sha256(), 0
         for row in remaining:
-            digest.update(_facts_of(row))
+            digest.update(facts_of(row))
             count += 1
             if count == limits.BATCH_ROWS:
                 self._new_chunks.append(Chunk(count, digest.hexdigest()[:32]))
@@ -118,7 +118,7 @@ def known_rows(rows: Iterator[RunRow], chunks: Sequence[Chunk], state: State) ->
     for chunk in chunks:
         digest, first_place, count = hashlib.sha256(), "", 0
         for count, row in enumerate(islice(rows, chunk.rows), 1):
-            digest.update(_facts_of(row))
+            digest.update(facts_of(row))
             first_place = first_place or row.where
             if count == chunk.rows and digest.hexdigest()[:32] != chunk.digest:
                 raise changed(f"a row differs between {first_place} and {row.where}")
@@ -126,11 +126,3 @@ def known_rows(rows: Iterator[RunRow], chunks: Sequence[Chunk], state: State) ->
         read += count
         if count < chunk.rows:
             raise changed(f"it now ends after {read:,} rows, and had more")
-
-
-def _facts_of(row: RunRow) -> bytes:
-    """The row's cells and not its prompt, which also depends on image files and on this release."""
-    assert row.given
-    facts = row.start["output_file"] or None, sorted(row.given.cells.items())
-    packed: bytes = msgpack.packb(facts, default=str, unicode_errors="surrogatepass")
-    return packed

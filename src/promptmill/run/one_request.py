@@ -218,6 +218,10 @@ class OneRequest:
 
     def _sort_out(self, rows: list[RunRow]) -> None:
         """Finish the rows that have a kept answer or cannot run, and queue the others."""
+        migrated: dict[int, Answer] = {}
+        if images := self._history and self._history.images:
+            images.note_ids(rows)
+            migrated = images.answers_without_id(rows)
         searches = [_Search(row, row.request, row.answer_id) for row in rows if row.request and row.answer_id]
         if self._sources.cache and (self._history is None or self._history.may_find_answers):
             self._look_up(searches)
@@ -227,14 +231,15 @@ class OneRequest:
                 self._keep_as_own(failed)
             if self._spec.reuse.retry_failed:
                 self._retry(failed)
-        finished = [self._unusable(row) for row in rows if row.error]
-        for search in searches:
-            if search.answer:
+        answers = {search.row.index: search.answer for search in searches if search.answer} | migrated
+        finished = [self._unusable(row) for row in rows if row.error and row.index not in answers]
+        for row in rows:
+            if row.index in answers:
                 self._totals.reused += 1
-                finished.append(self._finished(search.answer, *self._luggage(search)))
+                finished.append(self._finished(answers[row.index], *self._luggage(row)))
         self._store.add(finished)
-        missing = [search for search in searches if search.answer is None]
-        luggage = [pack_plain(self._luggage(search)) for search in missing]
+        missing = [search for search in searches if not (search.row.index in answers or search.row.error)]
+        luggage = [pack_plain(self._luggage(search.row)) for search in missing]
         self._waiting.add([self._to_send(search) for search in missing], luggage)
 
     def _look_up(self, searches: list[_Search]) -> None:
@@ -264,6 +269,8 @@ class OneRequest:
             if request.outcome is None:
                 search.request, search.is_retry, search.answer = request, True, None
                 search.answer_id = AnswerId(content_of(request), search.answer_id.earlier)
+            elif search.row.error:
+                search.answer = None  # The row now fails with what keeps it from being retried.
         retries = [search for search in failed if search.is_retry]
         self._look_up(retries)
         for search in retries:
@@ -340,10 +347,10 @@ class OneRequest:
         self._totals.rows_finished += 1
         return row.start | {"error": row.error}, True
 
-    def _luggage(self, search: _Search) -> tuple[OutputRow, str, list[str]]:
+    def _luggage(self, row: RunRow) -> tuple[OutputRow, str, list[str]]:
         """What `_finished` needs of a row."""
         retry_keys = self._history.retry_keys if self._history else []
-        return search.row.start, search.row.where, [*(search.row.output_keys or ()), *retry_keys]
+        return row.start, row.where, [*(row.output_keys or ()), *retry_keys]
 
     def _key(self, search: _Search) -> bytes:
         return (self._sources.keys if search.is_retry else self._first_keys).key(search.answer_id)

@@ -1,9 +1,11 @@
 """From the input's rows to a run's. Each gets what its answers are kept under: a request's id, or its own identity."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import msgpack
 
 from promptmill import data
 from promptmill.client.cache.keys import AnswerId, content_of
@@ -26,7 +28,7 @@ _ERROR_COLUMNS = (["error.code", "error.message"], ["error"])
 
 @dataclass(slots=True)
 class RunRow:
-    """A function gets `cells`, and any other row has a `request`. With `error`, the row has failed already."""
+    """A function gets `cells`, and any other row has a `request`. With `error`, the row cannot be run."""
 
     index: int
     where: str
@@ -48,12 +50,14 @@ class RunRows:
 
     Equal rows are told apart by how many came before. With a seed, those of other shards count too, or else two shards
     would draw the same samples. `counts_in_shard` is for a state whose answers were kept without that.
+    `noted_id` gives the id that a row had in an earlier try, if no request can be made of it now.
     """
 
     def __init__(self, spec: RunSpec, scratch: Path | None = None) -> None:
         self._spec, self._scratch, source, pipeline = spec, scratch, spec.source, spec.pipeline
         self._shard = source.read_options.shard
         self.counts_in_shard = False
+        self.noted_id: Callable[[RunRow], AnswerId | None] = lambda row: None
         columns = source.all_columns
         self._id = find_path(pipeline.id, columns, "--id") if pipeline and pipeline.id and columns else None
         ends = [end for end in _ERROR_COLUMNS if columns[:1] == ["index"] and columns[-len(end) :] == end]
@@ -121,6 +125,9 @@ class RunRows:
         if prepared.request.outcome is not None:
             code, message = unpack(prepared.request.body)["error"]
             prepared.error = {"code": code, "message": f"{prepared.where}: {message}"}
+            prepared.answer_id = self.noted_id(prepared)
+            if prepared.answer_id:  # It still counts, so that the equal rows after it keep their ids.
+                repeats.count(prepared.answer_id.content.digest)
             return
         content = content_of(prepared.request)
         prepared.answer_id = AnswerId(content, repeats.count(content.digest))
@@ -153,6 +160,14 @@ class RunRows:
                     f"{first} and {row.where} have the same {self._id.name!r}, {str(value)[:200]!r}; ids must differ"
                 )
             yield row
+
+
+def facts_of(row: RunRow) -> bytes:
+    """The row's cells and not its prompt, which also depends on image files and on this release."""
+    assert row.given
+    facts = row.start["output_file"] or None, sorted(row.given.cells.items())
+    packed: bytes = msgpack.packb(facts, default=str, unicode_errors="surrogatepass")
+    return packed
 
 
 def _size_of(cell: Any) -> int:

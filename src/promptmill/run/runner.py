@@ -96,6 +96,8 @@ class Runner:
         self._history = None if spec.pipeline else History(spec, state, self._manifest)
         if self._history:
             self._rows = RunRows(replace(spec, request=self._history.first_request), state.folder)
+            if self._history.images:
+                self._rows.noted_id = self._history.images.noted_id
         self._rows.counts_in_shard = self._manifest.counts_in_shard
         if spec.reuse.shared_cache:
             spec.reuse.shared_cache.refresh()
