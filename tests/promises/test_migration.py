@@ -150,3 +150,20 @@ def test_a_users_file_in_the_state_folder_outlives_the_migration(shell):
     (mine := shell.folder / "out.jsonl.state/input.txt").write_text("my own\n")
     shell.call(*HALF_DONE, *NOT_AGAIN, status=3)
     assert mine.read_text() == "my own\n" and answers(shell) == TEXTS
+
+
+@pytest.mark.parametrize("sample", ["old_images1", "old_images2"])
+@pytest.mark.parametrize("is_there", [(False, False, True), (True, False)], ids=["gone at first", "gone later"])
+def test_a_finished_row_is_taken_over_whatever_becomes_of_its_image(shell, sample, is_there):
+    image = copy_of(sample, shell).folder / "a.png"
+    for each in is_there:
+        image.write_bytes(b"\x89PNG") if each else image.unlink(missing_ok=True)
+        shell.call(*HALF_DONE[:-2], "--image-column", "image", *NOT_AGAIN, status=3)
+        assert answers(shell) == TEXTS
+
+
+def test_a_row_without_its_image_is_taken_over_from_an_input_that_now_reads_differently(shell):
+    (copy_of("old_images1", shell).folder / "a.png").unlink()
+    write_rows(shell.folder / "in.jsonl", [*reversed(read_rows(shell.folder / "in.jsonl"))])
+    shell.call(*HALF_DONE[:-2], "--image-column", "image", *NOT_AGAIN, status=3)
+    assert answers(shell) == TEXTS[::-1]

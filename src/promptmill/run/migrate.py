@@ -38,12 +38,14 @@ from promptmill.launch.launcher import Launch
 from promptmill.protocol import limits
 from promptmill.protocol.bodies import Answer, pack
 from promptmill.protocol.keys import ADMIN
+from promptmill.protocol.rows import FAILED
 from promptmill.repeats import Repeats, digest_of
 from promptmill.scratch_db import scratch_db
 from promptmill.worker.engines.options import EngineOptions
 
 from .continuing import Step, look_around, next_step
 from .history import InputChangedError, known_rows
+from .image_rows import ImageRows
 from .output_rows import OutputRow, to_output_row
 from .rows import RunRow, RunRows
 from .spec import RunSpec
@@ -236,6 +238,7 @@ class _RowTaker:
         spec.source.make_rereadable()
         self._rows = RunRows(replace(spec, request=first), state.folder)
         self._rows.counts_in_shard = manifest.counts_in_shard
+        self._images = ImageRows(state, manifest) if spec.source.prompt_options.image_column else None
 
     def take(self, job: BlockingJob | None, chunks: list[Chunk], *, may_read_differently: bool) -> list[Chunk]:
         """Returns the chunks that still describe the input."""
@@ -263,6 +266,7 @@ class _RowTaker:
             row = next(each for each in rows if each.index == file_row.row)
             if row.answer_id and not ("made_by" in answer and file_row.answer_key == self._keys.key(row.answer_id)):
                 yield self._entry(row, answer)
+            yield from self._image_entries(row, answer)
 
     def _take_by_cells(self, job: BlockingJob | None) -> None:
         """The output is written anew, so its rows become answers too. Those that match no row are set aside."""
@@ -275,11 +279,13 @@ class _RowTaker:
 
         def entries() -> Iterator[CacheEntry]:
             repeats = Repeats(folder)
-            for row in filter(lambda each: each.answer_id, self._rows):
+            for row in filter(lambda each: each.answer_id or self._images, self._rows):
                 key = _identity(row.start["input"], repeats)
                 for (packed,) in old_rows.execute("delete from rows where key = ? returning row", (key,)).fetchall():
                     columns = {name: value for name, value in unpack_plain(packed).items() if name not in row.start}
-                    yield self._entry(row, Answer(columns=columns))
+                    if row.answer_id:
+                        yield self._entry(row, Answer(columns=columns))
+                    yield from self._image_entries(row, Answer(columns=columns))
 
         _keep(self._state, entries())
         self._manifest.written = {}
@@ -301,6 +307,13 @@ class _RowTaker:
             read = data.ReadOptions.among({"format": format}, encoding="utf-8", quoting="csv", limit=written.rows)
             for row in data.Input([path], read, data.PromptOptions(makes_prompts=False)):
                 yield row.cells if format == "jsonl" else _from_table(row.cells)
+
+    def _image_entries(self, row: RunRow, answer: Answer) -> Iterator[CacheEntry]:
+        """What lets the row keep its answer without its image, whether that is gone already or goes later."""
+        if self._images and row.answer_id:
+            yield self._images.note_for(row)
+        elif self._images and outcome_of(answer) != FAILED:
+            yield self._images.entry_without_id(row, answer)
 
     def _entry(self, row: RunRow, answer: Answer) -> CacheEntry:
         assert row.answer_id
