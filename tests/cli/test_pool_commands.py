@@ -115,7 +115,7 @@ def test_a_run_on_a_pool_resumes_and_leaves_no_job_there(shell, served):
     wait_until(first.completed)
     assert first.stop(signal.SIGINT) == 130
     with Client(address) as client:
-        assert [job["state"] for job in client.status()["jobs"]] == ["cancelled"]
+        wait_until(lambda: client.status()["jobs"] == [], timeout_s=5)
         assert "1,500 tokens in" in shell.run(*command).stderr
         assert client.jobs() == []
 
@@ -158,13 +158,18 @@ def test_each_commands_help_has_an_example(shell, command):
 @pytest.mark.slow
 def test_whoever_waits_for_a_stored_job_is_told_that_it_has_no_worker(shell, served, caplog):
     address = shell.env["PROMPTMILL_BROKER"]
-    run = shell.start("run", "--prompt", "a", "--broker", address, "--model", "typo")
     with Client(address) as client, ThreadPoolExecutor() as threads:
         job = client.submit("a", model="other")
         threads.submit(job.wait, 60)
         wait_until(lambda: "Waiting for a worker with other" in caplog.text)
         job.cancel()
-    wait_until(lambda: "Waiting for a worker with typo" in run.stderr)
+
+
+def test_a_run_is_refused_a_model_that_the_pool_lacks(shell, served):
+    said = shell.run(
+        "run", "--prompt", "a", "--broker", shell.env["PROMPTMILL_BROKER"], "--model", "typo", status=1
+    ).stderr
+    assert "typo" in said and "echo" in said
 
 
 def test_metadata_with_keys_that_are_not_text_can_be_read(shell, served):

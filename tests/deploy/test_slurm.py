@@ -82,7 +82,8 @@ def test_a_job_drains_before_its_time_limit_and_requeues_itself_a_bounded_number
     assert job.exit_status() == 143, job.log
     assert job["Restarts"] == "1" and "has had all its requeues" in job.log
     when_signalled = re.findall(r'"completed": (\d+)', job.log.partition("Finishing the rows")[0])[-1]
-    assert progress(job)[1][0] >= int(when_signalled) + 4  # a worker runs four at once
+    [kept] = re.findall(r"Resuming: (\d+) rows", job.log)
+    assert int(kept) >= int(when_signalled) + 4  # a worker runs four at once
 
 
 def test_a_finished_run_that_is_submitted_again_changes_nothing(slurm, tmp_path):
