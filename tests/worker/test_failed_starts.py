@@ -98,10 +98,12 @@ def test_an_old_driver_gets_one_sentence(cause):
 
 
 @pytest.mark.parametrize(
-    ("needed", "available", "is_narrow"), [(0.48, 0.44, True), (16.0, 15.1, True), (16.0, 9.3, False)]
+    ("needed", "available", "is_narrow"),
+    [(0.48, 0.44, True), (0.18, 0.01, True), (16.0, 15.1, True), (16.0, 9.3, False)],
 )
 def test_only_a_narrow_lack_of_cache_is_worth_a_second_start(needed, available, is_narrow):
     cause = (
         f"max seq len (8192), ({needed} GiB KV cache is needed, which is larger than the available ({available} GiB)."
     )
-    assert is_narrow_lack_of_cache(cause) == is_narrow
+    assert is_narrow_lack_of_cache(cause, size_is_given=False) == is_narrow
+    assert is_narrow_lack_of_cache(cause, size_is_given=True) == (is_narrow and needed > 0.2)

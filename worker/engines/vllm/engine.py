@@ -109,10 +109,11 @@ class VllmEngine(Controls):
         traceback.print_exc()
         in_core = "initialization failed" in str(error)
         cause = (in_core and self._log.last_exception()) or in_brief(error)
-        token_is_given = isinstance(self._spec.options.by_name().get("hf-token"), str)
+        given = self._spec.options.by_name()
+        token_is_given = isinstance(given.get("hf-token"), str)
         if sentence := advice.for_failed_start(error, cause, self._spec.model, token_is_given=token_is_given):
-            return PoolError(sentence, None if advice.is_narrow_lack_of_cache(cause) else CANNOT_START)
-        return PoolError(cause, None if may_be_ours else CANNOT_START)
+            may_be_ours = advice.is_narrow_lack_of_cache(cause, size_is_given="kv-cache-memory-bytes" in given)
+        return PoolError(sentence or cause, None if may_be_ours else CANNOT_START)
 
     def _start(self, config: Any) -> Any:
         on_step = self._on_step

@@ -22,10 +22,12 @@ def for_failed_start(error: BaseException, cause: str, model: str, *, token_is_g
     return _about_the_driver(whole) or _about_the_context(cause) or _about_the_hub(whole, model, has_token=has_token)
 
 
-def is_narrow_lack_of_cache(cause: str) -> bool:
-    """Whether the memory that our speed-ups take may be what the cache lacks. They take under a fifth, and a GiB."""
+def is_narrow_lack_of_cache(cause: str, *, size_is_given: bool) -> bool:
+    """Whether our speed-ups may be why the cache is too small."""
     if found := _SMALL_CACHE.search(cause):
-        return 0.8 * float(found[2]) <= float(found[3]) + 1
+        # With them a hybrid model's context takes up to a fifth more, and the graphs take from a measured cache.
+        graphs_gib = 0 if size_is_given else 1
+        return 0.8 * float(found[2]) <= float(found[3]) + graphs_gib
     return _NO_CACHE in cause
 
 
