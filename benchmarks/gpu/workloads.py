@@ -63,7 +63,9 @@ class Workloads:
             "choices-8-500": lambda: self.get("choices-8")[:500],
             "labels": lambda: self._behind_one_prefix(1000, 450, range(60, 140), 4),
             "judge-500": lambda: self._behind_one_prefix(500, 1500, range(100, 500), 150),
-            "docs-50": self._fifty_docs,
+            "short-prefix": lambda: self._behind_one_prefix(600, 100, range(20, 200), 32),
+            "docs-50": lambda: self._questions_on_documents(50, range(2500, 4500), 4),
+            "pairs": lambda: self._questions_on_documents(120, range(200, 1200), 2),
             "samples-40": self._forty_samples,
             "reason-256": self._reason_with_fixed_lengths,
             "chat-250": self._chat_as_token_ids,
@@ -161,11 +163,11 @@ class Workloads:
             Item(prefix + _ids(rng, rng.choice(own)), answer, shared_tokens=shared) for _ in range(self._count(count))
         ]
 
-    def _fifty_docs(self) -> list[Item]:
-        """Four questions on each of 50 documents, shuffled."""
+    def _questions_on_documents(self, count: int, lengths: range, questions: int) -> list[Item]:
+        """So many questions on each document, shuffled."""
         rng = random.Random(13)
-        texts = [_ids(rng, rng.randrange(2500, 4500)) for _ in range(self._count(50))]
-        items = [Item(text + _ids(rng, rng.randrange(30, 120)), 48, shared_tokens=len(text)) for text in texts * 4]
+        texts = [_ids(rng, rng.choice(lengths)) for _ in range(self._count(count))] * questions
+        items = [Item(text + _ids(rng, rng.randrange(30, 120)), 48, shared_tokens=len(text)) for text in texts]
         rng.shuffle(items)
         return items
 
