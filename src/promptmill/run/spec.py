@@ -49,6 +49,7 @@ class ReuseSpec(CheckedOptions):
     restart: bool = False
     update: bool = False
     retry_failed: bool = False
+    allow_mixed: bool = False  # the run goes on with another model than made its earlier answers
     no_cache: bool = False  # the answers go once the run has finished
     shared_cache: AnswerFolder | None = None
 

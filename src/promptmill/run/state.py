@@ -51,6 +51,7 @@ class Manifest(BaseModel):
     # Only a migration sets these two, so that a run ends with the seeds and the keys that it began with.
     seeds_by_position: bool = False
     counts_in_shard: bool = False
+    migrated_at: float | None = None  # when an earlier release last wrote the manifest, in seconds since 1970
 
     @property
     def written_rows(self) -> int:
