@@ -31,5 +31,6 @@ with as_child() as (spec, send_to_parent):
         lambda address: send_to_parent(ready=address),
         address_file,
         key,
+        insecure=spec["insecure"],
         outlasts_full_disk=spec["outlasts_full_disk"],
     )

@@ -12,7 +12,10 @@ import zmq
 
 from promptmill.durable import replace_file
 from promptmill.errors import StateError
-from promptmill.protocol import addresses, curve_auth, sockets
+from promptmill.protocol import accounts, addresses, curve_auth, sockets
+from promptmill.protocol.account_door import AccountDoor
+from promptmill.protocol.codec import encode
+from promptmill.protocol.messages import Refused
 
 from .core import Broker
 from .peers.access import Access
@@ -36,19 +39,21 @@ def serve(
     address_file: Path | None,
     key: Path | None,
     *,
+    insecure: bool = False,
     outlasts_full_disk: bool = True,
 ) -> None:
     """Run until `stop` is set. `on_ready` gets the address that was bound.
 
+    Without a `key` it serves only this account, unless it is `insecure`.
     Without `outlasts_full_disk`, no space is set aside, and a full disk raises a StateError.
     """
     watch = KeyFileWatch(key) if key else None
-    with (
-        open_database(state) as database,
-        zmq.Context[sockets.Socket]() as context,
-        contextlib.closing(curve_auth.Authenticator(context, lambda public: admits(public))) as authenticator,
-        sockets.bind(context, zmq.ROUTER, bind, watch.secret if watch else None) as socket,
-    ):
+    with open_database(state) as database, zmq.Context[sockets.Socket]() as context, contextlib.ExitStack() as stack:
+        door = None if key or insecure else AccountDoor(context)
+        authenticator = door or curve_auth.Authenticator(context, lambda public: admits(public))
+        stack.callback(authenticator.close)
+        secret, guard = watch.secret if watch else None, door.guard if door else None
+        socket = stack.enter_context(sockets.bind(context, zmq.ROUTER, bind, secret, before_bind=guard))
         # Expiry needs the date, but a clock that is set must not make every peer look silent.
         epoch = time.time() - time.monotonic()
         reserve = Reserve(state, database) if outlasts_full_disk else None
@@ -75,13 +80,13 @@ def serve(
         gc.freeze()
         gc.set_threshold(50_000)
         poller, keys_at, files_at = zmq.Poller(), 0.0, 0.0
-        poller.register(socket, zmq.POLLIN)
-        poller.register(authenticator.socket, zmq.POLLIN)
+        for each in (socket, *authenticator.sockets):
+            poller.register(each, zmq.POLLIN)
         while not stop.is_set():
             idle_from = time.monotonic()
             ready = dict(poller.poll(0 if broker.has_chores else _IDLE_MS))
             busy_from = time.monotonic()
-            if authenticator.socket in ready:
+            if not ready.keys().isdisjoint(authenticator.sockets):
                 authenticator.answer_all()
             if busy_from > keys_at:
                 keys_at = busy_from + _KEYS_EVERY_S
@@ -92,7 +97,7 @@ def serve(
                 if reserve and reserve.look_for_room():
                     broker = start_from_disk()
             try:
-                turn(broker, socket, epoch + busy_from)
+                turn(broker, socket, epoch + busy_from, door)
             except sqlite3.OperationalError as error:
                 if reserve is None:
                     raise
@@ -103,8 +108,8 @@ def serve(
             broker.registry.broker_load += (busy - broker.registry.broker_load) * min(1.0, period)
 
 
-def turn(broker: Broker, socket: sockets.Socket, now: float) -> None:
-    _read(broker, socket, now)
+def turn(broker: Broker, socket: sockets.Socket, now: float, door: AccountDoor | None = None) -> None:
+    _read(broker, socket, now, door)
     gone = {}
     for peer, reply in broker.flush(now):
         try:
@@ -113,13 +118,14 @@ def turn(broker: Broker, socket: sockets.Socket, now: float) -> None:
         except zmq.ZMQError:  # it has disconnected, or reads nothing
             gone[peer] = broker.session_of(peer)
     if gone:
-        _read(broker, socket, now)  # last words, such as that an engine died, count only while their session lasts
+        # Last words, such as that an engine died, count only while their session lasts.
+        _read(broker, socket, now, door)
     for peer, session in gone.items():
         if broker.session_of(peer) is session:
             broker.drop(peer, now)
 
 
-def _read(broker: Broker, socket: sockets.Socket, now: float) -> None:
+def _read(broker: Broker, socket: sockets.Socket, now: float, door: AccountDoor | None) -> None:
     deadline = time.monotonic() + _DRAIN_S
     while time.monotonic() < deadline:
         try:
@@ -129,10 +135,14 @@ def _read(broker: Broker, socket: sockets.Socket, now: float) -> None:
         frame = socket.recv(copy=False)
         if frame.more:
             socket.recv_multipart()  # no peer of ours sends several
-        if not broker.access.has_keys:
+        if broker.access.has_keys:
+            if peer.startswith(curve_auth.sender_of(frame).encode()):
+                broker.receive(peer, frame.bytes, now, curve_auth.host_of(frame))
+        elif door is None or door.sender_of(frame) == "own":
             broker.receive(peer, frame.bytes, now)
-        elif peer.startswith(curve_auth.sender_of(frame).encode()):
-            broker.receive(peer, frame.bytes, now, curve_auth.host_of(frame))
+        elif door.sender_of(frame) == "stranger":
+            with contextlib.suppress(zmq.ZMQError):  # It has left, or reads nothing.
+                socket.send_multipart([peer, encode(Refused(accounts.REFUSAL, "unauthorized"))], _DONTWAIT)
 
 
 def _bind_again_if_removed(socket: sockets.Socket, address: str) -> None:

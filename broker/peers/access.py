@@ -1,4 +1,4 @@
-"""Who is let in, and what each role may say. In a pool without keys, everyone may say everything."""
+"""Who is let in, and what each role may say. In a pool without keys, whoever is let in may say everything."""
 
 from typing import get_args
 from urllib.parse import urlsplit

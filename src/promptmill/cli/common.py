@@ -73,7 +73,9 @@ client_options = together(
     connect_timeout,
 )
 insecure_option = click.option(
-    "--insecure", is_flag=True, help="Allow an address that other machines can reach, without keys."
+    "--insecure",
+    is_flag=True,
+    help="Without keys, let in other accounts, and allow an address that other machines can reach.",
 )
 listen_options = together(
     click.option("--address-file", type=PATH, help="Write the broker's address here, for --broker file:PATH."),

@@ -1,6 +1,7 @@
 """The commands that keep running: `serve`, `broker` and `worker`."""
 
 import contextlib
+import functools
 import logging
 import threading
 from collections.abc import Callable, Iterator
@@ -68,7 +69,7 @@ def serve(words: tuple[str, ...], **options: Any) -> None:
         gateway = bind_gateway(options, keys.own(key, "admin")) if options["http"] else None
         if gateway:
             closing.callback(gateway.close)
-        address = launch.start_broker(bind, options["address_file"], key)
+        address = launch.start_broker(bind, options["address_file"], key, insecure=options["insecure"])
         if gateway:
             start_gateway(gateway, addresses.local_form(address))
         supervisor = launch.start_workers(settings, address, keys.own(key, "worker"))
@@ -94,7 +95,8 @@ def broker(bind: str, state: Path, address_file: Path | None, key: Path | None, 
     check_bind(bind, key, insecure=insecure)
     stop = threading.Event()
     on_termination(stop.set)
-    server.serve(bind, state, stop, lambda address: log.info("The broker is at %s", address), address_file, key)
+    say_where = functools.partial(log.info, "The broker is at %s")
+    server.serve(bind, state, stop, say_where, address_file, key, insecure=insecure)
 
 
 @click.command(context_settings=PASS_ON, epilog=EPILOG)

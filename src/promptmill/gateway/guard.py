@@ -7,7 +7,7 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from promptmill.errors import PromptmillError
-from promptmill.protocol import addresses, limits
+from promptmill.protocol import accounts, addresses, limits
 
 from .drafts import CHUNK_BYTES
 from .errors import ApiError, as_response
@@ -58,6 +58,7 @@ class Guard:
 
         download_bytes = sum(size for path, size in _DOWNLOADS.items() if path.fullmatch(scope["path"]))
         try:
+            self._check_account(scope)
             self._check_site(headers, may_be_linked=scope["method"] == "GET" and not download_bytes)
             _check_size(int(headers.get("content-length", 0)), limit)
             if self._settings.key and not _OPEN_PATHS.fullmatch(scope["path"]):
@@ -66,6 +67,11 @@ class Guard:
         except PromptmillError as error:
             return await as_response(error)(scope, receive, send_safely)
         return await self._app(scope, receive_within_limit, send_safely)
+
+    def _check_account(self, scope: Scope) -> None:
+        is_open = self._settings.insecure or self._settings.key or scope["path"] == "/health"
+        if not (is_open or scope["state"]["is_own_account"]):
+            raise ApiError(accounts.REFUSAL, "forbidden")
 
     def _check_site(self, headers: Headers, *, may_be_linked: bool) -> None:
         """A page of any site can post to loopback, and can read from it by pointing its own name there."""

@@ -1,14 +1,18 @@
 """The gateway's socket, and its server on a thread of its own."""
 
+import asyncio
 import contextlib
 import resource
 import socket
 import threading
 import time
+from typing import Any
 
 import uvicorn
+from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
 from promptmill.errors import PoolError, PromptmillError, UsageError
+from promptmill.protocol import accounts
 
 from .app import make_app
 from .guard import is_loopback
@@ -17,6 +21,18 @@ from .settings import Settings
 _GRACE_S = 10
 _BACKLOG = 4096
 _KEEP_ALIVE_S = 75  # longer than clients and load balancers keep an idle connection
+
+
+class _Connection(AutoHTTPProtocol):  # type: ignore[misc, valid-type]
+    """It tells the guard whose it is. A request's own `client` would not do, since a header can replace that."""
+
+    app_state: dict[str, Any]  # Each request gets a copy.
+
+    def connection_made(self, transport: asyncio.Transport) -> None:
+        local, peer = transport.get_extra_info("sockname"), transport.get_extra_info("peername")
+        is_own = bool(local and peer and accounts.is_own_connection(local, peer))
+        self.app_state = self.app_state | {"is_own_account": is_own}
+        super().connection_made(transport)
 
 
 class Server:
@@ -44,6 +60,7 @@ class Server:
         _allow_many_connections()
         config = uvicorn.Config(
             make_app(broker, self._settings, self._refused),
+            http=_Connection,
             lifespan="on",
             ws="none",
             log_level="warning",

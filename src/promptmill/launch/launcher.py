@@ -98,12 +98,19 @@ class Launch:
             key = folder.file("broker")
         return bind or f"tcp://{host}:*", key
 
-    def start_broker(self, bind: str | None = None, address_file: Path | None = None, key: Path | None = None) -> str:
+    def start_broker(
+        self,
+        bind: str | None = None,
+        address_file: Path | None = None,
+        key: Path | None = None,
+        *,
+        insecure: bool = False,
+    ) -> str:
         """Returns the address that it has bound."""
         self._make_logs()
         with self._lock:
             bind = bind or f"ipc://{self._scratch}/broker"
-            spec = {"bind": bind, "state": self._state, "address_file": address_file, "key": key}
+            spec = {"bind": bind, "state": self._state, "address_file": address_file, "key": key, "insecure": insecure}
             self._broker = broker = BrokerProcess(spec | {"outlasts_full_disk": self._outlasts_full_disk}, self.logs)
         self.wait_until(lambda: broker.address is not None)
         assert broker.address

@@ -10,7 +10,7 @@ from zmq.utils import z85
 from promptmill.errors import AccessError
 
 from .keys import Key
-from .sockets import Socket
+from .sockets import Socket, handshake_socket
 
 # The start of a ZMTP 3 greeting. The peer answers with all of its own, which names its mechanism.
 _GREETING, _GREETING_BYTES, _MECHANISM = b"\xff" + bytes(8) + b"\x7f\x03", 64, slice(12, 32)
@@ -22,18 +22,17 @@ class Authenticator:
 
     def __init__(self, context: zmq.Context[Socket], admits: Callable[[str], bool]) -> None:
         self._admits = admits
-        self.socket = context.socket(zmq.REP)
-        self.socket.linger = 0
-        self.socket.bind("inproc://zeromq.zap.01")
+        self.socket = handshake_socket(context)
+        self.sockets = (self.socket,)
 
     def close(self) -> None:
         self.socket.close()
 
     def answer_all(self) -> None:
         while self.socket.poll(0):
-            self.answer()
+            self._answer()
 
-    def answer(self) -> None:
+    def _answer(self) -> None:
         """The frames of a peer that is let in carry its public key, which `sender_of` reads."""
         version, request, _, _, _, mechanism, *credentials = self.socket.recv_multipart()
         public = z85.encode(credentials[0]) if mechanism == b"CURVE" else b""

@@ -32,7 +32,12 @@ def _new(context: zmq.Context[Socket], kind: int, address: str) -> Socket:
 
 
 def bind(
-    context: zmq.Context[Socket], kind: int, address: str, secret: str | None = None, most_bytes: int | None = None
+    context: zmq.Context[Socket],
+    kind: int,
+    address: str,
+    secret: str | None = None,
+    most_bytes: int | None = None,
+    before_bind: Callable[[Socket], None] | None = None,
 ) -> Socket:
     """With a secret, the context needs a `curve_auth.Authenticator`."""
     # ZeroMQ would take over another process's ipc path without a word.
@@ -49,11 +54,21 @@ def bind(
         socket.curve_server, socket.curve_secretkey = True, secret.encode()
         # If the authenticator is ever missing, let nobody in.
         socket.zap_domain, socket.zap_enforce_domain = b"promptmill", True
+    if before_bind:
+        before_bind(socket)
     try:
         socket.bind(address.replace("//localhost:", "//127.0.0.1:"))
     except zmq.ZMQError as error:
         socket.close()
         raise PoolError(f"cannot listen on {address}: {zmq.strerror(error.errno or 0)}") from None
+    return socket
+
+
+def handshake_socket(context: zmq.Context[Socket]) -> Socket:
+    """Where ZeroMQ asks whether to let a peer into one of this context's sockets."""
+    socket = context.socket(zmq.REP)
+    socket.linger = 0
+    socket.bind("inproc://zeromq.zap.01")
     return socket
 
 

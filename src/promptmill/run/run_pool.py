@@ -42,7 +42,9 @@ class RunPool:
                 stack.callback(self._launch.stop)
                 if spec.settings and spec.settings.launcher == "ray":
                     self._bind, self._key = self._launch.open_to_ray(spec.bind, spec.key, insecure=spec.insecure)
-                self._bound = self._launch.start_broker(self._bind, spec.address_file, self._key)
+                self._bound = self._launch.start_broker(
+                    self._bind, spec.address_file, self._key, insecure=spec.insecure
+                )
             address = spec.broker or addresses.local_form(self._bound)
             key = spec.key if spec.broker else keys.own(self._key, "admin")
             self.core = BlockingCore(address, spec.model, key, connect_timeout=spec.connect_timeout)

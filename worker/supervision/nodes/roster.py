@@ -11,6 +11,7 @@ from pydantic import ValidationError
 
 from promptmill.errors import PoolError
 from promptmill.protocol import limits, sockets
+from promptmill.protocol.account_door import AccountDoor
 
 from ..settings import Settings
 from . import link
@@ -20,6 +21,8 @@ log = logging.getLogger("promptmill")
 
 _MESSAGES_A_TURN = 256
 _FAREWELL_MS = 1000
+# Neither keys nor --insecure apply to this link.
+_OTHER_ACCOUNT = "node 0 belongs to another account of this machine: start every node of an engine under the same one"
 
 
 class Failure(NamedTuple):
@@ -53,9 +56,12 @@ class Roster:
             raise PoolError(f"--master-addr: no machine is known as {settings.master_addr}") from None
         self._is_alias = link.is_local_alias(settings.master_addr, self._ip)
         self._context = zmq.Context[sockets.Socket]()
+        self._door = AccountDoor(self._context)
         try:
             address = link.endpoint(settings, "*" if self._is_alias else self._ip)
-            self._socket = sockets.bind(self._context, zmq.ROUTER, address, most_bytes=link.MESSAGE_BYTES)
+            self._socket = sockets.bind(
+                self._context, zmq.ROUTER, address, most_bytes=link.MESSAGE_BYTES, before_bind=self._door.guard
+            )
         except PoolError as error:
             self._context.destroy()
             raise PoolError(
@@ -98,15 +104,20 @@ class Roster:
 
     def exchange(self, now: float, *, is_ready: bool) -> None:
         """Answer what the followers have sent, and note those that have fallen silent."""
+        self._door.answer_all()
         for _ in range(_MESSAGES_A_TURN):
             try:
-                peer, *frames = self._socket.recv_multipart(zmq.DONTWAIT)
-                state = FollowerState.model_validate_json(frames[0])
+                name, frame, *_more = self._socket.recv_multipart(zmq.DONTWAIT, copy=False)
+                state = FollowerState.model_validate_json(frame.bytes)
             except zmq.Again:
                 break
             except ValidationError:
                 continue
-            if reason := self._objection(peer, state):
+            peer, sender = name.bytes, self._door.sender_of(frame)
+            if sender == "gone":
+                continue
+            reason = self._objection(peer, state) if sender == "own" else _OTHER_ACCOUNT
+            if reason:
                 self._send(peer, Order(kind="refuse", ticket=state.ticket, reason=reason[:4096]))
             else:
                 order = self._hear(peer, state, now).order
@@ -123,6 +134,7 @@ class Roster:
             reason = (error or "")[:2000].encode(errors="backslashreplace").decode()[:4096]
             for member in self._members.values():
                 self._send(member.peer, Order(kind="fail" if error else "finish", ticket="any", reason=reason))
+            self._door.close()
             self._context.destroy(_FAREWELL_MS)
 
     def _objection(self, peer: bytes, state: FollowerState) -> str | None:
