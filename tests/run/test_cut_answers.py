@@ -26,6 +26,11 @@ def test_a_constrained_answer_that_is_cut_off_fails_and_keeps_its_text(pool, she
         (constrained("a b", {"grammar": 'root ::= "a b"'}, max_tokens=1), "length", "a"),
         (constrained("[1, 2]", {"json": {"type": "array"}}, max_tokens=1), "length", "[1,"),
         (constrained("no JSON", {"json": {"type": "array"}}), "invalid_json", "no JSON"),
+        (constrained("Paris", {"choice": ["Rome", "Oslo"]}), "invalid_answer", "Paris"),
+        (constrained("1 2 x", {"regex": r"\d \d \d"}), "invalid_answer", "1 2 x"),
+        (constrained("1 2 3", {"regex": r"\d \d \d"}, stop=" 3"), "length", "1 2"),
+        (constrained("1 2 3", {"regex": r"\d( \d)*"}, stop=" 3"), None, "1 2"),
+        (constrained("a" * 60, {"regex": "(a+)+b"}), "invalid_answer", "a" * 60),
     ]
     write_rows(shell.folder / "in.jsonl", [row for row, *_ in cases])
     rows = read_rows(shell.run("run", "in.jsonl", "--broker", pool.address, status=3).stdout)
@@ -44,9 +49,9 @@ def test_a_failed_row_has_its_samples_in_a_file_and_raises_in_python(pool, shell
 
 
 def test_an_answer_that_calls_a_tool_need_not_be_json():
-    rules = AnswerRules(fail_on_length=True, is_json=True, choice_params=None)
+    rules = AnswerRules(fail_on_length=True, is_json=True, is_choice=False, constrained_params=None)
     sample = Completion(text="<call>", token_ids=[1], finish_reason="stop", content=None, reasoning="Hm.")
-    with pytest.raises(RequestError, match="ended inside its reasoning"):
-        rules.check(Answer(outputs=[sample]))
+    with pytest.raises(RequestError, match="cut off inside its reasoning"):
+        rules.check(Answer(outputs=[sample | {"finish_reason": "length"}]))
     call = {"type": "function", "function": {"name": "forecast", "arguments": json.dumps({})}}
     assert rules.check(Answer(outputs=[sample | {"tool_calls": [call]}])) is None

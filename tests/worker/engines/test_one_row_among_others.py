@@ -185,7 +185,7 @@ def test_a_parser_keeps_special_tokens_only_if_it_asks_for_them(asked, skips):
     from promptmill.worker.engines.vllm.requests.parsers import ChatParser
 
     request = SimpleNamespace(skip_special_tokens=asked, spaces_between_special_tokens=True, structured_outputs=None)
-    params = SimpleNamespace(skip_special_tokens=True, spaces_between_special_tokens=True)
+    params = SimpleNamespace(skip_special_tokens=True, spaces_between_special_tokens=True, stop=[])
     ChatParser(lambda: SimpleNamespace(adjust_request=lambda given: given), request).adjust(params)
     assert params.skip_special_tokens is skips
 

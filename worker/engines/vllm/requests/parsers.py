@@ -1,4 +1,4 @@
-"""Reasoning and tool calls in a chat's answer, found by vLLM's parsers where the pool was given any."""
+"""Reasoning and tool calls in an answer, found by vLLM's parsers where the pool was given any."""
 
 import importlib
 from collections.abc import Callable, Mapping
@@ -14,6 +14,7 @@ from promptmill.protocol.bodies import Completion
 from .. import versions
 from ..failure_causes import in_brief
 from ..options import Options
+from .thinking import Thinking
 
 
 def import_plugins(options: Options) -> None:
@@ -43,7 +44,7 @@ class ChatParser:
     def __init__(self, make_parser: Callable[[], Any], request: Any) -> None:
         self._make_parser, self._parser, self._request = make_parser, make_parser(), request
         self._prompt_token_ids: list[int] = []
-        self._has_parsed = False
+        self._has_parsed = self._has_stops = False
 
     def adjust(self, params: Any) -> None:
         """Change `params` as the parser asks: it keeps special tokens, and fits a constraint to the model's format."""
@@ -51,11 +52,12 @@ class ChatParser:
         params.skip_special_tokens &= request.skip_special_tokens is not False  # from 0.33, unset is None
         params.spaces_between_special_tokens &= request.spaces_between_special_tokens
         params.structured_outputs = request.structured_outputs
+        self._has_stops = bool(params.stop)
 
     def read_prompt(self, prompt_token_ids: list[int]) -> dict[str, Any]:
-        """Returns the arguments of `generate` from which the core's own parser learns where a constraint holds."""
+        """Returns the arguments of `generate` that tell where a constraint and the stop strings hold."""
         self._prompt_token_ids = prompt_token_ids
-        if self._request.structured_outputs is None:
+        if self._request.structured_outputs is None and not self._has_stops:
             return {}
         if versions.grammar_covers_reasoning(self._request):
             return {"reasoning_ended": True}
@@ -84,6 +86,19 @@ class ChatParser:
         if has_tools:
             functions = [{"name": _whole(call.name), "arguments": _whole(call.arguments)} for call in calls or ()]
             completion["tool_calls"] = [{"type": "function", "function": function} for function in functions]
+        _mark_if_only_thinking(completion)
+
+
+class RawParser:
+    """For a raw prompt that leaves the thinking open. Its constraint holds only for what follows the thinking."""
+
+    def __init__(self, thinking: Thinking) -> None:
+        self._thinking = thinking
+
+    def parse(self, completion: Completion) -> None:
+        """Add `reasoning` and `content` to a finished sample."""
+        self._thinking.split(completion)
+        _mark_if_only_thinking(completion)
 
 
 class Parsers:
@@ -94,6 +109,7 @@ class Parsers:
         self._parser_class: Any = None
         reasoning = llm.vllm_config.structured_outputs_config.reasoning_parser
         self._parses_reasoning, self._parses_tools = bool(reasoning), bool(options.tool_call_parser)
+        self.thinking = Thinking(llm) if reasoning else None
         if self._parses_reasoning or self._parses_tools:
             from vllm.parser import ParserManager
 
@@ -124,6 +140,20 @@ class Parsers:
             model_config=self._llm.model_config,
         )
         return ChatParser(make_parser, request)
+
+    def for_raw_prompt(self, token_ids: list[int], params: Any) -> RawParser | None:
+        """None unless a constraint follows the thinking. Any other raw prompt's answer stays in one piece."""
+        if not (self.thinking and params.structured_outputs and self.thinking.delays_constraint(token_ids)):
+            return None
+        params.skip_special_tokens = False  # The marker that ends the thinking may be one.
+        return RawParser(self.thinking)
+
+
+def _mark_if_only_thinking(completion: Completion) -> None:
+    """A sample that ends before its answer begins is cut off, even where the model itself ended it."""
+    has_answer = (completion["content"] or "").strip() or completion.get("tool_calls")
+    if completion.get("reasoning") and not has_answer and completion.get("finish_reason") == "stop":
+        completion["finish_reason"] = "length"
 
 
 def _whole(text: str) -> str:

@@ -15,7 +15,7 @@ from ... import request_checks
 from .. import versions
 from ..failure_causes import in_brief
 from ..options import Options
-from .parsers import ChatParser, Parsers
+from .parsers import ChatParser, Parsers, RawParser
 from .pooling import Pooled, Pooling
 from .prompts import Prompts, has_media
 from .scoring import Scored, Scoring
@@ -28,7 +28,7 @@ class Prepared(NamedTuple):
 
     prompt: Any
     params: Any
-    parser: ChatParser | None
+    parser: ChatParser | RawParser | None
     parser_arguments: dict[str, Any]  # for the core's own reasoning parser
 
 
@@ -45,6 +45,8 @@ class RequestPreparer:
     def __init__(self, llm: Any, options: Options) -> None:
         self.prompts = Prompts(llm, options)
         self._parsers = Parsers(llm, options)
+        if self._parsers.thinking:
+            self._parsers.thinking.install()
         self._pooling = Pooling(llm, self.prompts.chat_template)
         self._scoring = Scoring(llm, self.prompts)
         self._model = llm.model_config
@@ -106,7 +108,9 @@ class RequestPreparer:
         room = request_checks.room_after(len(token_ids), self._model.max_model_len)
         params.max_tokens = min(params.max_tokens or room, room)
         params.min_tokens = min(params.min_tokens, params.max_tokens)
-        return Prepared(prompt, params, parser, parser.read_prompt(token_ids) if parser else {})
+        if parser:
+            return Prepared(prompt, params, parser, parser.read_prompt(token_ids))
+        return Prepared(prompt, params, self._parsers.for_raw_prompt(token_ids, params), {})
 
     def _build_params(self, packed: bytes, model_defaults: bool) -> Any:
         values = request_checks.read_params(packed, self._vocab_size, _VLLM_FIELDS)
