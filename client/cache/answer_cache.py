@@ -1,7 +1,7 @@
 """Finding and keeping answers, in a run's own folder and in a cache that runs share."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,33 +23,54 @@ class AnswerCache:
 
     own: AnswerFolder | None = None
     shared: AnswerFolder | None = None
+    read_only: AnswerFolder | None = None  # It is looked at between the other two.
+    reads_shared: bool = True  # If not, answers are still added to it.
+    # It is given the fingerprint and the time of each answer that is found. One that it refuses counts as missing.
+    admits: Callable[[str, float], bool] | None = None
 
     def __bool__(self) -> bool:
-        return bool(self.own or self.shared)
+        return bool(self.own or self.shared or self.read_only)
 
     def has_answers(self) -> bool:
-        """Whether either folder has an answer of any model."""
-        return any(folder.has_model_answers() for folder in filter(None, (self.own, self.shared)))
+        """Whether there is an answer of any model to be found."""
+        return any(folder.has_model_answers() for folder in self._folders_to_read())
 
     def find(self, wanted: Sequence[tuple[bytes, Sequence[str]]]) -> list[CacheEntry | None]:
         """For each key, an answer under the first of the fingerprints beside it that has one.
 
-        A good answer is preferred to one that failed, and then the oldest. What only the shared cache had is kept in
-        the run's own folder too.
+        A good answer is preferred to one that failed, then the run's own, and then the newest, since that may have
+        been made to replace the others. What only another folder had is kept in the run's own too.
         """
-        best: dict[tuple[bytes, str], CacheEntry] = {}
         results: list[CacheEntry | None] = [None] * len(wanted)
-        for folder in filter(None, (self.own, self.shared)):
-            missing = [key for (key, _), entry in zip(wanted, results, strict=True) if _could_be_better(entry)]
-            before = results.copy()
-            for entry in folder.find(missing) if missing else ():
-                if _could_be_better(best.get(entry[:2])):
-                    best[entry[:2]] = entry
-            for number, (key, fingerprints) in enumerate(wanted if best else ()):
-                results[number] = next((best[key, each] for each in fingerprints if (key, each) in best), None)
-            if self.own and folder is self.shared:
-                self.own.add([entry for entry, old in zip(results, before, strict=True) if entry and entry != old])
+        for folder in self._folders_to_read():
+            missing = [number for number, entry in enumerate(results) if _could_be_better(entry)]
+            found = self._find_in(folder, [wanted[number] for number in missing]) if missing else []
+            copies = []
+            for number, entry in zip(missing, found, strict=True):
+                if entry and (results[number] is None or entry.outcome != FAILED):
+                    results[number] = entry
+                    if folder is not self.own:
+                        copies.append(entry)
+            self.add_own(copies)
         return results
+
+    def _find_in(self, folder: AnswerFolder, wanted: Sequence[tuple[bytes, Sequence[str]]]) -> list[CacheEntry | None]:
+        best: dict[tuple[bytes, str], CacheEntry] = {}
+        for entry in folder.find([key for key, _ in wanted]):
+            if entry.outcome != FAILED or _could_be_better(best.get(entry[:2])):
+                best[entry[:2]] = entry
+
+        def first_admitted(key: bytes, fingerprints: Sequence[str]) -> CacheEntry | None:
+            for fingerprint in fingerprints:
+                entry = best.get((key, fingerprint))
+                if entry and (self.admits is None or self.admits(fingerprint, entry.kept_at)):
+                    return entry
+            return None
+
+        return [first_admitted(*each) for each in wanted] if best else [None] * len(wanted)
+
+    def _folders_to_read(self) -> list[AnswerFolder]:
+        return [*filter(None, (self.own, self.read_only, self.shared if self.reads_shared else None))]
 
     def add(self, answers: Iterable[CacheEntry | None]) -> None:
         """They are on the disk when this returns. A None is skipped."""
@@ -85,7 +106,7 @@ def outcome_of(answer: Answer) -> int:
 
 
 def cache_folder(name: str, given: object) -> AnswerFolder | None:
-    """The shared cache that the argument `name` gives."""
+    """The shared cache that the argument `name` gives, which may be another run's state folder."""
     if given is None or given is False:
         return None
     if not (isinstance(given, str | os.PathLike) and os.fspath(given)) or "://" in os.fspath(given):
@@ -93,7 +114,8 @@ def cache_folder(name: str, given: object) -> AnswerFolder | None:
     path = Path(given).expanduser()
     if not next(each for each in (path, *path.absolute().parents) if each.exists()).is_dir():
         raise UsageError(f"{name}: {path} is not a folder")
-    return AnswerFolder(path)
+    is_state_folder = (path / "manifest.json").exists()
+    return AnswerFolder(path / "answers" if is_state_folder else path)
 
 
 def _could_be_better(kept: CacheEntry | None) -> bool:

@@ -1,7 +1,8 @@
 """A folder of kept answers, which several processes on several machines may use at once.
 
 Each writer has a file of its own, and reads all of them. A later writer of the same user on the same machine takes over
-a file that is free, so there are only as many as have ever written at the same time.
+a file that is free. In a cluster each container has a host name of its own, so where the files have become many, those
+that nobody is writing are merged.
 """
 
 import logging
@@ -11,14 +12,17 @@ import sqlite3
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
+from operator import attrgetter
 from pathlib import Path
 
 from filelock import BaseFileLock
 
 from promptmill.errors import StateError
-from promptmill.locks import try_lock
+from promptmill.locks import holding, try_lock
+from promptmill.protocol import limits
+from promptmill.protocol.rows import FAILED
 from promptmill.scratch_db import disk_advice
 
 from .answer_file import AnswerFile, CacheEntry
@@ -27,6 +31,8 @@ log = logging.getLogger("promptmill")
 
 _PATTERN = "answers-*.db"
 _LIST_EVERY_S = 1.0
+_OPEN_FILES = 64  # A process usually may have 1,024 open in all. A folder that has more files than this is merged.
+_FILES_LEFT_ALONE = 8  # the largest, which would cost the most to merge
 
 
 class AnswerFolder:
@@ -39,6 +45,7 @@ class AnswerFolder:
         self._listed_at: float | None = None
         self._writer: tuple[AnswerFile, BaseFileLock] | None = None
         self._damaged: set[Path] = set()
+        self._has_merged = False
 
     def close(self) -> None:
         """Lets go of its files. It opens them again if it is used again."""
@@ -63,47 +70,43 @@ class AnswerFolder:
     def files(self) -> Iterator[AnswerFile]:
         """Return the folder's files that can be read."""
         if self._listed_at is None or time.monotonic() - self._listed_at > _LIST_EVERY_S:
-            self._listed_at, paths = time.monotonic(), sorted(self.path.glob(_PATTERN))
+            paths = set(self.path.glob(_PATTERN))
             for path in self._readers.keys() - paths:
                 self._readers.pop(path).close()
-            for path in [path for path in paths if path not in self._readers]:
+            open_files = sum(reader.stays_open for reader in self._readers.values())
+            for path in sorted(paths - self._readers.keys()):
+                reader = AnswerFile(path, stays_open=False)
                 with self.tolerating_damage(path):
-                    if (reader := AnswerFile(path)).is_set_up():
-                        self._readers[path] = reader
+                    if reader.is_set_up():
+                        self._readers[path], reader.stays_open = reader, open_files < _OPEN_FILES
+                        open_files += 1
+            self._listed_at = time.monotonic()
         return iter([*self._readers.values()])
 
     def find(self, keys: Sequence[bytes]) -> list[CacheEntry]:
         """Every answer that has one of these keys, oldest first."""
-        found = []
         with self._lock:
-            for file in self.files():
-                found += self._find_in(file, keys)
-        return [kept for _, kept in sorted(found)]
+            self._merge_if_crowded()
+            while True:
+                found = [entry for file in self.files() for entry in self._find_in(file, keys)]
+                # If a file has gone meanwhile, its answers may now be in one that was looked at before it.
+                if self._listed_at is not None:
+                    return sorted(found, key=attrgetter("kept_at"))
 
     def has_model_answers(self) -> bool:
-        """Whether the folder holds an answer under a model's fingerprint, whose parts have a bar between them."""
-        for file in self.files():
-            with self.tolerating_damage(file.path):
-                if any("|" in fingerprint for _, fingerprint, _ in file.sizes()):
-                    return True
+        """Whether the folder holds an answer of any model."""
+        with self._lock:
+            for file in self.files():
+                with self.tolerating_damage(file.path):
+                    if file.has_model_answers():
+                        return True
         return False
 
     def add(self, answers: Sequence[CacheEntry]) -> None:
         """They are on the disk when this returns."""
         try:
             with self._lock:
-                while answers:
-                    file = self._own_file()
-                    try:
-                        file.set_up()
-                        file.add(answers)
-                        return
-                    except sqlite3.DatabaseError as error:
-                        if error.sqlite_errorcode & 0xFF not in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
-                            raise
-                        # What can still be read of it is of use, so it stays, and another file takes the new answers.
-                        self._note_damage(file.path, error)
-                        self._close_writer()
+                self._add(answers)
         except (OSError, sqlite3.Error) as error:
             reason = error.strerror if isinstance(error, OSError) else error
             raise StateError(f"cannot keep answers in {self.path}: {reason}{disk_advice(error)}") from None
@@ -114,13 +117,71 @@ class AnswerFolder:
         try:
             yield
         except sqlite3.DatabaseError as error:
-            self._note_damage(path, error)
+            if path.exists():
+                self._note_damage(path, error)
+            else:
+                self.refresh()
 
-    def _find_in(self, file: AnswerFile, keys: Sequence[bytes]) -> list[tuple[float, CacheEntry]]:
+    def _find_in(self, file: AnswerFile, keys: Sequence[bytes]) -> list[CacheEntry]:
         with self.tolerating_damage(file.path):
             return file.find(keys)
         # One bad page must not cost the answers that were looked up together with it.
-        return [found for key in keys for found in self._find_in(file, [key])] if len(keys) > 1 else []
+        is_worth_it = len(keys) > 1 and file.path in self._damaged
+        return [found for key in keys for found in self._find_in(file, [key])] if is_worth_it else []
+
+    def _add(self, answers: Sequence[CacheEntry]) -> None:
+        while answers:
+            file = self._own_file()
+            try:
+                file.set_up()
+                file.add(answers)
+                return
+            except sqlite3.DatabaseError as error:
+                if error.sqlite_errorcode & 0xFF not in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+                    raise
+                # What can still be read of it is of use, so it stays, and another file takes the new answers.
+                self._note_damage(file.path, error)
+                self._close_writer()
+
+    def _merge_if_crowded(self) -> None:
+        """Each lookup asks every file. A folder that cannot be merged, say a read-only one, is only slower."""
+        if self._has_merged:
+            return
+        self._has_merged = True
+        paths = [*self.path.glob(_PATTERN)]
+        if len(paths) <= _OPEN_FILES:
+            return
+        with suppress(OSError, sqlite3.Error), holding(self.path / "merge.lock") as is_our_turn:
+            if is_our_turn:
+                self._own_file()
+                # Another user's answers stay in that user's files, whose permissions may differ from ours.
+                ours = [path for path in paths if path.stat().st_uid == os.getuid()]
+                small = sorted(ours, key=lambda path: path.stat().st_size)[:-_FILES_LEFT_ALONE]
+                for start in range(0, len(small), _OPEN_FILES):
+                    self._merge(small[start : start + _OPEN_FILES])
+        self.refresh()
+
+    def _merge(self, paths: list[Path]) -> None:
+        """Move the answers of those files that are free into this writer's. A kill at any point loses none."""
+        copied = []
+
+        def entries(locks: ExitStack) -> Iterator[CacheEntry]:
+            for path in paths:
+                if locks.enter_context(holding(path.with_suffix(".lock"))):
+                    file = AnswerFile(path, stays_open=False)
+                    with self.tolerating_damage(path):
+                        yield from file.entries() if file.is_set_up() else ()
+                        copied.append(path)
+
+        with ExitStack() as locks:
+            for batch in limits.batches(entries(locks), lambda entry: len(entry.body)):
+                own = self._own_file()
+                own.set_up()
+                # Of two answers with one key and one fingerprint, the one that is added last stays.
+                both = [*batch, *own.find([entry.key for entry in batch])]
+                own.add(sorted(both, key=lambda entry: (entry.outcome != FAILED, entry.kept_at)))
+            for path in copied:
+                path.unlink()
 
     def _own_file(self) -> AnswerFile:
         if self._writer and not self._writer[0].path.exists():  # someone has emptied the folder

@@ -13,9 +13,11 @@ _ROWS_A_STATEMENT = 256
 
 
 def connect(path: str | Path, busy_s: float = 5.0) -> sqlite3.Connection:
-    """A connection for any thread, on which the caller begins each transaction."""
+    """A connection for any thread, on which the caller begins each transaction. Text may be a `file:` URI."""
     # Each length of a batch makes another statement, and one that is cached holds on to its last values.
-    return sqlite3.connect(path, timeout=busy_s, isolation_level=None, check_same_thread=False, cached_statements=8)
+    return sqlite3.connect(
+        path, timeout=busy_s, isolation_level=None, check_same_thread=False, cached_statements=8, uri=True
+    )
 
 
 def scratch_db(schema: str, folder: Path | None = None) -> sqlite3.Connection:

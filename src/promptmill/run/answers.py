@@ -8,10 +8,11 @@ from typing import Any, TypeVar
 
 from promptmill.client.cache.answer_cache import AnswerCache
 from promptmill.client.cache.fingerprints import PoolFingerprints
-from promptmill.client.cache.keys import AnswerId, AnswerKeys, redrawn, with_seed
+from promptmill.client.cache.keys import AnswerId, AnswerKeys, Lora, redrawn, with_seed
 from promptmill.client.core import ClientCore
 from promptmill.client.transport.live_job_state import LiveJobState
 from promptmill.errors import PoolError
+from promptmill.protocol.bodies import Answer
 from promptmill.protocol.rows import Output, Row
 
 T = TypeVar("T")
@@ -27,6 +28,8 @@ class AnswerSources:
     keys: AnswerKeys
     # It is called before a request goes to the pool, with about how many tokens the whole run takes if that is known.
     start_workers: Callable[[int | None], None] = lambda tokens: None
+    # It is told of each answer that a row's call gets, kept or new, with the call's model and adapter.
+    on_answer: Callable[[str | None, Lora | None, Answer], None] = lambda model, lora, answer: None
 
     async def on_connection(self, work: Coroutine[Any, Any, T]) -> T:
         """Run it on the connection's loop, which may be another thread's."""

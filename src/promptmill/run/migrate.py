@@ -119,6 +119,8 @@ def _convert(spec: RunSpec, state: State) -> None:
             return
         raise state.damaged(f"{MANIFEST} or {_OLD_CHUNKS} is not readable") from None
     manifest, known = _translated(old, spec), sum(chunk.rows for chunk in chunks)
+    assert state.folder
+    manifest.migrated_at = (state.folder / MANIFEST).stat().st_mtime
     with _old_job(spec, state, old) as job:
         if job and not spec.reuse.restart:
             _keep_answers(job, state, manifest)

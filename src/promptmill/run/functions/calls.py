@@ -64,6 +64,7 @@ class Calls:
             last, is_reused = found
             made += not is_reused
             self.coverage.note(last)
+            self._sources.on_answer(question.model, answer_id.content.lora, last)
             if self._trace:
                 request = seeded(question.request, answer_id, self._sources.keys)
                 self._trace.write(row.row.index, question.model, request, attempt, last, is_reused)
