@@ -14,6 +14,7 @@ from .codec import explain
 from .rows import ABORTED, FAILED, Output
 
 SCORING_TASKS = ("loglikelihood", "choose")
+PROMPT_ONLY = "prompt"  # the `task` of the answer to a request that has `prompt_only`
 
 
 class Body(BaseModel):
@@ -42,6 +43,7 @@ class Body(BaseModel):
     model_defaults: bool = False  # unset parameters come from the generation config
     seed: Annotated[int, Field(ge=0, lt=2**63)] | None = None  # for parameters that have none
     echo: bool = True  # return the prompt and its token ids
+    prompt_only: bool = False  # return those and run nothing, since the answer was kept without them
     token_details: bool = True  # keep `prompt_tokens_details` in an OpenAI response
     fit_to_context: bool = False  # lower an OpenAI body's limit on tokens where the server would refuse it
     fail_on_length: bool = False
