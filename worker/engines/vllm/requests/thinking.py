@@ -141,7 +141,7 @@ class _AnswerStops:
 
     # Each of these three returns whether the answer has begun with this token.
 
-    def _read_first_words(self, _: int) -> bool:
+    def _read_first_words(self, token: int) -> bool:
         text = self._text.lstrip()
         if text.startswith(self._start):
             self._begin_thinking()
@@ -156,5 +156,5 @@ class _AnswerStops:
         self._text, self._read = rest, self._read_blank_lines
         return self._read_blank_lines(token)
 
-    def _read_blank_lines(self, _: int) -> bool:
+    def _read_blank_lines(self, token: int) -> bool:
         return bool(self._text.strip())
