@@ -62,11 +62,11 @@ def test_an_update_of_a_finished_run_reuses_its_answer(stored):
 
 
 @with_kept_answers
-def test_a_pipeline_makes_no_call_and_runs_no_step_again(stored):
+def test_a_pipeline_makes_no_call_again_and_runs_its_steps_anew(stored):
     stored.call("run", "in.jsonl", "-o", "mapped.jsonl", *SIM, "--fn", "pipeline.py:steps", "--seed", 1, *NO_NEW_ANSWER)
     rows = read_rows(stored.folder / "mapped.jsonl")
     assert [row["loud"] for row in rows] == ["SAY FIRST ROW", "SAY", "SAY SECOND ROW"]
-    assert not (stored.folder / "a-step-ran").exists()
+    assert (stored.folder / "a-step-ran").exists(), "0.2.0 knew a step only by its own source"
 
 
 @with_kept_answers

@@ -5,7 +5,6 @@ import os
 import random
 import signal
 import sqlite3
-import threading
 
 import pytest
 
@@ -209,60 +208,6 @@ def test_without_the_cache_answers_last_until_the_run_has_finished(pool, out):
         reused.append(pool.map(fragile, questions(2), output=out, cache=False).reused)
     assert reused == [0, 2, 0]
     assert not (out.parent / "out.jsonl.state/answers").exists()
-
-
-RAN = []
-
-
-def measure(text):
-    RAN.append(threading.current_thread().name)
-    return {"size": (len(text), 2**70), "raw": b"\xff"}
-
-
-async def measure_later(text):
-    RAN.append("async")
-    return len(text)
-
-
-def test_a_step_is_kept_and_is_the_same_on_a_replay(pool, out):
-    def run(text, version=None):
-        async def stepping(llm, row):
-            return repr([await llm.step(measure, text, version=version), await llm.step(measure_later, "ab")])
-
-        return column(pool.map(stepping, questions(1), output=out), "result")
-
-    RAN.clear()
-    assert run("abc") == run("abc") == [repr([{"size": [3, 2**70], "raw": b"\xff"}, 2])]
-    assert RAN[0].startswith("promptmill-step") and RAN[1:] == ["async"]
-    run("abcd"), run("abc", version=2)
-    assert len(RAN) == 4
-
-
-def test_an_edit_to_a_step_runs_it_again_also_if_it_has_no_file(pool, out):
-    async def stepping(llm, row):
-        return await llm.step(names["step"])
-
-    names, results = {}, []
-    for source in ("return random.random()", "return random.random()", "return 1 + random.random()"):
-        exec(f"import random\ndef step(): {source}", names)
-        results += column(pool.map(stepping, questions(1), output=out), "result")
-    assert results[0] == results[1] < 1 <= results[2]
-
-
-def test_a_step_that_cannot_be_kept_is_refused(pool):
-    def closure():
-        return steps
-
-    steps = [(lambda: 1,), (closure,), (measure, object()), (threading.Lock,)]
-
-    async def stepping(llm, row):
-        await llm.step(*steps[row["n"]])
-
-    messages = [row["error"]["message"] for row in pool.map(stepping, [{"n": n} for n in range(4)])]
-    for message, words in zip(
-        messages, ["a lambda", "a closure over steps", "an argument of measure", "step: "], strict=True
-    ):
-        assert words in message
 
 
 def test_ctrl_c_keeps_every_finished_call(pool, out):

@@ -4,9 +4,8 @@ import asyncio
 import inspect
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache
-from types import CodeType
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
 from promptmill.client.cache.answer_cache import STEP
 from promptmill.client.cache.answer_file import CacheEntry
@@ -20,6 +19,7 @@ from promptmill.repeats import digest_of
 from ..answers import AnswerSources
 from .admission import Admission
 from .background_work import BackgroundWork, Batcher
+from .reach.graph import Reach
 from .row_state import RowState
 
 THREADS = 64
@@ -30,13 +30,23 @@ class Steps:
 
     def __init__(self, sources: AnswerSources, admission: Admission, background: BackgroundWork) -> None:
         self._sources, self._admission = sources, admission
+        self._background, self._reach = background, Reach()
         self._threads = ThreadPoolExecutor(THREADS, "promptmill-step")
         self._finder, self._keeper = Batcher(background, self._find), Batcher(background, self._keep)
 
     async def run(self, row: RowState, function: Callable[..., Any], arguments: tuple[Any, ...], version: Any) -> Any:
         """The result is always read back from its stored form, so that it is the same on a replay."""
-        name, code = _identity_of(_checked(function))
-        digest = digest_of(pack_plain([name, code, _plain(f"an argument of {name}", [arguments, version])]))
+        if not callable(function):
+            raise UsageError(f"step: give a function and then its arguments, not a {type(function).__name__}")
+        name = _name_of(function)
+        _plain(f"an argument of {name}", arguments)
+        reached, given = self._reach.of_function(function, row.row.index), self._reach.of_arguments(arguments)
+        if version is None and (unhashable := reached.unhashable or given.unhashable):
+            self._stop_the_run(
+                f"step: {name} reaches {unhashable}, and that cannot be hashed. Give the step a `version`, and change "
+                "it whenever that changes"
+            )
+        digest = digest_of(reached.digest + given.digest + pack_plain(_plain(f"the version of {name}", version)))
         key = self._sources.keys.key(AnswerId(Content(digest), row.asked[digest], row.row.identity))
         row.asked[digest] += 1
         if self._sources.cache and (kept := await self._finder.add(key)):
@@ -57,6 +67,11 @@ class Steps:
         """A step that is running on a thread cannot be stopped, and is left to end by itself."""
         self._threads.shutdown(wait=False, cancel_futures=True)
 
+    def _stop_the_run(self, message: str) -> NoReturn:
+        """No row is at fault, and a function must not take it for a step that has failed."""
+        self._background.fail(UsageError(message))
+        raise asyncio.CancelledError
+
     async def _find(self, keys: list[bytes]) -> list[CacheEntry | None]:
         return await asyncio.to_thread(self._sources.cache.find, [(key, [STEP]) for key in keys])
 
@@ -65,33 +80,10 @@ class Steps:
         return results
 
 
-def _checked(function: Any) -> Any:
-    """The function itself, without its decorators. Whatever else it could carry would go unseen when it changes."""
-    own = inspect.unwrap(function) if callable(function) else function
-    is_builtin = inspect.isbuiltin(own) and inspect.ismodule(own.__self__)
-    if is_builtin or (inspect.isfunction(own) and own.__name__ != "<lambda>" and not own.__closure__):
-        return own
-    if inspect.isfunction(own):
-        what = "a lambda" if own.__name__ == "<lambda>" else f"a closure over {', '.join(own.__code__.co_freevars)}"
-    else:
-        what = f"a {type(own).__name__}"
-    raise UsageError(f"step: give a function made with `def`, and pass what it needs as arguments. This is {what}")
-
-
-@lru_cache(maxsize=1024)
-def _identity_of(function: Any) -> tuple[str, str]:
-    """Its qualified name and its source. A function that was typed at a prompt has only its compiled code."""
-    if inspect.isbuiltin(function):
-        return function.__qualname__, function.__module__
-    try:
-        return function.__qualname__, inspect.getsource(function)
-    except OSError:
-        return function.__qualname__, repr([_compiled(function.__code__), function.__defaults__])
-
-
-def _compiled(code: CodeType) -> list[Any]:
-    constants = [_compiled(each) if isinstance(each, CodeType) else each for each in code.co_consts]
-    return [code.co_code, code.co_names, [sorted(map(repr, c)) if isinstance(c, frozenset) else c for c in constants]]
+def _name_of(function: Any) -> str:
+    while isinstance(function, partial):
+        function = function.func
+    return str(getattr(function, "__name__", type(function).__name__))
 
 
 def _plain(what: str, value: Any) -> Any:
