@@ -193,6 +193,7 @@ class Broker:
 
     def _compare(self, worker: Worker, reported: dict[str, str], now: float) -> None:
         worker.fingerprint, model = reported, worker.info.model
+        self.registry.rename_weights(model, reported, self.stored.records.values())
         replaced = self.controls.state_of(model).weights.path is not None
         weights, earlier = reported.get(fingerprint.WEIGHTS), self.registry.weights.get(model)
         reason = fingerprint.difference(

@@ -14,6 +14,7 @@ from typing import Any
 import zmq
 
 from promptmill.errors import PoolError, PromptmillError
+from promptmill.fingerprint import ModelIdentity
 from promptmill.protocol import limits
 from promptmill.protocol import messages as m
 from promptmill.protocol.bodies import Answer, Body, pack, unpack_value
@@ -114,7 +115,7 @@ class Worker:
 
     def finished(self, request_id: int, answer: Answer) -> None:
         if request_id != _PROBE:
-            self._tracker.finished(request_id, self._reconciler.stamped(request_id, answer))
+            self._tracker.finished(request_id, self._reconciler.with_weight_versions(request_id, answer))
             if (error := answer.get("error")) and error[1] == NO_CHAT_TEMPLATE and not self._has_missed_template:
                 # Every chat will fail so, and whoever can mend that may never read the rows.
                 self._has_missed_template = True
@@ -161,13 +162,15 @@ class Worker:
                 self._drain(float(arguments["drain_timeout"]))
             elif rpc.method == "do_log_stats" and self._working:
                 print(self._working[0].current_load(), flush=True)
-            elif rpc.method == "stamps" and self._tracker.stamps:
+            elif rpc.method == "identity" and self._working and self._tracker.fingerprints:
                 lora = arguments["lora"] and (str(arguments["lora"][0]), str(arguments["lora"][1]))
                 may_look = not lora or rpc.may_name_adapters or lora[1] in self._tracker.adapter_paths
-                value = self._tracker.stamps.accepted(lora) if may_look else []
+                if lora and may_look:
+                    await self._working[0].ask("download_adapter", {"path": lora[1]})
+                value = asdict(await self._tracker.fingerprints.identity(lora) if may_look else ModelIdentity())
             elif self._working:
-                if rpc.method == "collective_rpc" and self._tracker.stamps:
-                    self._tracker.stamps.forget_weights()
+                if rpc.method == "collective_rpc" and self._tracker.fingerprints:
+                    self._tracker.fingerprints.forget_weights(rpc.rpc_id)
                 value = await self._working[0].ask(rpc.method, arguments)
             if rpc.method == "model_info":
                 value = {"name": self._spec.served_model, **asdict(self._info)}

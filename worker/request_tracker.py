@@ -10,6 +10,7 @@ from itertools import count, takewhile
 from typing import Literal, NamedTuple, Protocol
 
 from promptmill.errors import RequestError
+from promptmill.fingerprint import OLD_WEIGHTS
 from promptmill.protocol import limits
 from promptmill.protocol import messages as m
 from promptmill.protocol.bodies import Answer, Body, error_output, pack, read_body
@@ -19,9 +20,9 @@ from promptmill.protocol.rows import ABORTED, CUT, FAILED, OK, Delta, Output, bo
 from promptmill.protocol.session import DiallingSession
 
 from .answer_checks import AnswerRules
+from .answer_fingerprints import AnswerFingerprints, RequestFacts
 from .confinement import confine
 from .engines import EngineInfo
-from .stamps import StampFacts, Stamps
 
 RESEND_S = 3.0
 _LONGEST_RESEND_S = 24.0
@@ -50,7 +51,7 @@ class _Run(NamedTuple):
     ticket: int
     size_bytes: int
     rules: AnswerRules
-    stamp_facts: StampFacts
+    facts: RequestFacts
 
 
 @dataclass
@@ -75,7 +76,7 @@ class RequestTracker:
         self.active_bytes = self.held_bytes = 0
         self.finished_count = 0
         self._tally = m.Tally()
-        self.stamps: Stamps | None = None
+        self.fingerprints: AnswerFingerprints | None = None
         self._loaded: m.Loaded | None = None
         self.adapter_paths: set[str] = set()
         self._jobs: dict[str, _Job] = {}
@@ -108,8 +109,9 @@ class RequestTracker:
         return message
 
     def loaded(self, info: EngineInfo) -> None:
-        self.stamps = Stamps(info)
-        self._loaded = m.Loaded(info.fingerprint, info.cache_tokens, info.max_num_seqs, CacheCosts(**info.cache_costs))
+        self.fingerprints = AnswerFingerprints(info)
+        reported = info.fingerprint | {OLD_WEIGHTS: self.fingerprints.weights.old_digest}
+        self._loaded = m.Loaded(reported, info.cache_tokens, info.max_num_seqs, CacheCosts(**info.cache_costs))
         self.session.send(self._loaded)
 
     def progressed(self, request_id: int, delta: Answer) -> None:
@@ -123,8 +125,8 @@ class RequestTracker:
         if request_id in self._deltas_sent:
             answer["attempt"] = f"{self._life}-{request_id}"
         if run := self._leave(request_id):
-            if self.stamps:
-                self.stamps.add_to(answer, run.stamp_facts, pool_has_adapters=bool(self.adapter_paths))
+            if self.fingerprints:
+                self.fingerprints.add_to(answer, run.facts, pool_has_adapters=bool(self.adapter_paths))
             self._hold(run.job, to_output(run.ticket, answer, self._info.id, run.rules))
 
     def flush(self, limit: int, now: float) -> None:
@@ -206,7 +208,7 @@ class RequestTracker:
                 self._hold(assign.job, error_output(ticket, error.code, error.message, self._info.id))
                 continue
             request_id = job.running[ticket] = next(self._ids)
-            self.runs[request_id] = _Run(assign.job, ticket, len(packed), AnswerRules.of(body), StampFacts.of(body))
+            self.runs[request_id] = _Run(assign.job, ticket, len(packed), AnswerRules.of(body), RequestFacts.of(body))
             self.active_bytes += len(packed)
             accepted.append((request_id, body))
         self.runner.add(accepted)

@@ -72,7 +72,7 @@ class StateReconciler:
         if self._applied and self._applied.error:
             raise PoolError(f"it takes no work until a control succeeds, such as reload_weights: {self._applied.error}")
 
-    def stamped(self, request_id: int, answer: Answer) -> Answer:
+    def with_weight_versions(self, request_id: int, answer: Answer) -> Answer:
         if self._weights.path is not None:
             answer["weights"] = self._weights.version
         if self._earlier and request_id in self._earlier:
@@ -161,9 +161,9 @@ class StateReconciler:
     async def _load_weights(self, engine: Engine, weights: m.Weights) -> None:
         self._weights_are_whole, self._adapters = False, {}
         self._a_load_has_failed = True
-        digest = await engine.load_weights(weights.path)
-        if self._tracker.stamps:
-            self._tracker.stamps.weights = digest
+        loaded = await engine.load_weights(weights.path)
+        if self._tracker.fingerprints:
+            self._tracker.fingerprints.weights = loaded
         self._a_load_has_failed = False
         if weights != self._weights:
             self._earlier = {

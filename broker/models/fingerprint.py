@@ -5,7 +5,7 @@ A model's name must stand for one model, or a job's outputs would differ by the 
 
 from collections.abc import Iterable
 
-from promptmill.fingerprint import JOIN, REUSE, select
+from promptmill.fingerprint import OLD_WEIGHTS
 
 from ..scheduling.state import Worker
 
@@ -34,7 +34,7 @@ def difference(newcomer: Worker, others: Iterable[Worker], *, weights_were_repla
     staying = (w for w in others if w.fingerprint and w is not newcomer and w.state not in ("draining", "dead"))
     if (other := next(staying, None)) is None:
         return None
-    may_differ = select(REUSE, {}).keys() - select(JOIN, {}) | ({WEIGHTS} if weights_were_replaced else set())
+    may_differ = {OLD_WEIGHTS, WEIGHTS} if weights_were_replaced else {OLD_WEIGHTS}
     # A worker reports every field that it knows, also an unset one. So one that it lacks is unknown, and matches.
     unlike = [
         f"{name} {value} where they have {other.fingerprint[name]}"

@@ -1,13 +1,15 @@
 """The pool's models, each with its own scheduler."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 
 from promptmill.errors import JobError
+from promptmill.fingerprint import OLD_WEIGHTS
 from promptmill.protocol.messages import Heartbeat, Tally
 
 from ..scheduling.scheduler import Scheduler
 from ..scheduling.state import Job
-from ..storage.store import Store
+from ..storage.store import Store, StoredJob
 
 
 class Totals(Tally):
@@ -66,6 +68,18 @@ class ModelRegistry:
     def set_weights(self, model: str, digest: str) -> None:
         self.weights[model] = digest
         self._store.save_weights(model, digest)
+
+    def rename_weights(self, model: str, reported: dict[str, str], jobs: Iterable[StoredJob]) -> None:
+        """What release 0.2 stored knows the weights by another digest, which a worker reports beside its own."""
+        old, new = reported.get(OLD_WEIGHTS), reported.get("weights")
+        if old is None or new is None or old == new:
+            return
+        if self.weights.get(model) == old:
+            self.set_weights(model, new)
+        for job in jobs:
+            if (job.model, job.weights) == (model, old):
+                job.weights = new
+                self._store.save(job)
 
     def _listed(self) -> str:
         return ", ".join(self.models)[:2000]

@@ -1,5 +1,6 @@
 """One-off calls that go to a model's workers, and come back with each one's answer."""
 
+import secrets
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -29,7 +30,8 @@ class WorkerRpc:
         self._registry, self._peers = registry, peers
         self._unsent: list[_Rpc] = []
         self._sent: dict[int, _Rpc] = {}
-        self._ids = count()
+        # Weights that a call may have changed are known by its id, which must thus differ from any earlier broker's.
+        self._ids = count(secrets.randbits(60))
 
     def start(self, client: bytes, call: m.AskWorkers, *, may_name_adapters: bool) -> None:
         rpcs = [*self._unsent, *self._sent.values()]

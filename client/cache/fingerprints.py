@@ -5,6 +5,7 @@ import logging
 import time
 
 from promptmill.errors import PoolError
+from promptmill.fingerprint import CHANGED, ModelIdentity
 from promptmill.protocol import messages as m
 from promptmill.protocol.bodies import pack, unpack
 
@@ -23,39 +24,49 @@ class PoolFingerprints:
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
-        # Each list stands with when it was asked for.
-        self._known: dict[tuple[str | None, Lora | None], tuple[list[str], float]] = {}
+        # Each stands with when it was asked for.
+        self._known: dict[tuple[str | None, Lora | None], tuple[ModelIdentity, float]] = {}
 
     async def get(self, model: str | None, lora: Lora | None) -> list[str]:
-        """The first time, this waits for a worker. Later it follows new weights, and outlasts a pool with no worker."""
-        fingerprints, asked_at = self._known.get((model, lora), (None, 0.0))
-        if fingerprints is not None and time.monotonic() - asked_at < _FRESH_S:
-            return fingerprints
+        """The fingerprints that a kept answer may have, to stand in for a new one."""
+        return (await self.identity(model, lora)).fingerprints
+
+    async def identity(self, model: str | None, lora: Lora | None, *, fresh: bool = False) -> ModelIdentity:
+        """The first time, this waits for a worker. Later it follows new weights, and outlasts a pool with no worker.
+
+        What it says may be a second old, unless it must be `fresh`.
+        """
+        known, asked_at = self._known.get((model, lora), (None, 0.0))
+        if known and not fresh and time.monotonic() - asked_at < _FRESH_S:
+            return known
         notice_at = time.monotonic() + _NOTICE_S
-        while (now_in_use := await self._ask(model, lora)) is None and fingerprints is None:
+        while (identity := await self._ask(model, lora) or known) is None:
             if time.monotonic() > notice_at:
                 notice_at = float("inf")
                 log.warning("Waiting for a worker with %s", model or "any model")
             await asyncio.sleep(_RETRY_S)
-        fingerprints = (fingerprints or []) if now_in_use is None else now_in_use
-        self._known[model, lora] = fingerprints, time.monotonic()
-        return fingerprints
+        self._known[model, lora] = identity, time.monotonic()
+        return identity
+
+    async def parts_from_files(self, lora: Lora | None) -> dict[str, str]:
+        """Those parts of the model's identity that can be known with no worker. Of another's pool, none can."""
+        return {}
 
     async def confirm(self, *loras: Lora | None) -> None:
         """Call this before the results are used. What came from the workers themselves needs no check."""
 
-    async def _ask(self, model: str | None, lora: Lora | None) -> list[str] | None:
+    async def _ask(self, model: str | None, lora: Lora | None) -> ModelIdentity | None:
         try:
-            [reply] = await self._connection.call(m.AskWorkers(model, "stamps", pack({"lora": lora}), None, True))
+            [reply] = await self._connection.call(m.AskWorkers(model, "identity", pack({"lora": lora}), None, True))
         except PoolError as error:
             if error.code not in ("no_worker", "control_failed"):  # the latter, if the worker was lost meanwhile
                 raise
             return None
-        fingerprints: list[str] | None = unpack(reply)
-        return fingerprints
+        fields = unpack(reply)
+        return ModelIdentity(**fields) if fields else None
 
 
 def weights_of(fingerprint: str) -> str | None:
     """The digest of the weights that made an answer. None if `collective_rpc` may have changed them in memory."""
     weights = fingerprint.partition("|")[0]
-    return None if weights.startswith("changed-") else weights
+    return None if weights.startswith(f"{CHANGED}-") else weights

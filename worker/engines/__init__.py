@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, NoReturn, Protocol
 from promptmill.errors import PoolError
 from promptmill.protocol.bodies import Answer, Body
 
+from .model_files import KnownFiles
 from .options import EngineOptions
 
 NO_CHAT_TEMPLATE = (
@@ -87,6 +88,8 @@ class EngineInfo:
     side_workers: int = 0
     side_cache_bytes: int | None = None
     fingerprint: dict[str, str] = field(default_factory=dict)  # what workers of one model must agree on
+    old_fingerprint: dict[str, str] = field(default_factory=dict)  # the fields that release 0.2 gave other values
+    files_changed_at: float = 0.0  # when the newest of the model's local files was written
     shared_attention: bool = False
     shared_attention_reason: str | None = "the simulated engine has no attention"  # why it is not in use
     is_quick_start: bool = False
@@ -154,8 +157,8 @@ class Engine(Protocol):
     async def check_weights(self, path: str) -> None:
         """Find the faults that can be found without touching the weights in use."""
 
-    async def load_weights(self, path: str | None) -> str:
-        """Returns their digest. None is the model as it was first loaded. Nothing of the old weights stays cached."""
+    async def load_weights(self, path: str | None) -> KnownFiles:
+        """None is the model that the engine was started with. Nothing of the old weights stays cached."""
 
     async def add_adapter(self, name: str, path: str) -> None: ...
 

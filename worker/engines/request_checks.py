@@ -1,9 +1,6 @@
 """Checks that every engine makes, in the same words, before a request can harm it."""
 
-import hashlib
-import re
 from collections.abc import Collection, Container
-from pathlib import Path
 from typing import Any
 
 from promptmill.errors import RequestError, UsageError
@@ -14,7 +11,6 @@ _TOKEN_ID_FIELDS = (
     *("logit_bias", "stop_token_ids", "allowed_token_ids", "logprob_token_ids"),
     *("returned_token_ids", "trace_decode_token_ids"),
 )
-_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 _CONSTRAINTS = ("json", "regex", "choice", "grammar", "structural_tag")
 
 
@@ -50,18 +46,6 @@ def check_params(
 def check_token_ids(name: str, ids: Collection[int], vocab_size: int) -> None:
     if not (worst := min(ids, default=0)) >= 0 or (worst := max(ids, default=0)) >= vocab_size:
         raise RequestError(f"{name}: token id {worst} is outside the vocabulary of {vocab_size:,}")
-
-
-def adapter_version(name: str, path: str) -> str:
-    """Its name, with a mark that changes when its files do. Cached prefixes belong to one version."""
-    try:
-        files = sorted(file for file in Path(path).iterdir() if file.name.startswith("adapter_"))
-        state = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-    except (OSError, ValueError):
-        if not _HUB_NAME.fullmatch(path):
-            raise RequestError(f"lora_request: there is no adapter folder {path}") from None
-        state = []
-    return f"{name}@{hashlib.sha256(repr((path, state)).encode()).hexdigest()[:12]}"
 
 
 def room_after(prompt_tokens: int, max_model_len: int) -> int:

@@ -1,4 +1,4 @@
-"""A digest of large files that is quick to make, since it reads only samples of them."""
+"""The digest by which release 0.2 knew weights and adapters. It serves only to recognise what that release kept."""
 
 import hashlib
 from collections.abc import Iterable
@@ -8,7 +8,7 @@ _SAMPLES, _SAMPLE_BYTES = 128, 4096
 
 
 def sampled_digest(files: Iterable[Path]) -> str:
-    """A copy of some weights in another place has the same digest, and a fine-tune of them has not."""
+    """It reads only samples, and so misses a change to a few tensors."""
     return hashlib.sha256(b"".join(map(_samples, files))).hexdigest()[:12]
 
 

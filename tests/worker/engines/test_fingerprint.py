@@ -11,7 +11,7 @@ from huggingface_hub import hf_hub_download
 
 from promptmill import Pool
 from promptmill.broker.models.fingerprint import difference
-from promptmill.fingerprint import FIELDS, JOIN, REUSE, select
+from promptmill.fingerprint import FIELDS, FILE_FIELDS, JOIN, REUSE, select
 from promptmill.worker.engines.options import EngineOptions
 from promptmill.worker.supervision.settings import Settings
 from tests.support import EXACT, MODEL
@@ -29,14 +29,14 @@ def refusal(newcomer, member):
 def fingerprint(*words, model=MODEL, **keywords):
     """From vLLM's own parser and configuration, without the seconds that an engine takes to start."""
     from promptmill.worker.engines.vllm import options
-    from promptmill.worker.engines.vllm.fingerprint import fingerprint_of
+    from promptmill.worker.engines.vllm.fingerprint import Fingerprinter
 
     given = options.Options(Settings.of(model, EXACT | {"max_model_len": 128} | keywords, words=words).engine_spec())
     config = options.engine_config(given.engine)
     llm = SimpleNamespace(
         vllm_config=config, model_config=config.model_config, renderer=SimpleNamespace(tokenizer=None)
     )
-    return fingerprint_of(llm, given)
+    return Fingerprinter(given).finish(llm).fields
 
 
 @pytest.fixture(autouse=True)
@@ -56,7 +56,7 @@ def test_the_tables_names_and_defaults_are_vllms():
     from promptmill.worker.engines.vllm.options import Options
 
     defaults = vars(Options(Settings(MODEL).engine_spec()).server)
-    for name in FIELDS.keys() - {"engine", "weights", "model-config"}:
+    for name in FIELDS.keys() - {"engine", "weights", *FILE_FIELDS}:
         assert (defaults[name.replace("-", "_")] or None) == FIELDS[name][1], name
 
 

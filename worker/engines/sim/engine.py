@@ -6,6 +6,7 @@ import struct
 import threading
 import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -14,17 +15,20 @@ from typing import Any, NoReturn
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from promptmill.errors import PoolError, RequestError, UsageError
+from promptmill.fingerprint import REUSE, UNSET, select
 from promptmill.protocol.bodies import SCORING_TASKS, Answer, Body, Completion, aborted_answer
 from promptmill.protocol.codec import explain
 from promptmill.protocol.params import PoolingParams
 
 from .. import EngineDeadError, EngineInfo, EngineSpec, Listener, Load, openai_shapes, request_checks
-from ..request_checks import adapter_version
+from ..adapter_files import adapter_version
+from ..model_files import KnownFiles, ModelFiles, changed_at, digest_of_files, find_weights
 from ..sampled_digest import sampled_digest
 from . import batching, openai, toy_model
 from .toy_model import VOCAB_SIZE
 
 _TASKS = ("generate", "embed")
+_FINGERPRINT_OPTIONS = ("dtype", "kv-cache-dtype", "chat-template-content-format", "mm-processor-kwargs")
 
 
 class SimOptions(BaseModel):
@@ -38,6 +42,12 @@ class SimOptions(BaseModel):
     kv_tokens: int = Field(360_000, ge=2 * batching.BLOCK_TOKENS)
     crash_on: str | None = None
     hang_on: str | None = None
+    # These change only its fingerprint.
+    dtype: str = "auto"
+    kv_cache_dtype: str = "auto"
+    chat_template: str | None = None
+    chat_template_content_format: str = "auto"
+    mm_processor_kwargs: str | dict[str, Any] | None = None
 
 
 def read_options(spec: EngineSpec) -> SimOptions:
@@ -66,6 +76,7 @@ class _Request:
 class SimEngine:
     def __init__(self, spec: EngineSpec) -> None:
         self._model, self._is_follower = spec.model, spec.is_follower
+        self._given = spec.options.by_name()
         self._options = options = read_options(spec)
         self._max_model_len = min(options.max_model_len, options.kv_tokens - batching.BLOCK_TOKENS)
         self._core = batching.SimCore(options.max_num_seqs, options.max_num_batched_tokens, options.kv_tokens)
@@ -77,17 +88,24 @@ class SimEngine:
 
     def load(self) -> EngineInfo:
         options = self._options
-        time.sleep(options.load_ms / 1000)
+        files = ModelFiles(self._model, self._given, "sim")
+        with ThreadPoolExecutor(1) as thread:
+            hashing = thread.submit(files.digests)
+            time.sleep(options.load_ms / 1000)
         if self._is_follower:
             threading.Event().wait()
-        fingerprint = {"engine": "sim", "weights": Path(self._model).name, "max-model-len": str(options.max_model_len)}
+        name, given = Path(self._model).name, select(REUSE, self._given)
+        fingerprint = {field: str(given[field] or UNSET) for field in _FINGERPRINT_OPTIONS}
+        fingerprint |= {"engine": "sim", "weights": name, "max-model-len": str(options.max_model_len)}
         limits = self._max_model_len, options.max_num_seqs, options.max_num_batched_tokens
         return EngineInfo(
             *limits,
             has_chat_template=False,
             default_sampling_params={},
             cache_tokens=options.kv_tokens,
-            fingerprint=fingerprint,
+            fingerprint=fingerprint | hashing.result(),
+            old_fingerprint={"weights": name},
+            files_changed_at=files.changed_at,
         )
 
     async def run(self, listener: Listener) -> NoReturn:
@@ -181,13 +199,13 @@ class SimEngine:
         if not Path(path).exists():
             raise PoolError(f"there are no weights at {path}")
 
-    async def load_weights(self, path: str | None) -> str:
+    async def load_weights(self, path: str | None) -> KnownFiles:
         self._core.cache.clear()
-        return (
-            sampled_digest(sorted(filter(Path.is_file, Path(path).glob("*.safetensors"))))
-            if path
-            else Path(self._model).name
-        )
+        name = Path(self._model).name
+        files = find_weights(path, {}) if path else ModelFiles(self._model, {}, "sim").weights
+        digest = await asyncio.to_thread(digest_of_files, files) if files or path else name
+        old_digest = sampled_digest(file for file in files if file.suffix == ".safetensors") if path else name
+        return KnownFiles(digest, old_digest, changed_at(files))
 
     async def add_adapter(self, name: str, path: str) -> None:
         adapter_version(name, path)

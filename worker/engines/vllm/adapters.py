@@ -1,14 +1,16 @@
 """LoRA adapters. An engine numbers them itself, since two clients may both call theirs 1."""
 
 import asyncio
+from contextlib import suppress
 from itertools import count
 from typing import Any
 
 from vllm.lora.request import LoRARequest
+from vllm.lora.utils import get_adapter_absolute_path
 
 from promptmill.errors import RequestError
 
-from ..request_checks import adapter_version
+from ..adapter_files import adapter_version, is_on_the_hub, known_adapter
 from .failure_causes import in_brief
 from .ranks import adapter_matching
 
@@ -20,6 +22,7 @@ class Adapters:
         self._loading = asyncio.Lock()
         self._loaded: dict[str, Any] = {}  # by name and version
         self._objections: dict[str, str] = {}  # to the versions that do not fit the model
+        self._downloads: dict[str, str] = {}  # the folders of those from the Hub, by their repositories
         self.paths: dict[str, str] = {}  # of those that the pool has, which OpenAI bodies may name as their model
 
     async def get(self, name: str, path: str) -> Any:
@@ -34,9 +37,20 @@ class Adapters:
             raise RequestError(f"lora_request: {path} {self._objections[version]}")
         return self._loaded[version]
 
+    async def folder_of(self, path: str) -> str:
+        """One on the Hub is downloaded once, so that it stays the same for as long as this engine lives."""
+        if path not in self._downloads and is_on_the_hub(path):
+            with suppress(Exception):  # vLLM tries again when it loads the adapter, and then says what is wrong.
+                if (folder := await asyncio.to_thread(get_adapter_absolute_path, path)) != path:
+                    self._downloads[path] = folder
+                    known_adapter.cache_clear()
+        return self._downloads.get(path, path)
+
     async def _load(self, version: str, path: str) -> None:
-        request = LoRARequest(version, next(self._ids), path)
         try:
+            request = LoRARequest(version, next(self._ids), await self.folder_of(path))
+            # On a thread, so that the loop finds the digest ready when the first answer needs it.
+            await asyncio.to_thread(known_adapter, path, version)
             await self._llm.add_lora(request)
             objection = await adapter_matching.objection(self._llm, request)
         except Exception as error:

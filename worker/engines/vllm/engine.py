@@ -23,7 +23,7 @@ from . import options, versions
 from .adapters import Adapters
 from .controls import Controls
 from .failure_causes import Log, in_brief, is_refusal
-from .fingerprint import fingerprint_of
+from .fingerprint import Fingerprinter
 from .requests import downloads, media_cache, parsers
 from .requests.answers import to_answer
 from .requests.openai import OpenAIApp
@@ -67,16 +67,19 @@ class VllmEngine(Controls):
         try:
             given = options.Options(self._spec)
             parsers.import_plugins(given)
+            fingerprinter = None if self._spec.is_follower else Fingerprinter(given)
             own_config = configuration.vllms_own(given)
             setup = configuration.set_up(self._spec, given, own_config)
             config = setup.config
-            if self._spec.is_follower:
+            if fingerprinter is None:
                 follow(config, self._log)
             self._llm = core_start.watched(lambda: self._start(config), self._log)
             media_cache.keep_in_renderer(self._llm.renderer)
             self._preparer = RequestPreparer(self._llm, given)
             self._adapters = Adapters(self._llm)
             self._openai = OpenAIApp(self._llm, given, self._adapters, self._preparer.prompts)
+            fingerprint = fingerprinter.finish(self._llm)
+            self._note_tensors()
         except PromptmillError:
             raise
         except Exception as error:
@@ -98,7 +101,9 @@ class VllmEngine(Controls):
             fewer_cache_blocks=memory.fewer_cache_blocks(config),
             side_workers=setup.side_workers,
             side_cache_bytes=setup.side_cache_bytes,
-            fingerprint=fingerprint_of(self._llm, given),
+            fingerprint=fingerprint.fields,
+            old_fingerprint=fingerprint.old_fields,
+            files_changed_at=fingerprint.files_changed_at,
             shared_attention_reason=setup.shared_attention_reason,
             is_quick_start=setup.is_quick_start,
         )

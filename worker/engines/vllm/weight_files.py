@@ -1,18 +1,28 @@
-"""A model's weight files: where they are, whether they are all there, and a digest that tells models apart."""
+"""The checkpoint that `reload_weights` names: where it is, and whether all of it is there."""
 
 import contextlib
+import math
 import re
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+from safetensors import SafetensorError, safe_open
 
 from promptmill.errors import PoolError
 
+from ..model_files import find_weights
 from ..sampled_digest import sampled_digest
 
-_PATTERNS = ("model*.safetensors", "*.safetensors", "pytorch_model*.bin", "*.gguf", "*.pt", "*.bin")
+Tensors = dict[str, int]  # how many values each one has, by its name
+
 _SHARD = re.compile(r".+-\d+-of-(?P<count>\d+)\.\w+")
+_OLD_PATTERNS = ("model*.safetensors", "*.safetensors", "pytorch_model*.bin", "*.gguf", "*.pt", "*.bin")
+_TIED_HEAD = re.compile(r"(^|\.)(lm_head|embed_out)\.weight$")
+_DRAFT_HEAD = re.compile(r"(^|\.)(mtp\w*|nextn\w*)\.")
+_LAYER = re.compile(r"^model\.(?:language_model\.)?layers\.(\d+)\.")
+# Old versions of transformers saved these tables, which nothing trains and vLLM works out for itself.
+_COMPUTED = re.compile(r"(\.inv_freq|\.(cos|sin)_cached|\.position_ids|\.attn\.bias|\.attention\.bias|\.masked_bias)$")
 
 
 def folder_of(model: str, revision: str | None, config: Any, *, download: bool) -> Path:
@@ -27,34 +37,74 @@ def folder_of(model: str, revision: str | None, config: Any, *, download: bool) 
     return Path(huggingface_hub.snapshot_download(model, allow_patterns=wanted, local_files_only=not download, **where))
 
 
-def config_file(model: str, revision: str | None) -> Path:
-    """vLLM keeps this in the Hub's usual cache, also where the weights have a download folder of their own."""
-    if Path(model).is_dir():
-        return Path(model, "config.json")
-    return Path(huggingface_hub.hf_hub_download(model, "config.json", revision=revision, local_files_only=True))
+def files_in(folder: Path, config: Any) -> list[Path]:
+    """Those that the engine of `config` would load from this folder."""
+    return find_weights(str(folder), {"load-format": config.load_config.load_format})
 
 
-def check(model: str, config: Any) -> None:
-    """vLLM would load what there is of a checkpoint that is still being saved, and keep the rest of the old one."""
-    if not (files := _files(folder_of(model, None, config, download=True))):
+def check(model: str, config: Any, needed: Tensors) -> None:
+    """vLLM would load what there is of a checkpoint, and keep the rest of the old one.
+
+    `needed` are the tensors of the checkpoint that the engine started with.
+    """
+    files = files_in(folder_of(model, None, config, download=True), config)
+    if not files:
         raise PoolError(f"there are no weights in {model}")
-    if (shard := _SHARD.fullmatch(files[0].name)) and len(files) < int(shard["count"]):
-        raise PoolError(f"the checkpoint in {model} is not whole: it has {len(files)} of {int(shard['count'])} files")
+    shards = [shard for file in files if (shard := _SHARD.fullmatch(file.name))]
+    if shards and len(shards) < int(shards[0]["count"]):
+        count = int(shards[0]["count"])
+        raise PoolError(f"the checkpoint in {model} is not whole: it has {len(shards)} of {count} files")
+    present = tensors_in(files, config)
+    missing = sorted(needed.keys() - present.keys())
+    # Trainers rename tensors, and fuse them, in ways that vLLM follows. As many values are then there all the same.
+    renamed_values = sum(present[name] for name in present.keys() - needed.keys())
+    if missing and renamed_values != sum(needed[name] for name in missing):
+        raise PoolError(
+            f"the checkpoint in {model} lacks {len(missing):,} of the model's {len(needed):,} tensors, "
+            f"such as {', '.join(missing[:3])}. Save the whole model"
+        )
 
 
-def digest(model: str, revision: str | None, config: Any) -> str:
-    """From samples of the files, so that a copy in another place is the same model, and a fine-tune is not."""
+def tensors_in(files: list[Path], config: Any) -> Tensors:
+    """Without those that a whole checkpoint may leave out. Only the files' headers are read."""
+    tensors: Tensors = {}
+    for file in files:
+        tensors |= _read_tensors(file)
+    return {name: values for name, values in tensors.items() if not _may_be_left_out(name, config.model_config)}
+
+
+def _read_tensors(file: Path) -> Tensors:
+    if file.suffix == ".safetensors":
+        try:
+            with safe_open(file, "numpy") as opened:
+                return {name: math.prod(opened.get_slice(name).get_shape()) for name in opened.keys()}  # noqa: SIM118
+        except SafetensorError as error:
+            raise PoolError(f"{file} is not whole: {error}") from None
+    if file.suffix in (".bin", ".pt"):
+        import torch
+
+        saved = torch.load(file, map_location="meta", weights_only=True)
+        return {name: tensor.numel() for name, tensor in saved.items() if isinstance(tensor, torch.Tensor)}
+    return {}
+
+
+def _may_be_left_out(name: str, model_config: Any) -> bool:
+    text_config = model_config.hf_text_config
+    if _TIED_HEAD.search(name):
+        return any(getattr(each, "tie_word_embeddings", False) for each in (model_config.hf_config, text_config))
+    # Some models keep their draft head as one more layer.
+    layer = _LAYER.match(name)
+    is_extra_layer = layer is not None and int(layer[1]) >= getattr(text_config, "num_hidden_layers", math.inf)
+    return is_extra_layer or bool(_DRAFT_HEAD.search(name) or _COMPUTED.search(name))
+
+
+def old_digest(model: str, revision: str | None, config: Any) -> str:
+    """The digest that release 0.2 gave these weights."""
     if config.load_config.load_format == "dummy":
         return "dummy"
-    files = _files(Path(model))
-    if not files:
-        # The Hub's library raises ValueError for a name that is not a repository's.
-        with contextlib.suppress(OSError, ValueError, PoolError):
-            files = _files(folder_of(model, revision, config, download=False))
-    if not files:
-        return f"{model}@{revision or 'main'}"
-    return sampled_digest(files)
-
-
-def _files(path: Path) -> list[Path]:
-    return [path] if path.is_file() else next(filter(None, (sorted(path.glob(p)) for p in _PATTERNS)), [])
+    files = [Path(model)] if Path(model).is_file() else []
+    # The Hub's library raises ValueError for a name that is not a repository's.
+    with contextlib.suppress(OSError, ValueError, PoolError):
+        for pattern in _OLD_PATTERNS:
+            files = files or sorted(folder_of(model, revision, config, download=False).glob(pattern))
+    return sampled_digest(files) if files else f"{model}@{revision or 'main'}"

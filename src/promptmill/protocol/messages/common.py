@@ -18,7 +18,7 @@ WorkerState = Literal["loading", "ready", "updating", "paused", "asleep", "faile
 PauseMode = Literal["abort", "wait", "keep"]
 # What workers can be asked. A look-up changes nothing, so any client may ask for one.
 LookUp = Literal[
-    "model_info", "stamps", "tokenize", "detokenize", "get_supported_tasks", "is_tracing_enabled", "check_health"
+    "model_info", "identity", "tokenize", "detokenize", "get_supported_tasks", "is_tracing_enabled", "check_health"
 ]
 Method = Literal[
     LookUp,
