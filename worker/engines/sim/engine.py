@@ -16,7 +16,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from promptmill.errors import PoolError, RequestError, UsageError
 from promptmill.fingerprint import REUSE, UNSET, select
-from promptmill.protocol.bodies import SCORING_TASKS, Answer, Body, Completion, aborted_answer
+from promptmill.protocol.bodies import PROMPT_ONLY, SCORING_TASKS, Answer, Body, Completion, aborted_answer
 from promptmill.protocol.codec import explain
 from promptmill.protocol.params import PoolingParams
 
@@ -262,6 +262,9 @@ class SimEngine:
         params = _read_params(body.params) if task == "generate" else {"max_tokens": 1}
         if asked := (body.tokenization or {}).get("truncate_prompt_tokens"):
             prompt = toy_model.truncated(prompt, asked, params.get("max_tokens"), self._max_model_len)
+        if body.prompt_only:
+            self._ended[request_id] = Answer(task=PROMPT_ONLY, prompt=prompt.text, prompt_token_ids=prompt.ids)
+            return
         answer, steps = Answer(prompt_tokens=len(prompt.ids)), 1
         if task in SCORING_TASKS:
             answer = toy_model.score(body, prompt, self._max_model_len)

@@ -27,6 +27,7 @@ from .fingerprint import Fingerprinter
 from .requests import downloads, media_cache, parsers
 from .requests.answers import to_answer
 from .requests.openai import OpenAIApp
+from .requests.prompt_only import prompt_only_answer
 from .requests.request_preparer import Prepared, Ready, RequestPreparer, Unrendered, as_request_error
 from .requests.scoring import Scored
 from .scheduling.cache_layout import Layout
@@ -252,7 +253,9 @@ class VllmEngine(Controls):
             lora = await self._adapters.get(*body.lora) if body.lora else None
             async with self._slot:
                 await self.is_running.wait()  # a pause may have begun while it waited
-                if isinstance(prepared, Prepared):
+                if body.prompt_only:
+                    answer = prompt_only_answer(prepared)
+                elif isinstance(prepared, Prepared):
                     answer = await self._generate(request_id, body, prepared, lora, on_delta)
                 elif isinstance(prepared, Scored):
                     answer = await prepared.run(self._llm, f"scored-{request_id}", lora)

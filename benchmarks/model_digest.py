@@ -1,0 +1,90 @@
+"""How much longer a local model takes to start, because every byte of it is hashed.
+
+    python -m benchmarks.model_digest MODEL [--gb 16] [--rounds 3] [--folder DIR] [OPTION=JSON ...]
+
+The model is copied to a temporary folder. A smaller one is filled up with a file of weights that its index does not
+name. That file is hashed but never loaded, so there is less loading for the hashing to hide behind.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+from safetensors import safe_open
+
+from promptmill import Pool
+from promptmill.worker.engines import file_digests
+from promptmill.worker.engines.model_files import ModelFiles
+from promptmill.worker.machine import usable_cores
+
+
+def copy_model(model: str, folder: Path, size_bytes: int) -> None:
+    source = model if Path(model).is_dir() else snapshot_download(model, allow_patterns=["*.json", "*.safetensors"])
+    shutil.copytree(source, folder)
+    files = sorted(folder.glob("*.safetensors"))
+    index = folder / "model.safetensors.index.json"
+    if not index.exists():
+        with safe_open(files[0], "numpy") as weights:
+            index.write_text(json.dumps({"metadata": {}, "weight_map": dict.fromkeys(weights.keys(), files[0].name)}))
+    missing_bytes = size_bytes - sum(file.stat().st_size for file in files)
+    if missing_bytes > 0:
+        block = os.urandom(2**24)
+        with (folder / "filler.safetensors").open("wb") as filler:
+            for _ in range(0, missing_bytes, len(block)):
+                filler.write(block)
+    os.sync()
+
+
+def make_unknown(folder: Path) -> None:
+    for file in folder.glob("*.safetensors"):
+        file.touch()
+
+
+def seconds_to_hash(folder: Path) -> float:
+    file_digests._remembered.cache_clear()
+    started = time.perf_counter()
+    ModelFiles(str(folder), {}).digests()
+    return time.perf_counter() - started
+
+
+def seconds_to_start(folder: Path, options: dict[str, object]) -> float:
+    started = time.perf_counter()
+    with Pool(str(folder), **options) as pool:
+        pool.generate("Hello", {"max_tokens": 1})
+        return time.perf_counter() - started
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("options", nargs="*", metavar="OPTION=JSON")
+    parser.add_argument("--gb", type=float, default=16)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--folder", help="where the copy goes")
+    given = parser.parse_intermixed_args()
+    options = {name: json.loads(value) for name, _, value in (pair.partition("=") for pair in given.options)}
+
+    with tempfile.TemporaryDirectory(dir=given.folder) as temporary:
+        folder = Path(temporary, "model")
+        copy_model(given.model, folder, int(given.gb * 1e9))
+        size_gb = sum(file.stat().st_size for file in folder.glob("*.safetensors")) / 1e9
+        print(f"{size_gb:.1f} GB, {usable_cores()} cores")
+        print(f"Hashing alone: {seconds_to_hash(folder):.2f} s. Once remembered: {seconds_to_hash(folder):.3f} s")
+        seconds_to_start(folder, options)  # vLLM compiles the model, and keeps that.
+        first, later = [], []
+        for _ in range(given.rounds):
+            make_unknown(folder)
+            first.append(seconds_to_start(folder, options))
+            later.append(seconds_to_start(folder, options))
+            print(f"First start: {first[-1]:.1f} s. Later start: {later[-1]:.1f} s", flush=True)
+        print(f"Hashing adds {statistics.median(first) - statistics.median(later):.1f} s to the first start")
+
+
+if __name__ == "__main__":
+    main()
