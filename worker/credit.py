@@ -6,6 +6,10 @@ fill the next steps. A request that waits long for a download is none of that wo
 """
 
 import math
+from collections.abc import Sequence
+
+from promptmill.protocol.prefix import BLOCK, covered_bytes, shared_blocks
+from promptmill.protocol.rows import Request
 
 from .engines import EngineInfo, Load
 
@@ -15,6 +19,7 @@ STEPS_AHEAD = 2
 FULL_CACHE = 0.95
 BYTES_A_TOKEN = 5
 MOST_SLOW_DOWNLOADS = 256  # they may all arrive at once, and each then takes memory
+LEAST_NEW_SHARE = 1 / 8  # A key says nothing of its prompt's end, which may be new even if the keys are equal.
 _MEMORY_S = 3.0
 
 
@@ -22,11 +27,22 @@ class Credit:
     def __init__(self, info: EngineInfo) -> None:
         self._info = info
         self._request_bytes = 4096.0  # a guess, until some have come
+        self._last_key = b""
         self._started = 0
         self._starts_a_second = 0.0
         self._measured_at = 0.0
 
-    def note_sizes(self, count: int, size_bytes: int) -> None:
+    def note_requests(self, requests: Sequence[Request]) -> None:
+        """What a request shares with the one before it comes from the cache, and so does not help to fill a step."""
+        new_bytes = 0.0
+        for request in requests:
+            shared_key = request.key[: BLOCK * shared_blocks(self._last_key, request.key)]
+            shared = covered_bytes(shared_key) / max(1, covered_bytes(request.key))
+            new_bytes += len(request.body) * max(LEAST_NEW_SHARE, 1 - shared)
+            self._last_key = request.key
+        self.note_sizes(len(requests), new_bytes)
+
+    def note_sizes(self, count: int, size_bytes: float) -> None:
         self._request_bytes += (size_bytes / count - self._request_bytes) * min(1.0, count / 16)
 
     def limit(self, load: Load, active: int, finished: int, now: float) -> int:

@@ -6,7 +6,6 @@ from typing import Literal
 from promptmill.protocol import limits
 from promptmill.protocol import messages as m
 from promptmill.protocol.bodies import Answer
-from promptmill.protocol.rows import body_size
 from promptmill.worker.credit import Credit
 from promptmill.worker.engines import EngineSpec
 from promptmill.worker.engines.options import EngineOptions
@@ -48,7 +47,7 @@ class VirtualWorker:
     def receive(self, frame: bytes) -> None:
         message = self._tracker.receive(frame, self._clock.now)
         if isinstance(message, m.Assign):
-            self._credit.note_sizes(len(message.requests), sum(map(body_size, message.requests)))
+            self._credit.note_requests(message.requests)
             self._step()
         self._flush()
 
