@@ -41,7 +41,7 @@ class AnswerRules(NamedTuple):
 
     def _check_sample(self, sample: Completion) -> None:
         if self.fail_on_length and sample["finish_reason"] == "length":
-            raise _cut_off(len(sample["token_ids"]), sample)
+            raise _cut_off(sample.get("length", len(sample["token_ids"])), sample)
         if sample.get("tool_calls"):
             return
         if self.is_json:
@@ -77,7 +77,7 @@ def _check_whole_choice(sample: Completion, choices: list[str]) -> None:
     if {choice for choice in choices if choice.startswith(text)} == {text}:
         return
     if sample["finish_reason"] == "length":
-        raise _cut_off(len(sample["token_ids"]), sample)
+        raise _cut_off(sample.get("length", len(sample["token_ids"])), sample)
     if sample.get("stop_reason") is not None and text not in choices:
         raise RequestError("the choice was cut off by a stop string or token", "length")
 

@@ -42,7 +42,10 @@ def output_row(answer: Answer, start: OutputRow, where: str, keys: list[str]) ->
     log_note(answer)
     record = dict.fromkeys(keys) | start
     if "openai_batch" in keys:
-        return record | output_line(start["index"], start["input"].get("custom_id"), where, answer)
+        custom_id = start["input"].get("custom_id")
+        if "columns" in answer:
+            return record | {"id": f"batch_req_{start['index']}", "custom_id": custom_id} | answer["columns"]
+        return record | output_line(start["index"], custom_id, where, answer)
     return record | (answer.get("columns") or _answer_columns(answer, where, parse="parsed" in keys))
 
 
@@ -98,7 +101,7 @@ def _sample(completion: Completion, parse: bool) -> OutputRow:
     sample: OutputRow = {
         "text": completion["text"],
         "finish_reason": completion["finish_reason"],
-        "output_tokens": len(completion["token_ids"]),
+        "output_tokens": completion.get("length", len(completion["token_ids"])),
     }
     if "content" in completion:
         sample["text"] = completion["content"]
