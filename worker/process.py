@@ -20,7 +20,6 @@ from promptmill.protocol import messages as m
 from promptmill.protocol.bodies import Answer, Body, pack, unpack_value
 from promptmill.protocol.broker_socket import BrokerSocket, Endpoint
 from promptmill.protocol.keys import Key
-from promptmill.protocol.rows import body_size
 from promptmill.protocol.sockets import Socket
 
 from .client_sockets import ClientSockets
@@ -140,7 +139,7 @@ class Worker:
     def _on_frame(self, frame: bytes) -> None:
         match message := self._tracker.receive(frame, time.monotonic()):
             case m.Assign() if self._working and message.requests:
-                self._working[1].note_sizes(len(message.requests), sum(map(body_size, message.requests)))
+                self._working[1].note_requests(message.requests)
             case m.SetState():
                 self._reconciler.want(message.state)
             case m.RpcRequest():
