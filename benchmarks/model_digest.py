@@ -8,6 +8,7 @@ name. That file is hashed but never loaded, so there is less loading for the has
 
 import argparse
 import json
+import math
 import os
 import shutil
 import statistics
@@ -35,8 +36,12 @@ def copy_model(model: str, folder: Path, size_bytes: int) -> None:
     missing_bytes = size_bytes - sum(file.stat().st_size for file in files)
     if missing_bytes > 0:
         block = os.urandom(2**24)
+        blocks = math.ceil(missing_bytes / len(block))
+        tensor = {"dtype": "U8", "shape": [blocks * len(block)], "data_offsets": [0, blocks * len(block)]}
+        header = json.dumps({"filler": tensor}).encode()
         with (folder / "filler.safetensors").open("wb") as filler:
-            for _ in range(0, missing_bytes, len(block)):
+            filler.write(len(header).to_bytes(8, "little") + header)
+            for _ in range(blocks):
                 filler.write(block)
     os.sync()
 

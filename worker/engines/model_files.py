@@ -126,7 +126,7 @@ def find_weights(model: str, options: Mapping[str, Any]) -> list[Path]:
     for suffix in [only_suffix] if only_suffix else ["safetensors", "bin", "pt", "gguf"]:
         # An index says which of the files are loaded, and may name some in another folder.
         indexes = _matching(folder, [f"*.{suffix}.index.json"])
-        found = {*_matching(folder, [f"*.{suffix}", f"[0-9]_*/*.{suffix}"]), *_named_by(indexes)}
+        found = {*_matching(folder, [f"*.{suffix}", f"[0-9]_*/*.{suffix}"]), *named_by_index(indexes)}
         if weights := [file for file in sorted(found) if not file.name.startswith(_TRAINERS_FILES)]:
             return [*weights, *indexes]
     return []
@@ -157,7 +157,8 @@ def _matching(folder: Path | None, patterns: Iterable[str]) -> list[Path]:
     return sorted(file for file in found if file.is_file() and not file.name.startswith("."))
 
 
-def _named_by(indexes: Iterable[Path]) -> set[Path]:
+def named_by_index(indexes: Iterable[Path]) -> set[Path]:
+    """Those files of a checkpoint's index that are there."""
     named: set[Path] = set()
     for index in indexes:
         with suppress(ValueError, LookupError, TypeError, AttributeError):  # The engine says what is wrong with it.

@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 from huggingface_hub import hf_hub_download
 
-from promptmill import Pool
+from promptmill import Pool, PoolError
 from promptmill.broker.models.fingerprint import difference
 from promptmill.fingerprint import FIELDS, FILE_FIELDS, JOIN, REUSE, select
 from promptmill.worker.engines.options import EngineOptions
@@ -26,17 +26,19 @@ def refusal(newcomer, member):
     return difference(worker(newcomer), [worker(member)], weights_were_replaced=False)
 
 
-def fingerprint(*words, model=MODEL, **keywords):
+def fingerprint(*words, model=MODEL, while_loading=lambda: None, **keywords):
     """From vLLM's own parser and configuration, without the seconds that an engine takes to start."""
     from promptmill.worker.engines.vllm import options
     from promptmill.worker.engines.vllm.fingerprint import Fingerprinter
 
     given = options.Options(Settings.of(model, EXACT | {"max_model_len": 128} | keywords, words=words).engine_spec())
+    fingerprinter = Fingerprinter(given)
     config = options.engine_config(given.engine)
+    while_loading()
     llm = SimpleNamespace(
         vllm_config=config, model_config=config.model_config, renderer=SimpleNamespace(tokenizer=None)
     )
-    return Fingerprinter(given).finish(llm).fields
+    return fingerprinter.finish(llm).fields
 
 
 @pytest.fixture(autouse=True)
@@ -100,6 +102,13 @@ def test_a_tokenizers_folder_counts_by_its_content_and_not_by_its_path(tmp_path)
     assert fingerprint(tokenizer=str(here)) == fingerprint(tokenizer=str(there))
     (there / "added_tokens.json").write_text('{"<new>": 49152}')
     assert fingerprint(tokenizer=str(here)) != fingerprint(tokenizer=str(there))
+
+
+@pytest.mark.vllm
+def test_an_engine_does_not_start_on_files_that_changed_while_it_loaded(tmp_path):
+    config = Path(shutil.copy(hf_hub_download(MODEL, "config.json"), tmp_path))
+    with pytest.raises(PoolError, match="changed while it was loading"):
+        fingerprint(model=str(tmp_path), while_loading=lambda: config.write_text(config.read_text() + "\n"))
 
 
 @pytest.mark.vllm

@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 
 from promptmill.errors import PoolError
 
-from ..model_files import find_weights
+from ..model_files import find_weights, named_by_index
 from ..sampled_digest import sampled_digest
 
 Tensors = dict[str, int]  # how many values each one has, by its name
@@ -38,7 +38,7 @@ def folder_of(model: str, revision: str | None, config: Any, *, download: bool) 
 
 
 def files_in(folder: Path, config: Any) -> list[Path]:
-    """Those that the engine of `config` would load from this folder."""
+    """The files of the weights in this folder, in the format that the engine of `config` loads."""
     return find_weights(str(folder), {"load-format": config.load_config.load_format})
 
 
@@ -50,7 +50,7 @@ def check(model: str, config: Any, needed: Tensors) -> None:
     files = files_in(folder_of(model, None, config, download=True), config)
     if not files:
         raise PoolError(f"there are no weights in {model}")
-    shards = [shard for file in files if (shard := _SHARD.fullmatch(file.name))]
+    shards = [shard for file in _loaded_of(files, config) if (shard := _SHARD.fullmatch(file.name))]
     if shards and len(shards) < int(shards[0]["count"]):
         count = int(shards[0]["count"])
         raise PoolError(f"the checkpoint in {model} is not whole: it has {len(shards)} of {count} files")
@@ -68,9 +68,18 @@ def check(model: str, config: Any, needed: Tensors) -> None:
 def tensors_in(files: list[Path], config: Any) -> Tensors:
     """Without those that a whole checkpoint may leave out. Only the files' headers are read."""
     tensors: Tensors = {}
-    for file in files:
+    for file in _loaded_of(files, config):
         tensors |= _read_tensors(file)
     return {name: values for name, values in tensors.items() if not _may_be_left_out(name, config.model_config)}
+
+
+def _loaded_of(files: list[Path], config: Any) -> list[Path]:
+    """A folder may have the weights twice: also in Mistral's format, or from an earlier save that no index names."""
+    mistrals = [file for file in files if file.name.startswith("consolidated")]
+    if mistrals and config.load_config.load_format in ("auto", "mistral"):
+        return mistrals
+    others = [file for file in files if file not in mistrals]
+    return sorted(named_by_index(file for file in others if file.name.endswith(".index.json"))) or others
 
 
 def _read_tensors(file: Path) -> Tensors:
