@@ -3,7 +3,7 @@
 Nothing comes out before what it speaks of is committed, so whatever was acknowledged is on disk.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import Any
 
 from promptmill.errors import AccessError, PoolError, PromptmillError
@@ -16,6 +16,7 @@ from . import status
 from .jobs import listing
 from .jobs.live import LiveJobs
 from .jobs.stored import StoredJobs
+from .jobs.time_left import TimeLeft
 from .models import fingerprint
 from .models.pool_state import Controls
 from .models.registry import ModelRegistry
@@ -48,6 +49,7 @@ class Broker:
         self._dispatch_from = now + ROLL_CALL_S if self.registry.models else now
         self._pulse_at = now
         self._unclaimed_since: dict[str, float] = {}  # jobs that workers hold and no record has claimed
+        self._time_left: defaultdict[str, TimeLeft] = defaultdict(TimeLeft)  # by model
         self.has_chores = False
 
     def receive(self, peer: bytes, frame: bytes, now: float, host: str = "") -> None:
@@ -116,6 +118,7 @@ class Broker:
         self._follow_instructions()
         self.stored.answer_parked(now)
         self.has_chores = self.stored.sweep() or self._store.documents.sweep(now) or self._store.shrink()
+        self.has_chores |= self.stored.count_work()
         self._store.commit()
         frames, self._peers.outbox = self._peers.outbox, []
         return frames
@@ -184,6 +187,7 @@ class Broker:
                 pass  # its job is over, or its client has yet to dial again
             case m.Heartbeat():
                 self.registry.totals.add(message, worker.heartbeat)
+                self._time_left[worker.info.model].note(message)
                 worker.heartbeat = message
             case m.Died():
                 self._health.note_loss(worker, message.cause, now)
@@ -276,8 +280,9 @@ class Broker:
         self.live.stop_those_without_their_rank(now)
         self.live.stop_those_whose_workers_have_failed(now)
         unclaimed_since, self._unclaimed_since = self._unclaimed_since, {}
-        for scheduler in self.registry.schedulers.values():
+        for model, scheduler in self.registry.schedulers.items():
             self._count_unfinished_tokens(scheduler)
+            self._time_left[model].update(scheduler, self._count_working(scheduler, now), now)
             # An unknown job may be a live one whose client has yet to notice our restart.
             for job_id in sorted(scheduler.leases.holders.keys() - scheduler.jobs.keys()):
                 self._unclaimed_since[job_id] = unclaimed_since.get(job_id, now)
@@ -300,6 +305,12 @@ class Broker:
             tokens.update(worker.heartbeat.unfinished_tokens)
         for job in scheduler.jobs.values():
             job.unfinished_tokens = min(tokens[job.id], 2**62) if job.id in tokens and job.entries else 0
+
+    def _count_working(self, scheduler: Scheduler, now: float) -> int:
+        """The workers that can run any of a model's rows now."""
+        ready = [worker for worker in scheduler.workers.values() if worker.state == "ready" and not worker.info.side]
+        troubles = [self._health.trouble(worker, self._peers.sessions[worker.peer].heard_at, now) for worker in ready]
+        return sum(trouble is None or trouble.kind != "stuck" for trouble in troubles)
 
     def _add_model(self, model: str) -> None:
         self.registry.add_model(model)

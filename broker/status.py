@@ -135,7 +135,7 @@ def describe_live(job: Job, registry: ModelRegistry) -> dict[str, Any]:
         "model": job.model or None,
         "state": "running",
         "priority": job.priority,
-        "total": job.finished + len(job.entries) + job.upstream,
+        "total": job.finished + job.unfinished,
         "completed": job.finished,
         "output_tokens": job.output_tokens,
         "concurrency": job.concurrency or None,
@@ -144,7 +144,7 @@ def describe_live(job: Job, registry: ModelRegistry) -> dict[str, Any]:
     }
 
 
-_AT_REST = {"running": 0, "suspects": 0, "unfinished_tokens": 0, "waiting_for": None}
+_AT_REST = {"running": 0, "suspects": 0, "unfinished_tokens": 0, "seconds_left": None, "waiting_for": None}
 
 
 def _in_motion(job: Job, registry: ModelRegistry) -> dict[str, Any]:
@@ -153,11 +153,12 @@ def _in_motion(job: Job, registry: ModelRegistry) -> dict[str, Any]:
         "running": len(scheduler.leases.of_job(job.id)),
         "suspects": len(scheduler.isolation.waiting.get(job, ())),
         "unfinished_tokens": job.unfinished_tokens,
+        "seconds_left": job.seconds_left,
         "limited_by": what_limits(job, registry),
     }
     if not scheduler.ready[False]:
         resting = any(worker.state in ("paused", "asleep") for worker in scheduler.workers.values())
         reason = "the pool to resume" if resting else f"a worker with {awaited_model(job.model, registry)}"
         reason = "a control that mends the failed workers" if scheduler.failures() else reason
-        motion |= {"state": "waiting", "waiting_for": reason}
+        motion |= {"state": "waiting", "waiting_for": reason, "seconds_left": None}
     return motion

@@ -1,5 +1,6 @@
 """How far a job has come: the `queue_progress` record, and a bar for terminals and notebooks."""
 
+import math
 import sys
 import time
 import warnings
@@ -7,6 +8,9 @@ from collections.abc import Callable, Mapping
 from typing import Any, Literal, Self, TypedDict
 
 from .transport.live_job_state import Counts
+
+# Without tqdm's own time left, which takes all rows to cost the same.
+_BAR_FORMAT = "{l_bar}{bar}| {n_fmt}/{total_fmt} [{elapsed}, {rate_fmt}{postfix}]"
 
 
 class QueueProgress(TypedDict):
@@ -56,7 +60,7 @@ class Progress:
             self._draw(counts, label, now)
 
     def finish(self, counts: Counts) -> None:
-        counts.unfinished_tokens = 0
+        counts.unfinished_tokens, counts.seconds_left = 0, None
         self._due_at = 0.0
         self.update(counts)
 
@@ -84,7 +88,10 @@ class Progress:
         if self._bar is None:
             self._bar = _new_bar(counts)
         self._bar.n, self._bar.total = counts.finished, counts.queued
-        self._bar.set_postfix_str(label or f"{rate:,.0f} tokens/s", refresh=counts.finished == counts.queued)
+        label = label or f"{rate:,.0f} tokens/s"
+        if counts.seconds_left:
+            label = f"about {self._bar.format_interval(math.ceil(counts.seconds_left))} left, {label}"
+        self._bar.set_postfix_str(label, refresh=counts.finished == counts.queued)
         self._bar.update(0)  # which draws it unless it has only just been drawn
 
 
@@ -93,7 +100,15 @@ def _new_bar(counts: Counts) -> Any:
     with warnings.catch_warnings(action="ignore"):
         from tqdm.auto import tqdm
     # Given a number of lines, it also draws on a terminal that reports no size, as a container's may.
-    return tqdm(total=counts.queued, initial=counts.finished, unit="row", smoothing=0, miniters=0, nrows=20)
+    return tqdm(
+        total=counts.queued,
+        initial=counts.finished,
+        unit="row",
+        smoothing=0,
+        miniters=0,
+        nrows=20,
+        bar_format=_BAR_FORMAT,
+    )
 
 
 def _is_in_notebook() -> bool:

@@ -4,6 +4,7 @@ One rule: push each output to its job's record, and hold it until the broker say
 """
 
 import uuid
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import count, takewhile
@@ -13,7 +14,7 @@ from promptmill.errors import RequestError
 from promptmill.fingerprint import OLD_WEIGHTS
 from promptmill.protocol import limits
 from promptmill.protocol import messages as m
-from promptmill.protocol.bodies import Answer, Body, error_output, pack, read_body
+from promptmill.protocol.bodies import PROMPT_ONLY, Answer, Body, error_output, pack, read_body
 from promptmill.protocol.cache_costs import CacheCosts
 from promptmill.protocol.keys import ADMIN
 from promptmill.protocol.rows import ABORTED, CUT, FAILED, OK, Delta, Output, body_size
@@ -22,7 +23,8 @@ from promptmill.protocol.session import DiallingSession
 from .answer_checks import AnswerRules
 from .answer_fingerprints import AnswerFingerprints, RequestFacts
 from .confinement import confine
-from .engines import EngineInfo
+from .engines import EngineInfo, Load
+from .step_timer import StepTimer
 
 RESEND_S = 3.0
 _LONGEST_RESEND_S = 24.0
@@ -72,6 +74,9 @@ class RequestTracker:
         self.state: m.WorkerState = "loading"
         self.state_id = ""
         self.pool_is_done = False
+        self._step_timer = StepTimer()
+        self._finished_tokens: Counter[str] = Counter()  # by job, since the last heartbeat
+        self._unfinished_tokens: Counter[str] = Counter()  # at the last heartbeat
         self.runs: dict[int, _Run] = {}
         self.active_bytes = self.held_bytes = 0
         self.finished_count = 0
@@ -127,7 +132,9 @@ class RequestTracker:
         if run := self._leave(request_id):
             if self.fingerprints:
                 self.fingerprints.add_to(answer, run.facts, pool_has_adapters=bool(self.adapter_paths))
-            self._hold(run.job, to_output(run.ticket, answer, self._info.id, run.rules))
+            output = to_output(run.ticket, answer, self._info.id, run.rules)
+            # A request that only rebuilds a kept answer's prompt is no row.
+            self._hold(run.job, output, is_counted=answer.get("task") != PROMPT_ONLY)
 
     def flush(self, limit: int, now: float) -> None:
         """Send the outputs that are due, and offer credit for `limit` requests in all."""
@@ -144,6 +151,9 @@ class RequestTracker:
             self._reported = report
             self.session.send(report)
 
+    def stepped(self, load: Load, now: float) -> None:
+        self._step_timer.note_step(load, self.finished_count, now)
+
     def heartbeat(
         self,
         running: int,
@@ -153,12 +163,17 @@ class RequestTracker:
         stalled_s: float = 0.0,
         loading: m.Loading | None = None,
     ) -> None:
-        tokens: dict[str, int] = {}
+        tokens: Counter[str] = Counter()
         for request_id, so_far in generated.items():
             if run := self.runs.get(request_id):
-                tokens[run.job] = tokens.get(run.job, 0) + so_far
-        self.session.send(m.Heartbeat(running, cache_usage, tokens, self._tally, stalled_s or None, loading))
-        self._tally = m.Tally()
+                tokens[run.job] += so_far
+        if self.state != "ready":
+            self._step_timer.rest()
+        heartbeat = m.Heartbeat(running, cache_usage, tokens, self._tally, stalled_s or None, loading)
+        heartbeat.steps = self._step_timer.take()
+        heartbeat.new_tokens = self._finished_tokens + tokens - self._unfinished_tokens
+        self.session.send(heartbeat)
+        self._tally, self._finished_tokens, self._unfinished_tokens = m.Tally(), Counter(), tokens
         for job_id, job in self._jobs.items() if self.session.is_open else ():
             self._resend(job_id, job, now)
 
@@ -223,16 +238,17 @@ class RequestTracker:
             self._left_bytes += run.size_bytes
         return run
 
-    def _hold(self, job_id: str, output: Output) -> None:
+    def _hold(self, job_id: str, output: Output, *, is_counted: bool = True) -> None:
         self._jobs[job_id].unsent[output.ticket] = output
         self._due[job_id] = None
         self.held_bytes += len(output.body)
         tally = self._tally
-        tally.completed += output.outcome in (OK, CUT)
+        tally.completed += is_counted and output.outcome in (OK, CUT)
         tally.failed += output.outcome == FAILED
         tally.prompt_tokens += output.prompt_tokens
         tally.cached_tokens += output.cached_tokens
         tally.output_tokens += output.output_tokens
+        self._finished_tokens[job_id] += output.output_tokens
 
     def _release(self, job_id: str, tickets: list[int]) -> None:
         if (job := self._jobs.get(job_id)) is None:

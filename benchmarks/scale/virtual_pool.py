@@ -102,6 +102,12 @@ class VirtualPool:
         self._client.close(record)
         return self.clock.now - started_at
 
+    def times_left(self) -> dict[str, float | None]:
+        """By job id, what `status` says now about each stored job, and what each live job's progress bar shows."""
+        stored = self._broker.stored
+        times = {job_id: stored.describe(stored.records[job_id])["seconds_left"] for job_id in stored.feeders}
+        return times | {job_id: record.counts.seconds_left for job_id, record in self._client.records.items()}
+
     def _call(self, call: m.Call) -> Any:
         replies: list[m.Reply] = []
         self._client.call(call, replies.append)
@@ -153,5 +159,7 @@ def to_row(prompt: Prompt) -> Row:
 
 
 @cache
-def _params(answer_tokens: int) -> Packed:
+def _params(answer_tokens: int | None) -> Packed:
+    if answer_tokens is None:
+        return pack_params({})
     return pack_params({"max_tokens": answer_tokens, "ignore_eos": True})

@@ -33,7 +33,7 @@ class _Relay:
 
 class VirtualWorker:
     def __init__(self, name: str, machine: Machine, clock: Clock, transmit: Callable[[bytes], bool]) -> None:
-        self._clock, self._slowdown = clock, machine.slowdown
+        self._clock, self._slowdown, self._step_ms = clock, machine.slowdown, machine.options.step_ms
         self._engine = SimEngine(EngineSpec("sim", MODEL, EngineOptions(keywords=machine.options.model_dump())))
         self._credit = Credit(self._engine.load())
         self._tracker = RequestTracker(m.WorkerInfo(name, "virtual", 0, MODEL), transmit, _Relay())
@@ -56,6 +56,7 @@ class VirtualWorker:
 
     def stepped(self) -> None:
         self._stepping = False
+        self._tracker.stepped(self._engine.current_load(), self._clock.now)
         self._step()
         self._flush()
 
@@ -65,6 +66,8 @@ class VirtualWorker:
         if self.started_at is None:
             self.started_at = self._clock.now
         cost_s = self._engine.begin_step() * self._slowdown
+        if self._step_ms is not None:
+            cost_s = self._step_ms / 1000
         self._stepping = True
         self.busy_s += cost_s
         self._clock.after(cost_s, lambda: self._engine.end_step(self))

@@ -16,7 +16,7 @@ _FIRST_TOKEN = 2**16  # from here on an id packs into five bytes, as a token of 
 
 class Prompt(NamedTuple):
     tokens: list[int]
-    answer_tokens: int
+    answer_tokens: int | None  # Without a limit, the simulated engine answers with the prompt itself.
 
 
 class Machine(NamedTuple):

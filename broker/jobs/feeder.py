@@ -8,6 +8,7 @@ whatever of it sorts ahead of the cursor joins the running pass, where it meets 
 
 from promptmill.protocol.order import FAMILY_KEY_BYTES, RANKS, ranks
 from promptmill.protocol.rows import INDEX_MASK, Output, Request, Row
+from promptmill.protocol.work import Work, work_of
 
 from ..models.registry import ModelRegistry
 from ..scheduling.state import Job
@@ -19,6 +20,7 @@ GATHER_S = 3.0
 # The ranks of this many families are kept in memory while a job's rows arrive. Forgetting one can only split it.
 _FAMILIES = 100_000
 _MOST_MOVED_ROWS = 256  # a larger family keeps its rank, since moving it would hold up the broker
+_ROWS_A_COUNT = 2000
 
 
 class Feeder:
@@ -33,6 +35,7 @@ class Feeder:
         self._strikes = store.strikes(record)
         self._first_added_at: float | None = None
         self._gather_until = 0.0
+        self._counted_rows, self._work = 0, Work()  # the unfinished work among the first rows
         registry.add_job(self.job)
         self.recount()
 
@@ -84,6 +87,18 @@ class Feeder:
         self.job.upstream = self._record.unfinished - len(self.job.entries)
         self._registry.of(self.job).wake(self.job)
 
+    def count_some_work(self) -> None:
+        """One step towards knowing a closed job's `work_left`. All at once would hold up the broker."""
+        start, end = self._counted_rows, min(self._counted_rows + _ROWS_A_COUNT, self._record.total)
+        self._counted_rows, self._work = end, self._work.plus(self._store.unfinished_work(self._record, start, end))
+        if end == self._record.total:
+            self.job.work_left = self._work
+
+    def note_retry(self) -> None:
+        """Failed rows were queued again."""
+        self._counted_rows, self._work, self.job.work_left = 0, Work(), None
+        self.recount()
+
     def top_up(self, wanted: int, spare: int, size_bytes: int, now: float) -> None:
         """See that `wanted` requests wait in the window. When reading, read `spare` more."""
         job = self.job
@@ -110,6 +125,9 @@ class Feeder:
             if (segment := self._segments.pop(ticket, None)) is not None:
                 first.append(output)
                 places.append((segment, entries[ticket].request.key, ticket & INDEX_MASK))
+        counted = [entries[o.ticket].request for o in first if o.ticket & INDEX_MASK < self._counted_rows]
+        self._work = self._work.minus(work_of(counted))
+        self.job.work_left = self._work if self.job.work_left else None
         before = self._record.output_tokens
         self._store.finish(self._record, first, places)
         self.job.output_tokens += self._record.output_tokens - before

@@ -51,7 +51,7 @@ def summarize_jobs(stored: StoredJobs, live: LiveJobs, registry: ModelRegistry, 
                 running.append(record)
     calls = [each.job for each in live.jobs.values() if tenant in (None, each.job.tenant)]
     for job in calls:
-        backlog[job.model] += len(job.entries) + job.upstream
+        backlog[job.model] += job.unfinished
     runs = live.describe_runs(tenant)
     counts.update(run["state"] for run in runs)
     running_runs = [

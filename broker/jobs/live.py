@@ -10,6 +10,7 @@ from promptmill.protocol import messages as m
 from promptmill.protocol.bodies import aborted_output
 from promptmill.protocol.keys import ADMIN
 from promptmill.protocol.rows import Output
+from promptmill.protocol.work import Work
 
 from ..models.pool_state import on_workers
 from ..models.registry import ModelRegistry
@@ -65,6 +66,7 @@ class LiveJobs:
             return
         job.upstream, job.output_tokens, job.paused = feed.unsent, feed.output_tokens, feed.paused
         job.expects_more = feed.unsent > 0 or not feed.closed
+        job.work_left = feed.work_left or job.work_left
         self._registry.of(job).finish(job, feed.done)
         self._registry.of(job).feed(job, feed.requests, ahead=feed.ahead)
         # With slack, since after a reconnect it may still hold requests that the client has had outputs for.
@@ -92,6 +94,8 @@ class LiveJobs:
             case m.ReportRun():
                 run.report, run.reported_since = call, run.reported_since or now
                 self.runs[run.job.id] = run
+                if call.rows_are_work:
+                    run.job.work_left = Work(rows=max(0, call.total - call.completed - call.failed))
             case m.CancelJob() | m.DeleteJob():
                 self._stop(run.job, "cancelled", "the job was cancelled; the same command resumes it")
                 return m.Reply(call.call)
@@ -168,6 +172,7 @@ class LiveJobs:
             window=min(limits.WINDOW_ROWS, limits.LEAST_WINDOW_ROWS + 2 * credit),
             unfinished_tokens={job.id: job.unfinished_tokens for job in jobs if job.unfinished_tokens},
             unserved=[awaited_model(model, self._registry)[:4096] for model in sorted(unserved.union(awaited_models))],
+            seconds_left={job.id: job.seconds_left for job in jobs if job.seconds_left},
         )
 
     def _stop(self, job: Job, code: str, reason: str) -> None:

@@ -1,6 +1,7 @@
 """Stored jobs: the calls that producers and readers make, and each job's life from made to swept away."""
 
 from collections import defaultdict
+from itertools import islice
 from typing import Any
 
 from promptmill.errors import JobError
@@ -38,6 +39,7 @@ class StoredJobs:
         self.records = {record.id: record for record in records if record.name is not None}
         self._by_name = {(record.tenant, record.name): record for record in self.records.values()}
         self.feeders: dict[str, Feeder] = {}  # of the jobs that may still run something
+        self._uncounted: dict[str, Feeder] = {}  # those of them that are closed, and whose work is not yet known
         self.index = JobIndex()
         self._limited_by: dict[str, str] = {}
         # Calls that wait for their job to change.
@@ -192,8 +194,8 @@ class StoredJobs:
         feeder = self.feeders.get(record.id)
         segment = feeder.next_segment if feeder else 0
         retried = sum(self._store.retry(record, index, segment) for index in call.rows)
-        if feeder:
-            feeder.recount()
+        if feeder and retried:
+            feeder.note_retry()
         self._update(record)
         return retried
 
@@ -275,6 +277,14 @@ class StoredJobs:
             self._deleted.pop()
         return bool(self._deleted)
 
+    def count_work(self) -> bool:
+        """Count a little of the work that closed jobs have left. Returns whether there is more to count."""
+        for feeder in list(islice(self._uncounted.values(), 1)):
+            feeder.count_some_work()
+            if feeder.job.work_left:
+                del self._uncounted[feeder.job.id]
+        return bool(self._uncounted)
+
     def _update(self, record: StoredJob, finished: list[int] | None = None) -> None:
         self._store.save(record)
         so_far = self._changed.setdefault(record.id, set())
@@ -291,8 +301,12 @@ class StoredJobs:
         if runs and record.id not in self.feeders:
             self.feeders[record.id] = Feeder(record, self._store, self._registry)
         if runs:
-            self.feeders[record.id].job.expects_more = not record.closed
+            running = self.feeders[record.id]
+            running.job.expects_more = not record.closed
+            if record.closed and not running.job.work_left:
+                self._uncounted[record.id] = running
         elif feeder := self.feeders.pop(record.id, None):
+            self._uncounted.pop(record.id, None)
             self._registry.of(feeder.job).drop_job(record.id)
             for cause, _ in feeder.job.limits.most_common(1):
                 self._limited_by[record.id] = cause

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from promptmill.protocol.cache_costs import CacheCosts
 from promptmill.protocol.keys import ADMIN
 from promptmill.protocol.messages import Heartbeat, Route, WorkerInfo, WorkerState
+from promptmill.protocol.work import Work
 
 from .waiting_requests import Backlog, Entry
 
@@ -70,6 +71,12 @@ class Job:
     unfinished_tokens: int = 0
 
     limits: Counter[str] = field(default_factory=Counter)  # how often each thing was what held it back
+    work_left: Work | None = None  # as its record has counted it; None while more may come
+    seconds_left: float | None = None
+
+    @property
+    def unfinished(self) -> int:
+        return len(self.entries) + self.upstream
 
 
 class Leases:

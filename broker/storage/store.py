@@ -17,6 +17,7 @@ from promptmill.protocol import limits
 from promptmill.protocol.bodies import error_body
 from promptmill.protocol.messages import AddRows, Ending, RowSelection
 from promptmill.protocol.rows import CUT, FAILED, INDEX_BITS, INDEX_MASK, Output, Request, Row
+from promptmill.protocol.work import NO_LIMIT, Work
 
 from .documents import Documents
 
@@ -211,6 +212,13 @@ class Store:
                where address = ?1 and ticket = ?2 and not exists (select 1 from outputs where request = ?1)""",
             (record.base + (ticket & INDEX_MASK), ticket),
         )
+
+    def unfinished_work(self, record: StoredJob, start: int, end: int) -> Work:
+        """Of the rows from the index `start` up to `end`."""
+        query = f"""select count(*), total(length(body)), total(coalesce(nullif(max_tokens, 0), {NO_LIMIT}))
+                    from requests r where address >= ? and address < ?
+                    and not exists (select 1 from outputs where request = r.address)"""
+        return Work(*map(int, self._db.execute(query, (record.base + start, record.base + end)).fetchone()))
 
     def _requests(self, query: str, values: tuple[Any, ...]) -> list[tuple[int, Request]]:
         return [

@@ -12,6 +12,7 @@ from promptmill.protocol.bodies import aborted_output
 from promptmill.protocol.messages import Abort, Feed
 from promptmill.protocol.order import in_running_order
 from promptmill.protocol.rows import Delta, Output, Request, Row, body_size
+from promptmill.protocol.work import Work, work_of
 
 from .token_stream import Stream
 
@@ -26,6 +27,7 @@ class Counts:
     finished: int = 0
     output_tokens: int = 0
     unfinished_tokens: int = 0
+    seconds_left: float | None = None
 
 
 class LiveJobState:
@@ -38,6 +40,8 @@ class LiveJobState:
         self.stream: Stream | None = None  # for a job of one streamed request
         self.counts = Counts()
         self.closed = False
+        self.work_to_come: Work | None = None  # what the caller has yet to add, if it knows
+        self._work = Work()  # of the requests that have no output
         self.error: PromptmillError | None = None
         self.unsent_bytes = 0
         self.window = 0  # how many unfinished requests the broker last asked for
@@ -77,6 +81,7 @@ class LiveJobState:
     def add(self, rows: list[Row], *, ahead: bool = False) -> range:
         indices = range(self.counts.queued, self.counts.queued + len(rows))
         self.counts.queued += len(rows)
+        self._work = self._work.plus(work_of([row for row in rows if row.outcome is None]))
         for index, row in zip(indices, rows, strict=True):
             if row.outcome is not None:
                 self._keep(Output(index, row.outcome, 0, 0, 0, row.body))
@@ -91,11 +96,14 @@ class LiveJobState:
         if self.stream:
             lost = [output for delta in deltas if (output := self.stream.receive(delta))]
             outputs = lost + [self.stream.ending(output) for output in outputs]
+        answered = []
         for output in outputs:
             self._done.append(output.ticket)
             if request := self._out.pop(output.ticket, None):
                 self._out_bytes -= len(request.body)
                 self._keep(output)
+                answered.append(request)
+        self._work = self._work.minus(work_of(answered))
         self.on_change()
 
     def abort(self, tickets: list[int]) -> None:
@@ -106,6 +114,7 @@ class LiveJobState:
                 request for request in (*self._ahead, *self._segment, *self._arrivals) if request.ticket in wanted
             ]:
                 self.unsent_bytes -= len(request.body)
+                self._work = self._work.minus(work_of([request]))
                 self._keep(aborted_output(request.ticket))
             self._ahead = deque(request for request in self._ahead if request.ticket not in wanted)
             self._segment = deque(request for request in self._segment if request.ticket not in wanted)
@@ -151,8 +160,14 @@ class LiveJobState:
                 self.paused,
                 self.closed,
                 min(ahead, len(batch)),
+                self._work_left(),
             )
             ahead = max(0, ahead - len(batch))
+
+    def _work_left(self) -> Work | None:
+        if self.work_to_come:
+            return self._work.plus(self.work_to_come)
+        return self._work if self.closed else None
 
     def _take(self, window: int) -> list[Request]:
         taken = []

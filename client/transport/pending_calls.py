@@ -79,6 +79,7 @@ class PendingCalls:
                 self._window, self.unserved = message.window, message.unserved
                 for record in self.records.values():
                     record.counts.unfinished_tokens = message.unfinished_tokens.get(record.id, 0)
+                    record.counts.seconds_left = message.seconds_left.get(record.id)
                     if not record.has_said_all:
                         self.send_aborts(record)
                         self.touch(record)

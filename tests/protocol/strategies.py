@@ -67,7 +67,7 @@ def _bounded(kind, bounds):
     if kind is float:
         if "le" in given:
             return st.floats(given["ge"], given["le"])
-        return st.floats(given["gt"], given["lt"], exclude_min=True, exclude_max=True)
+        return st.floats(given.get("gt", given.get("ge")), given["lt"], exclude_min="gt" in given, exclude_max=True)
     if kind is str:
         return st.just("model") | st.text(min_size=given.get("min_length", 0), max_size=8)
     return st.binary(max_size=8)

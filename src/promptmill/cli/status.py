@@ -1,8 +1,10 @@
 """The commands that look at a pool: `status` and `jobs`."""
 
 import json
+import math
 import time
 from collections.abc import Iterator
+from datetime import timedelta
 from typing import Any
 
 import click
@@ -112,9 +114,11 @@ def _jobs(jobs: list[dict[str, Any]]) -> str:
             job["name"] or "(live call)",
             job["model"],
             f"waiting for {job['waiting_for']}" if job["waiting_for"] else job["ended_as"] or job["state"],
-            *(job[key] for key in ("total", "completed", "failed", "running", "limited_by", *tenant)),
+            *(job[key] for key in ("total", "completed", "failed", "running")),
+            str(timedelta(seconds=math.ceil(job["seconds_left"]))) if job["seconds_left"] else None,
+            *(job[key] for key in ("limited_by", *tenant)),
         )
         for job in jobs
     ]
-    header = ("JOB", "MODEL", "STATE", "TOTAL", "COMPLETED", "FAILED", "RUNNING", "LIMITED BY", *map(str.upper, tenant))
-    return table(header, rows) if rows else "No jobs."
+    header = ("JOB", "MODEL", "STATE", "TOTAL", "COMPLETED", "FAILED", "RUNNING", "TIME LEFT", "LIMITED BY")
+    return table((*header, *map(str.upper, tenant)), rows) if rows else "No jobs."

@@ -1,4 +1,4 @@
-"""Reads the pool's overview every second, and remembers enough of it to tell rates and the time that is left."""
+"""Reads the pool's overview every second, and remembers enough of it to tell rates."""
 
 import asyncio
 import logging
@@ -11,7 +11,6 @@ from promptmill.errors import JobError, PoolError
 
 from .backend import Backend
 from .json_checks import Json
-from .time_left import TimeLeft
 
 log = logging.getLogger("promptmill")
 
@@ -33,7 +32,6 @@ class Monitor:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self.history: deque[Rates] = deque(maxlen=_HISTORY)
-        self.time_left = TimeLeft()
         self._totals: deque[tuple[float, Json]] = deque(maxlen=_RATE_SAMPLES)
         self._last_look: tuple[float, float] | None = None  # its time, and when that broker had started
 
@@ -58,9 +56,7 @@ class Monitor:
         if last_look and (now - last_look[0] > _GAP_S or started_at != last_look[1]):
             # This look is left out too, since what the workers did meanwhile may be counted just after it.
             self._totals.clear()
-            self.time_left = TimeLeft()
             return
-        self.time_left.note(overview, now)
         self._totals.append((now, totals))
         then, before = self._totals[0]
         if now > then:

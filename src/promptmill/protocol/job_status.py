@@ -33,6 +33,7 @@ class JobStatus(TypedDict):
     weights: str | None
     created_at: float
     expires_at: float | None
+    seconds_left: float | None
     limited_by: str | None
     waiting_for: str | None
     concurrency: int | None

@@ -3,7 +3,7 @@
 import asyncio
 from typing import Annotated
 
-from fastapi import APIRouter, Depends, Path, Query, Request
+from fastapi import APIRouter, Depends, Path, Query
 
 from promptmill.client.jobs.stored import StoredJob
 from promptmill.protocol import limits
@@ -34,7 +34,6 @@ TheJob = Annotated[StoredJob, Depends(_job)]
 @router.get("")
 async def search(
     backend: TheBackend,
-    request: Request,
     words: Annotated[str, Query(max_length=limits.NAME_CHARS)] = "",
     state: m.ListedState | None = None,
     offset: Position = 0,
@@ -42,14 +41,14 @@ async def search(
     """A page of the jobs that match, and how many do."""
     jobs, matches = await backend.search_jobs(words, state, offset, _JOBS_A_PAGE)
     # In a list, only a batch that came to a bad end is worth a second call.
-    described = [_describe(backend, request, job, with_batch=bool(job.as_found["ended_as"])) for job in jobs]
+    described = [_describe(backend, job, with_batch=bool(job.as_found["ended_as"])) for job in jobs]
     return {"jobs": await asyncio.gather(*described), "matches": matches, "page_size": _JOBS_A_PAGE}
 
 
 @router.get("/{job_id}")
-async def retrieve(backend: TheBackend, request: Request, job: TheJob) -> Json:
-    """Its status, its time left, and what the API says about its batch."""
-    return await _describe(backend, request, job, with_batch=job.as_found["origin"] == "http")
+async def retrieve(backend: TheBackend, job: TheJob) -> Json:
+    """Its status, and what the API says about its batch."""
+    return await _describe(backend, job, with_batch=job.as_found["origin"] == "http")
 
 
 @router.get("/{job_id}/rows")
@@ -86,9 +85,8 @@ async def delete(job: TheJob) -> Json:
     return {}
 
 
-async def _describe(backend: Backend, request: Request, job: StoredJob, *, with_batch: bool) -> Json:
+async def _describe(backend: Backend, job: StoredJob, *, with_batch: bool) -> Json:
     return {
         **job.as_found,
-        "seconds_left": request.state.monitor.time_left.seconds.get(job.as_found["id"]),
         "batch": await records.status_and_reason(backend, job.name) if with_batch else None,
     }

@@ -8,7 +8,6 @@ from ..backend import TheBackend
 from ..json_checks import Json
 from ..metrics import fresh_overview
 from ..monitor import Monitor
-from ..time_left import working
 
 router = APIRouter()
 
@@ -18,10 +17,10 @@ async def state(backend: TheBackend, request: Request, since: float = 0) -> Json
     """With the rates that are newer than `since`. The backlog is the caller's own, and the totals are the pool's."""
     monitor: Monitor = request.state.monitor
     overview = await fresh_overview(backend)
-    served = working(overview)
+    served = {worker["model"] for worker in overview["workers"] if _can_run_any_row(worker)}
     # A job whose rows are all running holds no other back, and may well end before anything is known about it.
     jobs = [job for job in overview["running_jobs"] if job["total"] > job["completed"] + job["failed"] + job["running"]]
-    times = [monitor.time_left.seconds.get(job["id"]) for job in jobs]
+    times = [job["seconds_left"] for job in jobs]
     return {
         **{key: overview[key] for key in ("models", "totals", "broker", "live_calls")},
         "workers": overview["workers"] + overview["lost_workers"],
@@ -32,3 +31,8 @@ async def state(backend: TheBackend, request: Request, since: float = 0) -> Json
         "history": [rates._asdict() for rates in monitor.history if rates.time > since],
         "time": time.time(),
     }
+
+
+def _can_run_any_row(worker: Json) -> bool:
+    is_stuck = worker["trouble"] and worker["trouble"]["kind"] == "stuck"
+    return worker["state"] == "ready" and not (worker["side"] or is_stuck)

@@ -1,9 +1,10 @@
 """Between a client and the broker, about its session and its live jobs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..keys import Z85
 from ..rows import Count, Request
+from ..work import Work
 from .common import ForTenant, JobId, Message, Priority, Route, Text
 
 # From a client
@@ -38,6 +39,7 @@ class Feed(Message):
     paused: bool  # its reader is behind
     closed: bool  # the caller will add no more
     ahead: Count = 0  # this many of the first requests go on with earlier ones, and pass those that wait
+    work_left: Work | None = None  # all that has no output yet, once no more can be added
 
 
 @dataclass
@@ -53,6 +55,7 @@ class ClientPulse(Message):
     window: Count  # how many unfinished requests of a live job the broker wants
     unfinished_tokens: dict[JobId, Count]
     unserved: list[Text]  # the models that its live jobs need and no ready worker has, each with its load's phase
+    seconds_left: dict[JobId, float] = field(default_factory=dict)
 
 
 @dataclass

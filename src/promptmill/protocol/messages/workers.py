@@ -1,7 +1,7 @@
 """Between a worker and the broker."""
 
 from dataclasses import dataclass, field
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 from pydantic import Field
 
@@ -90,6 +90,23 @@ class Tally:
     output_tokens: Count = 0
 
 
+_Duration = Annotated[float, Field(ge=0, lt=1e12)]
+
+
+class StepTimes(NamedTuple):
+    """How long an engine's steps took. What is neither the answers' nor unknown went to prompts."""
+
+    all_s: _Duration = 0.0
+    answers_s: _Duration = 0.0
+    unknown_s: _Duration = 0.0
+
+    def plus(self, other: "StepTimes") -> "StepTimes":
+        return StepTimes(self.all_s + other.all_s, self.answers_s + other.answers_s, self.unknown_s + other.unknown_s)
+
+    def minus(self, other: "StepTimes") -> "StepTimes":
+        return StepTimes(self.all_s - other.all_s, self.answers_s - other.answers_s, self.unknown_s - other.unknown_s)
+
+
 @dataclass
 class Loading:
     """How far an engine's start has come."""
@@ -108,6 +125,8 @@ class Heartbeat(Message):
     tally: Tally = field(default_factory=Tally)
     stalled_s: Seconds | None = None  # for how long its engine has had work and made no step
     loading: Loading | None = None
+    steps: StepTimes = field(default_factory=StepTimes)  # since its last heartbeat
+    new_tokens: dict[JobId, Count] = field(default_factory=dict)  # made in those steps
 
 
 @dataclass
