@@ -19,8 +19,10 @@ from promptmill.protocol.rows import Row
 
 from .cache.answer_cache import cache_folder
 from .cache.calls import ClientCache, ReusingCall
+from .cache.drawn_samples import DrawnSamples
+from .cache.keys import AnswerKeys
 from .call_options import RequestOptions, check_options, check_seconds, check_text
-from .jobs.encoding import Prompt, Prompts, is_one_prompt, rows_of, seeds_from
+from .jobs.encoding import Prompt, Prompts, is_one_prompt, rows_of
 from .jobs.live import LiveCall
 from .jobs.outputs import RequestOutput
 from .jobs.stored import StoredJob
@@ -49,13 +51,13 @@ class ClientCore:
             raise UsageError("seed: give a whole number")
         self.address, self.model = addresses.check(address or addresses.default_broker()), model
         key = keys.default_key(self.address) if key is None else key
-        self._key = None if key is None else keys.read(key, "client", "admin")
+        self.key = None if key is None else keys.read(key, "client", "admin")
         self._listen = listen if listen in ("auto", None) else addresses.check(listen or "")
         self.connect_timeout, self.seed = math.inf if connect_timeout is None else connect_timeout, seed
-        self._seeds = seeds_from(seed)  # one series for all calls, so the same prompts draw new samples each time
-        self.own_tenant = self._key.tenant if self._key else keys.ADMIN
+        self.own_tenant = self.key.tenant if self.key else keys.ADMIN
         folder = cache_folder("cache", cache)
-        self.cache = ClientCache(folder, self.own_tenant, seed) if folder else None
+        self._keys, self.drawn = AnswerKeys(self.own_tenant, seed, uuid.uuid4().hex), DrawnSamples()
+        self.cache = ClientCache(folder, self._keys, self.drawn) if folder else None
         self.request_ids: dict[LiveCall, str] = {}  # of the single requests that are running
         self.trust_remote_code = False  # for loading the model's tokenizer in this process
         self._connection: Connection | None = None
@@ -64,7 +66,7 @@ class ClientCore:
     def connection(self) -> Connection:
         """It is made at first use, since it belongs to the loop that is running then."""
         if self._connection is None:
-            self._connection = Connection(self.address, self._key, self._listen, self.connect_timeout)
+            self._connection = Connection(self.address, self.key, self._listen, self.connect_timeout)
         return self._connection
 
     @property
@@ -108,8 +110,12 @@ class ClientCore:
         return call, rows_of(prompts, params, options)  # the call derives their seeds from their keys
 
     def live_rows(self, prompts: Prompts, params: Any, options: Mapping[str, Any]) -> Iterator[Row]:
-        """The prompts as rows, each with the next of this client's seeds."""
-        return rows_of(prompts, params, options, self._seeds)
+        """The prompts as rows, each with a seed for its next sample if this client has a seed."""
+        return self._seeded_rows(rows_of(prompts, params, options), self.drawn, options)
+
+    def _seeded_rows(self, rows: Iterator[Row], drawn: DrawnSamples, options: Mapping[str, Any]) -> Iterator[Row]:
+        model = options.get("model") or self.model
+        return rows if self.seed is None else (drawn.seeded(self._keys, model, row) for row in rows)
 
     async def one_request(
         self, prompt: Prompt, params: Any, request_id: str, rank: int | None, options: Mapping[str, Any]
@@ -193,7 +199,8 @@ class ClientCore:
     ) -> StoredJob:
         """`submit_rows`, for a caller's prompts."""
         check_options(options, RequestOptions)
-        rows = rows_of(prompts, params, options, seeds_from(self.seed), metadata)
+        # A job counts its own rows alone, so that submitting it again gives the same job.
+        rows = self._seeded_rows(rows_of(prompts, params, options, metadata=metadata), DrawnSamples(), options)
         return await self.submit_rows(rows, name, "submit", ttl, options.get("model"), options.get("priority") or 0)
 
     async def submit_rows(

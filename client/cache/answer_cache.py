@@ -3,18 +3,22 @@
 import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 
 from promptmill.errors import UsageError
-from promptmill.protocol.bodies import Answer
+from promptmill.protocol.bodies import Answer, unpack
 from promptmill.protocol.rows import CUT, FAILED, OK
 
 from .answer_file import CacheEntry
 from .answer_folder import AnswerFolder
 from .keys import is_for_all
+from .prompts import without_prompt
 
 # What is kept besides the models' answers has one of these in place of a fingerprint.
 STEP, MODEL_NOTE, ROW_NOTE = "step", "model", "row"
+
+_Wanted = tuple[bytes, Sequence[str]]  # a key, and the fingerprints to look for
 
 
 @dataclass
@@ -35,26 +39,34 @@ class AnswerCache:
         """Whether there is an answer of any model to be found."""
         return any(folder.has_model_answers() for folder in self._folders_to_read())
 
-    def find(self, wanted: Sequence[tuple[bytes, Sequence[str]]]) -> list[CacheEntry | None]:
+    def has_old_keys(self) -> bool:
+        """Whether it is worth giving `find` any `old_keys`."""
+        return any(folder.has_old_keys() for folder in self._folders_to_read())
+
+    def find(self, wanted: Sequence[_Wanted], old_keys: Sequence[bytes | None] = ()) -> list[CacheEntry | None]:
         """For each key, an answer under the first of the fingerprints beside it that has one.
 
         A good answer is preferred to one that failed, then the run's own, and then the newest, since that may have
         been made to replace the others. What only another folder had is kept in the run's own too.
+
+        `old_keys` has release 0.2's key for each. What only that finds is kept again under today's.
         """
         results: list[CacheEntry | None] = [None] * len(wanted)
-        for folder in self._folders_to_read():
-            missing = [number for number, entry in enumerate(results) if _could_be_better(entry)]
-            found = self._find_in(folder, [wanted[number] for number in missing]) if missing else []
+        new = dict(enumerate(key for key, _ in wanted))
+        old = {number: key for number, key in enumerate(old_keys) if key}
+        for folder, keys in product(self._folders_to_read(), (new, old)):
+            missing = [number for number in keys if _could_be_better(results[number])]
+            found = self._find_in(folder, [(keys[number], wanted[number][1]) for number in missing]) if missing else []
             copies = []
             for number, entry in zip(missing, found, strict=True):
                 if entry and (results[number] is None or entry.outcome != FAILED):
-                    results[number] = entry
-                    if folder is not self.own:
-                        copies.append(entry)
+                    results[number] = best = entry if keys is new else stripped(entry)._replace(key=new[number])
+                    if not (folder is self.own and keys is new):
+                        copies.append(best)
             self.add_own(copies)
         return results
 
-    def _find_in(self, folder: AnswerFolder, wanted: Sequence[tuple[bytes, Sequence[str]]]) -> list[CacheEntry | None]:
+    def _find_in(self, folder: AnswerFolder, wanted: Sequence[_Wanted]) -> list[CacheEntry | None]:
         best: dict[tuple[bytes, str], CacheEntry] = {}
         for entry in folder.find([key for key, _ in wanted]):
             if entry.outcome != FAILED or _could_be_better(best.get(entry[:2])):
@@ -94,7 +106,13 @@ def entry_for(key: bytes, answer: Answer, body: bytes, fingerprints: Sequence[st
     is_poison = "error" in answer and answer["error"][0] == "engine_crash"
     if not (fingerprint := fingerprints[0] if is_poison and fingerprints else answer.get("made_by")):
         return None
-    return CacheEntry(key, fingerprint, outcome_of(answer), body)
+    return CacheEntry(key, fingerprint, outcome_of(answer), without_prompt(answer, body))
+
+
+def stripped(entry: CacheEntry) -> CacheEntry:
+    """An entry of release 0.2, without the prompt that it may have."""
+    is_of_a_model = "|" in entry.fingerprint
+    return entry._replace(body=without_prompt(unpack(entry.body), entry.body)) if is_of_a_model else entry
 
 
 def outcome_of(answer: Answer) -> int:

@@ -2,7 +2,7 @@
 
 import sqlite3
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,6 +26,7 @@ _SCHEMA = f"""
 _BUSY_S = 600.0  # pruning a large file holds its lock for a while
 _ROWS_A_STATEMENT = 128
 _SELECT = "select key, cast(stamp as blob), outcome, cast(body as blob), kept_at, crc from answers"
+_NEXT_KEYS = "select distinct key from answers where key > ? order by key limit 1024"
 
 
 class CacheEntry(NamedTuple):
@@ -102,6 +103,21 @@ class AnswerFile:
         """Whether it holds an answer under a model's fingerprint, whose parts have a bar between them."""
         with self._opened() as db:
             return bool(db.execute("select 1 from answers where stamp like '%|%' limit 1").fetchall())
+
+    def has_old_keys(self) -> bool:
+        """Whether it holds a key of release 0.2, which began with a small letter."""
+        query = "select 1 from answers where key between ? and ? and length(key) = 17 limit 1"
+        with self._opened() as db:
+            return bool(db.execute(query, (b"a", b"s")).fetchall())
+
+    def rewrite(self, changed: Callable[[CacheEntry], CacheEntry]) -> None:
+        """Replace each answer by what `changed` makes of it, and leave nothing of the old ones in the file."""
+        with self._opened() as db:
+            last = b""
+            while keys := [key for (key,) in db.execute(_NEXT_KEYS, (last,))]:
+                found, last = self.find(keys), keys[-1]
+                self.add([new for old, new in zip(found, map(changed, found), strict=True) if new != old])
+            db.execute("vacuum")
 
     def remove_up_to(self, kept_at: float) -> int:
         """Remove the answers that are this old, and give their space back. Returns how many there were."""

@@ -11,7 +11,7 @@ import socket
 import sqlite3
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from operator import attrgetter
@@ -95,12 +95,11 @@ class AnswerFolder:
 
     def has_model_answers(self) -> bool:
         """Whether the folder holds an answer of any model."""
-        with self._lock:
-            for file in self.files():
-                with self.tolerating_damage(file.path):
-                    if file.has_model_answers():
-                        return True
-        return False
+        return self._any_file(AnswerFile.has_model_answers)
+
+    def has_old_keys(self) -> bool:
+        """Whether the folder holds anything that release 0.2 has kept."""
+        return self._any_file(AnswerFile.has_old_keys)
 
     def add(self, answers: Sequence[CacheEntry]) -> None:
         """They are on the disk when this returns."""
@@ -121,6 +120,15 @@ class AnswerFolder:
                 self._note_damage(path, error)
             else:
                 self.refresh()
+
+    def _any_file(self, has: Callable[[AnswerFile], bool]) -> bool:
+        with self._lock:
+            self._merge_if_crowded()
+            for file in self.files():
+                with self.tolerating_damage(file.path):
+                    if has(file):
+                        return True
+        return False
 
     def _find_in(self, file: AnswerFile, keys: Sequence[bytes]) -> list[CacheEntry]:
         with self.tolerating_damage(file.path):

@@ -1,20 +1,23 @@
 """Live calls that keep their answers, and that reuse kept ones."""
 
 import asyncio
-import uuid
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
 
-from promptmill.protocol.bodies import pack, unpack
+from promptmill.fingerprint import ModelIdentity
+from promptmill.protocol.bodies import Answer, pack, unpack
 from promptmill.protocol.rows import FAILED, Output, Row
-from promptmill.repeats import Repeats, digest_of
 
 from ..jobs.live import LiveCall
 from ..transport.connection import Connection
 from .answer_cache import AnswerCache, entry_for
 from .answer_folder import AnswerFolder
+from .drawn_samples import DrawnSamples
 from .fingerprints import PoolFingerprints
-from .keys import AnswerId, AnswerKeys, content_of, with_seed
+from .keys import AnswerId, AnswerKeys, with_seed
+from .old_keys import old_key
+from .prompts import rebuilt_prompts, shows_its_prompt
 
 
 class KeepingCall(LiveCall):
@@ -25,9 +28,8 @@ class KeepingCall(LiveCall):
     ) -> None:
         super().__init__(connection, model, priority, timeout_s)
         self._answers = answers
-        self.keys: dict[
-            int, tuple[bytes, Sequence[str]]
-        ] = {}  # by ticket, each with the fingerprints that were looked for
+        # These are by ticket, each with the fingerprints that were looked for.
+        self.keys: dict[int, tuple[bytes, Sequence[str]]] = {}
 
     async def next_outputs(self, wait_s: float | None = None) -> list[Output] | None:
         """As `LiveCall.next_outputs`."""
@@ -43,17 +45,13 @@ class KeepingCall(LiveCall):
             await asyncio.shield(asyncio.to_thread(self._answers.add, entries))
 
 
-@dataclass
+@dataclass(frozen=True)
 class ClientCache:
-    """A client's cache counts equal requests over the client's life, so that a loop gets new samples each time."""
+    """A client's cache, with what the client finds its answers by."""
 
     folder: AnswerFolder
-    tenant: str
-    seed: int | None
-    repeats: Repeats = field(default_factory=Repeats)
-
-    def __post_init__(self) -> None:
-        self.keys = AnswerKeys(self.tenant, self.seed, uuid.uuid4().hex)
+    keys: AnswerKeys
+    drawn: DrawnSamples
 
 
 class ReusingCall(KeepingCall):
@@ -62,7 +60,9 @@ class ReusingCall(KeepingCall):
     def __init__(
         self, connection: Connection, model: str | None, priority: int, timeout_s: float | None, cache: ClientCache
     ) -> None:
-        super().__init__(connection, model, priority, timeout_s, AnswerCache(shared=cache.folder))
+        answers = AnswerCache(shared=cache.folder, admits=self._is_recent_enough)
+        super().__init__(connection, model, priority, timeout_s, answers)
+        self._not_before: dict[str, float] = {}  # by fingerprint
         self._cache, self._fingerprints = cache, PoolFingerprints(connection)
         cache.folder.refresh()
 
@@ -72,24 +72,46 @@ class ReusingCall(KeepingCall):
         answer_ids = await asyncio.to_thread(self._answer_ids, rows)
         async with self.within_timeout():
             loras = {answer_id.content.lora for answer_id in answer_ids.values()}
-            fingerprints = {lora: await self._fingerprints.get(self.record.model, lora) for lora in loras}
+            models = {lora: await self._fingerprints.identity(self.record.model, lora) for lora in loras}
+        fingerprints = {lora: self._to_look_for(model) for lora, model in models.items()}
         wanted = {
             number: (keys.key(answer_id), fingerprints[answer_id.content.lora])
             for number, answer_id in answer_ids.items()
         }
-        found = await asyncio.to_thread(self._answers.find, [*wanted.values()])
+        old_keys = [old_key(keys, rows[number], answer_id) for number, answer_id in answer_ids.items()]
+        found = await asyncio.to_thread(self._answers.find, [*wanted.values()], old_keys)
+        reused = {}
         for (number, answer_id), kept in zip(answer_ids.items(), found, strict=True):
             # There is no `retry_failed` here, so a kept failure would stay for good.
             if kept and kept.outcome != FAILED:
-                rows[number] = Row(b"", 0, kept.body, outcome=kept.outcome)
+                reused[number] = kept
             else:
-                rows[number], self.keys[first + number] = (
-                    with_seed(rows[number], keys.seed_for(answer_id)),
-                    wanted[number],
-                )
+                rows[number] = with_seed(rows[number], keys.seed_for(answer_id))
+                self.keys[first + number] = wanted[number]
+        prompts = await self._prompts_of({number: rows[number] for number in reused})
+        for number, kept in reused.items():
+            body = pack(unpack(kept.body) | prompts[number]) if number in prompts else kept.body
+            rows[number] = Row(b"", 0, body, outcome=kept.outcome)
         self.add(rows, last=last)
 
+    def _to_look_for(self, model: ModelIdentity) -> list[str]:
+        """Release 0.2 knew a model by samples of its files, so its answers stand only if no file is newer than they."""
+        old = [each for each in model.old_fingerprints if each not in model.fingerprints]
+        self._not_before |= dict.fromkeys(old, model.files_changed_at)
+        return [*model.fingerprints, *old]
+
+    def _is_recent_enough(self, fingerprint: str, kept_at: float) -> bool:
+        return kept_at >= self._not_before.get(fingerprint, 0.0)
+
     def _answer_ids(self, rows: list[Row]) -> dict[int, AnswerId]:
-        contents = {number: content_of(row) for number, row in enumerate(rows) if row.outcome is None}
-        count, model = self._cache.repeats.count, self.record.model
-        return {number: AnswerId(each, count(digest_of(pack([model, *each])))) for number, each in contents.items()}
+        next_id = partial(self._cache.drawn.next_id, self.record.model, with_old_place=self._answers.has_old_keys())
+        return {number: next_id(row) for number, row in enumerate(rows) if row.outcome is None}
+
+    async def _prompts_of(self, requests: dict[int, Row]) -> dict[int, Answer]:
+        """They are fetched now, since the outputs may be read after the pool has ended."""
+        shown = {number: request for number, request in requests.items() if shows_its_prompt(request)}
+        if not shown:
+            return {}
+        call = LiveCall(self._connection, self.record.model, self.record.priority, None)
+        async with self.within_timeout():
+            return dict(zip(shown, await rebuilt_prompts(call, [*shown.values()]), strict=True))

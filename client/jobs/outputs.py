@@ -1,5 +1,6 @@
 """What calls return: vLLM's output classes by name and shape, with `index`, `worker` and `error` added."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
@@ -13,6 +14,8 @@ if TYPE_CHECKING:
     from numpy import ndarray
 
 T = TypeVar("T")
+
+PROMPT_FIELDS = ("prompt", "prompt_token_ids")
 
 
 @dataclass(slots=True)
@@ -114,6 +117,7 @@ class PoolingOutput:
 
 class _Output(Generic[T]):
     _outputs: T
+    _fetch_prompt: Callable[[], None] | None = None
 
     def __init__(self, index: int, answer: Answer, cursor: int | None = None, metadata: Any = None) -> None:
         log_note(answer)
@@ -139,6 +143,19 @@ class _Output(Generic[T]):
         if self.error:
             raise RequestError(f"request {self.request_id} failed: {self.error.message}", self.error.code)
         return self._outputs
+
+    if not TYPE_CHECKING:  # so that a type checker still refuses other names
+
+        def __getattr__(self, name):
+            if name in PROMPT_FIELDS and self._fetch_prompt:
+                self._fetch_prompt()
+            return object.__getattribute__(self, name)
+
+    def __getstate__(self) -> object:
+        """A copy cannot fetch its prompt later."""
+        if self._fetch_prompt:
+            self._fetch_prompt()
+        return vars(self)
 
     def __repr__(self) -> str:
         result = f"error={self.error!r}" if self.error else f"outputs={self._outputs!r}"
@@ -194,6 +211,20 @@ class PoolingRequestOutput(_Output[PoolingOutput]):
             self._outputs = PoolingOutput(*answer["data"])
         elif not self.error:
             self.error = RequestError("the request was aborted", "aborted")
+
+
+def defer_prompt(output: _Output[Any], fetch: Callable[[], None]) -> None:
+    """For a reused answer, which was kept without its prompt. Reading that calls `fetch`, which calls `fill_prompt`."""
+    output._fetch_prompt = fetch  # noqa: SLF001, since a method would be public
+    for name in PROMPT_FIELDS:
+        vars(output).pop(name, None)
+
+
+def fill_prompt(output: _Output[Any], prompt: Answer) -> None:
+    """Give the output the prompt that a worker has made again."""
+    output._fetch_prompt, output.prompt_token_ids = None, prompt.get("prompt_token_ids")  # noqa: SLF001
+    if isinstance(output, RequestOutput):
+        output.prompt = prompt.get("prompt")
 
 
 def answer_text(sample: CompletionOutput) -> str:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from promptmill.client.cache.answer_cache import AnswerCache
 from promptmill.client.cache.fingerprints import PoolFingerprints
 from promptmill.client.cache.keys import AnswerId, AnswerKeys, Lora, redrawn, with_seed
+from promptmill.client.cache.old_keys import old_seed
 from promptmill.client.core import ClientCore
 from promptmill.client.transport.live_job_state import LiveJobState
 from promptmill.errors import PoolError
@@ -44,7 +45,8 @@ class AnswerSources:
 
 def seeded(request: Row, answer_id: AnswerId, keys: AnswerKeys) -> Row:
     """The request as it is sent for this answer. This is the one rule for seeds."""
-    return with_seed(redrawn(request, answer_id.attempt), keys.seed_for(answer_id))
+    seed = old_seed(keys, request, answer_id) or keys.seed_for(answer_id)
+    return with_seed(redrawn(request, answer_id.attempt), seed)
 
 
 @dataclass

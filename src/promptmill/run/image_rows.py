@@ -33,17 +33,15 @@ class ImageRows:
     def note_for(self, row: RunRow) -> CacheEntry:
         """The entry that has the row's id."""
         assert row.answer_id
-        content = row.answer_id.content
-        body = pack([content.digest, content.is_volatile, row.answer_id.earlier])
-        return CacheEntry(self._key(row), ROW_NOTE, OK, body)
+        return CacheEntry(self._key(row), ROW_NOTE, OK, pack([row.answer_id.content, row.answer_id.earlier]))
 
     def noted_id(self, row: RunRow) -> AnswerId | None:
         """The id that the row had when its image was last read."""
         found = self._folder.find([self._key(row)]) if self._folder else []
         if not (notes := [entry for entry in found if entry.fingerprint == ROW_NOTE]):
             return None
-        digest, is_volatile, earlier = unpack(notes[-1].body)
-        return AnswerId(Content(digest, is_volatile=is_volatile), earlier)
+        content, earlier = unpack(notes[-1].body)
+        return AnswerId(Content(*content)._replace(lora=None), earlier, row.counted_in)
 
     def entry_without_id(self, row: RunRow, answer: Answer) -> CacheEntry:
         """For a migration that finds the image gone. The row's id is then unknown, so the answer itself is noted."""

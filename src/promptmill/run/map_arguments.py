@@ -57,6 +57,9 @@ def runner_for_map(core: ClientCore, fn: Any, input: Any, given: dict[str, Any])
     output = OutputSpec.among(options, output=_output_path(options["output"]))
     cache = options.get("cache", True)
     shared = (core.cache and core.cache.folder) if cache is True else cache_folder("cache", cache)
+    # With a state folder or a seed of its own, the same `map` is meant to give the same samples.
+    if output.state_folder is None and given.get("seed") is None and (shared or request.seed is not None):
+        pipeline = pipeline.model_copy(update={"earlier_maps": core.drawn})
     spec = RunSpec(
         _source(input, read, prompt, output.output),
         request,

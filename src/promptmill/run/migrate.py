@@ -22,10 +22,11 @@ from pydantic import BaseModel, ValidationError
 from promptmill import data, fingerprint
 from promptmill.broker.storage import database
 from promptmill.client.blocking_core import BlockingCore, BlockingJob
-from promptmill.client.cache.answer_cache import AnswerCache, entry_for, outcome_of
+from promptmill.client.cache.answer_cache import AnswerCache, entry_for, outcome_of, stripped
 from promptmill.client.cache.answer_file import CacheEntry
 from promptmill.client.cache.fingerprints import weights_of
 from promptmill.client.cache.keys import AnswerKeys
+from promptmill.client.cache.old_keys import old_key
 from promptmill.client.core import ClientCore
 from promptmill.client.jobs.stored_result import FinishedRow
 from promptmill.data.cells import is_unset, without_nulls
@@ -133,9 +134,12 @@ def _convert(spec: RunSpec, state: State) -> None:
                 )
             if known < manifest.written_rows + (job.status()["total"] if job else 0):
                 raise state.damaged(f"{_OLD_CHUNKS} is missing or cut short")
-            is_seeded = "--seed" in old.asked and not (old.is_update or spec.reuse.shared_cache)
-            manifest.seeds_by_position = is_seeded and known > manifest.written_rows
+            is_seeded_and_half_done = "--seed" in old.asked and known > manifest.written_rows
+            # Only a run that looked for kept answers made its seeds from their keys.
+            manifest.old_seeds = is_seeded_and_half_done and bool(old.is_update or spec.reuse.shared_cache)
+            manifest.seeds_by_position = is_seeded_and_half_done and not manifest.old_seeds
             chunks = _RowTaker(spec, state, manifest).take(job, chunks, may_read_differently=old.legacy_reading)
+        _remove_prompts(state)
         state.replace_chunks(chunks)
         state.save(manifest)
         if job and spec.pool.broker:
@@ -152,6 +156,7 @@ def _translated(old: _OldManifest, spec: RunSpec) -> Manifest:
         weights=old.kept_weights,
         written=old.kept,
         written_keys=old.kept_keys,
+        old_seeds=old.asked == _PIPELINE,
         counts_in_shard=spec.source.read_options.shard is not None,
     )
     manifest.run_id = old.run_id or manifest.run_id
@@ -214,7 +219,8 @@ def _keep_answers(job: BlockingJob, state: State, manifest: Manifest) -> None:
                 manifest.fingerprints.append(made_by)
                 manifest.weights = weights_of(made_by) or manifest.weights
             if file_row and file_row.answer_key:
-                yield entry_for(file_row.answer_key, answer, row.body, ())
+                entry = entry_for(file_row.answer_key, answer, row.body, ())
+                yield entry and entry._replace(kept_at=manifest.migrated_at or 0.0)
 
     job.cancel()  # On a shared pool it may still be running, and the rows must be the same each time they are read.
     status = job.status()
@@ -222,6 +228,14 @@ def _keep_answers(job: BlockingJob, state: State, manifest: Manifest) -> None:
     manifest.started |= status["completed"] > 0
     manifest.weights = status["weights"] or manifest.weights
     _keep(state, filter(None, entries()))
+
+
+def _remove_prompts(state: State) -> None:
+    """Release 0.2 kept the prompt of a function's call with its answer."""
+    assert state.answers
+    for file in state.answers.files():
+        with state.answers.tolerating_damage(file.path):
+            file.rewrite(stripped)
 
 
 def _keep(state: State, entries: Iterable[CacheEntry]) -> None:
@@ -234,12 +248,13 @@ class _RowTaker:
 
     def __init__(self, spec: RunSpec, state: State, manifest: Manifest) -> None:
         self._spec, self._state, self._manifest = spec, state, manifest
+        self._kept_at = manifest.migrated_at or 0.0
         first = spec.request.as_stored(manifest.options or {})
         tenant = ClientCore(spec.pool.broker, key=spec.pool.key).own_tenant if spec.pool.broker else ADMIN
         self._keys = AnswerKeys(tenant, first.seed, manifest.run_id)
         spec.source.make_rereadable()
         self._rows = RunRows(replace(spec, request=first), state.folder)
-        self._rows.counts_in_shard = manifest.counts_in_shard
+        self._rows.go_on_from(manifest, AnswerCache(state.answers))
         self._images = ImageRows(state, manifest) if spec.source.prompt_options.image_column else None
 
     def take(self, job: BlockingJob | None, chunks: list[Chunk], *, may_read_differently: bool) -> list[Chunk]:
@@ -266,8 +281,11 @@ class _RowTaker:
             file_row = finished.file_row()
             assert file_row
             row = next(each for each in rows if each.index == file_row.row)
-            if row.answer_id and not ("made_by" in answer and file_row.answer_key == self._keys.key(row.answer_id)):
-                yield self._entry(row, answer)
+            if row.answer_id:
+                entry = self._entry(row, answer)
+                # A retry's answer is to another request than the row's, so it stays the run's own.
+                is_for_all = "made_by" in answer and file_row.answer_key == self._old_key(row)
+                yield entry._replace(fingerprint=answer["made_by"], kept_at=self._kept_at) if is_for_all else entry
             yield from self._image_entries(row, answer)
 
     def _take_by_cells(self, job: BlockingJob | None) -> None:
@@ -316,6 +334,10 @@ class _RowTaker:
             yield self._images.note_for(row)
         elif self._images and outcome_of(answer) != FAILED:
             yield self._images.entry_without_id(row, answer)
+
+    def _old_key(self, row: RunRow) -> bytes | None:
+        assert row.request and row.answer_id
+        return old_key(self._keys, row.request, row.answer_id)
 
     def _entry(self, row: RunRow, answer: Answer) -> CacheEntry:
         assert row.answer_id

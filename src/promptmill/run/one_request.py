@@ -9,7 +9,8 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
 from promptmill.client.cache.answer_cache import entry_for, outcome_of
-from promptmill.client.cache.keys import AnswerId, content_of, with_seed
+from promptmill.client.cache.keys import AnswerId, AnswerKeys, content_of, with_seed
+from promptmill.client.cache.old_keys import old_key
 from promptmill.client.jobs.coverage import CoverageWatch
 from promptmill.client.jobs.encoding import row_seed
 from promptmill.client.jobs.live import LiveCall
@@ -248,8 +249,9 @@ class OneRequest:
         of_models, of_any = self._fingerprints, [*own, *self._fingerprints]
         while searches:
             wanted = [(self._key(each), of_models if each.is_retry else of_any) for each in searches]
+            old_keys = [old_key(self._keys_of(each), each.request, each.answer_id) for each in searches]
             failed = []
-            for search, entry in zip(searches, self._sources.cache.find(wanted), strict=True):
+            for search, entry in zip(searches, self._sources.cache.find(wanted, old_keys), strict=True):
                 if entry is None:
                     continue
                 search.answer = unpack(entry.body)
@@ -268,7 +270,7 @@ class OneRequest:
             request = self._spec.request.encode(search.row.given, self._spec.source)
             if request.outcome is None:
                 search.request, search.is_retry, search.answer = request, True, None
-                search.answer_id = AnswerId(content_of(request), search.answer_id.earlier)
+                search.answer_id = search.answer_id._replace(content=content_of(request), attempt=0)
             elif search.row.error:
                 search.answer = None  # The row now fails with what keeps it from being retried.
         retries = [search for search in failed if search.is_retry]
@@ -287,7 +289,7 @@ class OneRequest:
     def _to_send(self, search: _Search) -> Row:
         """The request with its seed. Its metadata has its answer's key, and the row's own key if it is a retry."""
         row, request = search.row, search.request
-        request = seeded(request, search.answer_id, self._sources.keys if search.is_retry else self._first_keys)
+        request = seeded(request, search.answer_id, self._keys_of(search))
         if self._history and self._history.seeds_by_position and not search.is_retry:
             request = with_seed(request, row_seed(self._first.seed, row.index))
         if not self._totals.live_job:
@@ -353,7 +355,10 @@ class OneRequest:
         return row.start, row.where, [*(row.output_keys or ()), *retry_keys]
 
     def _key(self, search: _Search) -> bytes:
-        return (self._sources.keys if search.is_retry else self._first_keys).key(search.answer_id)
+        return self._keys_of(search).key(search.answer_id)
+
+    def _keys_of(self, search: _Search) -> AnswerKeys:
+        return self._sources.keys if search.is_retry else self._first_keys
 
     def _first_key(self, search: _Search) -> bytes:
         assert search.row.answer_id

@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from promptmill.checked_options import CheckedOptions
+from promptmill.client.cache.drawn_samples import DrawnSamples
 from promptmill.errors import UsageError
 
 EXAMPLE = """For example:
@@ -26,6 +27,7 @@ class PipelineSpec(CheckedOptions):
     trace: Path | None = None
     defaults: dict[str, Any] = Field(default_factory=dict)  # for the options of the function's calls
     overrides: dict[str, Any] = Field(default_factory=dict)  # these win over a call's own
+    earlier_maps: DrawnSamples | None = None  # the client's, for a `map` that must not repeat those samples
 
     def model_post_init(self, _: object) -> None:
         if "function" in self.model_fields_set:

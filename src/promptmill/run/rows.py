@@ -1,6 +1,6 @@
 """From the input's rows to a run's. Each gets what its answers are kept under: a request's id, or its own identity."""
 
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,7 +8,9 @@ from typing import Any
 import msgpack
 
 from promptmill import data
-from promptmill.client.cache.keys import AnswerId, content_of
+from promptmill.client.cache.answer_cache import AnswerCache
+from promptmill.client.cache.keys import AnswerId, OldPlace, content_of
+from promptmill.client.cache.old_keys import old_digest
 from promptmill.data.cells import RowError, is_unset
 from promptmill.data.plain import pack_plain, plain
 from promptmill.data.prompts.column_paths import find_path
@@ -21,6 +23,7 @@ from promptmill.repeats import Repeats, digest_of
 
 from .output_rows import OutputRow
 from .spec import RunSpec
+from .state import Manifest
 
 # The last columns of one of our own outputs, in CSV and in the other formats.
 _ERROR_COLUMNS = (["error.code", "error.message"], ["error"])
@@ -38,6 +41,11 @@ class RunRow:
 
     cells: Cells | None = None
     identity: bytes = b""
+    old_place: OldPlace | None = None  # with the identity that release 0.2 gave it
+    # With these, a seeded function's call can get the id of a template's row. `functions/call_ids.py` says when.
+    texts: dict[str, bool] | None = None  # its cells' texts, each with whether only equal rows have had it before
+    equal_rows_before: int = 0
+    counted_in: bytes = b""  # its file's name, if equal rows are counted within each file
 
     given: data.InputRow | None = None  # from which a later turn's request is made, or a retry's
     request: Row | None = None
@@ -48,15 +56,16 @@ class RunRow:
 class RunRows:
     """Iterating blocks. Making one checks the ids of an input that can be read twice.
 
-    Equal rows are told apart by how many came before. With a seed, those of other shards count too, or else two shards
-    would draw the same samples. `counts_in_shard` is for a state whose answers were kept without that.
+    Equal rows are told apart by how many came before. Those of other shards count too, or else two shards would draw
+    the same samples. From a folder to a folder, a row is counted within its file, whose name is part of its id.
+
     `noted_id` gives the id that a row had in an earlier try, if no request can be made of it now.
     """
 
     def __init__(self, spec: RunSpec, scratch: Path | None = None) -> None:
         self._spec, self._scratch, source, pipeline = spec, scratch, spec.source, spec.pipeline
         self._shard = source.read_options.shard
-        self.counts_in_shard = False
+        self._finds_old_answers = self._has_old_seeds = self._counted_in_shard = False
         self.noted_id: Callable[[RunRow], AnswerId | None] = lambda row: None
         columns = source.all_columns
         self._id = find_path(pipeline.id, columns, "--id") if pipeline and pipeline.id and columns else None
@@ -65,6 +74,7 @@ class RunRows:
         self.columns = tuple(name for name in source.columns if name not in self._bookkeeping)
         # Only a program's own rows, and a table's types, may be what no output can hold.
         self._is_plain = bool(source.files) and not source.read_options.typed
+        self._earlier_maps = pipeline.earlier_maps if pipeline else None
         self._names_sources = spec.names_sources
         self._usual_keys = spec.request.output_keys(spec.request.params_of(None), source)
         self._left_out: set[str] = set()
@@ -74,14 +84,24 @@ class RunRows:
             for _ in self._refusing_repeats(iter(source)):
                 pass
 
+    def go_on_from(self, manifest: Manifest, cache: AnswerCache) -> None:
+        """Also give the rows the ids of release 0.2, if that began the run or has kept any of the answers."""
+        self._has_old_seeds, self._counted_in_shard = manifest.old_seeds, manifest.counts_in_shard
+        self._finds_old_answers = manifest.old_seeds or cache.has_old_keys()
+
     def __iter__(self) -> Iterator[RunRow]:
-        reads_all_shards = self._spec.request.seed is not None and not self.counts_in_shard
-        rows, repeats = self._spec.source.rows(None if reads_all_shards else self._shard), Repeats(self._scratch)
+        spec = self._spec
+        # Where nothing is sampled, equal rows may as well have one answer, and other shards' rows need not be prepared.
+        may_sample = spec.has_function or spec.request.task == "generate"
+        rows, repeats = spec.source.rows(None if may_sample else self._shard), Repeats(self._scratch)
         shard, shards = self._shard or (0, 1)
         for row in rows if self._ids_are_checked else self._refusing_repeats(rows):
             prepared = self._prepared(row, repeats)
-            if row.index % shards == shard:
-                yield prepared
+            if row.index % shards != shard:
+                continue
+            if self._earlier_maps and prepared.answer_id:
+                prepared.answer_id = self._earlier_maps.in_next_round(spec.pool.model, prepared.answer_id)
+            yield prepared
 
     def only(self, positions: Container[int]) -> Iterator[RunRow]:
         """The rows that have these positions in the input."""
@@ -99,6 +119,7 @@ class RunRows:
         if self._names_sources:
             start["source"] = as_text(row.source)  # A file's name need not be valid UTF-8.
         prepared = RunRow(row.index, as_text(row.where), start, error=earlier_error)
+        prepared.counted_in = start["output_file"].encode()
         if self._id and not (earlier_error or row.error) and is_unset(self._id.of(values)):
             prepared.error = {"code": "invalid_request", "message": f"{row.where}: the row has no {self._id.name!r}"}
         if prepared.error:
@@ -108,12 +129,27 @@ class RunRows:
         elif row.error:
             prepared.error = {"code": "invalid_request", "message": row.error}
         else:
-            # An empty cell is left out, since one format has it where another has none.
-            packed = pack_plain(sorted(item for item in values.items() if item[1] is not None))
-            digest = _digest_of_id(self._id.of(values)) if self._id else digest_of(packed)
-            prepared.identity = digest if self._id else digest + b"%d" % repeats.count(digest)
-            prepared.cells, prepared.size_bytes = dict(cells), len(packed)
+            prepared.cells = dict(cells)
+            self._add_identity(prepared, row, values, repeats)
         return prepared
+
+    def _add_identity(self, prepared: RunRow, row: data.InputRow, values: Cells, repeats: Repeats) -> None:
+        # An empty cell is left out, since one format has it where another has none.
+        packed = pack_plain(sorted(item for item in values.items() if item[1] is not None))
+        prepared.size_bytes, counted_in = len(packed), prepared.counted_in
+        if self._id:
+            prepared.identity = _digest_of_id(self._id.of(values))
+            if self._finds_old_answers:
+                prepared.old_place = OldPlace(0, prepared.identity, gives_the_seed=self._has_old_seeds)
+            return
+        digest = digest_of(packed)
+        prepared.equal_rows_before = earlier = repeats.count(digest + counted_in)
+        prepared.identity = b"%b%d/%b" % (digest, earlier, counted_in)
+        if self._finds_old_answers and (old := self._old_place(row, digest, repeats)):
+            prepared.old_place = old._replace(row=digest + b"%d" % old.earlier)
+        if self._spec.request.seed is not None:
+            digests = {text: digest_of(pack_plain([text, counted_in])) for text in texts_in(values) if text}
+            prepared.texts = {text: repeats.count(each) == earlier for text, each in digests.items()}
 
     def _add_request(self, prepared: RunRow, row: data.InputRow, repeats: Repeats) -> None:
         spec, source = self._spec.request, self._spec.source
@@ -127,12 +163,21 @@ class RunRows:
             prepared.error = {"code": code, "message": f"{prepared.where}: {message}"}
             prepared.answer_id = self.noted_id(prepared)
             if prepared.answer_id:  # It still counts, so that the equal rows after it keep their ids.
-                repeats.count(prepared.answer_id.content.digest)
+                repeats.count(prepared.answer_id.content.digest + prepared.counted_in)
             return
         content = content_of(prepared.request)
-        prepared.answer_id = AnswerId(content, repeats.count(content.digest))
+        old = self._old_place(row, old_digest(prepared.request), repeats) if self._finds_old_answers else None
+        earlier = repeats.count(content.digest + prepared.counted_in)
+        prepared.answer_id = AnswerId(content, earlier, prepared.counted_in, old=old)
         if self._watches_models and row.prompt:
             self._note_other_model(row.where, row.prompt["body"].get("model"))
+
+    def _old_place(self, row: data.InputRow, digest: bytes, repeats: Repeats) -> OldPlace | None:
+        """Release 0.2 counted over all the files, and only the rows of its own shard."""
+        shard, shards = self._shard or (0, 1)
+        if self._counted_in_shard and row.index % shards != shard:
+            return None
+        return OldPlace(repeats.count(digest + b"/old"), gives_the_seed=self._has_old_seeds)
 
     def _note_other_model(self, where: str, named: object) -> None:
         if named not in (None, model := self._spec.pool.model):
@@ -168,6 +213,15 @@ def facts_of(row: RunRow) -> bytes:
     facts = row.start["output_file"] or None, sorted(row.given.cells.items())
     packed: bytes = msgpack.packb(facts, default=str, unicode_errors="surrogatepass")
     return packed
+
+
+def texts_in(value: Any) -> Iterator[str]:
+    """Every string in a cell or a prompt, however deeply it is nested."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for each in value.values() if isinstance(value, Mapping) else value:
+            yield from texts_in(each)
 
 
 def _size_of(cell: Any) -> int:

@@ -98,9 +98,9 @@ class Runner:
             self._rows = RunRows(replace(spec, request=self._history.first_request), state.folder)
             if self._history.images:
                 self._rows.noted_id = self._history.images.noted_id
-        self._rows.counts_in_shard = self._manifest.counts_in_shard
         if spec.reuse.shared_cache:
             spec.reuse.shared_cache.refresh()
+        self._rows.go_on_from(self._manifest, self.cache)
         self._store = RowStore(spec.first_layout(self._rows.columns).widened(self._manifest.written_keys), state.folder)
         self._signatures = {name: data.output_signature(path) for name, path in spec.output_paths.items()}
         stack.callback(self._stop_writing)
@@ -163,6 +163,7 @@ class Runner:
                 manifest.written_keys = writer.layout.flags
             if manifest.written or not self._history:
                 manifest.run_id, manifest.is_update, manifest.seeds_by_position = uuid.uuid4().hex, False, False
+                manifest.old_seeds = False
                 self.state.save(manifest)
                 if spec.reuse.no_cache:
                     self.state.discard_answers()

@@ -48,8 +48,9 @@ class Manifest(BaseModel):
     written_keys: list[str] = []  # the optional keys that those rows have
     # An answer to a URL is reused only under the same id, which is new once a run has finished.
     run_id: str = Field(default_factory=lambda: uuid.uuid4().hex)
-    # Only a migration sets these two, so that a run ends with the seeds and the keys that it began with.
+    # Only a migration sets these three, so that a run ends with the seeds and the keys that it began with.
     seeds_by_position: bool = False
+    old_seeds: bool = False
     counts_in_shard: bool = False
     migrated_at: float | None = None  # when an earlier release last wrote the manifest, in seconds since 1970
 

@@ -6,7 +6,9 @@ from itertools import count
 from typing import NamedTuple
 
 from promptmill.client.cache.answer_file import CacheEntry
+from promptmill.client.cache.drawn_samples import DrawnSamples
 from promptmill.client.cache.keys import AnswerId, Lora
+from promptmill.client.cache.old_keys import old_key
 from promptmill.client.jobs.coverage import CoverageWatch
 from promptmill.protocol.bodies import Answer, unpack
 from promptmill.protocol.rows import Row
@@ -14,9 +16,11 @@ from promptmill.protocol.rows import Row
 from ..answers import AnswerSources, Totals, seeded
 from .admission import Admission
 from .background_work import BackgroundWork, Batcher
+from .reused_prompts import ReusedPrompts
 from .row_state import Call, RowState
 from .trace import CallLog
 
+_Keys = tuple[bytes, bytes | None]  # today's, and that of release 0.2
 _Lookup = tuple[CacheEntry | None, Sequence[str]]  # what was found, and the fingerprints that were looked for
 
 
@@ -28,6 +32,8 @@ class Question(NamedTuple):
     answer_id: AnswerId
     samples: int = 1
     retries: int = 0
+    # For a call in one of a row's concurrent branches, this gives the id to use if there is no answer under its own.
+    without_branch: Callable[[], AnswerId] | None = None
 
 
 class Calls:
@@ -46,13 +52,18 @@ class Calls:
         self._sources, self._admission, self._background = sources, admission, background
         self._totals, self._trace, self._retry_failed = totals, trace, retry_failed
         self.coverage = CoverageWatch()
-        self._finders: dict[tuple[str | None, Lora | None], Batcher[bytes, _Lookup]] = {}
+        self.drawn, self.reused_prompts = DrawnSamples(), ReusedPrompts(sources, background)
+        self._finders: dict[tuple[str | None, Lora | None], Batcher[_Keys, _Lookup]] = {}
 
     async def answer(self, row: RowState, question: Question, accept: Callable[[Answer], Awaitable[bool]]) -> Answer:
         """Return the first answer that is accepted, or else the last one.
 
         Kept attempts are tried also beyond `retries`, since `retry_failed` may have added them.
         """
+        # A seed has to follow from the branch's name, since no kept answer may be there to go by.
+        if question.without_branch and self._sources.cache and self._sources.keys.seed is None:
+            entry, _ = await self._look_up(row, question, question.answer_id._replace(old=None))
+            question = question if entry else question._replace(answer_id=question.without_branch())
         last: Answer = {}
         made = 0
         for attempt in count():
@@ -80,15 +91,9 @@ class Calls:
     ) -> tuple[Answer, bool] | None:
         """Return the answer with whether it was reused, or None if none is kept and it may not run."""
         sources = self._sources
-        model, key = question.model or sources.core.model, b""
         fingerprints: Sequence[str] = ()
         if sources.cache:
-            if not row.is_admitted:
-                row.stop_clock()  # The first look may wait for a model to load.
-            key = sources.keys.key(answer_id)
-            entry, fingerprints = await self._finder(model, answer_id.content.lora).add(key)
-            if not (row.is_admitted or row.waiting):
-                row.start_clock()
+            entry, fingerprints = await self._look_up(row, question, answer_id)
             if entry:
                 self._totals.reused += 1
                 return unpack(entry.body), True
@@ -97,16 +102,28 @@ class Calls:
         if not may_run:
             return None
         request = seeded(question.request, answer_id, sources.keys)
+        model, key = question.model or sources.core.model, sources.keys.key(answer_id)
         future = asyncio.get_running_loop().create_future()
         output = await self._admission.run(Call(row, model, request, question.samples, key, fingerprints, future))
         self._totals.count_made(output)
         return unpack(output.body), False
 
-    def _finder(self, model: str | None, lora: Lora | None) -> Batcher[bytes, _Lookup]:
-        async def find(keys: list[bytes]) -> list[_Lookup]:
+    async def _look_up(self, row: RowState, question: Question, answer_id: AnswerId) -> _Lookup:
+        keys = self._sources.keys
+        finder = self._finder(question.model or self._sources.core.model, answer_id.content.lora)
+        if not row.is_admitted:
+            row.stop_clock()  # The first look may wait for a model to load.
+        found = await finder.add((keys.key(answer_id), old_key(keys, question.request, answer_id)))
+        if not (row.is_admitted or row.waiting):
+            row.start_clock()
+        return found
+
+    def _finder(self, model: str | None, lora: Lora | None) -> Batcher[_Keys, _Lookup]:
+        async def find(keys: list[_Keys]) -> list[_Lookup]:
             sources = self._sources
             fingerprints = await sources.on_connection(sources.fingerprints.get(model, lora))
-            found = await asyncio.to_thread(sources.cache.find, [(key, fingerprints) for key in keys])
+            wanted, old_keys = [(key, fingerprints) for key, _ in keys], [old for _, old in keys]
+            found = await asyncio.to_thread(sources.cache.find, wanted, old_keys)
             return [(entry, fingerprints) for entry in found]
 
         if (model, lora) not in self._finders:

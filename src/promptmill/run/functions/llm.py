@@ -2,11 +2,11 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from promptmill.client import schemas, scoring
-from promptmill.client.cache.keys import AnswerId, content_of
+from promptmill.client.cache.keys import content_of
 from promptmill.client.call_options import CHAT_OPTIONS, RowOptions, body_fields, check_text
 from promptmill.client.jobs.encoding import Continued, Prompt, encode_row, pack_params
 from promptmill.client.jobs.outputs import PoolingRequestOutput, RequestOutput
@@ -17,6 +17,7 @@ from promptmill.protocol.bodies import Answer, unpack
 from promptmill.protocol.params import Params, PoolingParams, SamplingParams, checked
 
 from ..pipeline_spec import PipelineSpec
+from .call_ids import CallIds
 from .calls import Calls, Question
 from .row_state import RowState
 from .steps import Steps
@@ -46,16 +47,17 @@ class PipelineLLM:
     takes these:
 
     - `model` names another of the pool's models.
-    - `key` is a name that tells apart equal requests which a row makes at the same time.
+    - `key` is a name that tells equal requests of a row apart, in place of the order in which the row makes them.
     - `cache=False` keeps any later run from reusing the answer.
-    - `echo=False` leaves the prompt and its token ids out of the output, and so out of the kept answers.
+    - `echo=False` leaves the prompt and its token ids out of the output.
     - `lora_request`, `truncate_prompt_tokens` and `tokenization_kwargs` are as in `Client.generate`.
     """
 
-    __slots__ = ("_calls", "_pipeline", "_row", "_steps")
+    __slots__ = ("_calls", "_ids", "_pipeline", "_row", "_steps")
 
     def __init__(self, pipeline: PipelineSpec, calls: Calls, steps: Steps, row: RowState) -> None:
         self._pipeline, self._calls, self._steps, self._row = pipeline, calls, steps, row
+        self._ids = CallIds(row.row, calls.drawn, pipeline.earlier_maps)
 
     async def chat(
         self,
@@ -186,6 +188,7 @@ class PipelineLLM:
         async def accept(answer: Answer) -> bool:
             nonlocal output
             output = RequestOutput(self._row.row.index, answer)
+            await self._add_prompt(output, prompt, question, options)
             if answer.get("aborted"):
                 output.error = RequestError("the request was aborted", "aborted")
             elif is_checked and "outputs" in answer:
@@ -225,7 +228,14 @@ class PipelineLLM:
         output = PoolingRequestOutput(self._row.row.index, answer)
         if output.error:
             raise output.error
+        await self._add_prompt(output, prompt, question, options)
         return output
+
+    async def _add_prompt(
+        self, output: RequestOutput | PoolingRequestOutput, prompt: Any, question: Question, options: dict[str, Any]
+    ) -> None:
+        if output.prompt_token_ids is None and options.get("echo", True) and not output.error:
+            await self._calls.reused_prompts.add_to(output, self._row, question.model, question.request, prompt)
 
     def _question(
         self,
@@ -236,7 +246,7 @@ class PipelineLLM:
         samples: int,
         retries: int,
     ) -> Question:
-        model, lora, branch = options.get("model"), options.get("lora_request"), options.get("key")
+        model, lora, key = options.get("model"), options.get("lora_request"), options.get("key")
         check_text("model", model)
         packed = pack_params(params)
         _check_params(kind, packed.params)
@@ -249,13 +259,13 @@ class PipelineLLM:
         if request.outcome is not None:
             code, message = unpack(request.body)["error"]
             raise RequestError(message, code)
-        content, branch = content_of(request), "" if branch is None else str(branch)
+        content = content_of(request)
         if not options.get("cache", True):
             content = content._replace(is_volatile=True)
-        asked = self._row.asked
-        answer_id = AnswerId(content, asked[model, content, branch], self._row.row.identity, branch)
-        asked[model, content, branch] += 1
-        return Question(model, request, answer_id, samples, retries)
+        answer_id = self._ids.next_id(model, request, content, prompt, "" if key is None else str(key))
+        is_in_a_branch = answer_id.branch and key is None
+        without_branch = partial(self._ids.without_branch, model, answer_id) if is_in_a_branch else None
+        return Question(model, request, answer_id, samples, retries, without_branch)
 
 
 def generating_params(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -36,7 +36,8 @@ class RowState:
     running: set["Call"] = field(default_factory=set)
     is_over: bool = False
     steps: int = 0  # that it is waiting for
-    asked: Counter[Hashable] = field(default_factory=Counter)  # how often it has made each request
+    queued_steps: int = 0  # those among them that wait for a process or a thread
+    asked: Counter[Hashable] = field(default_factory=Counter)  # how often it has run each step
 
     reservations: list[Reservation] = field(default_factory=list)
     # The tokens of its first context and of its longest. They are 0 until an answer has come.
@@ -55,6 +56,8 @@ class RowState:
 
     def start_clock(self) -> None:
         """The clock goes on where it stood."""
+        if self.steps and self.queued_steps == self.steps:
+            return
         if self.timeout and self.remaining_s is not None and not self.is_over:
             self.timeout.reschedule(asyncio.get_running_loop().time() + self.remaining_s)
             self.remaining_s = None
