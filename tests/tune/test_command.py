@@ -1,12 +1,13 @@
 """`promptmill tune` as a user runs it. How near its estimates come is shown by `benchmarks.tune`."""
 
 import json
+import os
 import shlex
 import signal
 
 import pytest
 
-from tests.support import EXACT_FLAGS, MODEL, SIM, read_rows, wait_until, write_rows
+from tests.support import EXACT_FLAGS, MODEL, ROOT, SIM, read_rows, wait_until, write_rows
 
 ROWS = [{"prompt": f"row {number} has a few more words to say"} for number in range(12)]
 QUICK = ["in.jsonl", *SIM, "--max-num-seqs", "2", "--step-ms", "20"]
@@ -30,6 +31,7 @@ def test_it_compares_candidates_goes_on_after_failures_and_prints_commands_that_
     assert baseline["estimated_seconds"] > baseline["start_seconds"] > 0
     assert baseline["cost"] == pytest.approx(2 * baseline["estimated_seconds"] / 3600)
     assert (wider["exact"], other["exact"]) == (True, False)
+    assert other["change"] == "the checkpoint has changed"
     assert "no option --no-such-option" in unknown["error"]
     assert "crashed" in crashing["error"]
     assert crashing["rows_per_second"] is crashing["estimated_seconds"] is None
@@ -39,6 +41,37 @@ def test_it_compares_candidates_goes_on_after_failures_and_prints_commands_that_
     assert not (shell.folder / "o.jsonl").exists()
     shell.run(*shlex.split(found["fastest_exact"]["command"])[1:])
     assert [row["text"] for row in read_rows(shell.folder / "o.jsonl")] == [row["prompt"] for row in ROWS]
+
+
+def changes_by(shell, *words, env=None):
+    shell.env |= env or {}
+    found = json.loads(shell.run("tune", *QUICK, "--step-ms", 1, *words, "--json").stdout)
+    assert all(each["exact"] == (each["change"] is None) and not each["error"] for each in found["candidates"])
+    return [each["change"] for each in found["candidates"][1:]]
+
+
+def test_another_context_is_exact_only_if_it_cuts_no_answer_and_no_prompt(shell):
+    words = ["--max-model-len", 30, "--try", "--max-model-len 12", "--try", "--max-model-len 20"]
+    assert changes_by(shell, *words) == ["a context of 12 tokens cuts answers off", None]
+
+
+HIDDEN_CHANGE = """
+from promptmill.worker.engines.sim import engine, toy_model
+
+def load(self, load=engine.SimEngine.load, complete=toy_model.complete):
+    if self._options.max_num_seqs == 3:
+        toy_model.complete = lambda prompt, params, most: complete(prompt, params | {"max_tokens": 2}, most)
+    return load(self)
+
+engine.SimEngine.load = load
+"""
+
+
+def test_a_setting_that_no_table_lists_is_lossy_if_the_answers_change(shell):
+    (shell.folder / "sitecustomize.py").write_text(HIDDEN_CHANGE)
+    path = os.pathsep.join([str(shell.folder), str(ROOT / "src")])
+    [change] = changes_by(shell, "--try", "--max-num-seqs 3", env={"PYTHONPATH": path})
+    assert change == "100% of the greedy answers take an unlikely token, or end elsewhere"
 
 
 SLOW_FIRST_START = """
@@ -59,7 +92,7 @@ SimEngine.load = load
 @pytest.mark.parametrize("second_start_s", [0, pytest.param(600, marks=pytest.mark.slow)])
 def test_a_candidate_that_compiles_is_started_again_or_else_a_note_says_so(shell, second_start_s):
     (shell.folder / "sitecustomize.py").write_text(f"SECONDS = 4, {second_start_s}{SLOW_FIRST_START}")
-    shell.env["PYTHONPATH"] = str(shell.folder)
+    shell.env["PYTHONPATH"] = os.pathsep.join([str(shell.folder), str(ROOT / "src")])
     found = json.loads(shell.run("tune", *QUICK, "--try", "--model other", "--budget", 0.7, "--json").stdout)
     _, other = found["candidates"]
     assert (shell.folder / "starts").read_text().split() == ["echo", "echo", "other", "other"]
@@ -144,14 +177,14 @@ def test_wrong_usage_is_refused_before_any_engine_starts(shell, words, cause):
 def test_bfloat16_agrees_less_than_the_noise_and_another_model_far_less(shell):
     topics = ("foxes", "rain", "bread", "Mars", "jazz", "chess", "tea", "bridges")
     write_rows(shell.folder / "in.jsonl", [{"prompt": f"Here is what I know about {topic}."} for topic in topics])
-    tries = ["--try", "--dtype bfloat16", "--try", "--model distilbert/distilgpt2"]
+    tries = ["--try", "--dtype bfloat16", "--try", "--model distilbert/distilgpt2", "--try", "--max-num-seqs 3"]
     engine = ["--model", MODEL, *EXACT_FLAGS, "--kv-cache-memory-bytes", 2**28]
     answers = ["--max-tokens", 48, "--param", "ignore_eos=true"]
     found = json.loads(shell.run("tune", "in.jsonl", *engine, *answers, *tries, "--json").stdout)
     print(json.dumps(found, indent=1))
-    baseline, rounded, other = found["candidates"][:3]
+    baseline, rounded, other, narrow = found["candidates"][:4]
     assert (baseline["agreement"], baseline["logprob_change"]) == (1.0, pytest.approx(0, abs=1e-4))
     assert 0.2 < other["agreement"] < 0.7 < 0.85 < rounded["agreement"] < 1
     assert other["logprob_change"] > 3 * rounded["logprob_change"] > 0.003
-    assert (rounded["exact"], other["exact"]) == (False, False)
+    assert (rounded["exact"], other["exact"], narrow["exact"]) == (False, False, True)
     assert {"name": "FP8 weights", "reason": "it needs a GPU"} in found["skipped"]

@@ -14,12 +14,14 @@ from typing import Any, NamedTuple
 from promptmill.protocol.bodies import Answer
 from promptmill.protocol.rows import Row
 
-from .requests import as_generation, for_logprobs, has_a_result, with_params
+from .requests import as_generation, as_greedy, for_logprobs, has_a_result, with_params
 from .trial import Trial
 
 _ANSWERS, _ANSWER_TOKENS, _RESULTS = 48, 256, 200
 _MOST_TOKENS = 4096  # vLLM makes the logits of a whole prompt at once, which takes gigabytes.
 _NGRAM = 3
+_GREEDY_TOKENS, _LIKELIEST = 64, 5
+_NEAR_TIE = 0.5  # Rounding may put a token first whose logprob is up to this much lower.
 _TEST_OF_TOKENIZERS = "Two tokenizers seldom agree on all of this: 12,345 naïve 日本語 x_y()\n"
 
 
@@ -48,6 +50,7 @@ class Agreement:
     changed_results: int | None = None
     compared_results: int = 0
     note: str | None = None  # why no tokens were compared
+    strayed_answers: float | None = None  # the share of greedy answers that leave the baseline's where there is no tie
 
 
 class Reference:
@@ -64,6 +67,9 @@ class Reference:
         self._tokenized = baseline.tokenize(_TEST_OF_TOKENIZERS) if self._texts else None
         self._as_strings = [baseline.detokenize(text.tokens) for text in self._texts]
         self._readings = _read(baseline, self._texts)
+        # Reading a text does not show what a setting does only while it generates, as speculation does.
+        self._greedy = [as_greedy(text.request, _GREEDY_TOKENS) for text in self._texts]
+        self._greedy_answers = baseline.ask([with_params(each, logprobs=_LIKELIEST) for each in self._greedy])
         # At temperature 0, so that a result changes only if the model does.
         greedy = [with_params(each, temperature=0, n=1) for each in requests if has_a_result(each)]
         self._for_results = greedy[:_RESULTS]
@@ -85,7 +91,8 @@ class Reference:
         if not changes:
             return Agreement(None, None, *counts, "it gave no logprobs for the baseline's answers")
         same = statistics.fmean(ours.likeliest == theirs.likeliest for ours, theirs in pairs)
-        return Agreement(same, statistics.fmean(changes), *counts)
+        strayed = statistics.fmean(map(has_strayed, trial.ask(self._greedy), self._greedy_answers))
+        return Agreement(same, statistics.fmean(changes), *counts, strayed_answers=strayed)
 
     def repeated_share(self) -> float:
         """Of the answers' tokens, those that n-gram speculation would guess from the text before them."""
@@ -103,6 +110,20 @@ class Reference:
         most_tokens = min(_MOST_TOKENS, trial.info.max_model_len - 1)
         its_own = (trial.tokenize(each)[-most_tokens:] for each in self._as_strings)
         return [_Text(text.request, tokens, len(tokens) - 1) for text, tokens in zip(self._texts, its_own, strict=True)]
+
+
+def has_strayed(ours: Answer, baselines: Answer) -> bool:
+    """Whether two greedy answers part ways other than at a near tie. If either has failed, that is not known."""
+    if "outputs" not in ours or "outputs" not in baselines:
+        return False
+    tokens, theirs = ours["outputs"][0]["token_ids"], baselines["outputs"][0]
+    for token, their_token, top in zip(tokens, theirs["token_ids"], theirs.get("logprobs") or (), strict=False):
+        if top and token != their_token:
+            logprobs = {each: logprob for each, (logprob, _, _) in top.items()}
+            # A token that is not listed is at most as likely as the last one that is.
+            at_most = logprobs.get(token, min(logprobs.values()))
+            return logprobs[their_token] - at_most > _NEAR_TIE
+    return len(tokens) != len(theirs["token_ids"])
 
 
 def _read(trial: Trial, texts: list[_Text]) -> list[list[_Reading]]:

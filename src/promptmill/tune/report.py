@@ -7,6 +7,7 @@ from typing import Any
 from .results import Findings, Result
 
 Table = Callable[[Sequence[str], Iterable[Sequence[object]]], str]
+_KINDS = {True: "exact", False: "lossy", None: "unknown"}
 
 
 def as_object(findings: Findings, command: Sequence[str], price_per_gpu_hour: float | None) -> dict[str, Any]:
@@ -52,6 +53,7 @@ def _candidate(result: Result, price: float | None) -> dict[str, Any]:
         "name": result.candidate.name,
         "options": shlex.join(result.candidate.words),
         "exact": result.is_exact,
+        "change": result.change,
         "rows_per_second": speed and speed.rows_per_second,
         "output_tokens_per_second": speed and speed.output_tokens_per_second,
         "start_seconds": speed and result.start_s,
@@ -74,7 +76,7 @@ def _cells(each: dict[str, Any], baseline: dict[str, Any]) -> dict[str, str | No
     speed = each["rows_per_second"]
     return {
         "SETTING": each["name"],
-        "KIND": "failed" if each["error"] else "exact" if each["exact"] else "lossy",
+        "KIND": "failed" if each["error"] else _KINDS[each["exact"]],
         "ROWS/S": shown("rows_per_second", ",.2f" if (speed or 0) < 10 else ",.0f"),
         "TOKENS/S": shown("output_tokens_per_second", ",.0f"),
         "SPEED": speed and f"{speed / baseline['rows_per_second']:.2f}x",
@@ -95,7 +97,10 @@ def _remarks(found: dict[str, Any]) -> Iterator[str]:
     for each in found["candidates"]:
         if each["error"]:
             yield f"{each['name']} failed: {each['error']}"
-        elif each["note"]:
+            continue
+        if each["change"]:
+            yield f"{each['name']} is lossy: {each['change']}."
+        if each["note"]:
             yield f"{each['name']}: no tokens were compared, since {each['note']}."
     yield from (f"Not tried: {each['name']}, since {each['reason']}." for each in found["skipped"])
     yield from found["notes"]
@@ -109,7 +114,9 @@ def _commands(found: dict[str, Any]) -> Iterator[str]:
     if lossy:
         its = by_options[lossy["options"]]
         cost = "by an amount that could not be measured"
-        if its["agreement"] is not None:
+        if its["agreement"] == 1:
+            cost = f"since {its['change']}"
+        elif its["agreement"] is not None:
             cost = f"with another likeliest token in {1 - its['agreement']:.1%} of places"
         seconds = _duration(its["estimated_seconds"])
         yield f"The fastest lossy one takes about {seconds}. It changes the answers, {cost}:\n  {lossy['command']}"

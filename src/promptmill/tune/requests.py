@@ -33,6 +33,13 @@ def as_generation(request: Row, most_tokens: int) -> Row | None:
     return Row(request.key, limit, pack(fields | {"params": pack(params), "seed": 0}))
 
 
+def as_greedy(request: Row, most_tokens: int) -> Row:
+    """A request for the likeliest tokens after the same prompt, whatever its own parameters would make of them."""
+    limit = min(request.max_tokens, most_tokens)
+    params = {"max_tokens": limit, "temperature": 0, "repetition_penalty": 1.0}
+    return Row(request.key, limit, pack(unpack(request.body) | {"params": pack(params)}))
+
+
 def for_logprobs(tokens: list[int], like: Row) -> Row:
     """A request for the logprob of each of these tokens, and for the likeliest token in its place."""
     lora = {name: value for name, value in unpack(like.body).items() if name == "lora"}

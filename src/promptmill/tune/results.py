@@ -14,12 +14,13 @@ class Result:
     """Of one candidate. It has a `speed`, an `error`, or both if it failed while its answers were compared."""
 
     candidate: Candidate
-    is_exact: bool | None = None  # whether it changes nothing that an answer depends on, apart from rounding
+    is_exact: bool | None = None  # whether it changes the answers only by rounding; None until that is known
     gpus: int = 0
     start_s: float = 0.0
     speed: Speed | None = None
     agreement: Agreement = field(default_factory=Agreement)
     error: str | None = None
+    change: str | None = None  # how it changes the answers, if it is not exact
 
     @property
     def seconds(self) -> float:

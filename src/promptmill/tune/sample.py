@@ -17,6 +17,11 @@ MOST_ROWS, MOST_BYTES = 65_536, 256 * MIB
 _GROUP_ROWS = 64  # A longer run of rows with one prefix, such as a rubric, is sampled in parts of this size.
 _UNCAPPED_TOKENS = 1024  # Only its ratio to other rows' limits matters.
 _ROWS_A_WRITE = 1024
+# The rows with the longest prompts, and those that are longest with their answers, at about four bytes to a token.
+_LONGEST = """
+    select * from (select position from shapes order by size_bytes desc limit 16)
+    union select * from (select position from shapes order by size_bytes + 4 * max_tokens desc limit 16)
+"""
 
 
 class _Shape(NamedTuple):
@@ -44,6 +49,7 @@ class Sample:
     rows: list[RunRow]
     whole: Work  # of all the input's rows that can run
     unusable_rows: int
+    longest: list[RunRow]  # those of the whole input that need the most context
 
     def work_of(self, count: int) -> Work:
         """Return the work of the first `count` rows."""
@@ -67,12 +73,13 @@ def draw_sample(rows: RunRows, seed: int) -> Sample:
         query = "select * from shapes order by key, chance"
         whole = _work(map(_Shape._make, db.execute(query)))
         chosen = _sample_groups(_groups(map(_Shape._make, db.execute(query))), rng)
+        longest = [position for (position,) in db.execute(_LONGEST)]
     if not chosen:
         raise UsageError(f"no row of the input can run: {first_error}" if unusable else "the input has no rows")
-    by_position = {row.index: row for row in rows.only(set(chosen))}
-    if by_position.keys() != set(chosen):
+    by_position = {row.index: row for row in rows.only({*chosen, *longest})}
+    if by_position.keys() != {*chosen, *longest}:
         raise UsageError("the input changed while it was read")
-    return Sample([by_position[position] for position in chosen], whole, unusable)
+    return Sample([by_position[each] for each in chosen], whole, unusable, [by_position[each] for each in longest])
 
 
 def _shape(row: RunRow, chance: float) -> _Shape:

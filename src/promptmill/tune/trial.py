@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import math
 import time
 import uuid
 from collections.abc import Coroutine, Sequence
@@ -36,6 +37,9 @@ class Run:
     rows: int
     seconds: float = 0.0
     most_running: int = 0  # sequences, on all workers together
+    most_tokens: int = 0  # of one prompt with its answer
+    most_tokens_allowed: float = 0  # the same, had each answer gone on to its limit
+    prompt_tokens: int = 0
     computed_tokens: int = 0  # of the prompts, which the cache did not have
     lengths: list[tuple[int, int]] = field(default_factory=list)  # each sample's limit and its tokens
     requests: list[Row] = field(default_factory=list)  # the first few that were answered
@@ -49,9 +53,14 @@ class Run:
 
     def write(self, index: int, model: str | None, request: Row, attempt: int, answer: Answer, is_reused: bool) -> None:
         """Note one call, as a pipeline's trace would."""
-        self.computed_tokens += answer.get("prompt_tokens", 0) - answer.get("cached_tokens", 0)
-        lengths = [len(sample["token_ids"]) for sample in answer.get("outputs", ())]
-        self.lengths += [(request.max_tokens, tokens) for tokens in lengths or [answer.get("output_tokens", 0)]]
+        prompt_tokens = answer.get("prompt_tokens", 0)
+        self.prompt_tokens += prompt_tokens
+        self.computed_tokens += prompt_tokens - answer.get("cached_tokens", 0)
+        lengths = [len(sample["token_ids"]) for sample in answer.get("outputs", ())] or [answer.get("output_tokens", 0)]
+        self.lengths += [(request.max_tokens, tokens) for tokens in lengths]
+        limit = (request.max_tokens or math.inf) if any(lengths) else 0
+        self.most_tokens = max(self.most_tokens, prompt_tokens + max(lengths))
+        self.most_tokens_allowed = max(self.most_tokens_allowed, prompt_tokens + limit)
         if "prompt_tokens" not in answer:
             self.refusals.append(_cause(answer))
         elif len(self.requests) < _KEPT_REQUESTS:

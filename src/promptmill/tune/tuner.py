@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from promptmill import fingerprint
 from promptmill.errors import PoolError, PromptmillError, WaitTimeoutError
 from promptmill.run.report import log_notes
 from promptmill.run.rows import RunRows
@@ -17,6 +16,7 @@ from promptmill.worker.supervision.settings import Settings
 from . import speed
 from .agreement import Reference
 from .candidates import Candidate, Facts, suited_to
+from .exactness import Baseline
 from .requests import with_params
 from .results import NOISE, Findings, Result
 from .sample import draw_sample
@@ -78,7 +78,7 @@ class Tuner:
         settings = self._options.settings_with(())
         with self._trial(settings) as trial:
             result = Result(Candidate("Your settings"), True, _gpus_of(trial), trial.start_s)
-            self._fingerprint = _reuse_fingerprint(trial)
+            self._info = trial.info
             self._grow_sample(trial, result)
             compared = self._run.requests[: max(speed.FIRST_ROWS, len(self._run.lengths) // 2)]
             self._reference = None if self._options.only_baseline else Reference(trial, compared)
@@ -160,8 +160,7 @@ class Tuner:
                 self.findings.results.append(result)
 
     def _measure(self, trial: Trial, result: Result) -> None:
-        result.is_exact, result.gpus = _reuse_fingerprint(trial) == self._fingerprint, _gpus_of(trial)
-        result.start_s = trial.start_s
+        result.gpus, result.start_s = _gpus_of(trial), trial.start_s
         trial.deadline = min(self._deadline, time.monotonic() + _SLOWEST_TIMES * self._run.seconds + _SLOWEST_S)
         trial.ask(
             [with_params(each, max_tokens=2, min_tokens=0) for each in self._run.requests[: self._warm_up_size()]]
@@ -175,6 +174,10 @@ class Tuner:
         trial.deadline = self._deadline
         assert self._reference
         result.agreement = self._reference.compare(trial)
+        noise = self.findings.results[0].agreement
+        baseline = Baseline(self._info, self._sample, self._run, noise, has_fixed_prompts=not self._spec.pipeline)
+        result.change = baseline.change_by(trial, run, result.agreement)
+        result.is_exact = result.change is None
 
     def _start_again_if_slow(self, result: Result) -> None:
         """A first start may compile or download, which `run` then need not do. That matters only to a short job."""
@@ -200,10 +203,6 @@ class Tuner:
 
     def _left_s(self) -> float:
         return self._deadline - time.monotonic()
-
-
-def _reuse_fingerprint(trial: Trial) -> dict[str, object]:
-    return fingerprint.select(fingerprint.REUSE, trial.info.fingerprint)
 
 
 def _gpus_of(trial: Trial) -> int:
