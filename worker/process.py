@@ -24,7 +24,16 @@ from promptmill.protocol.sockets import Socket
 
 from .client_sockets import ClientSockets
 from .credit import Credit
-from .engines import NO_CHAT_TEMPLATE, OUT_OF_MEMORY, Engine, EngineDeadError, EngineInfo, EngineSpec, make_engine
+from .engines import (
+    NO_CHAT_TEMPLATE,
+    OUT_OF_MEMORY,
+    REFUSED,
+    Engine,
+    EngineDeadError,
+    EngineInfo,
+    EngineSpec,
+    make_engine,
+)
 from .engines.lasting_thread import on_a_lasting_thread
 from .load_watch import LoadWatch
 from .request_tracker import RequestTracker
@@ -33,7 +42,6 @@ from .state_reconciler import StateReconciler, describe, pack_plainly
 
 _TICK_S = 0.025
 _PROBE = -1
-REFUSED = "refused"  # the code of an error that no restart would mend
 HAND_OVER_S = 5.0  # how long a worker that leaves waits for its last outputs to be acknowledged
 
 
@@ -105,9 +113,12 @@ class Worker:
         gc.set_threshold(50_000)
         self._working = engine, Credit(info)
         self._info = info
-        # An engine that loads may still die on its first step, and no user's request should be blamed for that.
-        task, params = ("encode", {}) if info.is_pooling else ("generate", {"max_tokens": 1})
-        engine.add([(_PROBE, Body(task=task, prompt_token_ids=[1], params=pack(params), cache_salt="probe"))])
+        if self._spec.engine.api:  # Its server has answered a request during the load.
+            self.finished(_PROBE, Answer())
+        else:
+            # An engine that loads may still die on its first step, and no user's request should be blamed for that.
+            task, params = ("encode", {}) if info.is_pooling else ("generate", {"max_tokens": 1})
+            engine.add([(_PROBE, Body(task=task, prompt_token_ids=[1], params=pack(params), cache_salt="probe"))])
         await engine.run(self)
 
     # What the engine calls
@@ -133,6 +144,9 @@ class Worker:
 
     def stepped(self) -> None:
         self._flush_soon()
+
+    def noticed(self, text: str) -> None:
+        self._send_to_parent(notice=text)
 
     # The broker
 

@@ -29,6 +29,8 @@ class Pool(Client):
     - `workers` is how many engines to start. "auto" is one for each group of GPUs, and more for a small model.
     - `engine="sim"` needs no model, and answers with the prompt's own words. It is for testing a program.
     - `launcher="ray"` starts the workers on a Ray cluster.
+    - `base_url` starts no model, and calls `model` at that OpenAI-compatible server. The key is `api_key`, or else
+      `$OPENAI_API_KEY`. The pool finds the server's pace, within any `requests_per_minute` and `tokens_per_minute`.
     - `seed`, `listen` and `cache` are as in `Client`.
     - `engine_options` are those of `vllm.LLM`, as text, numbers, lists and dicts. They also include the options of
       `promptmill worker` for the engines, with underscores, such as `served_model_name` and `load_timeout`.
@@ -51,6 +53,8 @@ class Pool(Client):
         workers: int | Literal["auto"] = "auto",
         engine: Literal["vllm", "sim"] = "vllm",
         launcher: Literal["local", "ray"] = "local",
+        base_url: str | None = None,
+        api_key: str | None = None,
         seed: int | None = None,
         listen: str | None = "auto",
         cache: str | os.PathLike[str] | None = None,
@@ -58,7 +62,7 @@ class Pool(Client):
     ) -> None:
         settings = Settings.of(
             model,
-            engine_options,
+            engine_options | {"base_url": base_url, "api_key": api_key},
             gpus=gpus,
             tensor_parallel_size=tensor_parallel_size,
             workers=workers,
@@ -93,18 +97,21 @@ class Pool(Client):
         *,
         gpus: str | Sequence[int | str] | None = None,
         workers: int | Literal["auto"] = "auto",
+        base_url: str | None = None,
+        api_key: str | None = None,
         **engine_options: Any,
     ) -> None:
         """Start workers for another model, such as a judge, and return once they are ready.
 
         A call chooses it with `model=name`. The arguments are as in `Pool`. Give it `gpus` that the pool's other models
-        do not use, or else give each model a `gpu_memory_utilization`. Raises a `UsageError` if the pool already has a
-        model of this name.
+        do not use, or else give each model a `gpu_memory_utilization`. A model at a `base_url` needs no GPU. Raises a
+        `UsageError` if the pool already has a model of this name.
         """
         first = self._models[0]
         own = {name: engine_options.pop(name) for name in ("tensor_parallel_size", "engine") if name in engine_options}
-        same = {"engine": first.engine, "launcher": first.launcher}
-        settings = Settings.of(name, engine_options, gpus=gpus, workers=workers, **same | own)
+        same = {} if base_url or first.api else {"engine": first.engine, "launcher": first.launcher}
+        options = engine_options | {"base_url": base_url, "api_key": api_key}
+        settings = Settings.of(name, options, gpus=gpus, workers=workers, **same | own)
         if settings.served_model in (each.served_model for each in self._models):
             raise UsageError(f"name: this pool has {settings.served_model}; give the new one a served_model_name")
         settings.check_can_start()

@@ -1,6 +1,6 @@
-"""What a worker needs of an engine. Two engines do it: vLLM, and a simulated one.
+"""What a worker needs of an engine. Three engines do it: vLLM, a simulated one, and one that calls an API.
 
-An engine may import `protocol`, `fingerprint` and `worker.machine`, but no more of the worker, nor the other engine.
+An engine may import `protocol`, `fingerprint` and `worker.machine`, but no more of the worker, nor another engine.
 """
 
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, NoReturn, Protocol
 from promptmill.errors import PoolError
 from promptmill.protocol.bodies import Answer, Body
 
+from .api.address import ApiServer
 from .model_files import KnownFiles
 from .options import EngineOptions
 
@@ -17,6 +18,7 @@ NO_CHAT_TEMPLATE = (
     "the model has no chat template: take its instruction-tuned version, give --chat-template, or send plain text"
 )
 CANNOT_START = "cannot_start"  # the code of a failed start that none of our speed-ups can have caused
+REFUSED = "refused"  # the code of an error that no restart would mend
 OUT_OF_MEMORY = "out_of_memory"  # the code with which a worker tells its supervisor of that death
 
 
@@ -64,6 +66,7 @@ class EngineSpec:
     has_speedups: bool = True  # False after a start that failed with them
     quick_start: bool = False  # start without compiling, unless an option says how to compile
     nodes: Nodes | None = None
+    api: ApiServer | None = None
 
     @property
     def is_follower(self) -> bool:
@@ -112,6 +115,9 @@ class Listener(Protocol):
         """A streamed request's new tokens. Its answer still has them all."""
 
     def stepped(self) -> None: ...
+
+    def noticed(self, text: str) -> None:
+        """Something that the user should hear now. The text follows the worker's name."""
 
 
 class Engine(Protocol):
@@ -170,6 +176,10 @@ class Engine(Protocol):
 
 def make_engine(spec: EngineSpec) -> Engine:
     """This may take many seconds, since it imports the engine."""
+    if spec.api:
+        from .api.engine import ApiEngine
+
+        return ApiEngine(spec.model, spec.api)
     if spec.kind == "sim":
         from .sim.engine import SimEngine
 

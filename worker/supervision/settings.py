@@ -13,6 +13,7 @@ from typing import Any, Literal, Self
 from promptmill.errors import PoolError, UsageError
 
 from ..engines import EngineSpec, Nodes
+from ..engines.api.address import ApiServer
 from ..engines.options import EngineOptions
 from ..engines.vllm import versions
 from ..machine import vllm_builds, vllm_is_for_cpu
@@ -20,6 +21,7 @@ from .config_file import options_in_file
 from .gpus import restricting_variable, visible_gpus
 
 _PARALLEL_SIZES = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size")
+API_OPTIONS = ("base_url", "api_key", "requests_per_minute", "tokens_per_minute")
 MOST_WORKERS = 1024
 
 
@@ -51,13 +53,18 @@ class Settings:
     shared_attention: bool = True
     job_tokens: int | None = None  # about how many tokens the workers will read and write, if that is known
     engine_options: EngineOptions = field(default_factory=EngineOptions)
+    api: ApiServer | None = None  # where the model is, if its `engine` is "api"
 
     @classmethod
     def of(
         cls, model: str | os.PathLike[str], options: Mapping[str, Any], words: Sequence[str] = (), **ours: Any
     ) -> Self:
         """Sorts keyword arguments into our own settings and the engine's options. `words` are all the engine's."""
-        names = {each.name for each in fields(cls)} - {"model", "job_tokens", "engine_options"}
+        names = {each.name for each in fields(cls)} - {"model", "job_tokens", "engine_options", "api"}
+        if of_api := {name: options[name] for name in API_OPTIONS if options.get(name) is not None}:
+            if "base_url" not in of_api:
+                raise UsageError(f"{min(of_api)}: it is for a model behind an API, so give base_url too")
+            ours["api"] = ApiServer.of(**of_api)
         ours |= {name: value for name, value in options.items() if name in names}
         if "tp" in options:
             if ours.get("tensor_parallel_size", 1) not in (1, options["tp"]):
@@ -68,7 +75,7 @@ class Settings:
         if gpus is not None:
             listed = gpus.split(",") if isinstance(gpus, str) else map(str, gpus)
             ours["gpus"] = [name.strip() for name in listed if name.strip()]
-        rest = {name: value for name, value in options.items() if name not in names | {"tp"}}
+        rest = {name: value for name, value in options.items() if name not in names | {"tp", *API_OPTIONS}}
         _fill_from_config_file(ours, rest, words)
         model = os.fspath(model) if isinstance(model, os.PathLike) else model
         return cls(model, engine_options=EngineOptions(tuple(words), rest), **ours)
@@ -76,7 +83,9 @@ class Settings:
     def __post_init__(self) -> None:
         if not isinstance(self.model, str) or not self.model:
             raise UsageError("model: give a name on the Hugging Face Hub, or a folder")
-        if self.engine not in ("vllm", "sim"):
+        if self.api:
+            self._check_api()
+        elif self.engine not in ("vllm", "sim"):
             raise UsageError(f"engine: {self.engine!r} is neither 'vllm' nor 'sim'")
         if self.launcher not in ("local", "ray"):
             raise UsageError(f"launcher: {self.launcher!r} is neither 'local' nor 'ray'")
@@ -104,6 +113,19 @@ class Settings:
             from ..engines.sim.engine import read_options
 
             read_options(self.engine_spec())
+
+    def _check_api(self) -> None:
+        # Only names are repeated, since a value may be a key.
+        given = list(self.engine_options.by_name())
+        if "api-key" in given:
+            raise UsageError("--api-key: other users can read a command line, so set $OPENAI_API_KEY")
+        usual = {"gpus": None, "launcher": "local", "nnodes": 1} | dict.fromkeys(_PARALLEL_SIZES, 1)
+        given += [name for name, value in usual.items() if getattr(self, name) != value]
+        if given or self.engine == "sim":
+            raise UsageError(f"{[*given, 'engine'][0]}: it does not apply to a model behind an API (base_url)")
+        if self.workers not in ("auto", 0, 1):
+            raise UsageError("workers: a model behind an API has one, which keeps all requests to the server's pace")
+        self.engine = "api"
 
     def _check_nodes(self) -> None:
         if not isinstance(self.nnodes, int) or self.nnodes < 1:
@@ -134,6 +156,8 @@ class Settings:
             if importlib.util.find_spec("ray") is None:
                 raise UsageError("Ray is not installed: install promptmill with its ray extra")
             return
+        if self.api and self.workers and importlib.util.find_spec("openai") is None:
+            raise UsageError("base_url needs the openai package: pip install 'promptmill[api]'")
         self.gpu_groups()
         if (
             self.engine == "vllm"
@@ -175,6 +199,7 @@ class Settings:
             nodes=Nodes(self.nnodes, self.node_rank, self.master_addr or "", self.master_port)
             if self.nnodes > 1
             else None,
+            api=self.api,
         )
 
     def gpu_groups(self) -> list[list[str]]:

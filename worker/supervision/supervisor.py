@@ -19,8 +19,8 @@ from promptmill.protocol.keys import Key
 from promptmill.protocol.loading import earliest
 from promptmill.protocol.messages import Loading
 
-from ..engines import CANNOT_START, OUT_OF_MEMORY, EngineInfo, Placement
-from ..process import HAND_OVER_S, REFUSED, WorkerSpec
+from ..engines import CANNOT_START, OUT_OF_MEMORY, REFUSED, EngineInfo, Placement
+from ..process import HAND_OVER_S, WorkerSpec
 from . import quick_start
 from .automatic_tp import fit_to_gpus
 from .gpus import side_workers_allowed
@@ -179,6 +179,8 @@ class Supervisor:
         if groups[0] and not self._position:
             self._spare = [self._new_slot(gpus, Placement()) for gpus in groups[workers:]]
             self._slots = [slot for slot in self._slots if slot not in self._spare]
+            self._capacity = self._count
+        if settings.api:  # A second worker would not know of the first one's requests, and exceed the limits.
             self._capacity = self._count
 
     def _grow(self, workers: int) -> None:

@@ -35,6 +35,13 @@ engine_options = together(
         "--model", "--model-path", "model", metavar="NAME", help="A name on the Hugging Face Hub, or a folder."
     ),
     click.option("--served-model-name", metavar="NAME", help="The name that clients use. [default: --model]"),
+    click.option(
+        "--base-url",
+        metavar="URL",
+        help="Call the --model at this OpenAI-compatible server, with the key in $OPENAI_API_KEY, and load none.",
+    ),
+    click.option("--requests-per-minute", type=float, metavar="N", help="With --base-url: send no more than this."),
+    click.option("--tokens-per-minute", type=float, metavar="N", help="With --base-url: use no more than this."),
     click.option("--gpus", metavar="0,1,...", help="Which GPUs to use. [default: all that are visible]"),
     click.option(
         "--tp",
@@ -109,6 +116,7 @@ _OURS = (
     *("served_model_name", "gpus", "tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"),
     *("workers", "engine", "launcher", "stall_timeout", "load_timeout", "drain_timeout", "shared_attention"),
     *("nnodes", "node_rank", "master_addr", "master_port"),
+    *("base_url", "requests_per_minute", "tokens_per_minute"),
 )
 
 
@@ -145,7 +153,9 @@ def settings_from(options: Options, words: list[str], *, will_start: bool = True
 
 def needed_by_the_rows(options: Options) -> list[str]:
     """Engine options that follow from the request options. The user's own come later, and win."""
-    if options["engine"] == "sim":
+    if options["base_url"] and options["lora"]:
+        raise UsageError("--lora: with --base-url, give the name under which the server has the adapter as --model")
+    if options["engine"] == "sim" or options["base_url"]:
         return []
     if options["lora"]:
         with contextlib.suppress(OSError, ValueError, LookupError, TypeError, StopIteration):
@@ -162,7 +172,9 @@ def refuse_engine_options(options: Options, words: list[str]) -> None:
     _refuse_misspellings(words)
     if given := words + [f"--{name.replace('_', '-')}" for name in (*_OURS, "headless") if options[name] is not None]:
         reason = "is not an option for --broker, whose pool has its own engines"
-        raise UsageError(f"{given[0]} {reason if options['broker'] else 'would go to the engine, so give --model'}")
+        raise UsageError(
+            f"{given[0].partition('=')[0]} {reason if options['broker'] else 'would go to the engine, so give --model'}"
+        )
 
 
 def _could_be_input(word: str) -> bool:
