@@ -30,9 +30,7 @@ class Content(NamedTuple):
     lora: Lora | None = None  # not in the digest, since the fingerprint has the adapter's content
     is_volatile: bool = False  # it names a URL or a file, which may hold something else in another run
     limits: bytes = b""  # its `n`, its `max_tokens` and its checks, which are in its key and not in its seed
-    is_sampled: bool = (
-        False  # False if it has one right answer: it is greedy, has its own seed, or draws nothing
-    )
+    is_sampled: bool = False  # False if it has one right answer: it is greedy, has its own seed, or draws nothing
 
 
 class OldPlace(NamedTuple):

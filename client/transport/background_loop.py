@@ -106,6 +106,21 @@ class Background:
             runner.get_loop().run_forever()
 
 
+def in_thread(work: Callable[[], T], name: str) -> Future[T]:
+    """The thread is a daemon, so that work which never ends does not keep the program from ending."""
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name=name, daemon=True).start()
+    return future
+
+
 def _wait_until_over(work: Coroutine[Any, Any, Any]) -> None:
     """It may have to tidy up, and its caller may be about to close the client."""
     deadline = time.monotonic() + _STOP_S

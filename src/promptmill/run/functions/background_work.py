@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NoReturn, TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -26,6 +26,11 @@ class BackgroundWork:
         """End the run, unless another error has."""
         if not self.failure.done():
             self.failure.set_result(error)
+
+    def stop_the_run(self, error: BaseException) -> NoReturn:
+        """Call this in a row's task. No row is at fault, and its function must not take this for a failed call."""
+        self.fail(error)
+        raise asyncio.CancelledError
 
     async def cancel(self, wait_s: float) -> None:
         """Cancel every task. A user's function may ignore that, so the wait has a limit."""

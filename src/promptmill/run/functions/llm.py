@@ -162,16 +162,28 @@ class PipelineLLM:
         """
         return await self._pool("score", {"query": query, "document": document}, params)
 
-    async def step(self, function: Callable[..., Any], *args: Any, version: Any = None) -> Any:
+    async def step(
+        self,
+        function: Callable[..., Any],
+        *args: Any,
+        version: Any = None,
+        timeout: float | None = None,
+        thread: bool = False,
+    ) -> Any:
         """Return `function(*args)` and keep the result like an answer, so that a rerun does not repeat slow work.
 
-        A function that is not async runs on a thread. Lambdas and closures are refused. After a kill, a step may run
-        twice.
+        A function that is not async runs in another process, on its main thread. Its arguments and its result must be
+        plain data. Tuples come back as lists, and models as dicts. After a kill, a step may run twice.
 
-        A step is known by its name, its own source, its arguments and `version`, so raise `version` after an edit to
-        what it calls. Its arguments and its result must be plain data. Tuples come back as lists, and models as dicts.
+        A step is known by its arguments and by all the code and data that it can reach, so an edit runs it again.
+
+        - `version` stands for what lies outside the program, such as a file that the step reads.
+        - `timeout` is the seconds after which the step is killed. It then raises a `TimeoutError`, which is also a
+          `RequestError` with the code "timeout".
+        - `thread=True` runs it on a thread of this process, where it can use a connection or change a global. A thread
+          cannot be killed, so after a `timeout` it is left behind.
         """
-        return await self._steps.run(self._row, function, args, version)
+        return await self._steps.run(self._row, function, args, version, timeout=timeout, thread=thread)
 
     def _options(self, params: dict[str, Any], **named: Any) -> dict[str, Any]:
         given = {name: value for name, value in named.items() if value is not _DEFAULT}

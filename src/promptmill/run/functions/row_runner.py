@@ -17,6 +17,7 @@ from .admission import Admission
 from .background_work import BackgroundWork
 from .calls import Calls
 from .row_state import RowState
+from .step_values import StepTimeoutError
 from .steps import Steps
 from .trace import CallLog
 from .window import Window
@@ -44,7 +45,8 @@ class RowRunner(ABC):
         self._admission = Admission(sources, spec.pool.priority, self._window, self._background, totals)
         retry_failed = spec.reuse.retry_failed
         self.calls = Calls(sources, self._admission, self._background, totals, trace, retry_failed=retry_failed)
-        self.steps = Steps(sources, self._admission, self._background)
+        self.steps = Steps(sources, self._admission, self._background, self._set_clocks_back)
+        self._under_way: set[RowState] = set()
         self._row_ended = asyncio.Event()
         self._is_stopping = False
         self._trial: list[RowState] = []
@@ -66,7 +68,7 @@ class RowRunner(ABC):
             self.calls.coverage.finish()
             await self._admission.close()
             await self._background.cancel(_CANCEL_S)
-            self.steps.close()
+            await self.steps.close()
         if failure.done():
             raise failure.result()
 
@@ -87,6 +89,7 @@ class RowRunner(ABC):
             return
         state = RowState(row)
         self._window.start(state)
+        self._under_way.add(state)
         if self.pipeline.function and len(self._trial) < TRIAL_ROWS:
             self._trial.append(state)
         self._background.start(self._run_row(state))
@@ -96,7 +99,7 @@ class RowRunner(ABC):
             records = await self._work_in_time(row)
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             # A function may also get a CancelledError from a task of its own.
-            if self._is_stopping:
+            if self._is_stopping or self._background.failure.done():
                 return
             records = [{"error": self._error_of(row, error)}]
         except BaseException as error:
@@ -105,6 +108,7 @@ class RowRunner(ABC):
         finally:
             self._admission.end(row)
             self._window.end(row)
+            self._under_way.remove(row)
         self._keep(row.row, records)
 
     async def _work_in_time(self, row: RowState) -> list[OutputRow]:
@@ -119,8 +123,13 @@ class RowRunner(ABC):
                 return [{"error": {"code": "timeout", "message": message}}]
             raise
 
+    def _set_clocks_back(self, seconds: float) -> None:
+        for row in self._under_way:
+            row.set_clock_back(seconds)
+
     def _error_of(self, row: RowState, error: BaseException) -> dict[str, str]:
-        if row in self._trial:
+        # Steps that hang may stand together in the input, and say nothing about the function.
+        if row in self._trial and not isinstance(error, StepTimeoutError):
             self._note_trial_error(error)
         described = user_function.describe(error, self.pipeline.function)
         return described | {"message": f"{row.row.where}: {described['message']}"}

@@ -54,6 +54,11 @@ class RowState:
             self.remaining_s = deadline - asyncio.get_running_loop().time()
             self.timeout.reschedule(None)
 
+    def set_clock_back(self, seconds: float) -> None:
+        """For time that was not the row's own."""
+        if self.timeout and (deadline := self.timeout.when()) and not (self.is_over or self.timeout.expired()):
+            self.timeout.reschedule(deadline + seconds)
+
     def start_clock(self) -> None:
         """The clock goes on where it stood."""
         if self.steps and self.queued_steps == self.steps:

@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from promptmill.client.transport.callers_loop import runs_users_code
 from promptmill.data.cells import RowError
 from promptmill.data.plain import plain
 from promptmill.errors import RequestError
@@ -26,6 +27,7 @@ class UnwritableError(Exception):
 
 async def run_function(function: Callable[..., Any], llm: PipelineLLM, row: RowState) -> list[OutputRow]:
     """A record for each value that it returns or yields. None gives no record."""
+    runs_users_code.set(True)
     # From here on, only the function holds the cells, which may be large.
     work, row.row.cells = function(llm, row.row.cells), None
     if inspect.isasyncgen(work):
