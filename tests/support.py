@@ -24,6 +24,7 @@ EXACT = {"dtype": "float32", "enforce_eager": True, "max_model_len": 1024}
 EXACT_FLAGS = ["--dtype", "float32", "--enforce-eager", "--max-model-len", "1024"]
 SIM = ["--model", "echo", "--engine", "sim"]
 ROOT = Path(__file__).parent.parent
+_REPEATABLE = ("-", "-i", "--prompt", "--stop", "--param", "--override", "--try", "--tag", "--allow", "--add-model")
 
 
 def wait_until(condition, timeout_s=30):
@@ -92,6 +93,16 @@ def read_rows(text):
     return [json.loads(line) for line in (text.read_text() if isinstance(text, Path) else text).splitlines()]
 
 
+def with_last_values(words):
+    """Tests vary a command by adding an option again, which the command itself refuses. So the earlier one goes."""
+    words = [str(word) for word in words]
+    for place in reversed(range(len(words))):
+        is_varied = words[place].startswith("-") and words[place] in words[place + 2 :]
+        if is_varied and words[place] not in _REPEATABLE and not words[place + 1].startswith("--"):
+            del words[place : place + 2]
+    return words
+
+
 class Running:
     """A `promptmill` command in the background."""
 
@@ -130,7 +141,7 @@ class Shell(contextlib.ExitStack):
         self.env = os.environ | {"TMPDIR": str(self.temporary)}
 
     def run(self, *words, status=0, **options):
-        return self.python("-m", "promptmill", *words, status=status, **options)
+        return self.python("-m", "promptmill", *with_last_values(words), status=status, **options)
 
     def call(self, *words, status=0):
         """As `run`, but in this process, which saves starting one. It suits a command that gets no signal or pipe."""
@@ -143,7 +154,7 @@ class Shell(contextlib.ExitStack):
         ):
             cli.log.setLevel(logging.INFO)
             try:
-                ended = cli.exit_status_of([*map(str, words)])
+                ended = cli.exit_status_of(with_last_values(words))
             finally:
                 cli.log.setLevel(logging.NOTSET)
         assert ended == status, stderr.getvalue()
@@ -157,7 +168,8 @@ class Shell(contextlib.ExitStack):
         return done
 
     def start(self, *words, prefix=()):
-        running = Running([*prefix, sys.executable, "-m", "promptmill", *map(str, words)], self.folder, self.env)
+        command = [*prefix, sys.executable, "-m", "promptmill", *with_last_values(words)]
+        running = Running(command, self.folder, self.env)
         self.callback(running.close)
         return running
 

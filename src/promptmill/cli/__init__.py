@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 from promptmill.errors import PromptmillError, Terminated, UsageError
 
+from .repeated_options import check_repeats
 from .signals import flush_briefly, on_termination
 from .terminal import StandardErrorHandler
 
@@ -44,6 +45,14 @@ class _Commands(click.Group):
             return None
         command: click.Command = getattr(importlib.import_module(f".{_COMMANDS[cmd_name]}", __name__), cmd_name)
         return command
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name, command, words = super().resolve_command(ctx, args)
+        if command:
+            check_repeats(command, words, ctx)
+        return name, command, words
 
 
 @click.group(

@@ -6,6 +6,7 @@ import glob
 import json
 import os
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import click
@@ -18,6 +19,7 @@ from promptmill.worker.supervision.settings import Settings
 from promptmill.worker.supervision.vllm_environment import options_with_values
 
 from .common import Options, together
+from .repeated_options import EngineOption
 
 PASS_ON = {"ignore_unknown_options": True}
 EPILOG = """Any other option goes to the engine as `vllm serve` takes it, such as --dtype, --max-model-len or
@@ -30,20 +32,19 @@ def _workers(text: str) -> int | str:
     return text if text == "auto" else int(text)
 
 
+_option = partial(click.option, cls=EngineOption)
 engine_options = together(
-    click.option(
-        "--model", "--model-path", "model", metavar="NAME", help="A name on the Hugging Face Hub, or a folder."
-    ),
-    click.option("--served-model-name", metavar="NAME", help="The name that clients use. [default: --model]"),
-    click.option(
+    _option("--model", "--model-path", "model", metavar="NAME", help="A name on the Hugging Face Hub, or a folder."),
+    _option("--served-model-name", metavar="NAME", help="The name that clients use. [default: --model]"),
+    _option(
         "--base-url",
         metavar="URL",
         help="Call the --model at this OpenAI-compatible server, with the key in $OPENAI_API_KEY, and load none.",
     ),
-    click.option("--requests-per-minute", type=float, metavar="N", help="With --base-url: send no more than this."),
-    click.option("--tokens-per-minute", type=float, metavar="N", help="With --base-url: use no more than this."),
-    click.option("--gpus", metavar="0,1,...", help="Which GPUs to use. [default: all that are visible]"),
-    click.option(
+    _option("--requests-per-minute", type=float, metavar="N", help="With --base-url: send no more than this."),
+    _option("--tokens-per-minute", type=float, metavar="N", help="With --base-url: use no more than this."),
+    _option("--gpus", metavar="0,1,...", help="Which GPUs to use. [default: all that are visible]"),
+    _option(
         "--tp",
         "-tp",
         "--tensor-parallel-size",
@@ -51,62 +52,60 @@ engine_options = together(
         type=int,
         help="GPUs for each worker. [default: as few as hold the model]",
     ),
-    click.option(
+    _option(
         "--pipeline-parallel-size",
         "-pp",
         "pipeline_parallel_size",
         type=int,
         help="Pipeline stages for each worker, each with --tp GPUs.",
     ),
-    click.option(
+    _option(
         "--data-parallel-size",
         "-dp",
         "data_parallel_size",
         type=int,
         help="The number of workers, unless expert parallelism is on.",
     ),
-    click.option("--workers", type=_workers, metavar="N|auto", help="How many workers to start. [default: auto]"),
-    click.option("--nnodes", type=int, metavar="N", help="Machines that one worker's --tp GPUs are spread over."),
-    click.option("--node-rank", type=int, metavar="N", help="Which of the --nnodes this machine is. [default: 0]"),
-    click.option("--master-addr", metavar="HOST", help="Where the other nodes reach node 0."),
-    click.option(
+    _option("--workers", type=_workers, metavar="N|auto", help="How many workers to start. [default: auto]"),
+    _option("--nnodes", type=int, metavar="N", help="Machines that one worker's --tp GPUs are spread over."),
+    _option("--node-rank", type=int, metavar="N", help="Which of the --nnodes this machine is. [default: 0]"),
+    _option("--master-addr", metavar="HOST", help="Where the other nodes reach node 0."),
+    _option(
         "--master-port",
         type=int,
         metavar="PORT",
         help="The port of node 0, which uses the next one too. [default: 29501]",
     ),
-    click.option(
+    _option(
         "--headless",
         is_flag=True,
         default=None,
         help="Only join node 0's engine, as in vLLM. A --node-rank above 0 implies it.",
     ),
-    click.option(
+    _option(
         "--engine",
         type=click.Choice(["vllm", "sim"]),
         help="sim needs no model, and answers with the prompt's own words. [default: vllm]",
     ),
-    click.option(
+    _option(
         "--launcher",
         type=click.Choice(["local", "ray"]),
         help="Start the workers on this machine, or on a Ray cluster. [default: local]",
     ),
-    click.option(
+    _option(
         "--stall-timeout",
         type=float,
         metavar="S",
         help="Restart an engine that is stuck for this many seconds. [default: 300]",
     ),
-    click.option(
+    _option(
         "--load-timeout",
         type=float,
         metavar="S",
         help="End a load that is stuck for this many seconds; 0 is never. [default: 600]",
     ),
-    click.option(
-        "--drain-timeout", type=float, metavar="S", help="Seconds to finish rows after SIGTERM. [default: 20]"
-    ),
-    click.option(
+    _option("--drain-timeout", type=float, metavar="S", help="Seconds to finish rows after SIGTERM. [default: 20]"),
+    _option(
         "--shared-attention/--no-shared-attention",
         default=None,
         help="Read a prefix once for all the rows that share it. [default: on, where it suits]",
