@@ -5,10 +5,8 @@ from itertools import count
 
 import pytest
 
-from promptmill.client.jobs.live import LiveCall
-from promptmill.client.jobs.stored import StoredJob
-from promptmill.protocol.bodies import read_body
-from tests.support import read_rows, write_rows
+from promptmill import Pool
+from tests.support import EXACT, MODEL, read_rows, write_rows
 
 # The function makes a template's request, and returns a template's columns.
 FUNCTION = """
@@ -120,16 +118,12 @@ def test_a_classs_validators_run_with_and_without_a_function(ways):
 
 
 @pytest.fixture
-def seeds_of(monkeypatch):
+def seeds_of(sent):
     """Runs something, and gives each prompt that it sent with its seed."""
-    sent, add, load = [], LiveCall.add, StoredJob.load
-    monkeypatch.setattr(LiveCall, "add", lambda self, rows, **named: sent.extend(rows) or add(self, rows, **named))
-    monkeypatch.setattr(StoredJob, "load", lambda self, rows, **named: sent.extend(rows) or load(self, sent, **named))
 
     def seeds_of(way, **options):
-        sent.clear()
         way(options)
-        return sorted((body.prompt, body.seed) for body in (read_body(row.body) for row in sent))
+        return sorted((body.prompt, body.seed) for body in sent.take())
 
     return seeds_of
 
@@ -141,9 +135,32 @@ def test_a_rows_seed_follows_from_its_request_and_the_equal_ones_before_it_which
     write("same", "same", "other", "same")
     seeds = seeds_of(ways.run, seed=1)
     assert len({seed for _, seed in seeds + seeds_of(ways.run, seed=2**70)}) == 8
-    for way in (ways.submit, ways.map, ways.map_row_by_row):
+    for way in (ways.submit, ways.map, ways.map_row_by_row, ways.function):
         assert seeds_of(way, seed=1) == seeds, way.__name__
     assert seeds_of(ways.run, seed=1, cache="cache") == seeds
     assert sorted(seeds_of(ways.run, seed=1, shard="0/2") + seeds_of(ways.run, seed=1, shard="1/2")) == seeds
     write("other", "same", "same", "same")
     assert seeds_of(ways.run, seed=1) == seeds
+
+
+def test_a_seeded_functions_row_has_a_templates_seed_whatever_its_other_columns_hold(ways, seeds_of):
+    rows = [{"id": f"row-{number}", "kind": "shared", "say": f"text {number}"} for number in range(3)]
+    write_rows(ways.shell.folder / "in.jsonl", rows)
+    assert seeds_of(ways.function, seed=1) == seeds_of(ways.run, seed=1)
+
+
+@pytest.mark.vllm
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_every_way_draws_the_same_samples_from_a_real_model(shell):
+    write_rows(shell.folder / "in.jsonl", [{"say": text} for text in ("Once upon", "My cat", "Once upon")])
+    options = {"seed": 7, "temperature": 1.5, "max_tokens": 8}
+    with Pool(MODEL, workers=1, kv_cache_memory_bytes=2**28, **EXACT) as pool:
+        ways = Ways(shell, pool)
+        samples = [row["text"] for row in ways.run(options)]
+        assert len(set(samples)) == 3
+        for way in (ways.submit, ways.map, ways.map_row_by_row, ways.function):
+            assert [row["text"] for row in way(options)] == samples, way.__name__
+        # The first of several samples, and the start of a longer one, are that same sample.
+        longer = ways.run(options | {"n": 2, "max_tokens": 12})
+        assert all(row["text"].startswith(text.rstrip("\ufffd")) for row, text in zip(longer, samples, strict=True))
