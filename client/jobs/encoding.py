@@ -22,6 +22,7 @@ from promptmill.protocol.rows import FAILED, Row
 
 from ..call_options import CHAT_OPTIONS, body_fields
 from ..lora import check_lora
+from .from_tables import cleaned_chat, cleaned_params, row_of_params
 
 Prompt: TypeAlias = str | Sequence[int] | Mapping[str, Any]
 Prompts: TypeAlias = Prompt | Iterable[Prompt]
@@ -144,13 +145,14 @@ def _pair_up(prompts: Prompts, params: Any, kind: type[Params]) -> Iterator[tupl
     name = "pooling_params" if kind is PoolingParams else "sampling_params"
     if isinstance(params, Params | Mapping | str) or not isinstance(params, Iterable):
         try:
+            packed = pack_params(params)
             if isinstance(params, Mapping):
-                checked(kind, {str(key): value for key, value in params.items()})
-            return zip(many, repeat(pack_params(params)))
+                checked(kind, {str(key): value for key, value in unpack(packed.params).items()})
+            return zip(many, repeat(packed))
         except (UsageError, RequestError) as error:
             raise UsageError(f"{name}: {error.message}") from None
     _check_count(name, params, prompts)
-    return _with_each(many, params, name)
+    return _with_each(many, map(row_of_params, params), name)
 
 
 def _following(json_schema: Mapping[str, Any], params: ParamsLike) -> ParamsLike:
@@ -184,11 +186,13 @@ def pack_params(params: ParamsLike) -> Packed:
         values = {k: v for k, default in _defaults(kind) if _differs(v := getattr(params, k), default)}
     else:
         raise RequestError(f"give SamplingParams or a dict, not {type(params).__name__}")
-    limit = _limit_of(values.get("max_tokens"))
     # They are sorted, or equal jobs would have other digests.
     in_order = {name: values[name] for name in sorted(values, key=str) if name not in _NOT_SENT}
+    packed = pack_fields(in_order)
+    if is_plain and (cleaned := cleaned_params(in_order, packed)) is not in_order:
+        in_order, packed = cleaned, pack_fields(cleaned)
     is_pooling = type(params).__name__ == "PoolingParams"  # ours or vLLM's
-    return Packed(pack_fields(in_order), is_plain, limit, is_pooling)
+    return Packed(packed, is_plain, _limit_of(in_order.get("max_tokens")), is_pooling)
 
 
 def encode_row(prompt: Any, params: ParamsLike, options: Mapping[str, Any], metadata: Any = None) -> Row:
@@ -204,8 +208,10 @@ def encode_row(prompt: Any, params: ParamsLike, options: Mapping[str, Any], meta
             body["model_defaults"] = True
         if packed.is_pooling:
             body.setdefault("task", "encode")
-        encoded = _within_limit(pack_fields(body), len(packed_metadata))
-        return Row(_key(body), packed.max_tokens, encoded, packed_metadata)
+        encoded = pack_fields(body)
+        if "messages" in body and (cleaned := cleaned_chat(body, encoded)) is not body:
+            body, encoded = cleaned, pack_fields(cleaned)
+        return Row(_key(body), packed.max_tokens, _within_limit(encoded, len(packed_metadata)), packed_metadata)
     except RequestError as error:
         return Row(b"", 0, error_body(error.code, error.message), packed_metadata, FAILED)
 
@@ -320,6 +326,8 @@ def _plain(value: Any) -> Any:
         return media.pack_image(value)
     if hasattr(value, "tolist"):  # NumPy's and torch's arrays and numbers
         return value.tolist()
+    if hasattr(value, "to_list"):  # a list in a cell of polars
+        return value.to_list()
     if hasattr(value, "__struct_fields__"):  # such as vLLM's LateChunkingParams
         return {name: getattr(value, name) for name in value.__struct_fields__}
     if dataclasses.is_dataclass(value):  # such as vLLM's StructuredOutputsParams

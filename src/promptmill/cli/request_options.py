@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from promptmill import data
+from promptmill.data.write.paths import output_format
 from promptmill.errors import UsageError
 from promptmill.run.from_options import input_options, request_spec
 from promptmill.run.pipeline_spec import PipelineSpec
@@ -65,6 +66,7 @@ request_options = together(
     option("--template", metavar="TEXT", help='The prompt, with columns in braces: "Summarise: {text}".'),
     option("--template-file", type=PATH, help="A file that holds the --template."),
     option("--image-column", metavar="NAME", help="The column that holds an image, its path or its URL."),
+    option("--no-images", is_flag=True, help="Go on without the images that the input has."),
     option("--chat/--raw", default=None, help="Send text as a user's turn, or as it is. [default: raw]"),
     option("--system", metavar="TEXT", help="A system message. Implies --chat."),
     option("--system-column", metavar="NAME", help="The column that holds each row's system message."),
@@ -72,6 +74,7 @@ request_options = together(
     option("--drop-last-answer", is_flag=True, help="Leave out the assistant's answer at the end of a chat."),
     option("--continue-last-answer", is_flag=True, help="Have the model go on with the answer at the end of a chat."),
     option("--tools", type=PATH, help="A JSON file with a list of tools."),
+    option("--tools-column", metavar="NAME", help="The column that lists each row's tools. [default: tools]"),
     option("--choices", metavar="A,B,C", help="Give each row the likeliest of these answers, and their probabilities."),
     option("--choices-column", metavar="NAME", help="The column that lists each row's own --choices."),
     option(
@@ -130,7 +133,9 @@ def spec_from(
     paths = [*paths, *options["input_files"]]
     if bool(paths) == bool(options["prompts"]):
         raise UsageError("give either input files (- is standard input) or --prompt")
-    request, (read, prompt) = request_spec(options), input_options(options, has_function=bool(options.get("fn")))
+    request = request_spec(options)
+    may_be_parquet = output is not None and (data.is_output_folder(output) or output_format(output) == "parquet")
+    read, prompt = input_options({**options, "keeps_types": may_be_parquet}, has_function=bool(options.get("fn")))
     source = (
         data.Input(paths, read, prompt, output) if paths else data.Input.of_prompts(options["prompts"], read, prompt)
     )

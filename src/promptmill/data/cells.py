@@ -4,9 +4,12 @@ import ast
 import json
 import re
 import warnings
+from datetime import date, time, timedelta
+from decimal import Decimal
 from typing import Any
 
 MAX_DEPTH = 64
+_SPELT = (date, time, timedelta, Decimal)  # A file gives these as text, and a program's rows should agree.
 
 # NumPy prints an array with no commas between its texts, numbers or objects. Python would read its texts as one.
 _QUOTED = r"""(?:'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")"""
@@ -50,17 +53,17 @@ def parsed_items(value: Any) -> Any:
 
 
 def as_text(value: Any, what: str) -> str:
-    """Text as it is, and any other value as JSON. `what` names the value in an error."""
+    """Text or a date as it is, and any other value as JSON. `what` names the value in an error."""
+
+    def spelt(item: Any) -> str:
+        if not isinstance(item, _SPELT):
+            raise RowError(f"{what} is binary, not text")
+        return str(item)
+
     try:
-        return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        return str(value) if isinstance(value, (str, *_SPELT)) else json.dumps(value, ensure_ascii=False, default=spelt)
     except TypeError:
-        raise RowError(f"{what} is binary, not text") from None
-
-
-def without_nulls(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: without_nulls(item) for key, item in value.items() if item is not None}
-    return [without_nulls(item) for item in value] if isinstance(value, list) else value
+        raise RowError(f"{what} has a key that is not text") from None
 
 
 def is_too_deep(value: Any) -> bool:

@@ -7,6 +7,7 @@ from promptmill.errors import UsageError
 PROMPT_COLUMNS = ("prompt", "messages", "prompt_token_ids")
 LIKELY_COLUMNS = ("question", "instruction", "input", "text")
 UNNAMED = "Unnamed: "
+UNNAMED_LABELS = "__index_level_"  # how Arrow begins the name of a frame's index that has none
 
 
 def fold(name: str) -> str:
@@ -29,7 +30,7 @@ def find(name: str, columns: Sequence[str], option: str) -> str:
 
 def is_row_number(column: str) -> bool:
     """Whether this is the index that pandas saves beside a table's own columns."""
-    return column.startswith((UNNAMED, "__index_level_"))
+    return column.startswith((UNNAMED, UNNAMED_LABELS))
 
 
 def listed(columns: Iterable[str]) -> str:

@@ -2,13 +2,16 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
 
+from promptmill.data.arrow_columns import ArrowColumns
 from promptmill.data.cells import RowError
 from promptmill.data.columns import LIKELY_COLUMNS, PROMPT_COLUMNS, find, fold
+from promptmill.data.earlier_output import EarlierOutput, has_state_folder, numbering_of
+from promptmill.data.prompts.advice import WrongFormError, refuse_unused_images
 from promptmill.data.prompts.batch_lines import DuplicateIds, batch_request, is_batch_line
 from promptmill.data.prompts.column_paths import root_of
 from promptmill.data.prompts.maker import Prompt, PromptMaker
@@ -17,18 +20,20 @@ from promptmill.data.prompts.prompt_options import PromptOptions
 from promptmill.data.prompts.row_params import RowParams
 from promptmill.data.prompts.template import Template, Templates, names_in
 from promptmill.data.read.formats import open_table
-from promptmill.data.read.memory import source_of
+from promptmill.data.read.memory import labels_of, source_of
 from promptmill.data.read.paths import resolve
 from promptmill.data.read.read_options import ReadOptions
 from promptmill.data.read.source import Source, size_chars
-from promptmill.data.read.table import Cells, NumberedCells, Table
+from promptmill.data.read.table import BatchStart, Cells, NumberedCells, Table
 from promptmill.data.storage import can_reopen
 from promptmill.errors import UsageError
+from promptmill.padding import unpadded, without_nulls
 
 _FILES_DESCRIBED = 3
 # The first rows of a few files are held if they are small. The others are read again, to bound the memory.
 _HEADS_HELD = 8
 _HELD_CHARS = 2**20
+_PASSED_TO_CALLS = {"tools": unpadded, "chat_template_kwargs": unpadded, "sampling_params": without_nulls}
 
 
 @dataclass(slots=True)
@@ -43,6 +48,12 @@ class InputRow:
     error: str | None = None
     place: str = "line"  # what `line` counts, after the file's name if there are several
     later_turns: Sequence[str] = ()  # what the user says after each answer, with `--turns-column`
+    is_padded: bool = False  # its objects have other rows' keys as nulls
+
+    def cells_for_function(self, cells: Cells) -> Cells:
+        """A copy of these cells of the row. Those that are made to be passed to a call are as JSON Lines gives them."""
+        cleaners = _PASSED_TO_CALLS if self.is_padded else {}
+        return cells | {name: clean(cells[name]) for name, clean in cleaners.items() if name in cells}
 
     @property
     def where(self) -> str:
@@ -58,6 +69,7 @@ class _Plan:
     make_prompt: Callable[[Cells], Prompt]
     make_params: Callable[[Cells], dict[str, Any]]
     binary_columns: frozenset[str]
+    is_padded: bool
     maker: PromptMaker | None  # batch lines have none
 
 
@@ -90,11 +102,11 @@ class Input:
         return self
 
     @classmethod
-    def of_rows(cls, rows: Any, read: ReadOptions, prompt: PromptOptions) -> Self:
-        """Of a table or an iterable that a program has."""
+    def of_rows(cls, rows: Any, read: ReadOptions, prompt: PromptOptions, *, is_result: bool = False) -> Self:
+        """Of a table or an iterable that a program has. `is_result` says that an earlier `map` returned it."""
         self = cls.__new__(cls)
-        self._prepare([source_of(rows, typed=read.typed)], read, prompt, [])
-        self.files = []
+        self._prepare([source_of(rows, typed=read.typed)], read, prompt, [], is_result=is_result)
+        self.files, self.labels = [], labels_of(rows)
         return self
 
     @property
@@ -122,6 +134,8 @@ class Input:
             with plan.source.records() as records:
                 for line, cells in records:
                     index += 1
+                    if type(cells) is BatchStart:
+                        cells = self._without_batch(index, cells)
                     if index % shards != shard:
                         pass
                     elif isinstance(cells, str):
@@ -138,15 +152,31 @@ class Input:
                         if prompt and plan.maker:
                             self._notices.see_row(cells, prompt, plan.maker, plan.source.label)
                             later = plan.maker.turns(cells)[1:] if has_turns else ()
-                        yield InputRow(index, name, line, cells, kept, prompt, params, fault, place, later)
+                        yield InputRow(
+                            index, name, line, cells, kept, prompt, params, fault, place, later, plan.is_padded
+                        )
                     if index + 1 == limit:
                         return
+
+    def _without_batch(self, index: int, cells: BatchStart) -> Cells:
+        if self.arrow_columns:
+            self.arrow_columns.add(index, cells.batch)
+        return dict(cells)
 
     def _trimmed(self, cells: Cells, plan: _Plan) -> Cells:
         names = cells if self._keep is None else self._keep
         return {name: cells[name] for name in names if name in cells and name not in plan.binary_columns}
 
-    def _prepare(self, sources: list[Source], read: ReadOptions, options: PromptOptions, notes: list[str]) -> None:
+    def _prepare(
+        self,
+        sources: list[Source],
+        read: ReadOptions,
+        options: PromptOptions,
+        notes: list[str],
+        *,
+        is_result: bool | None = None,
+    ) -> None:
+        self.labels: Any = None  # a pandas index, with a label for each row
         self.files = [source.name for source in sources]
         self.notes = notes
         self.has_raw_text = self.has_document_lists = False
@@ -165,14 +195,13 @@ class Input:
         elif options.keep_columns is not None and seen:
             self._keep = [find(name, seen, "--keep-columns") for name in options.keep_columns]
         binary = {name for preview in previews for name in preview.table.binary_columns}
-        self.columns = [name for name in (seen if self._keep is None else self._keep) if name not in binary]
+        kept = seen if self._keep is None else self._keep
+        self.columns = [name for name in kept if name not in binary]
         self.all_columns = seen
-        self.arrow_types = {
-            name: kind
-            for preview in previews[:1]
-            for name, kind in preview.table.arrow_types.items()
-            if all(other.table.arrow_types.get(name) == kind for other in previews)
-        }
+        self.label_columns = {name for preview in previews for name in preview.table.label_columns}
+        self.arrow_columns = _arrow_columns(previews, kept, binary, read)
+        is_known = all(map(has_state_folder, self.files)) if is_result is None else is_result
+        self.earlier_output = EarlierOutput(seen, previews[0].numbering if previews else (), is_known=is_known)
         self._said: Counter[str] = Counter()
         self._plans = [self._plan(preview) for preview in previews]
         notes += [
@@ -195,6 +224,8 @@ class Input:
             make_prompt, notes = _nothing, [f"read as {table.kind}"]
         elif self.is_openai_batch:
             notes = [f"read as {table.kind}; the lines are OpenAI batch requests"]
+            if table.pads_with_null:
+                make_prompt = _unpadded_batch_request
         else:
             head = preview.head or _usable(source.preview()[1])
             with source.named_errors():
@@ -207,18 +238,29 @@ class Input:
             if self._said[note] <= _FILES_DESCRIBED:
                 self.notes.append(f"{source.label}: {note}")
         if maker:
-            self._see_head(head, maker, source)
+            with source.named_errors():
+                self._see_head(head, maker, source)
         place = f"{source.label}: {table.unit}" if len(self.files) > 1 else table.unit
-        return _Plan(source, place, make_prompt, make_params, table.binary_columns, maker)
+        return _Plan(source, place, make_prompt, make_params, table.binary_columns, table.pads_with_null, maker)
 
     def _see_head(self, head: list[Cells], maker: PromptMaker, source: Source) -> None:
-        """Give the notices that a file's first rows call for now, before a model loads."""
+        """Give the notices and the errors that a file's first rows call for now, before a model loads."""
+        options, misfits = self.prompt_options, []
         self.has_document_lists |= maker.has_document_lists
+        if options.task == "generate" and options.image_column is None and not options.no_images:
+            refuse_unused_images(head, maker.columns)
         for cells in head:
-            with suppress(RowError):
+            try:
                 prompt = maker.make(cells, with_images=False)
+            except WrongFormError as error:
+                misfits.append(error)
+            except RowError:
+                pass
+            else:
                 self.has_raw_text = self.has_raw_text or "prompt" in prompt
                 self._notices.see_row(cells, prompt, maker, source.label)
+        if head and len(misfits) == len(head):
+            raise UsageError(f"none of its first rows gives a prompt: {misfits[0]}")
 
 
 @dataclass(frozen=True)
@@ -230,6 +272,7 @@ class _Preview:
     has_rows: bool
     is_batch: bool
     head: list[Cells]  # empty unless it is held
+    numbering: list[Cells]  # of each of those rows, the cells that one of our own outputs would have added
 
     @classmethod
     def of(cls, source: Source, read: ReadOptions, *, hold: bool) -> Self:
@@ -244,7 +287,19 @@ class _Preview:
             )
         is_batch = 2 * sum(map(is_batch_line, head)) >= len(head)
         is_held = not source.can_reopen or (hold and sum(map(size_chars, head)) <= _HELD_CHARS)
-        return cls(source, table, bool(head), is_batch, head if is_held else [])
+        return cls(source, table, bool(head), is_batch, head if is_held else [], [*map(numbering_of, head)])
+
+
+def _arrow_columns(
+    previews: list[_Preview], kept: list[str], binary: set[str], read: ReadOptions
+) -> ArrowColumns | None:
+    """A column keeps its type if it has the same one in every file."""
+    tables = [preview.table for preview in previews]
+    first = tables[0].arrow_types if tables and read.keeps_types else {}
+    types = {name: kind for name, kind in first.items() if all(kind == each.arrow_types.get(name) for each in tables)}
+    if not types:
+        return None
+    return ArrowColumns(kept, types, binary, read.shard, is_in_memory=previews[0].source.is_in_memory)
 
 
 def _usable(records: list[NumberedCells]) -> list[Cells]:
@@ -280,6 +335,10 @@ def _templates(options: PromptOptions, columns: Sequence[str]) -> Templates:
         return Template(source, columns, makes) if source is not None and columns else None
 
     return Templates(template(options.template, "prompt"), template(options.system_template, "system message"))
+
+
+def _unpadded_batch_request(cells: Cells) -> Prompt:
+    return batch_request(unpadded(cells))
 
 
 def _nothing(_: Cells) -> dict[str, Any]:

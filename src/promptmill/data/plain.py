@@ -37,6 +37,11 @@ def plain(value: Any, depth: int = 0) -> Any:
     return plain(_simpler(value), depth + 1)
 
 
+def is_missing(value: Any) -> bool:
+    """Whether it is one of pandas' own nulls, of which `pd.NA` cannot even be compared."""
+    return type(value).__name__ in ("NAType", "NaTType")
+
+
 def _name(key: Any) -> str:
     return key if type(key) is str else str(plain(key))
 
@@ -46,12 +51,14 @@ def _simpler(value: Any) -> Any:
         return value.model_dump()
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if is_missing(value):
+        return None
     if isinstance(value, Enum):
         return value.value
     if isinstance(value, set | frozenset):
         return sorted(value, key=repr)  # A set's own order differs from run to run.
-    if isinstance(value, datetime):  # pandas has its own, and one for a missing time that does not equal itself.
-        return datetime.combine(value.date(), value.timetz()) if value == value else None
+    if isinstance(value, datetime):  # pandas has its own.
+        return datetime.combine(value.date(), value.timetz())
     if isinstance(value, str | Decimal | UUID | PurePath | time | timedelta):
         return str(value)
     if not isinstance(value, type):

@@ -13,7 +13,7 @@ from promptmill import data
 from promptmill.client.cache.answer_cache import AnswerCache
 from promptmill.errors import StateError, UsageError
 
-from .request_spec import RequestSpec
+from .request_spec import RequestSpec, is_same_option
 from .spec import RunSpec
 from .state import Manifest, Size, State, WrittenRows
 
@@ -57,7 +57,7 @@ def next_step(earlier: Manifest | None, spec: RunSpec, found: Found) -> Step:
         return Step.UPDATE
     if earlier.options is None:
         raise UsageError(f"{folder} holds the answers of a pipeline. {WAYS_ON}")
-    if spec.compared != earlier.retry_options:
+    if earlier.retry_options is None or differences(earlier.retry_options, spec.compared):
         _refuse_differences(earlier.options, spec)
     if not (lost := earlier.written.keys() - found.own_outputs.keys()):
         return Step.RESUME
@@ -129,7 +129,7 @@ def differences(before: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:
     return {
         name: f"{name} was {shown(before, name)} and is now {shown(now, name)}"
         for name in sorted(before.keys() | now.keys())
-        if before.get(name) != now.get(name)
+        if not is_same_option(name, before.get(name), now.get(name))
     }
 
 

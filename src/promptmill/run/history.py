@@ -44,7 +44,9 @@ class History:
         self.may_find_answers = manifest.started or self.looks_beyond_itself
         self.images = ImageRows(state, manifest) if spec.source.prompt_options.image_column else None
         self.first_request = spec.request.as_stored(manifest.options or {})
-        self._retry_options = spec.compared if spec.compared != manifest.options else manifest.retry_options
+        self._retry_options = (
+            spec.compared if differences(manifest.options or {}, spec.compared) else manifest.retry_options
+        )
         retry = spec.request.as_stored(self._retry_options or {})
         # A retry's parameters may call for more keys in the output, such as `parsed`.
         self.retry_keys = retry.output_keys(retry.params_of(None), spec.source) if self._retry_options else []

@@ -18,6 +18,7 @@ from .from_options import input_options, request_spec
 from .functions.llm import generating_params
 from .pipeline_spec import PipelineSpec
 from .request_spec import RequestSpec
+from .result import MapResult
 from .runner import Runner
 from .spec import OutputSpec, PoolSpec, ReuseSpec, RunSpec
 
@@ -27,7 +28,7 @@ _OF_THE_RUN = {
     *_OF_ANY_CALL,
     *data.ReadOptions.model_fields,
     *("output", "state", "order", "overwrite", "restart", "retry_failed", "cache", "seed", "keep_columns"),
-    *("id", "concurrency", "row_timeout", "trace"),
+    *("allow_mixed", "id", "concurrency", "row_timeout", "trace"),
 }
 # Any other option that goes with a template is a parameter of the engine.
 _OF_A_TEMPLATE = {*data.PromptOptions.model_fields, *RequestSpec.model_fields, "json_schema"}
@@ -53,7 +54,10 @@ def runner_for_map(core: ClientCore, fn: Any, input: Any, given: dict[str, Any])
     else:
         options |= _as_run_options(others) | {"template": fn}
         pipeline = PipelineSpec.among(options, overrides={})
-    request, (read, prompt) = request_spec(options), input_options(options, has_function=has_function)
+    request, (read, prompt) = (
+        request_spec(options),
+        input_options(options | {"keeps_types": True}, has_function=has_function),
+    )
     output = OutputSpec.among(options, output=_output_path(options["output"]))
     cache = options.get("cache", True)
     shared = (core.cache and core.cache.folder) if cache is True else cache_folder("cache", cache)
@@ -104,7 +108,10 @@ def _source(given: Any, read: data.ReadOptions, prompt: data.PromptOptions, outp
         return data.Input([os.fspath(given)], read, prompt, output)
     if isinstance(given, list | tuple) and given and all(isinstance(each, os.PathLike) for each in given):
         return data.Input([os.fspath(path) for path in given], read, prompt, output)
-    return data.Input.of_rows(given, read, prompt)
+    source = data.Input.of_rows(given, read, prompt, is_result=isinstance(given, MapResult))
+    if isinstance(given, MapResult):
+        source.labels = given._labels_of_rows()  # noqa: SLF001
+    return source
 
 
 def _total(given: Any, read: data.ReadOptions) -> int | None:

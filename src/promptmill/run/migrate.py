@@ -29,13 +29,14 @@ from promptmill.client.cache.keys import AnswerKeys
 from promptmill.client.cache.old_keys import old_key
 from promptmill.client.core import ClientCore
 from promptmill.client.jobs.stored_result import FinishedRow
-from promptmill.data.cells import is_unset, without_nulls
+from promptmill.data.cells import is_unset
 from promptmill.data.plain import pack_plain, unpack_plain
 from promptmill.data.strict_json import as_text, dump_line
 from promptmill.data.write.paths import output_format
 from promptmill.durable import replacing
 from promptmill.errors import JobError, StateError, UsageError
 from promptmill.launch.launcher import Launch
+from promptmill.padding import without_nulls
 from promptmill.protocol import limits
 from promptmill.protocol.bodies import Answer, pack
 from promptmill.protocol.keys import ADMIN

@@ -161,6 +161,24 @@ class RequestSpec(CheckedOptions):
         return merged
 
 
+def is_same_option(name: str, before: Any, now: Any) -> bool:
+    """For two values of a compared option. The model writes a schema's fields, and reads a tool, in their order."""
+    if before != now:
+        return False
+    if name == "--tools":
+        return json.dumps(before) == json.dumps(now)
+    return not name.endswith(" structured_outputs") or _orders_of_fields(before) == _orders_of_fields(now)
+
+
+def _orders_of_fields(schema: Any) -> list[list[str]]:
+    if isinstance(schema, list):
+        return [order for item in schema for order in _orders_of_fields(item)]
+    if not isinstance(schema, dict):
+        return []
+    own = [list(schema["properties"])] if isinstance(schema.get("properties"), dict) else []
+    return own + _orders_of_fields([schema[key] for key in sorted(schema)])
+
+
 def _wants_json(params: dict[str, Any]) -> bool:
     return _has_constraint(params, "json", "json_object")
 

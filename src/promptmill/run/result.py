@@ -6,6 +6,7 @@ from itertools import chain, islice
 from typing import Any
 
 from promptmill import data
+from promptmill.data.columns import UNNAMED_LABELS
 from promptmill.data.storage import require
 from promptmill.errors import UsageError
 
@@ -24,8 +25,8 @@ class MapResult:
     were not asked for again.
     """
 
-    def __init__(self, store: RowStore, reused: int) -> None:
-        self._store, self._layout = store, store.layout
+    def __init__(self, store: RowStore, reused: int, labels: Any = None) -> None:
+        self._store, self._layout, self._labels = store, store.layout, labels
         self.dropped = store.dropped
         """How many of the input's rows gave no row."""
         self.reused = reused
@@ -55,11 +56,24 @@ class MapResult:
         return data.to_arrow(chain.from_iterable(self._store.in_input_order()), self._layout)
 
     def to_pandas(self) -> Any:
-        """Return the rows as a `pandas.DataFrame`. It needs pandas and the `parquet` extra."""
+        """Return the rows as a `pandas.DataFrame`. It needs pandas and the `parquet` extra.
+
+        If the input was a frame or a series, each row has the label of its input row, so columns can be assigned back.
+        """
         require("pyarrow", "parquet", "to_pandas")
         if not importlib.util.find_spec("pandas"):
             raise UsageError("to_pandas needs pandas: pip install pandas")
-        return self.to_arrow().to_pandas()
+        frame = self.to_arrow().to_pandas()
+        if self._labels is None:
+            return frame
+        labels = self._labels.take(frame["index"])
+        # pandas refuses to group or merge by a name that both a column and the labels have.
+        frame.index = labels.set_names([None if name in frame else name for name in labels.names])
+        return frame.drop(columns=[name for name in frame if name.startswith(UNNAMED_LABELS)])
+
+    def _labels_of_rows(self) -> Any:
+        """For a `map` that has this result as its input."""
+        return None if self._labels is None else self._labels.take([row["index"] for row in self])
 
     def __arrow_c_stream__(self, requested_schema: object = None) -> object:
         """Arrow's interface, by which polars, DuckDB and others take the result."""

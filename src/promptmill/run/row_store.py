@@ -33,6 +33,7 @@ class RowStore:
         self._keys: set[str] = set()
         # Where each column first stands, so that their order does not depend on which rows finish first.
         self._places: dict[str, dict[str, tuple[int, int]]] = {"input": {}, "returned": {}}
+        self._most_cells = 0  # in one row
         self.rows = self.failed = self.dropped = 0
 
     @property
@@ -44,7 +45,7 @@ class RowStore:
         if (flat := layout.flat) is None:
             return layout
         flat = replace(flat, inputs=tuple(dict.fromkeys([*flat.inputs, *inputs])), results=(*flat.results, *returned))
-        return replace(layout, flat=flat)
+        return replace(layout, flat=flat.for_rows_of(self._most_cells))
 
     def add(self, records: Iterable[tuple[OutputRow, bool]]) -> None:
         """Add output rows, each with whether it has failed."""
@@ -141,8 +142,15 @@ class RowStore:
         self._keys.update(record)
         if not self._first_layout.flat:
             return
-        position = record["index"]
-        for part, places in self._places.items():
-            for number, name in enumerate(record.get(part, ())):
+        position, inputs = record["index"], record.get("input", {})
+        # A cell that a function passes on unchanged stays the input's, so that its column keeps its type.
+        changed = [
+            name
+            for name, value in record.get("returned", {}).items()
+            if name in ("index", "error") or name not in inputs or pack_plain(value) != pack_plain(inputs[name])
+        ]
+        self._most_cells = max(self._most_cells, len(inputs) + len(changed))
+        for names, places in zip((inputs, changed), self._places.values(), strict=True):
+            for number, name in enumerate(names):
                 if name not in places or position < places[name][0]:
                     places[name] = position, number

@@ -12,6 +12,7 @@ from promptmill.client.cache.answer_cache import AnswerCache
 from promptmill.client.cache.keys import AnswerId, OldPlace, content_of
 from promptmill.client.cache.old_keys import old_digest
 from promptmill.data.cells import RowError, is_unset
+from promptmill.data.earlier_output import EarlierOutput
 from promptmill.data.plain import pack_plain, plain
 from promptmill.data.prompts.column_paths import find_path
 from promptmill.data.read.table import Cells
@@ -24,9 +25,6 @@ from promptmill.repeats import Repeats, digest_of
 from .output_rows import OutputRow
 from .spec import RunSpec
 from .state import Manifest
-
-# The last columns of one of our own outputs, in CSV and in the other formats.
-_ERROR_COLUMNS = (["error.code", "error.message"], ["error"])
 
 
 @dataclass(slots=True)
@@ -69,9 +67,8 @@ class RunRows:
         self.noted_id: Callable[[RunRow], AnswerId | None] = lambda row: None
         columns = source.all_columns
         self._id = find_path(pipeline.id, columns, "--id") if pipeline and pipeline.id and columns else None
-        ends = [end for end in _ERROR_COLUMNS if columns[:1] == ["index"] and columns[-len(end) :] == end]
-        self._bookkeeping = ["index", *ends[0]] if ends and pipeline else []  # where the input is an earlier output
-        self.columns = tuple(name for name in source.columns if name not in self._bookkeeping)
+        self._earlier = source.earlier_output if pipeline else EarlierOutput()
+        self.columns = tuple(name for name in source.columns if name not in self._earlier.left_out)
         # Only a program's own rows, and a table's types, may be what no output can hold.
         self._is_plain = bool(source.files) and not source.read_options.typed
         self._earlier_maps = pipeline.earlier_maps if pipeline else None
@@ -109,10 +106,7 @@ class RunRows:
         return (self._prepared(row, repeats) for row in self._spec.source if row.index in positions)
 
     def _prepared(self, row: data.InputRow, repeats: Repeats) -> RunRow:
-        cells = row.cells
-        earlier_error = _error_in(cells) if self._bookkeeping else None
-        if self._bookkeeping and not isinstance(cells.get("error"), str):
-            cells = {name: value for name, value in cells.items() if name not in self._bookkeeping}
+        cells, earlier_error = self._earlier.own_cells(row.cells, row.index), self._earlier.error_in(row.cells)
         values = cells if self._is_plain else self._plain_cells(cells)
         shown = values if row.input is row.cells else {name: values[name] for name in row.input if name in values}
         start = {"index": row.index, "input": shown, "output_file": self._spec.output_names.get(row.source, "")}
@@ -129,13 +123,15 @@ class RunRows:
         elif row.error:
             prepared.error = {"code": "invalid_request", "message": row.error}
         else:
-            prepared.cells = dict(cells)
+            prepared.cells = row.cells_for_function(cells)
             self._add_identity(prepared, row, values, repeats)
         return prepared
 
     def _add_identity(self, prepared: RunRow, row: data.InputRow, values: Cells, repeats: Repeats) -> None:
+        ignored = self._spec.source.label_columns.union(self._earlier.outside_identity(row.cells))
         # An empty cell is left out, since one format has it where another has none.
-        packed = pack_plain(sorted(item for item in values.items() if item[1] is not None))
+        own = {name: value for name, value in values.items() if value is not None and name not in ignored}
+        packed = pack_plain(sorted(own.items()))
         prepared.size_bytes, counted_in = len(packed), prepared.counted_in
         if self._id:
             prepared.identity = _digest_of_id(self._id.of(values))
@@ -148,7 +144,7 @@ class RunRows:
         if self._finds_old_answers and (old := self._old_place(row, digest, repeats)):
             prepared.old_place = old._replace(row=digest + b"%d" % old.earlier)
         if self._spec.request.seed is not None:
-            digests = {text: digest_of(pack_plain([text, counted_in])) for text in texts_in(values) if text}
+            digests = {text: digest_of(pack_plain([text, counted_in])) for text in texts_in(own) if text}
             prepared.texts = {text: repeats.count(each) == earlier for text, each in digests.items()}
 
     def _add_request(self, prepared: RunRow, row: data.InputRow, repeats: Repeats) -> None:
@@ -234,9 +230,3 @@ def _size_of(cell: Any) -> int:
 def _digest_of_id(value: Any) -> bytes:
     """As text, so that an id is the same in CSV, where 7 is "7"."""
     return digest_of(pack_plain(["id", str(value)]))
-
-
-def _error_in(cells: Cells) -> dict[str, str] | None:
-    error = cells.get("error") or {"code": cells.get("error.code"), "message": cells.get("error.message")}
-    is_ours = isinstance(error, dict) and error.get("code")
-    return {"code": str(error["code"]), "message": str(error.get("message"))} if is_ours else None

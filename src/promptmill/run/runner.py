@@ -168,7 +168,7 @@ class Runner:
                 if spec.reuse.no_cache:
                     self.state.discard_answers()
             self.state.remove_logs()
-        return MapResult(store, self._totals.reused)
+        return MapResult(store, self._totals.reused, spec.source.labels)
 
     def summary(self) -> RunSummary:
         """What the run has done, once it has finished."""

@@ -115,7 +115,7 @@ class RunSpec:
         """The keys that the options call for, with these columns of the input. Rows may call for more."""
         source, request = self.source, self.request
         if self.has_function:
-            return data.Layout(flat=data.Flat(columns, (), True, source.arrow_types))
+            return data.Layout(flat=data.Flat(columns, (), True), arrow_columns=source.arrow_columns)
         for_chats = {} if source.has_raw_text else self._engine_fields
         is_flat = self.output.flat or self.pipeline is not None
         layout = data.Layout(
@@ -123,7 +123,8 @@ class RunSpec:
             reasoning=bool(for_chats.get("reasoning-parser")),
             tool_calls=bool(for_chats.get("tool-call-parser")),
             answers=source.prompt_options.turns_column is not None,
-            flat=data.Flat(columns, request.schema_fields(), False, source.arrow_types) if is_flat else None,
+            flat=data.Flat(columns, request.schema_fields()) if is_flat else None,
+            arrow_columns=source.arrow_columns,
         )
         return layout.widened(request.output_keys(request.params_of(None), source))
 

@@ -3,17 +3,18 @@
 from collections.abc import Sequence
 from typing import Any
 
-from promptmill.data.cells import RowError, is_unset, parsed, parsed_items, without_nulls
+from promptmill.data.cells import RowError, is_unset, parsed, parsed_items
 from promptmill.data.columns import PROMPT_COLUMNS, find, fold, listed, matching
-from promptmill.data.prompts import chats, sharegpt
+from promptmill.data.prompts import chats, images, sharegpt
+from promptmill.data.prompts.advice import WrongFormError, not_a_prompt, place_of_chat
 from promptmill.data.prompts.choices import Choices
-from promptmill.data.prompts.column_paths import find_path
-from promptmill.data.prompts.images import image_parts
+from promptmill.data.prompts.column_paths import ColumnPath, find_path
 from promptmill.data.prompts.prompt_columns import PromptColumns, find_prompt_columns
 from promptmill.data.prompts.prompt_options import PromptOptions
 from promptmill.data.prompts.template import Template, Templates
 from promptmill.data.read.table import Cells, Table
 from promptmill.errors import UsageError
+from promptmill.padding import unpadded
 
 Prompt = dict[str, Any]
 
@@ -25,20 +26,23 @@ class PromptMaker:
         self, options: PromptOptions, templates: Templates, source: str, table: Table, head: list[Cells]
     ) -> None:
         columns, template = table.columns, templates.prompt
-        self._system = SystemMessage(options, templates.system, columns, head)
+        self._system = SystemMessage(options, templates.system, table, head)
         self._options, self._template, self._source = options, template, source
         self._pads_with_null, self._json_parts = table.pads_with_null, table.json_parts
         self._wants_chat = options.wants_chat
         self._image = find_path(options.image_column, columns, "--image-column", head) if options.image_column else None
-        self._chat_columns = {
-            name: (matching(name, columns) or [name])[0] for name in ("tools", "chat_template_kwargs")
-        }
+        usual = {name: (matching(name, columns) or [name])[0] for name in ("tools", "chat_template_kwargs")}
+        self._chat_columns = {name: ColumnPath(column, column) for name, column in usual.items()}
+        if options.tools_column is not None:
+            self._chat_columns["tools"] = find_path(options.tools_column, columns, "--tools-column", head)
         self._query = find("query", columns, "--task score") if options.task == "score" else None
         named = options.prompt_column
         self._named = None if named is None else find_path(named, columns, options.prompt_option, head)
         self._choices = Choices(options, columns, head) if options.has_choices else None
         found = PromptColumns([]) if template else self._find_columns(table, head)
         self._candidates, self._are_chats, self._alpaca = found
+        is_sharegpt = any(fold(each) in sharegpt.COLUMNS for each in self._candidates)
+        self._may_list_bare_functions = is_sharegpt or options.tools_column is not None
         self.has_document_lists = bool(self._query) and any(self._documents(cells) is not None for cells in head)
         # With no column named, a row far down may still be a chat among texts.
         may_vary = options.prompt_column is None and self._query is None
@@ -48,9 +52,10 @@ class PromptMaker:
         is_plain = len(self._candidates) == 1 and not (self._wants_chat or self._query or self._alpaca)
         is_text = is_plain and not self._holds_lists(self._candidates[0])
         self._plain = self._candidates[0] if is_text else None
-        self._not_plain = frozenset([*self._others, *self._chat_columns.values()])
+        self._not_plain = frozenset([*self._others, *(path.column for path in self._chat_columns.values())])
         self.prompt_columns = self._keys if template is None else ()
         self.columns = {*self._candidates, *self._system.columns, *(template.columns if template else ())}
+        self.columns |= {path.column for path in (self._named, *self._chat_columns.values()) if path}
         for option, each in (("--template", template), ("--system-template", templates.system)):
             if each:
                 _try_template(option, each, head)
@@ -68,7 +73,7 @@ class PromptMaker:
             return f"the query is column {self._query!r} and the document is {what}"
         extras = [*(self._alpaca.columns if self._alpaca else ()), *([self._image.name] if self._image else ())]
         extras += [self._choices.path.name] if self._choices and self._choices.path else []
-        extras += [name for name in self._chat_columns.values() if name in columns]
+        extras += [path.name for path in self._chat_columns.values() if path.column in columns]
         system = f"; the system message comes from {listed(self._system.columns)}" if self._system.columns else ""
         subject = "the prompt is" if self._options.turns_column is None else "the user's turns are"
         return f"{subject} {what}" + (f", with {listed(extras)}" if extras else "") + system
@@ -99,8 +104,8 @@ class PromptMaker:
             if type(text) is str and text and self._not_plain.isdisjoint(cells):
                 return {"prompt": text}
         content = self._content(cells)
-        images = image_parts(self._image.of(cells), self._source) if self._image and with_images else []
-        if not content and not images:
+        parts = images.image_parts(self._image.of(cells), self._source) if self._image and with_images else []
+        if not content and not parts:
             raise RowError("the prompt is empty")
         extras, system = self._chat_extras(cells), self._system.of(cells)
         if isinstance(content, str):
@@ -108,15 +113,22 @@ class PromptMaker:
                 return {"prompt": content}
             content = [{"role": "user", "content": content}]
         elif not isinstance(content[0], dict):
-            if system is not None or images:
+            if system is not None or parts:
                 raise RowError("token ids cannot take a system prompt or an image")
             return {"prompt_token_ids": content}
         if self._options.drop_last_answer:
             content = chats.without_last_answer(content)
         if system is not None and content[0].get("role") not in ("system", "developer"):
             content = [{"role": "system", "content": system}, *content]
-        messages = _with_images(content, images) if images else content
+        if self._image is None and images.count_places(content):
+            content = self._without_places(content)
+        messages = images.with_images(content, parts, self._source) if with_images else content
         return (chats.continuing(messages) if self._options.continue_last_answer else {"messages": messages}) | extras
+
+    def _without_places(self, messages: list[Any]) -> list[Any]:
+        if not self._options.no_images:
+            raise WrongFormError("the chat has a place for an image; name the images' column with --image-column")
+        return images.without_places(messages)
 
     def turns(self, cells: Cells) -> list[str]:
         """With `--turns-column`, all of the row's. Its prompt has only the first."""
@@ -137,7 +149,7 @@ class PromptMaker:
     def _content(self, cells: Cells) -> str | list[Any]:
         """The row's text, messages or token ids."""
         if self._template:
-            return self._template.render(cells)
+            return self._template.render(cells, is_padded=self._pads_with_null)
         if self._options.turns_column is not None:
             return self.turns(cells)[0]
         if self._named and self._named.steps and self._named.name not in cells:
@@ -163,24 +175,24 @@ class PromptMaker:
         value = chats.parsed_messages(self._json_parts[name](value) if name in self._json_parts else value)
         if isinstance(value, list):
             if fold(name) != "prompt_token_ids" and all(isinstance(item, dict) for item in value):
-                return sharegpt.as_messages(without_nulls(value) if self._pads_with_null else value)
+                return sharegpt.as_messages(unpadded(value) if self._pads_with_null else value)
             if not self.holds_chats(name) and all(type(item) is int for item in value):
                 return value
-        if self.holds_chats(name):
+        if self.holds_chats(name) and not place_of_chat(value):
             raise RowError(f"{name} must be a list of objects, each with a role and content")
-        raise RowError(_wrong_type(name, value))
+        raise not_a_prompt(name, value)
 
     def _chat_extras(self, cells: Cells) -> dict[str, Any]:
         extras: dict[str, Any] = {"tools": self._options.tools} if self._options.tools else {}
-        for name, column in self._chat_columns.items():
-            value = parsed_items(parsed(cells.get(column)))
+        for name, path in self._chat_columns.items():
+            value = parsed_items(parsed(path.of(cells)))
             if is_unset(value):
                 continue
             if not isinstance(value, list if name == "tools" else dict):
-                raise RowError(f"{column} must be a JSON {'array' if name == 'tools' else 'object'}")
-            extras[name] = without_nulls(value) if self._pads_with_null else value
-            if name == "tools" and any(fold(each) in sharegpt.COLUMNS for each in self._candidates):
-                extras[name] = sharegpt.as_tools(extras[name])
+                raise RowError(f"{path.name} must be a JSON {'array' if name == 'tools' else 'object'}")
+            own: Any = unpadded(value) if self._pads_with_null else value
+            if own:
+                extras[name] = sharegpt.as_tools(own) if name == "tools" and self._may_list_bare_functions else own
         return extras
 
 
@@ -197,41 +209,19 @@ def _try_template(option: str, template: Template, head: list[Cells]) -> None:
         raise UsageError(f"{option} fits none of the first rows. In the first, {faults[0]}")
 
 
-def _wrong_type(name: str, value: Any) -> str:
-    if fold(name) == "prompt_token_ids":
-        return f"{name} must be a list of whole numbers"
-    field = name + ("[0]" if isinstance(value, list) else ".FIELD" if isinstance(value, dict) else "")
-    advice = f"column {name!r} is not text; to use it, give --template '{{{field}}}'"
-    if isinstance(value, list) and all(isinstance(item, str) for item in value):
-        return f"{advice}, or --turns-column {name!r} if it holds a user's turns"
-    return advice
-
-
-def _with_images(messages: list[Any], images: list[dict[str, Any]]) -> list[Any]:
-    """Put the images before the text of the last user's turn."""
-    for at in reversed(range(len(messages))):
-        if messages[at].get("role") == "user":
-            content = messages[at].get("content") or []
-            parts = content if isinstance(content, list) else [{"type": "text", "text": content}]
-            return [*messages[:at], {**messages[at], "content": images + parts}, *messages[at + 1 :]]
-    raise RowError("the messages have no user's turn to put the image in")
-
-
 class SystemMessage:
     """Makes the system messages of one file. `columns` are those that it reads."""
 
-    def __init__(
-        self, options: PromptOptions, template: Template | None, columns: Sequence[str], head: Sequence[Cells]
-    ) -> None:
-        self._text, self._template = options.system, template
+    def __init__(self, options: PromptOptions, template: Template | None, table: Table, head: Sequence[Cells]) -> None:
+        self._text, self._template, self._pads_with_null = options.system, template, table.pads_with_null
         name = options.system_column
-        self._path = None if name is None else find_path(name, columns, "--system-column", head)
+        self._path = None if name is None else find_path(name, table.columns, "--system-column", head)
         self.columns = template.columns if template else [self._path.name] if self._path else []
 
     def of(self, cells: Cells) -> str | None:
         """The message's text, or None if this row has none."""
         if self._template:
-            return self._template.render(cells)
+            return self._template.render(cells, is_padded=self._pads_with_null)
         if self._path is None:
             return self._text
         value = self._path.of(cells)

@@ -9,7 +9,11 @@ from promptmill.data.prompts.prompt_options import PromptOptions
 from promptmill.data.prompts.template import names_in
 from promptmill.data.read.table import Cells
 
-_SYSTEM_COLUMNS = ("system", "system_prompt", "system_message")
+# For each column's name, what it probably holds, and the option that sends that.
+_UNUSED_COLUMNS = {
+    **dict.fromkeys(("system", "system_prompt", "system_message"), ("the system message", "--system-column")),
+    **dict.fromkeys(("function", "functions"), ("tools", "--tools-column")),
+}
 
 
 class Notices:
@@ -50,11 +54,10 @@ class Notices:
     def _see_columns(self, names: set[str], used: Collection[str], file: str) -> None:
         self._seen_columns |= names
         for name in sorted(names):
-            if fold(name) in _SYSTEM_COLUMNS and name not in used and self._options.task != "score":
+            if fold(name) in _UNUSED_COLUMNS and name not in used and self._options.task != "score":
+                what, option = _UNUSED_COLUMNS[fold(name)]
                 self._say(
-                    "system",
-                    f"{file}: column {name!r} is kept as data; to send it as the system message, "
-                    f"give --system-column {name!r}",
+                    option, f"{file}: column {name!r} is kept as data; to send it as {what}, give {option} {name!r}"
                 )
 
     def _say(self, kind: str, note: str) -> None:

@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 from promptmill.data.cells import RowError, as_text, is_unset, parsed
 from promptmill.data.columns import LIKELY_COLUMNS, PROMPT_COLUMNS, fold, is_row_number, listed, matching
 from promptmill.data.prompts import sharegpt
+from promptmill.data.prompts.advice import CONVERT
 from promptmill.data.prompts.chats import is_chat
 from promptmill.data.read.table import Cells, Table
 from promptmill.errors import UsageError
 
 _SAY_WHICH = "Name it with --column NAME, or combine several with --template"
-_OTHER_BATCHES = ({"custom_id", "params"}, {"key", "request"}, {"recordId", "modelInput"})
+_OTHER_BATCHES = ({"custom_id", "params"}, {"request"}, {"recordId", "modelInput"})
 
 
 class PromptColumns(NamedTuple):
@@ -57,7 +58,7 @@ def _has_words(column: str, head: list[Cells]) -> bool:
 
 def _advice(table: Table) -> str:
     if any(names.issubset(table.columns) for names in _OTHER_BATCHES):
-        return f"{_SAY_WHICH}. If this is another provider's batch file, examples/convert_batch.py converts it"
+        return f"{_SAY_WHICH}. {CONVERT}"
     if turns := [column for column in table.columns if fold(column) == "turns"]:
         return f"{_SAY_WHICH}. To run a user's turns as one conversation, give --turns-column {turns[0]}"
     advice = _SAY_WHICH + (". If those are a row and not a header, give --no-header" if table.has_header else "")

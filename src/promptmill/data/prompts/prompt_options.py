@@ -13,9 +13,10 @@ _SYSTEM = ("system", "system_column", "system_template")
 _LAST_ANSWER = ("drop_last_answer", "continue_last_answer")
 _CHOICES = ("choices", "choices_column")
 _PROMPT_COLUMN = ("column", "messages_column", "turns_column")
-_MAKE_A_CHAT = (*_SYSTEM, "tools", "image_column", "turns_column")
+_MAKE_A_CHAT = (*_SYSTEM, "tools", "tools_column", "image_column", "turns_column")
 _ALTERNATIVES = {
     (*_PROMPT_COLUMN, "template"): "what the prompt is",
+    ("image_column", "no_images"): "whether images are sent",
     _CHOICES: "what the choices are",
     _SYSTEM: "what the system message is",
     _LAST_ANSWER: "what becomes of a chat's last answer",
@@ -33,6 +34,8 @@ class PromptOptions(CheckedOptions):
     turns_column: _Text = None
     template: _Text = None
     image_column: _Text = None
+    no_images: bool = False  # a column of images is only data
+    tools_column: _Text = None
     system: _Text = None
     system_column: _Text = None
     system_template: _Text = None

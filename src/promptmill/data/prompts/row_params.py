@@ -7,6 +7,7 @@ from promptmill.data.cells import RowError, is_unset, parsed
 from promptmill.data.columns import find, fold, listed, matching
 from promptmill.data.prompts.prompt_options import PromptOptions
 from promptmill.data.read.table import Cells
+from promptmill.padding import with_whole_numbers
 
 # Columns with these names are data unless --param-columns says otherwise, and the user is told.
 _LIKE_PARAMETERS = (
@@ -54,4 +55,4 @@ def _typed(name: str, value: Any) -> Any:
     if isinstance(value, str) and (name != "stop" or value.startswith("[")):
         value = {"TRUE": True, "FALSE": False}.get(value, parsed(value))
     # One empty cell makes pandas write a column of whole numbers as 64.0.
-    return int(value) if isinstance(value, float) and value.is_integer() else value
+    return with_whole_numbers(value) if isinstance(value, float) else value

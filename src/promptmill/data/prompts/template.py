@@ -10,6 +10,7 @@ from promptmill.data.columns import fold, listed
 from promptmill.data.prompts.column_paths import ColumnPath, path_in, root_of
 from promptmill.data.read.table import Cells
 from promptmill.errors import UsageError
+from promptmill.padding import without_nulls
 
 _BRACES = re.compile(r"\{([^{}\n]+)\}")
 _DOUBLED = re.compile(r"(?<![\w}])\{\{\w[\w ]*\}\}")
@@ -48,13 +49,14 @@ class Template:
                 f"{listed(columns)}; write one in braces, as in {{{columns[0]}}}"
             )
 
-    def render(self, cells: Cells) -> str:
+    def render(self, cells: Cells, *, is_padded: bool = False) -> str:
+        """An object that `is_padded` is put in without its nulls, which stand for other rows' keys."""
         if late := self._left_as_typed and self._left_as_typed.intersection(cells):
             raise RowError(
                 f"the template names {listed(sorted(late))}, which this row has and the first rows lack; "
                 "give every row that column"
             )
-        return "".join([part if isinstance(part, str) else _fill(part, cells) for part in self._parts])
+        return "".join([part if isinstance(part, str) else _fill(part, cells, is_padded) for part in self._parts])
 
 
 class Templates(NamedTuple):
@@ -64,13 +66,13 @@ class Templates(NamedTuple):
     system: Template | None
 
 
-def _fill(field: ColumnPath, cells: Cells) -> str:
+def _fill(field: ColumnPath, cells: Cells, is_padded: bool) -> str:
     value = field.of(cells)
     if isinstance(value, str):
         return value
     if value is None or value != value:
         raise RowError(f"the row has no value for the template's {{{field.name}}}")
-    return as_text(value, f"the template's {{{field.name}}}")
+    return as_text(without_nulls(value) if is_padded else value, f"the template's {{{field.name}}}")
 
 
 def _refuse_near_miss(typed: str, columns: Sequence[str]) -> None:

@@ -5,13 +5,13 @@ from functools import partial
 from typing import Any
 
 from promptmill.data.cells import parsed
-from promptmill.data.read.table import NumberedCells, Table
+from promptmill.data.read.table import BatchStart, Cells, NumberedCells, Table
 from promptmill.errors import UsageError
 
 _JSON = "extension<arrow.json>"
 _PLAIN = ("string", "large_string", "int", "uint", "float", "double", "bool", "null")
-# A column of these becomes a wider type, or text, when it is read. Arrow can cast that back.
-_RESTORABLE = ("int", "uint", "float", "double", "bool", "timestamp", "date", "decimal")
+# What Python raises for a date past the year 9999, for nanoseconds, for an unknown time zone or for a list as a key.
+_BEYOND_PYTHON = (OverflowError, ValueError, KeyError, TypeError)
 
 
 def table_of(kind: str, schema: Any, batches: Iterable[Any], *, typed: bool) -> Table:
@@ -20,7 +20,7 @@ def table_of(kind: str, schema: Any, batches: Iterable[Any], *, typed: bool) -> 
         raise UsageError("two columns have the same name; rename one")
     binary = frozenset(field.name for field in schema if any("binary" in leaf for leaf in _leaves(field.type)))
     records = _records(schema.names, batches, typed)
-    types = {field.name: field.type for field in schema if _is_restorable(field.type)}
+    types = {field.name: field.type for field in schema}
     table = Table(kind, records, "row", schema.names, frozenset() if typed else binary, True, arrow_types=types)
     for field in schema:
         if field.type.num_fields and _JSON in _leaves(field.type):
@@ -40,14 +40,21 @@ def _with_json_parsed(kind: Any, value: Any) -> Any:
 def _records(names: list[str], batches: Iterable[Any], typed: bool) -> Iterator[NumberedCells]:
     number = 0
     for batch in batches:
-        for values in zip(*(_values(column, typed) for column in batch.columns), strict=True):
+        start = BatchStart()
+        start.batch = batch
+        for place, values in enumerate(zip(*(_values(column, typed) for column in batch.columns), strict=True)):
             number += 1
-            yield number, dict(zip(names, values))  # noqa: B905
+            if place:
+                yield number, dict(zip(names, values))  # noqa: B905
+            else:
+                start.update(zip(names, values, strict=True))
+                yield number, start
 
 
-def _is_restorable(kind: Any) -> bool:
-    is_list = str(kind).startswith(("list<", "large_list<", "fixed_size_list<"))
-    return str(kind.value_type).startswith(("int", "float")) if is_list else str(kind).startswith(_RESTORABLE)
+def rows_of(batch: Any) -> Iterator[Cells]:
+    """A batch's rows, as those of a file are read."""
+    columns = [_values(column, typed=False) for column in batch.columns]
+    return (dict(zip(batch.schema.names, values, strict=True)) for values in zip(*columns, strict=True))
 
 
 def _leaves(kind: Any) -> list[str]:
@@ -64,13 +71,36 @@ def _values(column: Any, typed: bool) -> list[Any]:
         import pyarrow
 
         column = column.cast(pyarrow.timestamp("us", column.type.tz), safe=False)
-    elif name.startswith(("time", "date")) and not (typed and name.startswith(("timestamp", "date"))):
-        column = column.cast("string")
     is_map = "map<" in name
-    values: list[Any] = column.to_pylist(maps_as_pydicts="lossy") if is_map else column.to_pylist()
+    try:
+        is_text = name.startswith(("time", "date")) and not (typed and name.startswith(("timestamp", "date")))
+        as_read = column.cast("string") if is_text else column
+        values: list[Any] = as_read.to_pylist(maps_as_pydicts="lossy") if is_map else as_read.to_pylist()
+    except _BEYOND_PYTHON:
+        values = [_value(cell) for cell in column]
     if typed or (not is_map and all(leaf.startswith(_PLAIN) for leaf in _leaves(column.type))):
         return values
     return [_like_json(value) for value in values]
+
+
+def _value(cell: Any) -> Any:
+    """One cell, in which only the parts that Python cannot hold become Arrow's text for them."""
+    kind = str(cell.type)
+    if not cell.is_valid:
+        return None
+    if kind.startswith("struct"):
+        return {name: _value(cell[name]) for name in cell}
+    if kind.startswith("map"):
+        pairs = [(_value(pair[0]), _value(pair[1])) for pair in cell.values]
+        return {str(key) if isinstance(key, list | dict) else key: item for key, item in pairs}
+    if hasattr(cell, "values"):
+        return [_value(item) for item in cell.values]
+    try:
+        return cell.as_py()
+    except _BEYOND_PYTHON:
+        if kind.startswith(("dictionary", "extension")):
+            return _value(cell.value)
+        return cell.cast("string").as_py()
 
 
 def _like_json(value: Any) -> Any:

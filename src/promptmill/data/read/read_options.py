@@ -25,6 +25,7 @@ class ReadOptions(CheckedOptions):
     no_header: bool = False  # a table's first row is data, and its columns are 1, 2 and so on
     sheet: str | int | None = None  # of a workbook: its name, or else its number from 1
     typed: bool = False  # dates and bytes stay what they are, for a function to get them
+    keeps_types: bool = False  # the rows may be written as Parquet, so an Arrow input's columns are kept for that
 
     @field_validator("delimiter")
     @classmethod

@@ -19,6 +19,8 @@ def size_chars(record: object) -> int:
 
 
 class Source:
+    is_in_memory = False
+
     def __init__(self, name: str, open_table: Callable[[], AbstractContextManager[Table]], can_reopen: bool) -> None:
         self.name = name
         self.label = "standard input" if name == STDIN else name

@@ -8,6 +8,12 @@ Cells = dict[str, Any]
 NumberedCells = tuple[int, Cells | str]
 
 
+class BatchStart(dict[str, Any]):
+    """The cells of the first row in one of Arrow's batches, which bring that batch along."""
+
+    batch: Any
+
+
 @dataclass
 class Table:
     """One open input file."""
@@ -19,7 +25,8 @@ class Table:
     binary_columns: frozenset[str] = frozenset()
     pads_with_null: bool = False  # an object has every key that any object of its column has
     notes: list[str] = field(default_factory=list)
-    arrow_types: dict[str, Any] = field(default_factory=dict)  # of the columns that flat Parquet gives their types back
+    arrow_types: dict[str, Any] = field(default_factory=dict)
+    label_columns: frozenset[str] = frozenset()  # those that only repeat a frame's labels
     # For each column that has Arrow's JSON type somewhere inside, what parses those parts of a cell.
     json_parts: dict[str, Callable[[Any], Any]] = field(default_factory=dict)
     has_header: bool | None = None  # None in a format that never has one

@@ -1,13 +1,15 @@
 """The keys of a job's output rows, which are the same whether a row succeeded or failed."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field, fields, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, Self
 
+from promptmill.data.arrow_columns import ArrowColumns
 from promptmill.data.read.table import Cells
 
 _ALWAYS = ("index", "error")
+_SPARE_COLUMNS = 12
 
 _SAMPLE_KEYS = ("reasoning", "tool_calls", "parsed", "logprobs", "prompt_logprobs", "completions", "answers")
 POOLING_KEYS = ("embedding", "choice", "probs", "coverage", "score", "scores", "ranks")
@@ -20,7 +22,12 @@ class Flat:
     inputs: tuple[str, ...] = ()
     results: tuple[str, ...] = ()  # the fields of the schema, or the columns that a function returned
     is_returned: bool = False  # records have a function's columns under `returned`, in place of an answer's keys
-    arrow_types: Mapping[str, Any] = field(default_factory=dict)  # of input columns
+    is_sparse: bool = False  # most rows lack most columns, so a row has only its own
+
+    def for_rows_of(self, most_cells: int) -> Self:
+        """Where rows have keys of their own, giving each row all the others' would grow as the square of the rows."""
+        columns = len({*self.inputs, *self.results})
+        return replace(self, is_sparse=columns > 2 * most_cells + _SPARE_COLUMNS)
 
 
 @dataclass(frozen=True)
@@ -44,6 +51,7 @@ class Layout:
     ranks: bool = False
     openai_batch: bool = False
     flat: "Flat | None" = None
+    arrow_columns: ArrowColumns | None = None  # what a Parquet output keeps of an Arrow input
 
     @cached_property
     def keys(self) -> tuple[str, ...]:
@@ -68,20 +76,22 @@ class Layout:
         """The record with exactly these keys, in order. Or else as a flat row."""
         if self.flat is None:
             return {key: record.get(key) for key in self.keys}
-        inputs = dict.fromkeys(self.flat.inputs) | record.get("input", {})
+        inputs = dict.fromkeys(() if self.flat.is_sparse else self.flat.inputs) | record.get("input", {})
         if self.flat.is_returned:
-            absent = {name: None for name in self.flat.results if name not in inputs or name in ("index", "error")}
+            returned = () if self.flat.is_sparse else self.flat.results
+            absent = {name: None for name in returned if name not in inputs or name in _ALWAYS}
             return _returned_row(record, inputs, absent | record.get("returned", {}))
         results = {key: record.get(key) for key in self.keys if key not in ("index", "input", "error")}
         has_fields = self.parsed and self.flat.results
         return _flat_row(record, inputs, _with_fields(results, self.flat.results) if has_fields else results)
 
-    def flat_types(self) -> dict[str, Any]:
-        """Every known column of a flat row, in order, with the Arrow type of the input column that it is, or None."""
+    def flat_columns(self, inputs: Sequence[str] | None = None) -> dict[str, str | None]:
+        """Every known column of a flat row, in order, with the name of the input's column that it is, or None."""
         assert self.flat
-        types = {name: kind for name, kind in self.flat.arrow_types.items() if name in self.flat.inputs}
-        replaced = dict.fromkeys(self.flat.results if self.flat.is_returned else ())
-        return self.fill({"index": None, "input": types, "returned": replaced})
+        flat = replace(self.flat, inputs=tuple(self.flat.inputs if inputs is None else inputs), is_sparse=False)
+        replaced = dict.fromkeys(flat.results if flat.is_returned else ())
+        record = {"index": None, "input": {name: name for name in flat.inputs}, "returned": replaced}
+        return replace(self, flat=flat).fill(record)
 
 
 def _flat_row(record: Mapping[str, Any], inputs: Cells, results: Cells) -> Cells:

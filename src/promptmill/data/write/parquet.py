@@ -3,10 +3,13 @@
 import pickle
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import islice
 from typing import IO, Any
 
 from promptmill.data import strict_json
+from promptmill.data.arrow_columns import ArrowColumns, TakenCells
+from promptmill.data.read.arrow_values import rows_of
 from promptmill.data.read.parquet import open_parquet, small_batches
 from promptmill.data.storage import require
 from promptmill.data.write.column_shapes import WIDE_INT, ZONED_TIME, Shape, fitted, widened, width_of
@@ -36,6 +39,14 @@ _ROW_GROUP_ROWS = 2**15 - 1
 _WIDE_COLUMNS = 256
 
 
+@dataclass(frozen=True)
+class _InputColumn:
+    """In place of a shape, for a column that has the type which it had in an Arrow input."""
+
+    name: str
+    shape: Shape  # of the cells that the rows have
+
+
 class ParquetWriter:
     """Rows wait in `spool`, because the last of them may change the type of a column."""
 
@@ -45,10 +56,12 @@ class ParquetWriter:
         self._stream, self._spool, self._spooled = stream, spool, 0
         self._inputs: dict[str, Shape] = dict.fromkeys(columns)
         self._choices: Shape = None  # that of `probs`, where they are by choice
+        self._columns: ArrowColumns | None = None
+        self._taken: TakenCells | None = None  # for the row group that is being written
 
     def keep(self, old: IO[bytes], rows: int) -> int:
         file = open_parquet(old)
-        for record in islice((record for batch in small_batches(file) for record in batch.to_pylist()), rows):
+        for record in islice((record for batch in small_batches(file) for record in rows_of(batch)), rows):
             self._add(record)
         return min(rows, int(file.metadata.num_rows))
 
@@ -58,23 +71,29 @@ class ParquetWriter:
 
     def finish(self, layout: Layout) -> None:
         shapes = {key: _SHAPES.get(key, "string") for key in layout.keys}
+        self._columns = layout.arrow_columns
         if "input" in shapes:
-            shapes["input"] = self._inputs or "null"
+            names = dict.fromkeys([*(self._columns.order if self._columns else ()), *self._inputs])
+            shapes["input"] = {name: self._shape_of(name, self._inputs.get(name)) for name in names} or "null"
         if layout.choice:
             shapes["probs"] = self._choices
-        self._write_all(shapes, {})
+        self._write_all(shapes)
 
-    def _write_all(self, shapes: dict[str, Shape], own_types: dict[str, Any]) -> None:
-        """A column that has one of `own_types` is cast to it."""
+    def _shape_of(self, input_name: str | None, shape: Shape) -> Shape:
+        keeps_type = self._columns and input_name in self._columns.types
+        return _InputColumn(input_name, shape) if input_name is not None and keeps_type else shape
+
+    def _write_all(self, shapes: dict[str, Shape]) -> None:
         width = width_of(shapes)
-        is_wide, most_rows = width > _WIDE_COLUMNS, min(_ROW_GROUP_ROWS, 1 + _ROW_GROUP_CELLS // width)
+        # An Arrow input has no empty cells to save on, and its types need the schema to be stored.
+        is_wide = width > _WIDE_COLUMNS and not self._columns
+        most_rows = min(_ROW_GROUP_ROWS, 1 + _ROW_GROUP_CELLS // width)
         schema = self._arrow.schema(list(self._type(shapes, is_wide)))
-        final = self._arrow.schema([field.with_type(own_types.get(field.name, field.type)) for field in schema])
         self._spool.seek(0)
-        with self._parquet.ParquetWriter(self._stream, final, store_schema=not is_wide) as writer:
+        with self._parquet.ParquetWriter(self._stream, schema, store_schema=not is_wide) as writer:
             while rows := dict(enumerate(self._row_group(most_rows))):
                 columns = self._fields(rows, len(rows), shapes, schema)
-                writer.write_table(self._arrow.Table.from_arrays(columns, schema=schema).cast(final))
+                writer.write_table(self._arrow.Table.from_arrays(columns, schema=schema))
                 del columns, rows  # or two row groups would be held at once
 
     def _add(self, record: dict[str, Any]) -> None:
@@ -93,10 +112,14 @@ class ParquetWriter:
 
     def _row_group(self, most_rows: int) -> Iterator[dict[str, Any]]:
         start = self._spool.tell()
+        taken = self._taken = TakenCells(self._columns) if self._columns and self._columns.copied.names else None
         for _ in range(min(most_rows, self._spooled)):
             self._spooled -= 1
-            yield pickle.load(self._spool)
-            if self._spool.tell() - start >= _ROW_GROUP_BYTES:
+            record = pickle.load(self._spool)
+            if taken and "index" in record:
+                taken.add(record["index"])
+            yield record
+            if self._spool.tell() - start + (taken.hidden_bytes if taken else 0) >= _ROW_GROUP_BYTES:
                 return
 
     def _fields(self, objects: dict[int, Any], rows: int, shape: dict[str, Shape], fields: Iterable[Any]) -> list[Any]:
@@ -112,6 +135,10 @@ class ParquetWriter:
         ]
 
     def _array(self, values: dict[int, Any], rows: int, shape: Shape, kind: Any) -> Any:
+        if isinstance(shape, _InputColumn):
+            if self._taken and self._columns and shape.name in self._columns.copied.names:
+                return self._taken.column(shape.name)
+            return self._array(values, rows, shape.shape, self._type(shape.shape)).cast(kind)
         if shape and isinstance(shape, dict):
             is_null = self._arrow.array([row not in values for row in range(rows)])
             children = self._fields(values, rows, shape, kind)
@@ -124,6 +151,9 @@ class ParquetWriter:
         return self._arrow.array(cells, kind)
 
     def _type(self, shape: Shape, as_dictionary: bool = False) -> Any:
+        if isinstance(shape, _InputColumn):
+            assert self._columns
+            return self._columns.types[shape.name]
         if isinstance(shape, list):
             return self._arrow.list_(self._type(shape[0]))
         if shape and isinstance(shape, dict):
@@ -138,7 +168,7 @@ class FlatParquetWriter(ParquetWriter):
     """Every column gets the type that fits its values, or the one that it had in an Arrow input."""
 
     def __init__(self, stream: IO[bytes], spool: IO[bytes], layout: Layout) -> None:
-        super().__init__(stream, spool, list(layout.flat_types()))
+        super().__init__(stream, spool, list(layout.flat_columns()))
 
     def write(self, record: dict[str, Any]) -> None:
         self._add(record)
@@ -149,10 +179,13 @@ class FlatParquetWriter(ParquetWriter):
         shapes = self._inputs | {
             key: _SHAPES[key] for key in ours if key in _SHAPES and not (key == "probs" and layout.choice)
         }
+        if columns := layout.arrow_columns:
+            self._columns = columns
+            kept = [name for name in columns.order if name in layout.flat.inputs or name in columns.hidden]
+            sources = layout.flat_columns(list(dict.fromkeys([*kept, *layout.flat.inputs])))
+            shapes = {name: self._shape_of(sources.get(name), shapes.get(name)) for name in sources | shapes}
         shapes["error"] = shapes.pop("error")
-        types = {name: kind for name, kind in layout.flat_types().items() if kind is not None}
-        # Text cannot be cast to a list, and a column with only nulls is text.
-        self._write_all(shapes, {name: kind for name, kind in types.items() if shapes[name] or not kind.num_fields})
+        self._write_all(shapes)
 
     def _add(self, record: dict[str, Any]) -> None:
         for name, value in record.items():

@@ -49,7 +49,7 @@ class CsvWriter:
         self._stream, self._spool, self._delimiter = stream, spool, delimiter
         # These are the columns that rows may add to: all of a flat row's, and otherwise the input's.
         self._prefix = "" if layout.flat else "input."
-        names = layout.flat_types() if layout.flat else columns
+        names = layout.flat_columns() if layout.flat else columns
         self._inputs = dict.fromkeys(strict_json.as_text(self._prefix + name) for name in names)
 
     def keep(self, old: IO[bytes], rows: int) -> int:
