@@ -15,7 +15,7 @@ def replacing(path: Path, draft_name: str, mode: int = 0o666) -> Iterator[IO[byt
     draft = path.with_name(f".{path.name}.{draft_name}")
     try:
         draft.unlink(missing_ok=True)
-        with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as stream:
+        with os.fdopen(os.open(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL, mode), "w+b") as stream:
             yield stream
             stream.flush()
             os.fsync(stream.fileno())

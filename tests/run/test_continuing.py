@@ -42,10 +42,9 @@ def test_columns_that_only_the_first_rows_have_are_kept(shell, name, read):
 
 def test_an_output_that_was_moved_away_does_not_cost_the_later_rows(shell):
     pilot_and_interruption(shell)
-    (shell.folder / "out.jsonl").rename(pilot := shell.folder / "pilot.jsonl")
-    assert "Put it back" in shell.call(*RUN, status=2).stderr
-    pilot.rename(shell.folder / "out.jsonl")
-    assert "Resuming" in shell.call(*RUN).stderr
+    (shell.folder / "out.jsonl").rename(shell.folder / "pilot.jsonl")
+    said = shell.call(*RUN).stderr
+    assert int(said.partition(" answers were reused")[0].split()[-1]) >= 15
     assert [row["text"] for row in read_rows(shell.folder / "out.jsonl")] == ROWS
 
 
@@ -70,7 +69,7 @@ def test_an_output_of_the_right_size_that_lacks_rows_is_left_alone(shell):
     shell.call(*RUN, "--limit", 5)
     output = shell.folder / "out.jsonl"
     output.write_text(joined := output.read_text().replace("\n", " ", 1))
-    assert "has lost rows" in shell.call(*RUN, status=1).stderr
+    assert "has changed" in shell.call(*RUN, status=2).stderr
     assert output.read_text() == joined
 
 
@@ -82,16 +81,7 @@ def test_a_pool_with_other_weights_under_the_same_name_does_not_continue_a_run(s
         return shell.call(*RUN[:4], *words, "--broker", address, status=status).stderr
 
     run_on("base", "--limit", 5)
-    assert "other weights" in run_on("tuned", status=1)
-    assert "5 rows done" in shell.call(*RUN[:4], "--limit", 5, "--broker", shell.start_listening("broker")[1]).stderr
-
-
-def test_its_own_workers_with_other_weights_do_not_continue_a_run(shell):
-    shell.call(*RUN, "--limit", 5)
-    manifest = shell.folder / "out.jsonl.state/manifest.json"
-    as_if_the_folder_had_been_replaced = {"weights": "earlier", "fingerprints": ["earlier|0"]}
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | as_if_the_folder_had_been_replaced))
-    assert "other weights" in shell.call(*RUN, status=1).stderr
+    assert "the checkpoint has changed" in run_on("tuned", status=2)
     assert len(read_rows(shell.folder / "out.jsonl")) == 5
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from promptmill import UsageError
 from promptmill.data import Input, PromptOptions, ReadOptions
-from promptmill.run.continuing import Found, Step, next_step, open_manifest
+from promptmill.run.continuing import Found, Step, next_step, open_run
 from promptmill.run.migrate import migrate
 from promptmill.run.pipeline_spec import PipelineSpec
 from promptmill.run.request_spec import RequestSpec
@@ -50,7 +50,7 @@ def spec_of(words=(), *, pipeline=None, **options):
         (PLAIN | {"weights": None}, {"update": True}, {"has_answers": False}, Step.UPDATE),
         (FINISHED, {}, {"own_outputs": {"out": None}}, Step.RESUME),
         (FINISHED, {}, {}, Step.UPDATE),
-        (FINISHED, {}, {"known_rows": 6}, "Put it back"),
+        (FINISHED, {}, {"known_rows": 6}, Step.RESUME),
         (FINISHED, {"update": True}, {"known_rows": 6}, Step.UPDATE),
         (PLAIN, {"pipeline": PipelineSpec()}, {}, "no pipeline"),
         (PIPELINE, {"pipeline": PipelineSpec(), "seed": 1}, {}, Step.RESUME),
@@ -77,7 +77,7 @@ def run(state, *words):
     """Begins or resumes a run, and leaves its manifest as the runner does once it has an answer."""
     spec = spec_of(words)
     migrate(spec, state)
-    manifest = open_manifest(spec, state)
+    manifest = open_run(spec, state).manifest
     assert manifest.options == spec.compared  # Otherwise appended rows would be refused.
     state.save(manifest.model_copy(update={"started": True}))
     return manifest.name

@@ -59,6 +59,6 @@ def test_a_run_stops_where_other_weights_would_get_into_its_output(shell, slow_p
     wait_until(running.completed)
     (shell.folder / "model.safetensors").write_text("trained")
     slow_pool.reload_weights(shell.folder, "v2")
-    assert running.process.wait(60) == 1 and "other weights" in running.stderr
-    assert "other weights" in shell.call(*command, status=1).stderr
+    assert running.process.wait(60) == 1 and "the model has changed during the run" in running.stderr
+    assert "the checkpoint has changed" in shell.call(*command, status=2).stderr
     assert not (shell.folder / "out.jsonl").exists()

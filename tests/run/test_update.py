@@ -85,14 +85,6 @@ def test_only_restart_discards_the_answers(shell):
     assert "2 answers were reused" in shell.call(*RUN, "--update").stderr
 
 
-def test_an_update_of_a_state_without_answers_asks_for_restart(shell):
-    shell.call(*RUN, "--no-cache")
-    assert not (shell.folder / "out.jsonl.state/answers").exists()
-    said = shell.call(*RUN, "--update", status=2).stderr
-    assert "would run every row" in said and "--restart" in said
-    assert texts(shell) == ROWS
-
-
 def test_runs_share_a_cache_with_each_other_and_with_map(shell, pool):
     shared = ["run", "in.jsonl", "--broker", pool.address, "--cache", "cache"]
     together = [shell.start(*shared, "-o", f"{part}.jsonl", "--shard", f"{part}/2") for part in range(2)]

@@ -10,23 +10,32 @@ import click
 from promptmill.client.cache import pruning
 from promptmill.client.cache.answer_folder import AnswerFolder
 from promptmill.errors import UsageError
+from promptmill.run.state import MANIFEST, State
 
 from .common import PATH, duration
 from .terminal import say
 
-_UNITS = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
+_UNITS = {"b": 1, "k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
 
 
+# A bare number is refused, since taking 20 for bytes or 3 for seconds would remove every answer.
 def size(text: str) -> int:
     """In bytes."""
-    if not (found := re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?([kmgt]?)(?:i?b)?", text.lower())):
-        raise ValueError(f"{text!r} is no size, such as 500M or 20G")
-    return int(float(found[1]) * _UNITS[found[2]])
+    if not (found := re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(b|[kmgt](?:i?b)?)", text.lower())):
+        raise ValueError(f"{text!r} is no size with its unit, such as 500M or 20G")
+    return int(float(found[1]) * _UNITS[found[2][0]])
+
+
+def age(text: str) -> float:
+    """In seconds."""
+    if text[-1:].isdigit():
+        raise ValueError(f"{text!r} is no age with its unit, such as 12h or 30d")
+    return duration(text)
 
 
 @click.command()
 @click.argument("folder", type=PATH, metavar="DIR")
-@click.option("--older-than", type=duration, metavar="TIME", help="Remove the answers that are older, such as 30d.")
+@click.option("--older-than", type=age, metavar="TIME", help="Remove the answers that are older, such as 30d.")
 @click.option("--max-size", type=size, metavar="SIZE", help="Remove the oldest answers down to this size, such as 20G.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 def cache(folder: Path, older_than: float | None, max_size: int | None, as_json: bool) -> None:
@@ -38,14 +47,16 @@ def cache(folder: Path, older_than: float | None, max_size: int | None, as_json:
     """
     if not folder.is_dir():
         raise UsageError(f"there is no folder {folder}")
-    answers = AnswerFolder(folder / "answers" if (folder / "manifest.json").exists() else folder)
-    before = pruning.measure(answers)
+    state = State(folder)
+    is_state = (folder / MANIFEST).exists()
+    folders = [*filter(None, (state.answers, state.passing_answers))] if is_state else [AnswerFolder(folder)]
+    before = pruning.measure(*folders)
     if older_than is not None:
-        pruning.remove_up_to(answers, time.time() - older_than)
+        pruning.remove_up_to(folders, time.time() - older_than)
     if max_size is not None:
-        pruning.shrink_to(answers, max_size)
+        pruning.shrink_to(folders, max_size)
     is_pruned = older_than is not None or max_size is not None
-    now = pruning.measure(answers) if is_pruned else before
+    now = pruning.measure(*folders) if is_pruned else before
     if as_json:
         say(json.dumps(now._asdict() | {"removed": before.answers - now.answers}))
         return

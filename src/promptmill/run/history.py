@@ -1,4 +1,4 @@
-"""What ties a plain run to its earlier tries: the same input, and the same weights."""
+"""What ties a plain run to its earlier tries: the same input."""
 
 import hashlib
 import threading
@@ -8,12 +8,12 @@ from itertools import islice
 
 from promptmill.client.cache.answer_cache import outcome_of
 from promptmill.client.cache.answer_file import CacheEntry
-from promptmill.client.cache.fingerprints import weights_of
-from promptmill.errors import JobError, UsageError
+from promptmill.errors import UsageError
 from promptmill.protocol import limits
 from promptmill.protocol.bodies import Answer, pack
 
-from .continuing import WAYS_ON, differences
+from .contents import NO_KEY, REQUEST_BYTES
+from .continuing import differences
 from .image_rows import ImageRows
 from .rows import RunRow, facts_of
 from .spec import RunSpec
@@ -35,7 +35,7 @@ class History:
         self._chunks = state.chunks()
         self._noting = threading.Lock()
         self._new_chunks: deque[Chunk] = deque()
-        self.name, self.seeds_by_position = manifest.name, manifest.seeds_by_position
+        self.seeds_by_position = manifest.seeds_by_position
         self.known_rows = sum(chunk.rows for chunk in self._chunks)
         self.written_rows = manifest.written_rows  # the first rows, which are taken from the output as they are
         if self.known_rows < self.written_rows:
@@ -44,41 +44,29 @@ class History:
         self.may_find_answers = manifest.started or self.looks_beyond_itself
         self.images = ImageRows(state, manifest) if spec.source.prompt_options.image_column else None
         self.first_request = spec.request.as_stored(manifest.options or {})
-        self._retry_options = (
-            spec.compared if differences(manifest.options or {}, spec.compared) else manifest.retry_options
-        )
+        is_a_retry = differences(manifest.options or {}, spec.compared)
+        self._retry_options = spec.compared if is_a_retry else manifest.retry_options
         retry = spec.request.as_stored(self._retry_options or {})
         # A retry's parameters may call for more keys in the output, such as `parsed`.
         self.retry_keys = retry.output_keys(retry.params_of(None), spec.source) if self._retry_options else []
 
     @property
-    def fingerprints(self) -> list[str]:
-        """Those of the answers that belong to this run. There are several if it has moved to other hardware."""
-        return self._manifest.fingerprints
+    def name(self) -> str:
+        """The run's own entries have this in place of a fingerprint."""
+        return self._manifest.name
 
     def own_entry(self, key: bytes, answer: Answer) -> CacheEntry:
         """An entry that only this run will find: a failure, an answer of no one model, or the outcome of a retry."""
         return CacheEntry(key, self.name, outcome_of(answer), pack(answer))
 
-    def accept(self, fingerprints: Sequence[str]) -> None:
-        """Call this before answers with these fingerprints are used. It refuses those of other weights."""
-        with self._noting:
-            self._accept(fingerprints)
-
-    def _accept(self, fingerprints: Sequence[str]) -> None:
+    def note_progress(self) -> None:
+        """Call this before answers are used."""
         manifest = self._manifest
-        new = [each for each in dict.fromkeys(fingerprints) if each not in manifest.fingerprints]
-        weights = {manifest.weights, *map(weights_of, new)} - {None}
-        if len(weights) > 1:
-            raise JobError(
-                f"this run was begun with other weights than the model now has. Go on with those; or else {WAYS_ON}",
-                "conflict",
-            )
-        if new or not manifest.started or manifest.retry_options != self._retry_options:
-            manifest.started, manifest.retry_options = True, self._retry_options
-            manifest.weights, manifest.fingerprints = next(iter(weights), None), [*manifest.fingerprints, *new]
-            self._state.save(manifest)
-        self._state.add_chunks([self._new_chunks.popleft() for _ in range(len(self._new_chunks))])
+        with self._noting:
+            if not manifest.started or differences(manifest.retry_options or {}, self._retry_options or {}):
+                manifest.started, manifest.retry_options = True, self._retry_options
+                self._state.save(manifest)
+            self._state.add_chunks([self._new_chunks.popleft() for _ in range(len(self._new_chunks))])
 
     def checked(self, rows: Iterable[RunRow]) -> Iterator[RunRow]:
         """The rows. By the time that the last of the `known_rows` is given, they have all proved the same."""
@@ -98,6 +86,19 @@ class History:
         if count:
             self._new_chunks.append(Chunk(count, digest.hexdigest()[:32]))
 
+    def refuse_another_image(self, row: RunRow, finished_key: bytes | None) -> None:
+        """`finished_key` is the row's key in the finished output. A retry may bring images that have been mended."""
+        is_retry = self._spec.reuse.retry_failed and not self.written_rows
+        if is_retry or not (self.images and self.known_rows and row.answer_id):
+            return
+        if finished_key:
+            before = None if finished_key == NO_KEY else finished_key
+        else:
+            noted = self.images.noted_id(row)
+            before = noted.content.digest if noted else None
+        if before and before[:REQUEST_BYTES] != row.answer_id.content.digest[:REQUEST_BYTES]:
+            raise _changed(self._state, f"{row.where} or its image has changed")
+
     def _refuse_a_retrys_parameters_for(self, new_rows: Iterator[RunRow]) -> None:
         changes = differences(self._manifest.options or {}, self._spec.compared)
         if changes and next(new_rows, None) is not None:
@@ -109,13 +110,6 @@ class History:
 
 def known_rows(rows: Iterator[RunRow], chunks: Sequence[Chunk], state: State) -> Iterator[RunRow]:
     """As many rows as the chunks have. The last of each chunk comes only once the chunk has proved the same."""
-
-    def changed(difference: str) -> InputChangedError:
-        return InputChangedError(
-            f"the input is not the one that {state.folder} holds: {difference}. "
-            "Only appended rows continue a run. --update runs the rows that have changed, and --restart starts over"
-        )
-
     read = 0
     for chunk in chunks:
         digest, first_place, count = hashlib.sha256(), "", 0
@@ -123,8 +117,15 @@ def known_rows(rows: Iterator[RunRow], chunks: Sequence[Chunk], state: State) ->
             digest.update(facts_of(row))
             first_place = first_place or row.where
             if count == chunk.rows and digest.hexdigest()[:32] != chunk.digest:
-                raise changed(f"a row differs between {first_place} and {row.where}")
+                raise _changed(state, f"a row differs between {first_place} and {row.where}")
             yield row
         read += count
         if count < chunk.rows:
-            raise changed(f"it now ends after {read:,} rows, and had more")
+            raise _changed(state, f"it now ends after {read:,} rows, and had more")
+
+
+def _changed(state: State, difference: str) -> InputChangedError:
+    return InputChangedError(
+        f"the input is not the one that {state.folder} holds: {difference}. "
+        "Only appended rows continue a run. --update runs the rows that have changed, and --restart starts over"
+    )

@@ -22,7 +22,9 @@ from promptmill.protocol.rows import ABORTED, CUT, FAILED, Output, Row
 from promptmill.scratch_db import failing_as_state_error
 
 from .answers import AnswerSources, Totals, seeded
+from .carrying import CarriedRows
 from .history import History
+from .one_model import OneModel
 from .output_rows import OutputRow, output_row, validated
 from .read_ahead import ReadAhead
 from .row_store import RowStore
@@ -63,10 +65,18 @@ class _Arrival(NamedTuple):
     first_key: bytes | None  # of the row's first request, if this answers a retry
 
 
+class PlainRun(NamedTuple):
+    """What ties a run that is no pipeline to its earlier tries."""
+
+    history: History
+    model: OneModel
+    carried: CarriedRows
+
+
 class OneRequest:
     """Each row finds a kept answer, or else waits on the disk, goes to a live job, and has its answer kept.
 
-    Only a plain run has a `history`. `on_checked` is called once the input has proved to be that of its earlier tries.
+    `on_checked` is called once the input has proved to be that of a plain run's earlier tries.
     """
 
     def __init__(
@@ -76,11 +86,12 @@ class OneRequest:
         sources: AnswerSources,
         store: RowStore,
         totals: Totals,
-        history: History | None,
+        plain: PlainRun | None,
         on_checked: Callable[[], None],
     ) -> None:
         self._spec, self._rows, self._sources, self._store, self._totals = spec, rows, sources, store, totals
-        self._history, self._on_checked = history, on_checked
+        history = plain.history if plain else None
+        self._plain, self._history, self._on_checked = plain, history, on_checked
         # A retry may have other parameters, but the rows are still known by the requests that they first made.
         self._first = history.first_request if history else spec.request
         self._first_keys = replace(sources.keys, seed=self._first.seed)
@@ -164,11 +175,15 @@ class OneRequest:
             if history and (first_key or entry is None or checked_body != output.body):
                 own_entries.append(history.own_entry(first_key or key, unpack(checked_body)))
         self._sources.cache.add(entries)
-        if history:
-            # The run's own entries count only if the answers beside them have the run's weights.
-            history.accept(sorted(made_by - {None}))
-            self._fingerprints = history.fingerprints
+        if self._plain:
+            # The run's own entries count only if the answers beside them are of the run's model.
+            self._accept(self._plain, sorted(made_by - {None}))
             self._sources.cache.add_own(own_entries)
+
+    def _accept(self, plain: PlainRun, fingerprints: Sequence[str]) -> None:
+        plain.model.accept(fingerprints)
+        plain.history.note_progress()
+        self._fingerprints = [*dict.fromkeys([*self._fingerprints, *plain.model.fingerprints])]
 
     async def _read(self, reader: ReadAhead, up_to_row: int = limits.JOB_ROWS) -> bool:
         """Take in rows for one turn. Returns whether there may be more."""
@@ -188,15 +203,13 @@ class OneRequest:
         return True
 
     async def _learn_fingerprints(self) -> None:
-        """A plain run knows those of its own answers, so it needs no model to resume."""
-        history, sources = self._history, self._sources
-        if sources.cache and (history is None or history.looks_beyond_itself):
+        """A plain run that has nothing to look for does not wait for its model."""
+        plain, sources = self._plain, self._sources
+        if sources.cache and (plain is None or plain.history.looks_beyond_itself or plain.model.has_answered):
             asking = sources.fingerprints.get(self._spec.pool.model, self._spec.request.adapter)
             self._fingerprints = await sources.on_connection(asking)
-            if history:
-                await self._on_disk(history.accept, self._fingerprints)
-        if history:
-            self._fingerprints = history.fingerprints
+            if plain:
+                await self._on_disk(self._accept, plain, self._fingerprints[:1])
 
     async def _on_disk(self, work: Callable[..., T], *arguments: Any) -> T:
         with failing_as_state_error():
@@ -226,6 +239,7 @@ class OneRequest:
         searches = [_Search(row, row.request, row.answer_id) for row in rows if row.request and row.answer_id]
         if self._sources.cache and (self._history is None or self._history.may_find_answers):
             self._look_up(searches)
+            migrated |= self._carry_over(rows, searches, migrated)
             failed = [each for each in searches if each.answer and outcome_of(each.answer) == FAILED]
             if isinstance(self._first.answer_schema, type):
                 # A retry may bring another class, and then nothing could tell that these have failed a validator.
@@ -242,6 +256,16 @@ class OneRequest:
         missing = [search for search in searches if not (search.row.index in answers or search.row.error)]
         luggage = [pack_plain(self._luggage(search.row)) for search in missing]
         self._waiting.add([self._to_send(search) for search in missing], luggage)
+
+    def _carry_over(self, rows: list[RunRow], searches: list[_Search], known: dict[int, Answer]) -> dict[int, Answer]:
+        """Give the searches that found nothing what the output has. Returns that of the rows which have no search."""
+        if not (self._plain and self._plain.carried.is_ready):
+            return {}
+        answered = known.keys() | {search.row.index for search in searches if search.answer}
+        carried = self._plain.carried.answers_for([row for row in rows if row.index not in answered])
+        for search in searches:
+            search.answer = search.answer or carried.pop(search.row.index, None)
+        return carried
 
     def _look_up(self, searches: list[_Search]) -> None:
         """Go through each row's kept attempts, until one has succeeded or the next one is missing."""
@@ -315,7 +339,8 @@ class OneRequest:
         for output in outputs:
             number, request = self._sent.pop(output.ticket)
             self._sent_bytes -= len(request.body)
-            if output.outcome == ABORTED:  # Text that a pause or a sleep cut short is never a row's output.
+            # Text that a pause or a sleep cut short is never a row's output, and neither is text from two models.
+            if output.outcome == ABORTED or _spans_new_weights(output.body):
                 self._aborted.append((number, request))
             else:
                 key, first_key = unpack(request.metadata)
@@ -341,6 +366,8 @@ class OneRequest:
         self._totals.rows_finished += 1
         self._totals.cut_off += outcome == CUT
         self._coverage.note(answer)
+        if not self._plain:
+            self._sources.on_answer(self._spec.pool.model, self._spec.request.adapter, answer)
         return output_row(answer, start, where, keys), outcome == FAILED
 
     def _unusable(self, row: RunRow) -> tuple[OutputRow, bool]:
@@ -374,3 +401,8 @@ class OneRequest:
             return 0
         samples = (given.prompt.get("body", {}) | self._first.params_of(given)).get("n")
         return (search.request.max_tokens or _UNCAPPED_TOKENS) * (max(1, samples) if isinstance(samples, int) else 1)
+
+
+def _spans_new_weights(body: bytes) -> bool:
+    """Searching the bytes first saves unpacking nearly every answer."""
+    return b"earlier_weights" in body and bool(unpack(body).get("earlier_weights"))

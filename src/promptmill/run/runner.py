@@ -5,11 +5,11 @@ import contextlib
 import logging
 import threading
 import time
-import uuid
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent import futures
 from dataclasses import replace
+from itertools import count
 
 from promptmill import data
 from promptmill.client.cache.answer_cache import AnswerCache
@@ -19,16 +19,19 @@ from promptmill.client.core import ClientCore
 from promptmill.client.progress import Progress
 from promptmill.client.transport.background_loop import Background
 from promptmill.client.transport.live_job_state import Counts
-from promptmill.errors import PromptmillError, Terminated
+from promptmill.errors import JobError, PromptmillError, Terminated
 from promptmill.protocol.job_status import JobStatus
 from promptmill.protocol.messages import ReportRun
 
 from .answers import AnswerSources, Totals
-from .continuing import open_manifest, written_rows
+from .continuing import open_run
+from .ending import Ending
 from .functions.trace import Trace
 from .history import History
 from .migrate import migrate
-from .one_request import OneRequest
+from .models import RunModels
+from .one_model import OneModel, OtherModelError
+from .one_request import OneRequest, PlainRun
 from .output_rows import OutputRow
 from .report import RunSummary, log_engine_notes, log_notes
 from .result import MapResult
@@ -44,6 +47,8 @@ log = logging.getLogger("promptmill")
 
 _POLL_S = 0.1
 _STOP_S = 10.0
+_NOTE_S = 3.0  # for which the end of a run waits to learn what its model is made of
+_MOST_PASSES = 3  # over the rows, while a pipeline's model keeps changing
 
 
 def run_file(spec: RunSpec, progress: Progress) -> RunSummary:
@@ -52,7 +57,7 @@ def run_file(spec: RunSpec, progress: Progress) -> RunSummary:
         runner.open()
         try:
             with RunPool(spec.pool, runner.state.logs) as pool:
-                runner.connect(pool.core, pool.fingerprints(runner.cache), pool.start_workers)
+                runner.connect(pool.core, pool.fingerprints(runner.model_notes), pool.start_workers)
                 pool.on_engine_ready = lambda info: log_engine_notes(spec, info)
                 runner.run_blocking(pool.look_after, pool.drain)
         except (KeyboardInterrupt, Terminated):
@@ -69,7 +74,6 @@ class Runner:
     def __init__(self, spec: RunSpec, progress: Progress, total_rows: int | None = None) -> None:
         self._spec, self._progress, self._total_rows = spec, progress, total_rows
         self.state = State(spec.output.state_folder)
-        self.cache = AnswerCache(self.state.answers, spec.reuse.shared_cache)
         self._stack = contextlib.ExitStack()
         self._totals = Totals()
         self._writing: futures.Future[Writer] | None = None
@@ -86,24 +90,38 @@ class Runner:
             data.Appender.check(spec.output.output)
         if trace := spec.pipeline and spec.pipeline.trace:
             data.check_output(str(trace), [*spec.source.files, *spec.output_paths.values()])
+            if not spec.output.overwrite:
+                Trace.check(trace)
         log_notes(spec.source.notes)
         stack.enter_context(state.locked([*spec.output_paths.values()]))
         # A pipeline's ids are checked first, so that a mistake in them leaves no state behind.
         self._rows = RunRows(spec, state.folder)
-        self._trace = stack.enter_context(contextlib.closing(Trace(trace))) if trace else None
         migrate(spec, state)
-        self._manifest = open_manifest(spec, state)
+        self._opened = open_run(spec, state)
+        self._manifest = self._opened.manifest
+        self._trace = stack.enter_context(contextlib.closing(Trace(trace))) if trace else None
         self._history = None if spec.pipeline else History(spec, state, self._manifest)
         if self._history:
             self._rows = RunRows(replace(spec, request=self._history.first_request), state.folder)
             if self._history.images:
                 self._rows.noted_id = self._history.images.noted_id
+        self._cache = state.cache(spec.reuse.shared_cache, no_cache=spec.reuse.no_cache)
+        self._cache.reads_shared = not self._manifest.is_restart
         if spec.reuse.shared_cache:
             spec.reuse.shared_cache.refresh()
-        self._rows.go_on_from(self._manifest, self.cache)
-        self._store = RowStore(spec.first_layout(self._rows.columns).widened(self._manifest.written_keys), state.folder)
-        self._signatures = {name: data.output_signature(path) for name, path in spec.output_paths.items()}
+        self._rows.go_on_from(self._manifest, self._cache)
+        self._ending = Ending(spec, state, self._opened, self._history)
+        stack.callback(self._ending.close)
+        self._store = self._new_store()
         stack.callback(self._stop_writing)
+
+    @property
+    def model_notes(self) -> AnswerCache:
+        """Where a run's own pool notes its model. The notes outlast `--no-cache`, so that a rerun loads nothing."""
+        state = self.state
+        if self._spec.reuse.no_cache:
+            return AnswerCache(state.model_notes, read_only=state.answers)
+        return AnswerCache(state.answers, self._cache.shared, read_only=state.model_notes)
 
     def connect(
         self,
@@ -112,9 +130,12 @@ class Runner:
         start_workers: Callable[[int | None], None] = lambda tokens: None,
     ) -> None:
         """Say which pool is to answer."""
-        keys = AnswerKeys(core.own_tenant, self._spec.request.seed, self._manifest.run_id)
-        fingerprints = fingerprints or PoolFingerprints(core.connection)
-        self._sources = AnswerSources(core, self.cache, fingerprints, keys, start_workers)
+        spec, state, manifest = self._spec, self.state, self._manifest
+        keys = AnswerKeys(core.own_tenant, spec.request.seed, manifest.run_id)
+        self._models = models = RunModels(spec, state, manifest, fingerprints or PoolFingerprints(core.connection))
+        self._one_model = OneModel(spec, state, manifest, models, may_change=self._opened.may_change_model)
+        self._cache.admits = models.admits
+        self._sources = AnswerSources(core, self._cache, models, keys, start_workers, models.note_answer)
 
     async def run(self) -> None:
         """Run every row on the caller's loop."""
@@ -149,33 +170,23 @@ class Runner:
 
     def finish(self) -> MapResult:
         """Write the output, and note in the state that it is written."""
-        spec, manifest, store = self._spec, self._manifest, self._store
-        log_notes(spec.source.notes)
+        store = self._store
+        log_notes(self._spec.source.notes)
+        self._ending.question_dropped_rows(store)
         store.close()
         writer = self._writing.result() if self._writing else self._write(store.in_input_order)
         self._progress.finish(self._counts(None))
         self._progress.close()
-        if self._history:
-            self._history.accept([])
-        if not store.failed:
-            if self._history:
-                manifest.written = {name: written_rows(spec, name, rows) for name, rows in writer.rows.items() if rows}
-                manifest.written_keys = writer.layout.flags
-            if manifest.written or not self._history:
-                manifest.run_id, manifest.is_update, manifest.seeds_by_position = uuid.uuid4().hex, False, False
-                manifest.old_seeds = False
-                self.state.save(manifest)
-                if spec.reuse.no_cache:
-                    self.state.discard_answers()
-            self.state.remove_logs()
-        return MapResult(store, self._totals.reused, spec.source.labels)
+        self._done, self._failed = self._ending.count_rows(store)
+        self._ending.note(writer, self._failed, self._models.makers())
+        return MapResult(store, self._totals.reused, self._spec.source.labels)
 
     def summary(self) -> RunSummary:
         """What the run has done, once it has finished."""
         store, history = self._store, self._history
         return RunSummary(
-            done=store.rows - store.failed + (history.written_rows if history else 0),
-            failed=store.failed,
+            done=self._done,
+            failed=self._failed,
             dropped=store.dropped,
             totals=self._totals,
             seconds=self._ended_at - (self._totals.running_since or self._ended_at),
@@ -192,7 +203,7 @@ class Runner:
         """Returns what stopped the run, if anything. Raising a KeyboardInterrupt here would end the loop."""
         sources, reporting = self._sources, asyncio.create_task(self._report_to_the_pool())
         try:
-            await self._task().run()
+            await (self._run_pipeline() if self._history is None else self._run_plain(self._history))
             self._ended_at = time.monotonic()
             if sources.cache:
                 await sources.on_connection(sources.fingerprints.confirm(self._spec.request.adapter))
@@ -205,12 +216,60 @@ class Runner:
             self._has_ended.set()
         return None
 
-    def _task(self) -> RowTask:
-        common = self._spec, self._rows, self._sources, self._store, self._totals
+    async def _run_plain(self, history: History) -> None:
+        sources, model, opened = self._sources, self._one_model, self._opened
+        if not (opened.leaves_output and self._spec.reuse.update):
+            await sources.on_connection(model.compare())
+        if opened.leaves_output:
+            return
+        await sources.on_connection(opened.carried.prepare(self._manifest, self._models))
+        rows, plain = self._ending.noting_keys(self._rows), PlainRun(history, model, opened.carried)
+        noting = asyncio.create_task(sources.on_connection(model.note_parts()))
+        try:
+            await OneRequest(self._spec, rows, sources, self._store, self._totals, plain, self._on_input_checked).run()
+            if model.fingerprints and (await asyncio.wait([noting], timeout=_NOTE_S))[0]:
+                noting.result()
+        except OtherModelError:
+            raise await sources.on_connection(model.named_change()) from None
+        finally:
+            noting.cancel()
+
+    async def _run_pipeline(self) -> None:
+        """If a model changes meanwhile, the rows run again. The answers of the new one are kept by then."""
+        spec, sources = self._spec, self._sources
+        await sources.on_connection(self._opened.carried.prepare(self._manifest, self._models))
+        # Without an output, `map` takes answers as they come, as `generate` does.
+        may_mix = spec.reuse.allow_mixed or not (spec.output.output or spec.output.to_stdout)
+        for passes in count(1):
+            await self._pipeline_task().run()
+            if may_mix or not (changed := ", ".join(await sources.on_connection(self._models.take_changed()))):
+                return
+            has_shown_rows = self._writing is not None and not spec.output.state_folder
+            if passes == _MOST_PASSES or has_shown_rows or not spec.source.can_read_again:
+                raise JobError(
+                    f"{changed} has changed during the run, and an output has the answers of only one. Run it again "
+                    "to make the earlier calls anew, or with --allow-mixed to keep them",
+                    "conflict",
+                )
+            log.warning("%s has changed during the run, so the calls that it answered before are made again.", changed)
+            await asyncio.to_thread(self._stop_writing)
+            totals, self._store = self._totals, self._new_store()
+            totals.rows_read = totals.rows_finished = totals.cut_off = totals.reused = 0
+            totals.live_job = None
+
+    def _pipeline_task(self) -> RowTask:
+        rows, carried = self._ending.noting_keys(self._rows), self._opened.carried
+        if carried.is_ready:
+            rows = carried.others(rows, self._store)
+        common = self._spec, rows, self._sources, self._store, self._totals
         if not needs_coroutines(self._spec):
-            return OneRequest(*common, self._history, self._on_input_checked)
+            return OneRequest(*common, None, self._on_input_checked)
         self._start_writing(rows_come_in_turn=False)
         return (Function if self._spec.has_function else Turns)(*common, self._trace)
+
+    def _new_store(self) -> RowStore:
+        layout = self._spec.first_layout(self._rows.columns).widened(self._manifest.written_keys)
+        return RowStore(layout, self.state.folder)
 
     def _on_input_checked(self) -> None:
         history, spec = self._history, self._spec
@@ -239,19 +298,20 @@ class Runner:
             columns=self._rows.columns,
             order=output.order,
             kept_rows={name: written.rows for name, written in self._manifest.written.items()},
-            note_size=self.state.note_size,
-            signatures=self._signatures,
+            watcher=self._opened.outputs,
+            signatures=self._opened.outputs.signatures,
             readable=output.readable,
         )
-        if output.output or output.to_stdout:
+        if (output.output or output.to_stdout) and not self._opened.leaves_output:
             writer.write()
         return writer
 
     def _stop_writing(self) -> None:
         """A writer that is stopped early removes its draft."""
-        if self._writing and not self._writing.done():
+        writing, self._writing = self._writing, None
+        if writing and not writing.done():
             self._store.abandon()
-            futures.wait([self._writing], _STOP_S if self._spec.output.output else 0)
+            futures.wait([writing], _STOP_S if self._spec.output.output else 0)
 
     async def _report_to_the_pool(self) -> None:
         """The pool lists the run with these counts, and answers with what holds it back."""
@@ -270,8 +330,9 @@ class Runner:
             await asyncio.sleep(_POLL_S)
 
     def _show_progress(self) -> None:
-        if self._writing and self._writing.done():
-            self._writing.result()
+        writing = self._writing  # The rows' thread may drop it meanwhile.
+        if writing and writing.done():
+            writing.result()
         log_notes(self._spec.source.notes)
         waiting_for = self._job and self._job["waiting_for"]
         self._progress.update(self._counts(self._total_rows), f"waiting for {waiting_for}" if waiting_for else "")

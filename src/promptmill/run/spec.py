@@ -4,10 +4,13 @@ import contextlib
 import hashlib
 import json
 import os
+import re
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any
+
+from pydantic import field_validator
 
 from promptmill import data, fingerprint
 from promptmill.checked_options import CheckedOptions, Resume
@@ -32,6 +35,13 @@ class OutputSpec(CheckedOptions):
     overwrite: bool = False
     to_stdout: bool = False  # the rows go there if there is no `output`
     readable: bool = False  # rows and progress are text for a person, also in a pipe
+
+    @field_validator("state")
+    @classmethod
+    def _local(cls, state: Path | None) -> Path | None:
+        if state and re.match(r"[a-zA-Z][\w+.:-]+:/", str(state)):  # A path has only one of a URL's two slashes.
+            raise UsageError("--state: give a folder on a disk, or on a network file system; a URL cannot hold it")
+        return state
 
     @property
     def state_folder(self) -> Path | None:
@@ -139,6 +149,11 @@ class RunSpec:
         for group in (self.source.read_options, self.source.prompt_options, self.request, self.output):
             compared |= group.compared()
         return compared
+
+    @property
+    def names_of_the_model(self) -> set[str]:
+        """Those of the compared options that say which model answers."""
+        return {"--model", "--lora", *(f"--{name}" for name in self._engine_fields)}
 
     @property
     def _engine_fields(self) -> dict[str, Any]:

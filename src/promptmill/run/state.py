@@ -4,6 +4,7 @@ import contextlib
 import errno
 import json
 import os
+import threading
 import uuid
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -13,16 +14,23 @@ from pydantic import BaseModel, Field, TypeAdapter
 
 from promptmill import data
 from promptmill.broker.storage import database
+from promptmill.client.cache.answer_cache import AnswerCache
 from promptmill.client.cache.answer_folder import AnswerFolder
+from promptmill.client.cache.pruning import PRUNED
 from promptmill.durable import replace_file
 from promptmill.errors import StateError, UsageError
 from promptmill.locks import holding
 
 FORMAT = 3
-MANIFEST = "manifest.json"
+MANIFEST, CONTENTS = "manifest.json", "output-contents.bin"
 _CHUNKS, _SIZES, _LOCK = "input-digests.txt", "sizes.txt", "run.lock"
 
 T = TypeVar("T")
+
+
+def new_run_name() -> str:
+    """A name that no other run has."""
+    return f"run-{uuid.uuid4().hex[:12]}"
 
 
 class WrittenRows(BaseModel):
@@ -37,22 +45,29 @@ class Manifest(BaseModel):
 
     format: int = FORMAT
     # The pool lists the run under this name. What only this run may reuse is kept under it, in place of a fingerprint.
-    name: str = Field(default_factory=lambda: f"run-{uuid.uuid4().hex[:12]}")
+    name: str = Field(default_factory=new_run_name)
     options: dict[str, Any] | None  # `RunSpec.compared`, or None for a pipeline, which may change in any way
     retry_options: dict[str, Any] | None = None  # the same, of the last retry that had other parameters
     started: bool = False  # until there is an answer there is nothing to lose, so the command may change
     is_update: bool = False  # it also reuses answers that were kept before it began
-    weights: str | None = None  # the digest of those that made its answers
-    fingerprints: list[str] = []  # of its answers
+    is_restart: bool = False  # it takes nothing from a shared cache until it has ended
+    lacks_answers: bool = False  # the output may have rows whose answers are gone
+    fingerprints: list[str] = []  # of a plain run's answers
+    parts: dict[str, str] = {}  # what the latest of those fingerprints stands for
+    models: dict[str, list[str]] = {}  # of a pipeline: the fingerprints that each model has had, latest first
+    adopted: dict[str, str] = {}  # today's fingerprint for one that release 0.2.0 made from a sampled digest
     written: dict[str, WrittenRows] = {}  # by the file's name, within the output folder if there is one
     written_keys: list[str] = []  # the optional keys that those rows have
+    written_failures: int = 0  # how many of those rows have failed
     # An answer to a URL is reused only under the same id, which is new once a run has finished.
     run_id: str = Field(default_factory=lambda: uuid.uuid4().hex)
     # Only a migration sets these three, so that a run ends with the seeds and the keys that it began with.
     seeds_by_position: bool = False
     old_seeds: bool = False
     counts_in_shard: bool = False
-    migrated_at: float | None = None  # when an earlier release last wrote the manifest, in seconds since 1970
+    # These two are what an earlier release knew of the model. They count until it has been compared once.
+    migrated_at: float | None = None  # when that release last wrote the manifest, in seconds since 1970
+    weights: str | None = None  # their sampled digest
 
     @property
     def written_rows(self) -> int:
@@ -67,12 +82,14 @@ class Chunk(NamedTuple):
     digest: str
 
 
-class Size(NamedTuple):
-    """Of an output file, as we left it."""
+class FileNote(NamedTuple):
+    """An output file as we left it, or as we are about to leave it."""
 
-    key: str
+    name: str
     size_bytes: int | None  # None while we are writing it
     place: str  # its path from the state folder, so that the two can move together
+    digest: str | None = None  # None while it is appended to, and from earlier releases
+    source: str | None = None  # the place of its input file, if the output is a folder
 
 
 class State:
@@ -80,7 +97,35 @@ class State:
 
     def __init__(self, folder: Path | None) -> None:
         self.folder = folder
-        self.answers = AnswerFolder(folder / "answers") if folder else None
+        self._saving = threading.Lock()
+        self.answers = self._answer_folder("answers")
+        # What a run under --no-cache makes is apart from the rest, so that it can drop that and nothing else.
+        self.passing_answers = self._answer_folder("answers-until-finished")
+        self.model_notes = self._answer_folder("models")  # which outlast those answers
+        self.carried = self._answer_folder("carried-rows")
+        self._folders = [*filter(None, (self.answers, self.passing_answers, self.model_notes, self.carried))]
+
+    def _answer_folder(self, name: str) -> AnswerFolder | None:
+        return AnswerFolder(self.folder / name) if self.folder else None
+
+    def cache(self, shared: AnswerFolder | None = None, *, no_cache: bool = False) -> AnswerCache:
+        """Where a run finds and keeps its answers."""
+        if shared and self.answers and shared.path.resolve() == self.answers.path.resolve():
+            shared = None
+        if no_cache:
+            return AnswerCache(self.passing_answers, shared, read_only=self.answers)
+        passing = self.passing_answers
+        return AnswerCache(self.answers, shared, read_only=passing if passing and passing.path.exists() else None)
+
+    @property
+    def was_pruned(self) -> bool:
+        """Whether `promptmill cache` has removed answers since `forget_pruning`."""
+        return any((each.path / PRUNED).exists() for each in self._folders)
+
+    def forget_pruning(self) -> None:
+        """Call this once the manifest says so."""
+        for each in self._folders:
+            (each.path / PRUNED).unlink(missing_ok=True)
 
     @contextlib.contextmanager
     def locked(self, outputs: Sequence[str]) -> Iterator[None]:
@@ -88,7 +133,8 @@ class State:
         with contextlib.ExitStack() as stack:
             if self.folder:
                 self._lock_folder(self.folder, stack)
-                stack.callback(self.answers.close if self.answers else lambda: None)
+                for each in self._folders:
+                    stack.callback(each.close)
             if outputs and not (data.is_url(outputs[0]) or data.is_device(outputs[0])):
                 _lock_output(outputs[0], stack)
             yield
@@ -126,13 +172,8 @@ class State:
 
     def save(self, manifest: Manifest) -> None:
         """The manifest is on the disk when this returns."""
-        self._replace(MANIFEST, json.dumps(manifest.model_dump(), indent=1).encode())
-
-    def begin(self, manifest: Manifest, own_outputs: Sequence[Size]) -> None:
-        """Forget the earlier run, but for its answers and for the output files that this one will replace."""
-        self.save(manifest)
-        self.replace_chunks([])
-        self._replace(_SIZES, _lines(own_outputs))
+        with self._saving:
+            self._replace(MANIFEST, json.dumps(manifest.model_dump(), indent=1).encode())
 
     def chunks(self) -> list[Chunk]:
         """The digests of the input, as far as it has been read."""
@@ -150,19 +191,27 @@ class State:
         """Without a digest for each row that the output has, rows would repeat or drop out."""
         raise self.damaged(f"{_CHUNKS} is missing or cut short, and lists {listed_rows:,} of its {written_rows:,} rows")
 
-    def sizes(self) -> dict[str, Size]:
-        """The last that was noted of each output file."""
-        return {size.key: size for size in self.read_log(_SIZES, Size)}
+    def file_notes(self) -> list[FileNote]:
+        """What was noted of the output files, oldest first."""
+        return self.read_log(_SIZES, FileNote)
 
-    def note_size(self, key: str, path: str, size_bytes: int | None) -> None:
-        """Note an output file's size, or None just before it changes."""
-        self._append(_SIZES, [Size(key, size_bytes, self.place_of(path))])
+    def add_file_notes(self, notes: Sequence[FileNote]) -> None:
+        """They are on the disk when this returns."""
+        self._append(_SIZES, notes)
+
+    def replace_file_notes(self, notes: Sequence[FileNote]) -> None:
+        """Note these in place of all that was noted of the output files."""
+        self._replace(_SIZES, _lines(notes))
 
     def place_of(self, path: str) -> str:
         """Where an output file is, as seen from the folder."""
         if data.is_url(path) or not self.folder:
             return path.partition("?")[0]
         return os.path.relpath(Path(path).resolve(), self.folder.resolve())
+
+    def path_at(self, place: str) -> str:
+        """The reverse of `place_of`."""
+        return place if data.is_url(place) or not self.folder else os.path.normpath(self.folder.resolve() / place)
 
     @property
     def logs(self) -> Path | None:
@@ -177,9 +226,12 @@ class State:
             _remove_if_empty(self.logs)
 
     def discard_answers(self) -> None:
-        """Remove every answer that the folder keeps."""
-        if self.answers:
-            self.answers.discard()
+        """Remove every answer that the folder keeps, and what would find rows in the output."""
+        if self.folder:
+            (self.folder / CONTENTS).unlink(missing_ok=True)
+        self.forget_pruning()
+        for each in self._folders:
+            each.discard()
 
     def read_log(self, name: str, kind: type[T]) -> list[T]:
         """The entries of one of the folder's files that has a JSON list on each line."""

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain, groupby
 
 from promptmill import data
@@ -20,6 +21,19 @@ class _LayoutGrewError(Exception):
     """A row has a key that the rows before it were written without."""
 
 
+class FileWatcher:
+    """Is told of each change to an output file. This one does nothing."""
+
+    def will_change(self, name: str, digest: str | None) -> None:
+        """The file is about to be replaced by one with this digest, or with None to be appended to."""
+
+    def will_lose_lines(self, name: str) -> None:
+        """Whole lines are about to be cut from the end of a file that is appended to."""
+
+    def wrote(self, name: str, size_bytes: int, digest: str) -> None:
+        """The file is as we leave it."""
+
+
 @dataclass
 class Writer:
     """Where there are several output files, rows name theirs in `output_file`.
@@ -33,7 +47,7 @@ class Writer:
     columns: Sequence[str] = ()
     order: Order = "input"
     kept_rows: dict[str, int] = field(default_factory=dict)  # rows of the old file that stay
-    note_size: Callable[[str, str, int | None], None] = lambda name, path, size: None  # None just before it changes
+    watcher: FileWatcher = field(default_factory=FileWatcher)
     # Each file has the signature with which we last left or found it.
     signatures: dict[str, tuple[int, ...] | None] = field(default_factory=dict)
     rows: dict[str, int] = field(default_factory=dict)  # how many each has in the end
@@ -57,28 +71,34 @@ class Writer:
 
     def _append_to(self, name: str, path: str) -> None:
         for _ in range(_APPEND_TRIES):
-            appender = self._try_appending(name, path)
-            if appender.is_intact():
-                return self._wrote(name, appender.rows)
+            if self._try_appending(name, path):
+                return
             if self.kept_rows.get(name):
                 break  # its first rows are taken from the file itself, so they cannot be written again
             log.warning("%s was changed while rows were appended to it, so it is written again.", path)
             self.signatures.pop(name, None)
         raise _changed(path)
 
-    def _try_appending(self, name: str, path: str) -> data.Appender:
+    def _try_appending(self, name: str, path: str) -> bool:
+        """Returns whether the file ends up with these rows and no others."""
         pages, kept_rows = self._pages(), self.kept_rows.get(name, 0)
         first = next(pages)
         self._refuse_to_write_over_changes(name)
-        self.note_size(name, path, None)
-        with data.Appender(path, self.layout, kept_rows) as appender:
-            if appender.rows < kept_rows:
-                raise _lost_rows(path)
-            for page in chain([first], pages):
-                appender.layout = self.layout
-                for record in page:
-                    appender.write(record)
-        return appender
+        self.watcher.will_change(name, None)
+        appender = data.Appender(path, self.layout, kept_rows, partial(self.watcher.will_lose_lines, name))
+        try:
+            with appender:
+                if appender.rows < kept_rows:
+                    raise _lost_rows(path)
+                for page in chain([first], pages):
+                    appender.layout = self.layout
+                    for record in page:
+                        appender.write(record)
+        finally:
+            # Also after an interruption, so that the next run notices an edit.
+            if is_intact := appender.is_intact():
+                self._wrote(name, appender.rows, appender.digest)
+        return is_intact
 
     def _to_files(self) -> None:
         while True:
@@ -105,15 +125,21 @@ class Writer:
                 raise _changed(path)
 
     def _write_file(self, name: str, path: str, records: Iterator[OutputRow]) -> None:
-        kept_rows = self.kept_rows.get(name, 0)
-        with data.open_output(path, self.layout, self.columns, keep_rows=kept_rows) as output:
+        kept_rows, digests = self.kept_rows.get(name, 0), []
+
+        def before_replacing(digest: str) -> None:
+            self._refuse_to_write_over_changes(name)
+            self.watcher.will_change(name, digest)
+            digests.append(digest)
+
+        with data.open_output(
+            path, self.layout, self.columns, keep_rows=kept_rows, when_ready=before_replacing
+        ) as output:
             if output.rows < kept_rows:
                 raise _lost_rows(path)
             for record in records:
                 output.write(record)
-            self._refuse_to_write_over_changes(name)
-            self.note_size(name, path, None)
-        self._wrote(name, output.rows)
+        self._wrote(name, output.rows, digests[0])
 
     def _refuse_to_write_over_changes(self, name: str) -> None:
         """A file that has appeared or changed since the run began may hold the only copy of another run's rows."""
@@ -121,12 +147,12 @@ class Writer:
         if name in self.signatures and data.output_signature(path) not in (self.signatures[name], None):
             raise _changed(path)
 
-    def _wrote(self, name: str, rows: int) -> None:
+    def _wrote(self, name: str, rows: int, digest: str) -> None:
         path = self.paths[name]
         if (signature := data.output_signature(path)) is None:
             raise _changed(path)
         self.rows[name], self.signatures[name] = rows, signature
-        self.note_size(name, path, signature[0])
+        self.watcher.wrote(name, signature[0], digest)
 
     def _rows_of_one_layout(self) -> Iterator[OutputRow]:
         layout = self.layout

@@ -76,7 +76,7 @@ def test_the_command_shows_the_size_and_prunes_the_oldest(shell, monkeypatch):
     assert [kept.key[0] for kept in folder.find([bytes([days]) for days in range(101)])] == [
         *range(pruned["answers"], 0, -1)
     ]
-    assert cache("--max-size", "0")["answers"] == 0
+    assert cache("--max-size", "0B")["answers"] == 0
     assert "no size" in shell.run("cache", "cache", "--max-size", "big", status=2).stderr
     assert "no folder" in shell.run("cache", "missing", status=2).stderr
 

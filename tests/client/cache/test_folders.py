@@ -51,7 +51,7 @@ def test_a_folder_that_cannot_be_merged_is_still_read_written_and_pruned(crowded
         crowded.add([CacheEntry(b"new", "m|", OK, b"answer")])
         assert bodies(AnswerCache(crowded), *KEYS, b"new") == [*KEYS, b"answer"]
         assert pruning.measure(crowded).answers == 601
-        assert pruning.remove_up_to(crowded, 1099.0) == 100
+        assert pruning.remove_up_to([crowded], 1099.0) == 100
 
 
 def test_a_reader_misses_nothing_when_another_merges_the_files_under_it(crowded, caplog):

@@ -47,6 +47,7 @@ def test_a_rerun_loads_no_model_until_an_answer_is_missing(shell):
     assert sorted(path.name for path in (shell.folder / "out.jsonl.state").iterdir()) == [
         "answers",
         "manifest.json",
+        "output-contents.bin",
         "sizes.txt",
     ]
     watched = shell.start(*RUN, "--step-ms", 1)

@@ -195,18 +195,19 @@ def test_an_answer_to_a_url_is_reused_only_within_its_run(pool, out):
     rows, reused = ["http://127.0.0.1:1/cat.png", "data:image/png;base64,AAAA"], []
     for is_mended in (False, True, True):  # noqa: B007
         reused.append(pool.map(look, rows, output=out).reused)
-    assert reused == [0, 2, 1]
+    assert reused == [0, 1, 1]
 
 
-def test_without_the_cache_answers_last_until_the_run_has_finished(pool, out):
+def test_without_the_cache_answers_go_at_the_end_of_the_run_though_rows_have_failed(pool, out):
     async def fragile(llm, row):
         await llm.chat("a")
         assert is_mended
+        return 1
 
     reused = []
-    for is_mended in (False, True, True):  # noqa: B007
+    for is_mended in (False, True):  # noqa: B007
         reused.append(pool.map(fragile, questions(2), output=out, cache=False).reused)
-    assert reused == [0, 2, 0]
+    assert reused == [0, 0]
     assert not (out.parent / "out.jsonl.state/answers").exists()
 
 
@@ -235,6 +236,7 @@ def test_a_damaged_answer_or_file_is_asked_for_again(pool, out, caplog):
     db.close()
     assert [pool.map(echo, questions(5), output=out).reused for _ in range(2)] == [4, 5]
     file.write_bytes(b"no database" * 1000)
+    out.unlink()
     assert [pool.map(echo, questions(5), output=out).reused for _ in range(2)] == [0, 5]
     assert read_rows(out) == expected and "cannot be read in full" in caplog.text
 

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -12,6 +12,7 @@ from typing import Any, Self
 from promptmill.data import storage, strict_json
 from promptmill.data.write.layout import Layout
 from promptmill.data.write.paths import is_device, is_output_folder, output_format
+from promptmill.data.write.reading_back import output_digest
 from promptmill.durable import sync_folder
 from promptmill.errors import PromptmillError, UsageError
 
@@ -24,11 +25,14 @@ class Appender:
 
     What the file already has is left as it is, up to the first line that differs: a torn one, or the row of
     an earlier try. From there on it is written again. Nothing changes before the first row.
+    `before_losing_lines` is called if whole lines are about to go.
     """
 
-    def __init__(self, path: str, layout: Layout, keep_rows: int = 0) -> None:
+    def __init__(
+        self, path: str, layout: Layout, keep_rows: int = 0, before_losing_lines: Callable[[], None] = lambda: None
+    ) -> None:
         self.check(path)
-        self.layout = layout
+        self.layout, self._before_losing_lines = layout, before_losing_lines
         self._failure = f"cannot write {path}"
         self._path, self._digest = Path(path), hashlib.sha256()  # of all that the file should hold
         self._is_at_end = False
@@ -71,12 +75,14 @@ class Appender:
                 line = line[self._file.write(line) :]
         self.rows += 1
 
+    @property
+    def digest(self) -> str:
+        """Of all that the file should hold."""
+        return self._digest.hexdigest()[:32]
+
     def is_intact(self) -> bool:
         """Whether the file that is now at the path has exactly these rows. An editor may have saved over it."""
-        if not self._path.exists():
-            return False
-        with storage.failing_as(PromptmillError, f"cannot check {self._path}"), self._path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").digest() == self._digest.digest()
+        return self._path.exists() and output_digest(str(self._path)) == self.digest
 
     def __enter__(self) -> Self:
         return self
@@ -88,6 +94,9 @@ class Appender:
             os.fsync(self._file.fileno())
 
     def _cut(self, size_bytes: int) -> None:
+        self._old.seek(size_bytes)
+        if self._old.readline().endswith(b"\n"):
+            self._before_losing_lines()
         if size_bytes < os.fstat(self._file.fileno()).st_size:
             self._file.truncate(size_bytes)
         self._is_at_end = True

@@ -14,6 +14,7 @@ from promptmill.data.read.parquet import open_parquet
 from promptmill.data.write.layout import Layout
 from promptmill.data.write.parquet import FlatParquetWriter, ParquetWriter
 from promptmill.data.write.paths import is_device, output_format
+from promptmill.data.write.reading_back import digest_of_stream
 from promptmill.data.write.text_formats import CsvWriter, JsonLinesWriter, TerminalWriter, Writer
 from promptmill.durable import replacing
 from promptmill.errors import PromptmillError
@@ -39,12 +40,19 @@ class OutputFile:
 
 @contextmanager
 def open_output(
-    path: str | None, layout: Layout, columns: Sequence[str] = (), *, keep_rows: int = 0, readable: bool = False
+    path: str | None,
+    layout: Layout,
+    columns: Sequence[str] = (),
+    *,
+    keep_rows: int = 0,
+    readable: bool = False,
+    when_ready: Callable[[str], None] | None = None,
 ) -> Iterator[OutputFile]:
     """Write `path` whole, or after an exception not at all. `None` is standard output.
 
     `columns` come first among the input's columns in CSV and Parquet; others are added as rows bring them.
     The new file starts with the first `keep_rows` rows of the one that it replaces.
+    `when_ready` gets the new file's digest, just before the file takes its place.
     Standard output gets text for a person if it is a terminal or `readable` is set, and otherwise JSON Lines.
     """
     if path is None:
@@ -55,7 +63,7 @@ def open_output(
     stack = ExitStack()
     try:
         with storage.failing_as(PromptmillError, f"cannot write {path}"):
-            writer = _file_writer(path, layout, columns, stack)
+            writer = _file_writer(path, stack.enter_context(_staged(path, when_ready)), layout, columns, stack)
             output = OutputFile(path, layout, writer, None)
         if keep_rows:
             is_parquet = isinstance(writer, ParquetWriter)
@@ -86,9 +94,8 @@ def to_arrow(records: Iterable[dict[str, Any]], layout: Layout) -> Any:
 
 
 def _file_writer(
-    path: str, layout: Layout, columns: Sequence[str], stack: ExitStack
+    path: str, stream: IO[bytes], layout: Layout, columns: Sequence[str], stack: ExitStack
 ) -> JsonLinesWriter | CsvWriter | ParquetWriter:
-    stream = stack.enter_context(_staged(path))
     if path.lower().endswith(".gz"):
         # With no name and no time in its header, the same rows give the same bytes.
         stream = cast(IO[bytes], stack.enter_context(gzip.GzipFile("", "wb", 6, stream, mtime=0)))
@@ -104,13 +111,20 @@ def _file_writer(
 
 
 @contextmanager
-def _staged(path: str) -> Iterator[IO[bytes]]:
+def _staged(path: str, when_ready: Callable[[str], None] | None) -> Iterator[IO[bytes]]:
     """A stream whose bytes become `path` if the block ends without an exception."""
+
+    def announce(draft: IO[bytes]) -> None:
+        draft.flush()
+        if when_ready:
+            draft.seek(0)
+            when_ready(digest_of_stream(draft))
+
     if storage.is_url(path):
         store, inner = storage.filesystem(path)
         with tempfile.NamedTemporaryFile() as copy:
             yield copy
-            copy.flush()
+            announce(copy)
             store.put_file(copy.name, inner)
     elif is_device(path):
         with Path(path).open("wb") as device:
@@ -123,3 +137,4 @@ def _staged(path: str) -> Iterator[IO[bytes]]:
             if target.exists():
                 os.fchmod(stream.fileno(), target.stat().st_mode)
             yield stream
+            announce(stream)

@@ -1,5 +1,6 @@
 """Each call of each row with its answer, as JSON Lines, for debugging a pipeline."""
 
+import re
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -12,6 +13,8 @@ from promptmill.protocol.rows import Row
 _ASKED = ("task", "prompt", "prompt_token_ids", "messages", "continuations", "query", "document", "documents")
 _SAID = ("text", "reasoning", "tool_calls", "finish_reason")
 _SCORES = ("likelihoods", "probs", "coverage")
+_FIRST_LINE = re.compile(rb'\{"index": \d+, "model": .*, "try": \d+, "reused": ')
+_HEAD_BYTES = 8192
 
 
 class CallLog(Protocol):
@@ -22,7 +25,17 @@ class CallLog(Protocol):
 
 
 class Trace:
-    """It replaces the file. A line can be read as soon as it is written."""
+    """It replaces the file, so `check` that first. A line can be read as soon as it is written."""
+
+    @staticmethod
+    def check(path: Path) -> None:
+        """Refuse a file that holds anything but an earlier trace."""
+        if not path.is_file():
+            return
+        with failing_as(UsageError, f"trace: cannot read {path}"), path.open("rb") as file:
+            head = file.read(_HEAD_BYTES)
+        if head and not _FIRST_LINE.match(head):
+            raise UsageError(f"--trace: {path} exists, and is not a trace; --overwrite replaces it")
 
     def __init__(self, path: Path) -> None:
         self._path = path

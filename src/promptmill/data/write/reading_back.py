@@ -1,0 +1,58 @@
+"""Reading an output file that we wrote. Unlike an input, it needs no guesses."""
+
+import csv
+import hashlib
+import io
+import json
+from collections.abc import Iterator
+from typing import IO, Any
+
+from promptmill.data import formulas, storage
+from promptmill.data.read.parquet import open_parquet, small_batches
+from promptmill.data.read.text import MAX_CHARS
+from promptmill.data.write.paths import output_format
+from promptmill.errors import UsageError
+
+
+def digest_of_stream(stream: IO[bytes]) -> str:
+    """The digest by which an output file is known."""
+    digest = hashlib.sha256()
+    while block := stream.read(2**20):
+        digest.update(block)
+    return digest.hexdigest()[:32]
+
+
+def output_digest(path: str) -> str:
+    """Of the file's bytes as they are stored."""
+    with storage.failing_as(UsageError, f"cannot read {path}"), storage.open_stored(path) as stream:
+        return digest_of_stream(stream)
+
+
+def read_output(path: str) -> Iterator[dict[str, Any]]:
+    """The file's rows. In CSV, each cell but `error` is text, or None if it is empty."""
+    format = output_format(path)
+    with storage.failing_as(UsageError, f"cannot read {path}"):
+        if format == "parquet":
+            with storage.open_stored(path) as stream:
+                for batch in small_batches(open_parquet(stream)):
+                    yield from batch.to_pylist()
+            return
+        with storage.open_bytes(path) as stream:
+            if format == "jsonl":
+                # A run that was killed while it appended may have left half a line.
+                yield from (json.loads(line) for line in stream if line.endswith(b"\n"))
+            else:
+                yield from _csv_rows(stream, "\t" if format == "tsv" else ",")
+
+
+def index_of(row: dict[str, Any]) -> int:
+    """The position in the input from which an output row came. An OpenAI batch line has it in its id."""
+    return int(row["index"] if "index" in row else row["id"].removeprefix("batch_req_"))
+
+
+def _csv_rows(stream: IO[bytes], delimiter: str) -> Iterator[dict[str, Any]]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARS))
+    for cells in csv.DictReader(io.TextIOWrapper(stream, "utf-8-sig", newline=""), delimiter=delimiter):
+        row: dict[str, Any] = {formulas.unguard(name): formulas.unguard(cell) or None for name, cell in cells.items()}
+        error = {"code": row.pop("error.code"), "message": row.pop("error.message")}
+        yield row | {"error": error if error["code"] else None}
