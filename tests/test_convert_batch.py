@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests.support import ROOT, read_rows, write_rows
 
 SCRIPT = ROOT / "examples" / "convert_batch.py"
@@ -53,3 +55,27 @@ def test_what_is_left_out_is_named_by_its_line(shell):
     first, *others = done.stderr.splitlines()
     assert first == "line 1: left out a part of the kind image, thinking"
     assert [each.partition(", ")[0] for each in others] == [f"line {n}: left out the whole line" for n in (3, 4)]
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_an_anthropic_batch_as_one_object_keeps_its_documents_and_its_schema_and_joins_turns(shell, indent):
+    schema = {"type": "object", "properties": {"isSoft": {"type": "boolean"}}, "additionalProperties": False}
+    documents = [
+        {"type": "document", "title": "Tin", "source": {"type": "text", "media_type": "text/plain", "data": "Soft."}},
+        {"type": "document", "source": {"type": "content", "content": [{"type": "text", "text": "Grey."}]}},
+    ]
+    params = {
+        "messages": [{"role": "user", "content": documents}, {"role": "user", "content": "Is it soft?"}],
+        "output_config": {"format": {"type": "json_schema", "schema": schema}},
+        "cache_control": {"type": "ephemeral"},
+        "metadata": {"user_id": "someone"},
+    }
+    requests = [{"custom_id": "a", "params": params}, {"custom_id": "b", "params": {}}]
+    (shell.folder / "in.json").write_text(json.dumps({"requests": requests}, indent=indent))
+    done = shell.python(SCRIPT, "in.json", status=3)
+    (line,) = read_rows(done.stdout)
+    assert line["body"] == {
+        "messages": [{"role": "user", "content": "Tin\n\nSoft.\n\nGrey.\n\nIs it soft?"}],
+        "response_format": {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema, "strict": True}},
+    }
+    assert done.stderr.startswith("request 2: left out the whole request") and done.stderr.count("\n") == 1
