@@ -67,6 +67,9 @@ rm -rf "$folder"
 trap 'rm -rf "$folder"' EXIT
 promptmill keys "$folder" >/dev/null
 
+# One task of an array has the array's own id, and to scancel and scontrol that id names every task.
+job=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}
+
 stopped_by=
 trap 'stopped_by=${stopped_by:-time_limit}' USR1
 trap 'stopped_by=slurm' TERM  # cancelled, pre-empted or requeued; every process of the job gets this
@@ -97,7 +100,7 @@ if is_running $run && [ -z "$stopped_by" ]; then
     # The workers go first, since they need the broker to store their last rows. A signal to srun
     # itself would kill them. scancel is repeated because it misses a step that is still starting.
     while is_running $workers; do
-        [ "$stopped_by" = slurm ] || scancel --signal=TERM "$SLURM_JOB_ID" 2>/dev/null || true
+        [ "$stopped_by" = slurm ] || scancel --signal=TERM "$job" 2>/dev/null || true
         for _ in {1..25}; do is_running $workers && sleep 0.2 || break; done
     done
 fi
@@ -114,7 +117,7 @@ elif [ $status = 143 ] && [ "$stopped_by" = time_limit ]; then
     # Without a bound, a limit that is too short to load the model would requeue the job for ever.
     if [ "${SLURM_RESTART_COUNT:-0}" -lt "${PROMPTMILL_MAX_REQUEUES:-20}" ]; then
         say "the time limit is near, so the job goes back into the queue."
-        scontrol requeue "$SLURM_JOB_ID"
+        scontrol requeue "$job"
     else
         say "the time limit is near, and the job has had all its requeues. The same command resumes the run."
     fi

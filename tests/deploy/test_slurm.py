@@ -7,8 +7,8 @@ import pytest
 
 from promptmill import Client
 from tests.deploy.sandbox import SMALL_ENGINE, our_processes
-from tests.deploy.slurm import HOSTS, Slurm
-from tests.support import SIM, read_rows, ready_workers, sentences, wait_until, write_rows
+from tests.deploy.slurm import HOSTS, Job, Slurm
+from tests.support import ROOT, SIM, read_rows, ready_workers, sentences, wait_until, write_rows
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
@@ -84,6 +84,21 @@ def test_a_job_drains_before_its_time_limit_and_requeues_itself_a_bounded_number
     when_signalled = re.findall(r'"completed": (\d+)', job.log.partition("Finishing the rows")[0])[-1]
     [kept] = re.findall(r"Resuming: (\d+) rows", job.log)
     assert int(kept) >= int(when_signalled) + 4  # a worker runs four at once
+
+
+def test_the_task_of_an_array_that_has_the_arrays_id_drains_and_requeues_only_itself(slurm, tmp_path):
+    write_rows(tmp_path / "in.jsonl", sentences(2000, words=60))
+    words = ["in.jsonl", "-o", '"out-$SLURM_ARRAY_TASK_ID.jsonl"', "--progress-interval", "0.2", "--", *SLOW_SIM]
+    options = ["--array=0-1", "--nodes=1", "--exclusive", "--time=60", "--requeue", "--signal=B:USR1@180"]
+    command = " ".join(["exec", str(ROOT / "deploy" / "slurm.sh"), *words])
+    array = slurm.call("sbatch", "--parsable", *options, "--wrap", command, cwd=tmp_path)
+    other, last = (Job(slurm, tmp_path, f"{array}_{task}") for task in (0, 1))
+    for task in (other, last):
+        wait_for_rows(task, 1)
+    assert last["JobId"] == array
+    last.update("TimeLimit=3")
+    wait_until(lambda: last["Restarts"] == "1", 120)
+    assert (other["JobState"], other["Restarts"]) == ("RUNNING", "0") and "Finishing" not in other.log
 
 
 def test_a_finished_run_that_is_submitted_again_changes_nothing(slurm, tmp_path):
