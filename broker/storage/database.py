@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from promptmill.errors import StateError
+from promptmill.locks import NO_LOCKS, holding_against_all_hosts
 from promptmill.protocol.rows import CUT, FAILED
 
 FILE = "broker.db"
@@ -70,9 +71,7 @@ def open_database(folder: Path) -> Iterator[sqlite3.Connection]:
     except OSError as error:
         raise StateError(f"cannot make the state folder {folder}: {error.strerror}") from None
     try:
-        if not path.exists():
-            _create(path)
-        with contextlib.closing(sqlite3.connect(path, timeout=2)) as db:
+        with _owning(folder), contextlib.closing(_connect(path)) as db:
             # Exclusive comes first: WAL then needs no shared memory, which network file systems lack.
             db.execute("pragma locking_mode = exclusive")
             stored_format = _check_format(db, path)
@@ -86,6 +85,26 @@ def open_database(folder: Path) -> Iterator[sqlite3.Connection]:
             yield db
     except sqlite3.DatabaseError as error:
         raise StateError(_explain(error, path)) from None
+
+
+@contextlib.contextmanager
+def _owning(folder: Path) -> Iterator[None]:
+    """SQLite's own lock does not reach other hosts on every network file system."""
+    with contextlib.ExitStack() as stack:
+        try:
+            is_ours = stack.enter_context(holding_against_all_hosts(folder / "broker.lock"))
+        except OSError as error:
+            reason = f"cannot write to {folder} ({error.strerror})"
+            raise StateError(_cannot_lock(folder) if error.errno in NO_LOCKS else reason) from None
+        if not is_ours:
+            raise StateError(f"{folder} is in use by another broker")
+        yield
+
+
+def _connect(path: Path) -> sqlite3.Connection:
+    if not path.exists():
+        _create(path)
+    return sqlite3.connect(path, timeout=2)
 
 
 def _create(path: Path) -> None:
@@ -117,7 +136,7 @@ def _explain(error: sqlite3.DatabaseError, path: Path) -> str:
     if name.startswith(("SQLITE_BUSY", "SQLITE_LOCKED")):
         return f"{path.parent} is in use by another broker"
     if name.startswith("SQLITE_IOERR") and name.endswith("LOCK"):
-        return f"the file system of {path.parent} cannot lock files: give --state a folder on a local disk"
+        return _cannot_lock(path.parent)
     if name.startswith(("SQLITE_FULL", "SQLITE_IOERR")):
         return (
             f"cannot write to {path} ({error}): the disk is probably full. "
@@ -126,3 +145,7 @@ def _explain(error: sqlite3.DatabaseError, path: Path) -> str:
     if name.startswith(("SQLITE_CANTOPEN", "SQLITE_READONLY", "SQLITE_PERM")):
         return f"cannot write to {path.parent} ({error})"
     return f"{path} is damaged ({error}). It was left as it is: restore it, or use another state folder"
+
+
+def _cannot_lock(folder: Path) -> str:
+    return f"the file system of {folder} cannot lock files: give --state a folder on a local disk"

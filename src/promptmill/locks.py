@@ -1,10 +1,15 @@
 """Locks on files, which keep other processes and threads away and end with the process that holds them."""
 
+import errno
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from filelock import BaseFileLock, FileLock, Timeout
+from filelock import BaseFileLock, FileLock, SoftFileLease, Timeout
+
+NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)  # what a file system without locks answers
+_LEASE_S = 10.0  # A holder on another host that has shown no sign of life for this long is dead.
+_RENEWAL_S = 1.0
 
 
 def try_lock(path: Path) -> BaseFileLock | None:
@@ -33,3 +38,28 @@ def holding(path: Path) -> Iterator[bool]:
             with suppress(OSError):
                 path.unlink()
             lock.release()
+
+
+@contextmanager
+def holding_against_all_hosts(path: Path) -> Iterator[bool]:
+    """As `holding`, also where each host has locks of its own, as Lustre and GPFS can be mounted.
+
+    The holder keeps renewing a second file. Another host watches that file, and takes over if it stays as it is.
+    """
+    lease = SoftFileLease(
+        path.with_suffix(".lease"), lease_duration=_LEASE_S, heartbeat_interval=_RENEWAL_S, thread_local=False
+    )
+    with holding(path) as is_ours:
+        try:
+            if is_ours:
+                lease.acquire(timeout=_LEASE_S + 3 * _RENEWAL_S)
+        except Timeout:
+            is_ours = False
+        except OSError as error:
+            # A broker must start on a full disk, so that jobs can be deleted.
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+        try:
+            yield is_ours
+        finally:
+            lease.release()

@@ -1,0 +1,40 @@
+"""A state folder on a file system where each host has locks of its own."""
+
+import signal
+import sys
+
+import pytest
+
+from tests.support import Running, wait_until
+
+# The command runs as on such a host: it has a name of its own, and every lock that it asks for is granted.
+_ON_A_HOST = """
+import fcntl, runpy, socket, sys
+name = sys.argv.pop(1)
+socket.gethostname = lambda: name
+fcntl.flock = lambda *_: None
+from promptmill import locks
+locks._LEASE_S, locks._RENEWAL_S = 3.0, 0.2
+runpy.run_module("promptmill", run_name="__main__")
+"""
+
+
+def start_on(shell, host, *words):
+    running = Running([sys.executable, "-c", _ON_A_HOST, host, *words], shell.folder, shell.env)
+    shell.callback(running.close)
+    return running
+
+
+@pytest.mark.slow
+def test_a_broker_on_a_second_host_is_refused_until_the_first_is_dead(shell):
+    def start(host):
+        return start_on(shell, host, "broker", "--state", "pool", "--bind", "tcp://127.0.0.1:*", "--address-file", host)
+
+    first = start("one")
+    wait_until((shell.folder / "one").exists, 60)
+    second = start("two")
+    assert second.process.wait(60) == 1 and "in use by another broker" in second.stderr
+    assert "one" in (shell.folder / "pool" / "broker.lease").read_text()
+    first.stop(signal.SIGKILL)
+    start("three")
+    wait_until((shell.folder / "three").exists, 60)
