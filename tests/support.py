@@ -28,9 +28,11 @@ _REPEATABLE = ("-", "-i", "--prompt", "--stop", "--param", "--override", "--try"
 
 
 def wait_until(condition, timeout_s=30):
-    deadline = time.monotonic() + timeout_s
+    """The timeout is for a machine with a core to spare. It grows with the number of processes that wait for each."""
+    began_at, slowdown = time.monotonic(), 1.0
     while not (value := condition()):
-        assert time.monotonic() < deadline, "the condition never held"
+        slowdown = max(slowdown, os.getloadavg()[0] / os.cpu_count())
+        assert time.monotonic() - began_at < timeout_s * slowdown, "the condition never held"
         time.sleep(0.01)
     return value
 

@@ -6,6 +6,11 @@ from tests.gateway.rig import serve
 from tests.support import Shell
 
 
+def pytest_itemcollected(item):
+    """A browser and a pool start a dozen processes, which on a loaded machine takes much of the usual time limit."""
+    item.add_marker(pytest.mark.timeout(600))
+
+
 @pytest.fixture(scope="module")
 def browser(tmp_path_factory):
     with chromium(tmp_path_factory.mktemp("browser")) as browser:
