@@ -36,13 +36,16 @@ def read(store: Store, record: StoredJob, call: ReadRows) -> Page | None:
 def browse(store: Store, record: StoredJob, call: BrowseRows) -> tuple[list[tuple[Stored, bytes]], int | None]:
     """Each row with its request, and the index of the next one."""
     rows, size_bytes = list[tuple[Stored, bytes]](), 0
-    for row in store.selected(record, call.selection, call.start, call.limit):
+    for row in store.selected(record, call.selection, call.start, call.limit, backwards=call.backwards):
         request = store.request_body(record, row.row) if call.with_requests else b""
         size_bytes += len(request) + len(row.body or b"") + len(row.metadata)
         if rows and size_bytes > limits.BATCH_BYTES:
             return rows, row.row
         rows.append((row, request))
-    following = store.selected(record, call.selection, rows[-1][0].row + 1, 1) if rows else []
+    if not rows:
+        return rows, None
+    after = rows[-1][0].row + (-1 if call.backwards else 1)
+    following = store.selected(record, call.selection, after, 1, backwards=call.backwards)
     return rows, following[0].row if following else None
 
 

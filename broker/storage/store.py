@@ -280,13 +280,13 @@ class Store:
         query = "select 1 from outputs where request = ?"
         return self._db.execute(query, (record.base + index,)).fetchone() is not None
 
-    def by_index(self, record: StoredJob, start: int, count: int) -> list[Stored]:
+    def by_index(self, record: StoredJob, start: int, count: int, *, backwards: bool = False) -> list[Stored]:
         """Rows from this index on, with or without an output. Trimmed ones are absent."""
         return self._stored(
             record,
-            """select r.address - ?1, o.address - ?1, o.body_crc, metadata_crc, o.body, metadata
-               from requests r left join outputs o on o.request = r.address
-               where r.address between ?1 + ?2 and ?1 + ?3 order by r.address limit ?4""",
+            f"""select r.address - ?1, o.address - ?1, o.body_crc, metadata_crc, o.body, metadata
+                from requests r left join outputs o on o.request = r.address
+                where {_from_start("r.address", backwards)} limit ?4""",
             (record.base, start, INDEX_MASK, count),
         )
 
@@ -299,15 +299,17 @@ class Store:
             (record.base, start, INDEX_MASK, count),
         )
 
-    def selected(self, record: StoredJob, selection: RowSelection, start: int, count: int) -> list[Stored]:
-        """In input order. Each selection has an index, so rows that are few and far apart cost no more."""
+    def selected(
+        self, record: StoredJob, selection: RowSelection, start: int, count: int, *, backwards: bool
+    ) -> list[Stored]:
+        """By their indices. Each selection has an index, so rows that are few and far apart cost no more."""
         if selection == "all":
-            return self.by_index(record, start, count)
+            return self.by_index(record, start, count, backwards=backwards)
         return self._stored(
             record,
             f"""select r.address - ?1, o.address - ?1, o.body_crc, metadata_crc, o.body, metadata
                 from {_SELECTED_OUTPUTS[selection]}
-                where o.request between ?1 + ?2 and ?1 + ?3 order by o.request limit ?4""",
+                where {_from_start("o.request", backwards)} limit ?4""",
             (record.base, start, INDEX_MASK, count),
         )
 
@@ -396,3 +398,10 @@ class Store:
 def _is_sound(data: bytes, crc: int | None) -> bool:
     """A flipped bit in SQLite's own header may also turn bytes into text."""
     return crc is None or (isinstance(data, bytes) and crc32(data) == crc)
+
+
+def _from_start(address: str, backwards: bool) -> str:
+    """The end of a query whose values are a job's first address, the index to start from, and the highest index."""
+    if backwards:
+        return f"{address} between ?1 and ?1 + min(?2, ?3) order by {address} desc"
+    return f"{address} between ?1 + ?2 and ?1 + ?3 order by {address}"

@@ -151,10 +151,10 @@ class StoredJob:
             yield [FinishedRow(self.as_found["origin"], *row) for row in rows]
 
     async def browse(
-        self, selection: m.RowSelection, start: int, limit: int, *, with_requests: bool = True
+        self, selection: m.RowSelection, start: int, limit: int, *, with_requests: bool = True, backwards: bool = False
     ) -> tuple[list[BrowsedRow], int | None]:
         """Some of the selected rows from the index `start` on, as they are now, and the index of the next."""
-        rows, following = await self._ask(m.BrowseRows(self._id, selection, start, limit, with_requests))
+        rows, following = await self._ask(m.BrowseRows(self._id, selection, start, limit, with_requests, backwards))
         origin = self.as_found["origin"]
         return [
             BrowsedRow(FinishedRow(origin, index, cursor, body or b"", metadata), request)

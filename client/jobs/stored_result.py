@@ -34,7 +34,8 @@ class FinishedRow(NamedTuple):
         if self.origin == "http":
             line = unpack(self.metadata)
             given = json.dumps({"custom_id": line["custom_id"]})
-            return FileRow(self.position, None, "", f"line {line['line']}", given, ["openai_batch"])
+            refused = line.get("refused", b"")
+            return FileRow(self.position, None, "", f"line {line['line']}", given, ["openai_batch"], refused=refused)
         return FileRow(*unpack(self.metadata))
 
     def given(self) -> Any:

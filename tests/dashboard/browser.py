@@ -4,8 +4,10 @@ import contextlib
 import os
 import re
 import shutil
+import time
 
 from selenium import webdriver
+from selenium.webdriver import ActionChains
 from selenium.webdriver.support.select import Select
 
 from tests.support import wait_until
@@ -17,6 +19,11 @@ _FLAGS = (
 )
 # In one step, since the page may remove a node between finding it and reading it.
 _TEXTS = "return [...document.querySelectorAll(arguments[0])].filter(n => n.checkVisibility()).map(n => n.innerText)"
+_HOLD_READS = """const real = fetch;
+window.fetch = (url, options) => {
+  if (options.method === "GET") return new Promise(() => {});
+  return (window.fetch = real)(url, options);
+}"""
 
 
 @contextlib.contextmanager
@@ -46,6 +53,7 @@ class Page:
         return wait_until(lambda: self.browser.find_elements("css selector", selector))[0]
 
     def texts(self, selector):
+        time.sleep(0.05)  # Asking without a pause would keep the browser too busy to draw what is waited for.
         return self.run(_TEXTS, selector)
 
     def shows(self, selector, pattern="", timeout_s=30):
@@ -69,6 +77,15 @@ class Page:
         self.shows(selector)
         wait_until(lambda: self.node(selector).get_attribute("aria-disabled") != "true")
         self.node(selector).click()
+
+    def double_click(self, selector, apart_s):
+        ActionChains(self.browser).click(self.node(selector)).pause(apart_s).click().perform()
+
+    def click_unseen(self, selector, meanwhile):
+        """Presses a button just after something has happened that the page has yet to learn."""
+        self.run(_HOLD_READS)
+        meanwhile()
+        self.click(selector)
 
     def choose(self, selector, value):
         self.shows(selector)

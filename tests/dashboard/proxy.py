@@ -31,11 +31,12 @@ def _serving(handler, tls=None):
 
 
 @contextlib.contextmanager
-def tls_proxy(folder, upstream, prefix):
+def tls_proxy(folder, upstream, prefix, on_request=lambda path: None):
     """Like nginx by default, it strips the prefix and replaces the Host header. Yields the address with the prefix."""
 
     class Proxy(_Quiet):
         def forward(self):
+            on_request(self.path)
             if not self.path.startswith(f"{prefix}/"):
                 return self.send_error(404)
             headers = {name: value for name, value in self.headers.items() if name.lower() not in _HOP_HEADERS}

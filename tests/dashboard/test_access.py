@@ -1,5 +1,7 @@
 """Who sees and does what: tokens, tenants, a proxy, and pages of other sites."""
 
+import time
+
 import pytest
 
 from promptmill import Client
@@ -52,14 +54,27 @@ def test_a_tenant_sees_who_is_signed_in_and_each_figures_scope_and_signing_out_c
     page.click("#sign-out")
 
 
-def test_a_token_that_is_revoked_clears_the_page(page, farm):
-    farm.folder.add("guest", "client", "visitors")
-    page.open(farm.api.url)
-    page.sign_in(token_of(farm, "guest"))
-    page.shows("#caller", "guest")
-    farm.folder.revoke("guest")
-    page.shows("#trouble", "revoked")
+@pytest.mark.parametrize("way", ["revoked", "signed-out"])
+def test_a_token_that_is_given_up_clears_the_page_also_when_the_next_page_is_slow_to_come(page, farm, shell, way):
+    loads = []
+
+    def delay_later_loads(path):
+        if path == "/pool/":
+            loads.append(path)
+            time.sleep(2.5 if len(loads) > 1 else 0)  # longer than two polls
+
+    farm.folder.add(way, "client", "visitors")
+    page.open(shell.enter_context(tls_proxy(shell.folder, farm.api.url, "/pool", delay_later_loads)))
+    page.sign_in(token_of(farm, way))
+    page.shows("#caller", way)
+    if way == "revoked":
+        farm.folder.revoke(way)
+        page.shows("#trouble", "revoked")
+    else:
+        page.click("#sign-out")
+    page.shows("#token")
     assert "visitors" not in page.browser.page_source
+    assert (len(loads), page.script_errors()) == (2, [])
 
 
 def test_everything_works_behind_a_proxy_with_tls_and_a_path_prefix(page, farm, shell):

@@ -1,6 +1,7 @@
 """Looking into a job, and acting on it."""
 
 import csv
+import json
 import re
 
 import pyarrow.parquet
@@ -56,6 +57,15 @@ def test_failures_have_the_lines_and_ids_of_their_file_over_http_and_from_disk(p
         assert [where.split("line ")[1] for where in page.texts(WHERE)] == ["4", "7", "10", "11"]
         page.shows(".cause", r"2 rows\s+HTTP 400\s+max_tokens")
         page.shows("#causes-note", "3 causes in 4 failed rows")
+        wrong_method, not_json = page.texts(".row [data-input]")[1::2]
+        assert (json.loads(wrong_method), not_json) == (bad[7], "no" if name == batch.id else "{}")
+
+
+def test_a_row_has_the_id_of_its_column(page, api):
+    write_rows(api.shell.folder / "ids.jsonl", [{"id": 0, "prompt": ""}, {"id": "b-2", "prompt": "fine"}])
+    api.shell.call("submit", "ids.jsonl", "--broker", api.broker, "--name", "ids")
+    open_job(page, api, "ids")
+    page.lists(".row [data-id]", ["0", "b-2"])
 
 
 def test_the_failures_follow_as_more_rows_fail_and_as_they_are_retried(page, api):
@@ -69,9 +79,9 @@ def test_the_failures_follow_as_more_rows_fail_and_as_they_are_retried(page, api
 
     api.client.pause_generation()
     try:
-        page.click("#retry")
-        page.shows("#outcome", "^20 failed rows will run again.$")
+        page.double_click("#retry", apart_s=0)
         page.lists(".row, .cause", [])
+        page.lists("#outcome", ["20 failed rows will run again."])
     finally:
         api.client.resume_generation()
     page.shows(".cause", "^20 rows")
@@ -79,12 +89,15 @@ def test_the_failures_follow_as_more_rows_fail_and_as_they_are_retried(page, api
 
 def test_causes_that_differ_only_in_numbers_are_one_and_are_counted_beyond_one_reply(page, api):
     job = api.client.open_job("many")
-    job.add([""] * 1200)
-    job.add([{"prompt_token_ids": [2**30 + n]} for n in range(3)])
+    job.add([{"prompt_token_ids": [2**30 + n]} if n in (5, 1100, 1202) else "" for n in range(1203)])
     open_job(page, api, "many")
     page.lists(".cause a", ["1,200 rows", "3 rows"])
     page.click(".cause:last-child a")
-    page.lists(WHERE, ["index 1200", "index 1201", "index 1202"])
+    page.lists(WHERE, ["index 5", "index 1100", "index 1202"])
+    page.click(".cause:first-child a")
+    page.lists(WHERE, [f"index {n}" for n in range(26) if n != 5])
+    page.click("#all-causes")
+    page.lists(WHERE, [f"index {n}" for n in range(25)])
 
 
 def test_a_row_of_any_shape_can_be_shown(page, api):
@@ -108,13 +121,43 @@ def test_paging_with_the_keyboard_keeps_the_focus_up_to_the_last_page(page, api)
     page.shows(WHERE, "index 0")
 
 
+@pytest.mark.parametrize(
+    ("show", "before"), [("finished", range(475, 500)), ("all", range(475, 500)), ("failed", range(250, 500, 10))]
+)
+def test_previous_leads_to_the_rows_just_before_wherever_the_reader_began(page, api, show, before):
+    api.client.submit(["a" if n % 10 else "" for n in range(510)], name="long").wait()
+    open_job(page, api, "long", f"&show={show}&start=500")
+    page.shows(WHERE, "index 500")
+    page.click("#rows-previous")
+    page.lists(WHERE, [f"index {n}" for n in before])
+
+
+def test_a_cancel_that_came_too_late_and_a_retry_with_nothing_left_say_so(page, api):
+    job = api.client.open_job("ending")
+    job.add([""])
+    open_job(page, api, "ending")
+    page.shows("#facts", "1 failed")
+    page.click_unseen("#cancel", meanwhile=job.close)
+    page.lists("#summary .badge, #outcome", ["finished", "Nothing was cancelled, since the job had already finished."])
+
+    api.client.pause_generation()
+    try:
+        page.click_unseen("#retry", meanwhile=job.retry)
+        page.lists("#outcome", ["No failed row was left to run again."])
+    finally:
+        api.client.resume_generation()
+
+
 def test_a_job_can_be_cancelled_resumed_and_after_a_confirmation_deleted(page, api):
     job = api.client.submit(["on and on"], ENDLESS, name="endless")
     open_job(page, api, "endless")
     address = page.browser.current_url
-    for button, state in [("#cancel", "cancelled"), ("#retry", "running")]:
+    for button, state, said in [
+        ("#cancel", "cancelled", "Cancelled. The rows that have finished are kept."),
+        ("#retry", "running", "Resumed, with 1 unfinished row."),
+    ]:
         page.click(button)
-        page.shows("#summary .badge", state)
+        page.lists("#summary .badge, #outcome", [state, said])
         assert job.status()["state"] == state
 
     page.click("#delete")
@@ -133,6 +176,9 @@ def test_a_job_can_be_cancelled_resumed_and_after_a_confirmation_deleted(page, a
 def test_cancelling_a_batch_is_confirmed_and_is_final(page, api):
     batch = api.when(api.submit([line("long", ignore_eos=True)]), lambda now: now.status == "in_progress")
     open_job(page, api, batch.id)
+    page.click("#delete")
+    page.shows("#consequence", "answers, for good. The batch has no result files yet.*Cancel stops it and keeps the")
+    page.click("#no")
     page.click("#cancel")
     page.click("#yes")
     assert api.ended(batch).status == "cancelled"
@@ -140,6 +186,29 @@ def test_cancelling_a_batch_is_confirmed_and_is_final(page, api):
     assert page.node("#retry").get_attribute("aria-disabled") == "true"
     with pytest.raises(JobError, match="make a new batch"):
         api.client.job(batch.id).retry()
+    page.shows("#facts", "batch status: cancelled")
+    page.click("#delete")
+    page.shows("#consequence", "for good. The batch's files stay.$")
+
+
+@pytest.mark.parametrize("ending", ["cancelled", pytest.param("expired", marks=pytest.mark.slow)])
+def test_the_lines_that_a_batch_never_ran_are_failed_lines_as_in_the_api(page, api, ending):
+    lines = [line("done"), line("bad", max_tokens=0), *(line(f"long-{n}", **ENDLESS) for n in range(3))]
+    batch = api.submit(lines, window="15s" if ending == "expired" else "24h")
+    api.when(batch, lambda now: now.request_counts.completed and now.request_counts.failed)
+    if ending == "cancelled":
+        api.openai.batches.cancel(batch.id)
+    batch = api.ended(batch)
+    errors = api.lines(batch.error_file_id)
+    assert (batch.status, batch.request_counts.failed) == (ending, 4)
+    page.open(api.url)
+    page.lists(".job [data-failed]", ["4 failed"])
+    page.click(".job [data-failed]")
+    page.shows("#facts", "1 answered.* 4 failed")
+    page.lists(".row [data-id]", [each["custom_id"] for each in errors])
+    page.lists(".cause [data-count], .cause [data-code]", ["3 rows", errors[-1]["error"]["code"], "1 row", "HTTP 400"])
+    page.click(".cause a")
+    page.lists(".row [data-id]", ["long-0", "long-1", "long-2"])
 
 
 @pytest.mark.slow

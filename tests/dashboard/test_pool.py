@@ -87,9 +87,25 @@ def test_a_broker_that_was_away_leaves_a_gap_in_the_plot_and_the_totals_say_sinc
     assert after[0] - before[-1] > 3 * (before[-1] - before[0]) / len(before)
     assert since in page.texts("#done-scope")[0]
 
+    assert not page.texts("#notice")
     parts.kill_broker()
     parts.start_broker()
-    wait_until(lambda: since not in page.texts("#done-scope")[0])
+    page.shows("#notice", rf"The broker restarted at {_TIME}.*the totals began again", 60)
+    assert since not in page.texts("#done-scope")[0]
+
+
+def test_a_paused_pool_is_called_paused(page, api):
+    page.open(api.url)
+    api.client.pause_generation()
+    try:
+        api.client.submit(["a", "b"], name="held")
+        page.shows("#notice", "^The pool is paused")
+        page.lists("#backlog-note", ["2 wait for the pool to resume"])
+        page.shows("#workers-note", "^(1 lost · )?1 paused$")
+    finally:
+        api.client.resume_generation()
+    page.lists("#notice", [])
+    page.shows("#workers-note", "^1 of . ready")
 
 
 @pytest.mark.slow

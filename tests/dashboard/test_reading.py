@@ -3,6 +3,7 @@
 import pytest
 
 from tests.gateway.rig import line
+from tests.support import sentences
 
 MODEL = "an-organisation-with-a-long-name/A-Model-Of-235B-A22B-Instruct-2507-FP8-dynamic"
 SHARDS = [f"nightly_synthetic_preference_data_for_the_reward_model_2026_12_29_shard_{n:05}" for n in range(5)]
@@ -50,6 +51,22 @@ def test_on_a_phone_long_names_and_causes_are_whole(page, api):
     page.shows(".row", "example.org")
     assert page.run(_CUT_OFF, 360) == []
     assert min(page.node(f"{each} .text").size["width"] for each in (".cause", ".row")) > 280
+
+
+def test_on_a_phone_the_end_of_a_list_has_a_pager_that_leads_to_the_top_of_the_next_page(page, api):
+    for number in range(50):
+        api.client.submit([], name=f"empty-{number}")
+    api.client.submit(sentences(60), name="sixty").wait()
+    page.set_width(360, 640)
+    page.open(api.url)
+    page.click("#jobs + .pager button:last-child")
+    page.lists(".job [data-name]", ["empty-0"])
+    page.click("#jobs + .pager button:first-child")
+    page.shows(".job", "sixty")
+    page.click(".job [data-name]")
+    page.click("#rows + .pager button:last-child")
+    page.lists(".row:first-child [data-where]", ["index 25"])
+    assert 0 < page.run("return document.querySelector('.row').getBoundingClientRect().top") < 640
 
 
 @pytest.mark.parametrize("theme", ["light", "dark"])

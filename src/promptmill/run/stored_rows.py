@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from promptmill.client.cache.keys import AnswerKeys
 from promptmill.client.jobs.encoding import failed_row, pack_value
 from promptmill.protocol import limits
-from promptmill.protocol.job_creator import FileRow
+from promptmill.protocol.job_creator import REFUSED_BYTES, FileRow
 from promptmill.protocol.rows import Row, row_size
 
 from .answers import seeded
@@ -22,6 +22,9 @@ def stored_rows(spec: RunSpec) -> Iterator[Row]:
         origin = FileRow(
             row.index, row.start.get("source"), "", row.where, json.dumps(row.start["input"]), row.output_keys
         )
+        if row.error and row.given and (row.given.cells != row.given.input):
+            as_read = json.dumps(row.given.cells, default=repr)
+            origin = origin._replace(refused=as_read[:REFUSED_BYTES].encode())
         request = seeded(row.request, row.answer_id, keys) if row.answer_id else row.request
         request = request._replace(metadata=pack_value("metadata", origin))
         if row_size(request) > limits.REQUEST_BYTES:

@@ -8,7 +8,7 @@ from promptmill.client.jobs.encoding import failed_row, openai_row
 from promptmill.data.cells import RowError
 from promptmill.data.prompts.batch_lines import batch_request
 from promptmill.errors import JobError, PromptmillError
-from promptmill.protocol.job_creator import BatchRow
+from promptmill.protocol.job_creator import REFUSED_BYTES, BatchRow
 from promptmill.protocol.openai import ALIASES
 from promptmill.protocol.rows import Row
 
@@ -50,7 +50,7 @@ class BatchFileLoader:
             job = await self._backend.find_job(self._batch.id)
         position = 0
         async for lines in self._lines():
-            await job.load((self._row(self._read(line), job.as_found["model"]) for line in lines), position)
+            await job.load((self._row(line, job.as_found["model"]) for line in lines), position)
             position += len(lines)
             # A cancel that came before the job existed has stopped nothing.
             if (await documents.get(self._backend, "batch", self._batch.id)).version != self._batch.version:
@@ -81,12 +81,14 @@ class BatchFileLoader:
             raise UnusableFileError(errors)
         return named[0]
 
-    def _row(self, request: _Request, model: str | None) -> Row:
+    def _row(self, line: Line, model: str | None) -> Row:
+        request = self._read(line)
         origin = BatchRow(custom_id=request.custom_id, line=request.line)
+        refused = origin | {"refused": line.data[:REFUSED_BYTES]}
         if request.fault:
-            return failed_row(request.fault.code, request.fault.message, origin)
+            return failed_row(request.fault.code, request.fault.message, refused)
         if model and (named := self._backend.model_for(request.body.get("model"))) not in (model, None):
-            return failed_row("mismatched_model", f"model: this batch is for {model}, not {named}", origin)
+            return failed_row("mismatched_model", f"model: this batch is for {model}, not {named}", refused)
         return openai_row(self._endpoint, request.body, {}, origin)
 
     def _read(self, line: Line) -> _Request:

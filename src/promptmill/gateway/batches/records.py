@@ -68,12 +68,17 @@ async def status_and_reason(backend: Backend, batch_id: str) -> Json | None:
         reason += " (other lines have errors too)" if others else ""
     elif "expired" in (batch["status"], batch.get("_ending")):
         reason = f"its completion window of {batch['completion_window']} passed"
-    return {"status": batch["status"], "reason": reason}
+    return {"status": batch["status"], "reason": reason, "has_ended": batch["status"] in ENDED}
 
 
 def job_ending(status: str) -> Ending:
     """For the job of a batch that ends with this status, unless that job has finished."""
     return "expired" if status == "expired" else "failed" if status == "failed" else "cancelled"
+
+
+def unfinished_error(ending: str) -> tuple[str, str]:
+    """The code and the message of each line that had not finished when its batch ended."""
+    return f"batch_{ending}", f"the batch ended as {ending} before this line finished"
 
 
 def figures(job: Mapping[str, Any], reasoning_tokens: int = 0) -> Json:

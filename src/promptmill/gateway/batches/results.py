@@ -44,7 +44,7 @@ class Results:
 
     def _line(self, row: FinishedRow) -> Json:
         if "error" in (answer := row.answer()) and answer["error"][0] == "cancelled":
-            answer["error"] = f"batch_{self._ending}", f"the batch ended as {self._ending} before this line finished"
+            answer["error"] = records.unfinished_error(self._ending)
         line = row.as_batch_line(answer, f"{self._key}_")
         with contextlib.suppress(KeyError, TypeError, AttributeError):
             usage = line["response"]["body"]["usage"]

@@ -13,12 +13,11 @@ from ..backend import Backend, TheBackend
 from ..batches import records
 from ..json_checks import Json
 from . import rows
+from .browsing import ROWS_A_LOOK, Listing, unfinished_error
 
 router = APIRouter(prefix="/jobs")
 
 _JOBS_A_PAGE = 50
-_ROWS_A_PAGE = 25
-_FAILURES_A_COUNT = 1000
 
 JobId = Annotated[str, Path(pattern=r"^[0-9a-f]{32}$")]
 Position = Annotated[int, Query(ge=0, le=limits.JOB_ROWS)]
@@ -52,30 +51,41 @@ async def retrieve(backend: TheBackend, job: TheJob) -> Json:
 
 
 @router.get("/{job_id}/rows")
-async def list_rows(job: TheJob, show: m.RowSelection = "finished", start: Position = 0) -> Json:
-    """A page of inputs and answers from the index `start` on, and the index at which the next page begins."""
-    found, following = await job.browse(show, start, _ROWS_A_PAGE)
-    return {"rows": await asyncio.to_thread(list, map(rows.describe, found)), "next": following}
+async def list_rows(job: TheJob, show: m.RowSelection = "finished", start: Position = 0, cause: str = "") -> Json:
+    """A page of inputs and answers from the index `start` on, and the indices at which the pages beside it begin."""
+    listing, unfinished = Listing(job, show, cause), unfinished_error(job.as_found)
+    (found, following), previous = await asyncio.gather(listing.page(start), listing.start_before(start))
+    described = await asyncio.to_thread(list, (rows.describe(row, unfinished) for row in found))
+    return {"rows": described, "previous": previous, "next": following}
 
 
 @router.get("/{job_id}/causes")
 async def count_causes(job: TheJob, start: Position = 0) -> Json:
     """Of some of the failed rows. The page adds up one part after another, so that no call takes long."""
-    found, following = await job.browse("failed", start, _FAILURES_A_COUNT, with_requests=False)
-    return {"causes": await asyncio.to_thread(rows.group_by_cause, found), "next": following}
+    found, following = await job.browse("failed", start, ROWS_A_LOOK, with_requests=False)
+    causes, status = await asyncio.to_thread(rows.group_by_cause, found), job.as_found
+    if start == 0 and (unfinished := unfinished_error(status)):
+        causes.append(rows.describe_cause(unfinished, 0, status["total"] - status["completed"] - status["failed"]))
+    return {"causes": causes, "next": following}
 
 
 @router.post("/{job_id}/cancel")
 async def cancel(job: TheJob) -> Json:
-    """A batch follows its job."""
+    """A batch follows its job. A job may have ended in another way just before."""
     await job.cancel()
-    return {}
+    if job.as_found["kind"] == "live":  # A run leaves the pool at once.
+        return {"state": "cancelled"}
+    status = await job.status()
+    return {"state": status["ended_as"] or status["state"]}
 
 
 @router.post("/{job_id}/retry")
 async def retry(job: TheJob) -> Json:
     """It also resumes a job that was cancelled or stopped."""
-    return {"retried": await job.retry()}
+    before = job.as_found
+    unfinished = before["total"] - before["completed"] - before["failed"]
+    resumed = unfinished if before["state"] in ("cancelled", "stopped") else None
+    return {"resumed": resumed, "failed": before["failed"], "retried": await job.retry()}
 
 
 @router.delete("/{job_id}")
@@ -86,7 +96,9 @@ async def delete(job: TheJob) -> Json:
 
 
 async def _describe(backend: Backend, job: StoredJob, *, with_batch: bool) -> Json:
+    status = job.as_found
     return {
-        **job.as_found,
+        **status,
+        "failed": status["total"] - status["completed"] if unfinished_error(status) else status["failed"],
         "batch": await records.status_and_reason(backend, job.name) if with_batch else None,
     }

@@ -18,6 +18,7 @@ async def state(backend: TheBackend, request: Request, since: float = 0) -> Json
     monitor: Monitor = request.state.monitor
     overview = await fresh_overview(backend)
     served = {worker["model"] for worker in overview["workers"] if _can_run_any_row(worker)}
+    resting = {model["name"] for model in overview["models"] if model["paused"] or model["sleeping"]}
     # A job whose rows are all running holds no other back, and may well end before anything is known about it.
     jobs = [job for job in overview["running_jobs"] if job["total"] > job["completed"] + job["failed"] + job["running"]]
     times = [job["seconds_left"] for job in jobs]
@@ -26,7 +27,8 @@ async def state(backend: TheBackend, request: Request, since: float = 0) -> Json
         "workers": overview["workers"] + overview["lost_workers"],
         "caller": {"name": backend.key_name, "tenant": backend.tenant} if backend.key_name else None,
         "backlog": sum(overview["backlog"].values()),
-        "unserved": sum(count for model, count in overview["backlog"].items() if model not in served),
+        "unserved": sum(count for model, count in overview["backlog"].items() if model not in served | resting),
+        "held_back": sum(count for model, count in overview["backlog"].items() if model in resting),
         "seconds_left": None if None in times else max(filter(None, times), default=None),
         "history": [rates._asdict() for rates in monitor.history if rates.time > since],
         "time": time.time(),

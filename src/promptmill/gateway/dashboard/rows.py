@@ -1,6 +1,7 @@
 """A stored row as text for a person to read. A row that failed may hold anything, in any shape."""
 
 import contextlib
+import hashlib
 import json
 import re
 from collections.abc import Mapping
@@ -14,44 +15,61 @@ from ..json_checks import Json
 _MOST_CHARS = 8000
 _PROMPT_KEYS = ("instructions", "messages", "prompt", "input", "prompt_token_ids", "query", "document", "documents")
 _NUMBERS = re.compile(r"\d+(?:[,.]\d+)*")
+_ID_COLUMNS = ("custom_id", "id")
+
+Failure = tuple[str, str]  # a code and a message
 
 
-def describe(row: BrowsedRow) -> Json:
-    """`outcome` is unfinished, answered, cut_off or failed."""
+def describe(row: BrowsedRow, unfinished: Failure | None) -> Json:
+    """`outcome` is unfinished, answered, cut_off or failed. With `unfinished`, such a row has failed in that way."""
     stored, request = row.stored, row.request()
     file_row, given = stored.file_row(), stored.given()
-    custom_id = given.get("custom_id") if isinstance(given, dict) else None
     if http_body := request.get("http_body"):
         request = json.loads(http_body)
-    # A row that never became a request has only its columns to show.
-    parts = [request[key] for key in _PROMPT_KEYS if request.get(key)] or ([given] if stored.origin != "http" else [])
+    # A row that never became a request has only its line or its columns to show.
+    refused = file_row.refused.decode(errors="replace").strip() if file_row else ""
+    parts = [request[key] for key in _PROMPT_KEYS if request.get(key)] or [refused or (request if http_body else given)]
     described = {
         "index": stored.position,
         "where": _as_text(file_row.where) if file_row else f"index {stored.position}",
-        "custom_id": _as_text(custom_id) if isinstance(custom_id, str) else None,
+        "id": _id_in(given),
         "input": _as_text("\n".join(map(_readable, parts))),
     }
+    if failure := failure_of(row, unfinished):
+        return described | {"outcome": "failed", "code": failure[0], "answer": _as_text(failure[1])}
     if not row.has_finished:
         return described | {"outcome": "unfinished", "code": None, "answer": ""}
     answer = stored.answer()
-    if failure := _failure(answer):
-        return described | {"outcome": "failed", "code": failure[0], "answer": _as_text(failure[1])}
     is_cut = answer.get("cut") or any(sample["finish_reason"] == "length" for sample in answer.get("outputs", ()))
     return described | {"outcome": "cut_off" if is_cut else "answered", "code": None, "answer": _as_text(_said(answer))}
 
 
 def group_by_cause(rows: list[BrowsedRow]) -> list[Json]:
-    """Messages that differ only in their numbers have one cause. Each group has the message of its first row."""
+    """Each group has the message of its first row."""
     groups: dict[str, Json] = {}
     for row in rows:
-        code, message = _failure(row.stored.answer()) or ("unknown", "the row has no error")
-        key = f"{code} {_as_text(_NUMBERS.sub('#', message[:300]))}"
-        first = {"key": key, "code": code, "message": _as_text(message, 300), "first": row.stored.position, "count": 0}
-        groups.setdefault(key, first)["count"] += 1
+        group = describe_cause(failure_of(row) or ("unknown", "the row has no error"), row.stored.position, count=0)
+        groups.setdefault(group["key"], group)["count"] += 1
     return list(groups.values())
 
 
-def _failure(answer: Answer) -> tuple[str, str] | None:
+def describe_cause(failure: Failure, first: int, count: int) -> Json:
+    """No row of the cause lies before the index `first`."""
+    code, message = failure
+    return {"key": cause_of(failure), "code": code, "message": _as_text(message, 300), "first": first, "count": count}
+
+
+def cause_of(failure: Failure) -> str:
+    """Messages that differ only in their numbers have one cause. It is a digest, since it goes into addresses."""
+    code, message = failure
+    return hashlib.sha256(f"{code} {_as_text(_NUMBERS.sub('#', message[:300]))}".encode()).hexdigest()[:16]
+
+
+def failure_of(row: BrowsedRow, unfinished: Failure | None = None) -> Failure | None:
+    """Why the row has failed, if it has."""
+    if not row.has_finished:
+        return unfinished
+    answer = row.stored.answer()
     if "error" in answer:
         return answer["error"]
     status, message = answer.get("response", (200, ""))
@@ -60,6 +78,13 @@ def _failure(answer: Answer) -> tuple[str, str] | None:
     with contextlib.suppress(ValueError, KeyError, TypeError):
         message = str(json.loads(message)["error"]["message"])
     return f"HTTP {status}", message
+
+
+def _id_in(given: Any) -> str:
+    """The value of the column that names a row, if it has one."""
+    columns = {str(name).lower(): value for name, value in given.items()} if isinstance(given, dict) else {}
+    ids = [columns[name] for name in _ID_COLUMNS if columns.get(name) is not None]
+    return _as_text(_readable(ids[0]), 1024) if ids else ""
 
 
 def _said(answer: Answer) -> str:

@@ -163,6 +163,7 @@ class BrowseRows(JobCall):
     start: Annotated[Count, Field(le=limits.JOB_ROWS + 1)]
     limit: Annotated[Count, Field(ge=1, le=limits.BATCH_ROWS)]
     with_requests: bool
+    backwards: bool = False  # towards the first row
 
 
 @dataclass

@@ -1,8 +1,9 @@
 // A job's failures by cause. Each poll counts one part of them, so a million failed rows cost the broker no more.
-import { linkTo } from "./address.js";
+import { address, linkTo } from "./address.js";
 import { read } from "./api.js";
 import { byId, part, say, showList } from "./dom.js";
 import { counted, whole } from "./format.js";
+import { goTo } from "./pager.js";
 
 const MOST_SHOWN = 12;
 let count = null, jobWithWholeCount = null;
@@ -12,7 +13,8 @@ export async function refreshCauses(job, version) {
     count = jobWithWholeCount = null;
     byId("failures").hidden = true;
   }
-  if (!job.failed || (count?.next === null && count.version === version)) return;
+  if (!job.failed) return;
+  if (count?.next === null && count.version === version) return showCauses(job);
   // A row may fail anywhere, so every count begins at the first.
   const sofar = count && count.next !== null ? count : { job: job.id, version, causes: new Map(), next: 0 };
   const { causes, next } = await read(`jobs/${job.id}/causes`, { start: sofar.next });
@@ -34,8 +36,11 @@ function showCauses(job) {
   say(byId("causes-note"), `${some}${counted(causes.length, "cause")} in ${among}`);
   byId("failures").hidden = false;
   showList(byId("causes"), "cause", causes.slice(0, MOST_SHOWN), (cause) => cause.key, (node, cause) => {
-    say(part(node, "count"), counted(cause.count, "row"));
-    part(node, "count").href = linkTo({ job: job.id, show: "failed", start: cause.first });
+    const link = part(node, "count");
+    say(link, counted(cause.count, "row"));
+    link.href = linkTo({ job: job.id, show: "failed", cause: cause.key, start: cause.first });
+    link.ariaCurrent = String(address().cause === cause.key);
+    link.onclick = () => goTo(byId("rows-card"));
     say(part(node, "code"), cause.code);
     say(part(node, "message"), cause.message);
   });

@@ -23,7 +23,7 @@ export function enable(button, isEnabled) {
 }
 
 export function onPress(button, action) {
-  button.onclick = () => button.ariaDisabled === "true" || action();
+  button.onclick = (event) => button.ariaDisabled === "true" || action(event);
 }
 
 // Each item keeps its node from one poll to the next. A node that is moved loses the focus, so the others move around it.

@@ -1,9 +1,10 @@
 // Finding jobs by name and state, a page at a time.
 import { address, change, choose, linkTo, position } from "./address.js";
 import { read } from "./api.js";
-import { byId, enable, onPress, part, say, showList } from "./dom.js";
+import { byId, part, say, showList } from "./dom.js";
 import { counted, whole } from "./format.js";
 import { showSummary } from "./job_summary.js";
+import { showPagers } from "./pager.js";
 
 export async function refreshList() {
   const fields = address(), offset = position(fields.offset);
@@ -18,11 +19,8 @@ export async function refreshList() {
   byId("no-match").hidden = Boolean(matches) || !(words || state);
   const range = matches > size ? `${whole(offset + 1)} to ${whole(offset + jobs.length)} of ` : "";
   say(byId("jobs-note"), range + counted(matches, "job"));
-  byId("jobs-pager").hidden = matches <= size;
-  enable(byId("jobs-previous"), offset > 0);
-  enable(byId("jobs-next"), offset + size < matches);
-  onPress(byId("jobs-previous"), () => change({ offset: Math.max(0, offset - size) }));
-  onPress(byId("jobs-next"), () => change({ offset: offset + size }));
+  const previous = offset ? Math.max(0, offset - size) : null, next = offset + size < matches ? offset + size : null;
+  showPagers(byId("jobs-card"), "offset", previous, next);
 }
 
 function showJob(node, job) {

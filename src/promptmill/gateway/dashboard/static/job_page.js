@@ -10,6 +10,8 @@ import { refreshRows } from "./rows.js";
 const REREAD_MS = 10000;
 const BATCH_IS_FINAL = "A batch that has ended cannot be retried: make a new one of the lines that failed.";
 const RUN_HAS_ITS_ROWS = "This is a run, which keeps its rows in its own state folder. It is listed while it uses the pool.";
+const CANCELLED = "Cancelled. The rows that have finished are kept.";
+const underWay = new Set();
 let job = null;
 
 const isBatch = () => job.origin === "http";
@@ -22,7 +24,7 @@ export async function refreshJob() {
     job = await read(`jobs/${id}`);
     showJob();
     // Rows are read again when the counts move. A retry from elsewhere may leave them as they were, hence the clock.
-    const version = [id, job.total, job.completed, job.failed, Math.floor(Date.now() / REREAD_MS)].join();
+    const version = [id, job.state, job.total, job.completed, job.failed, Math.floor(Date.now() / REREAD_MS)].join();
     await Promise.all([refreshRows(job, version), refreshCauses(job, version)]);
   } catch (error) {
     if (error.status !== 404) throw error;
@@ -52,6 +54,7 @@ function showJob() {
     job.expires_at && `kept until ${moment(job.expires_at)}`,
   );
   say(byId("facts"), facts);
+  if (byId("outcome").textContent === CANCELLED && job.state !== "cancelled") tell(""); // Someone has resumed it.
   const isHalted = ["cancelled", "stopped"].includes(job.state), isFinal = isBatch() && isOver(job);
   enable(byId("cancel"), !isOver(job));
   const isRun = job.kind === "live";
@@ -78,13 +81,17 @@ function confirmed(verb, consequence) {
 
 // An action gets the job's path, and returns what to say about it.
 function offer(name, action) {
-  onPress(byId(name), async () => {
-    const { id } = job;
+  onPress(byId(name), async (event) => {
+    const { id } = job, key = `${name} ${id}`;
+    // A second press would find nothing left to do, and its report would replace the true one.
+    if (event.detail > 1 || underWay.has(key)) return;
+    underWay.add(key);
     tell("");
     const said = await action(`jobs/${id}`).then(
       (text) => [text ?? ""],
       (error) => [`Could not ${name}: ${error.message}`, true],
     );
+    underWay.delete(key);
     if (job?.id === id) tell(...said);
     dispatchEvent(new Event("refresh"));
   });
@@ -92,24 +99,33 @@ function offer(name, action) {
 
 offer("cancel", async (path) => {
   if (isBatch() && !(await confirmed("Cancel", "Its finished lines are kept, but a batch cannot be resumed."))) return;
-  await act("POST", `${path}/cancel`);
-  return "Cancelled. The rows that have finished are kept.";
+  const { state } = await act("POST", `${path}/cancel`);
+  return state === "cancelled" ? CANCELLED : `Nothing was cancelled, since the job had already ${state}.`;
 });
 
 offer("retry", async (path) => {
-  const { failed } = job;
   tell("Retrying…");
-  const { retried } = await act("POST", `${path}/retry`);
-  const rest = retried < failed ? " A row that could not be read must be mended in its file." : "";
-  return `${counted(retried, "failed row")} will run again.${rest}`;
+  const { resumed, failed, retried } = await act("POST", `${path}/retry`);
+  const sentences = [
+    resumed !== null && `Resumed, with ${counted(resumed, "unfinished row")}.`,
+    retried && `${counted(retried, "failed row")} will run again.`,
+    retried < failed && `${counted(failed - retried, "row")} could not be read, and must be mended in the input.`,
+  ];
+  return sentences.filter(Boolean).join(" ") || "No failed row was left to run again.";
 });
 
 offer("delete", async (path) => {
-  const files = isBatch() ? " The batch's files stay." : "";
-  if (!(await confirmed("Delete", `This removes its ${counted(job.total, "row")}, with the answers, for good.${files}`))) return;
+  if (!(await confirmed("Delete", whatDeletingLoses()))) return;
   await act("DELETE", path);
   location.replace(byId("back").href);
 });
+
+function whatDeletingLoses() {
+  const loss = `This removes its ${counted(job.total, "row")}, with the answers, for good.`;
+  if (job.batch?.has_ended) return `${loss} The batch's files stay.`;
+  const files = job.batch ? " The batch has no result files yet, and will get none." : "";
+  return loss + files + (isOver(job) ? "" : " Cancel stops it and keeps the answers.");
+}
 
 offer("download", async (path) => {
   const format = byId("format").value, { url } = await act("POST", `${path}/download`, { format });

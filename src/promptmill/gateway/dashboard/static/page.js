@@ -9,6 +9,7 @@ import { refreshPool, showPlot } from "./pool.js";
 
 const POLL_MS = 1000;
 let timer = null, turn = 0, openJob = address().job, hasShownData = false;
+const listening = new AbortController();
 
 async function refresh() {
   const mine = ++turn;
@@ -23,6 +24,8 @@ async function refresh() {
     showConnected(state, job);
   } catch (error) {
     if (mine !== turn) return;
+    // The token was revoked. Only a new page is sure to hold nothing that it was shown.
+    if (needsToken(error) && hasShownData) return leave(() => location.reload());
     showTrouble(error);
   }
   showPlot();
@@ -37,11 +40,20 @@ function showConnected({ caller, backlog }, job) {
   document.title = joined(job ? job.name : backlog && `${compact(backlog)} to go`, "promptmill");
 }
 
+// The next page may take long to come. A poll meanwhile would find no nodes, or would start that load all over again.
+function leave(navigate) {
+  turn++;
+  clearTimeout(timer);
+  dropReads();
+  listening.abort();
+  document.body.replaceChildren(); // or the Back button could bring this page back as it is
+  navigate();
+}
+
+const needsToken = (error) => [401, 403].includes(error.status);
+
 function showTrouble(error) {
-  const needsToken = [401, 403].includes(error.status);
-  // The token was revoked. Only a new page is sure to hold nothing that it was shown.
-  if (needsToken && hasShownData) location.reload();
-  if (needsToken) showLink("locked", sessionStorage.token ? `Refused: ${error.message}` : "");
+  if (needsToken(error)) showLink("locked", sessionStorage.token ? `Refused: ${error.message}` : "");
   else showLink("offline", `${hasShownData ? "These figures are old" : "Cannot show the pool"}: ${error.message}`);
   document.title = `${byId("link").textContent} · promptmill`;
 }
@@ -74,10 +86,10 @@ byId("sign-in").onsubmit = (event) => {
 };
 byId("sign-out").onclick = () => {
   sessionStorage.clear();
-  document.body.replaceChildren(); // or the Back button could bring this page back as it is
-  location.replace(location.pathname);
+  leave(() => location.replace(location.pathname));
 };
-addEventListener("hashchange", follow);
-addEventListener("refresh", refresh);
+for (const [event, listener] of Object.entries({ hashchange: follow, refresh, resize: showPlot })) {
+  addEventListener(event, listener, { signal: listening.signal });
+}
 addEventListener("pageshow", (event) => event.persisted && location.reload());
 refresh();

@@ -5,7 +5,7 @@ import { compact, counted, duration, joined, moment, percent, whole } from "./fo
 import { plot } from "./plot.js";
 
 const HISTORY = 900, FRESH_S = 4, TROUBLES = ["lost", "restarting", "stuck"];
-let samples = [], pointerX = null, clockAheadS = 0;
+let samples = [], pointerX = null, clockAheadS = 0, firstStartedAt = null;
 
 const gatewayTime = () => Date.now() / 1000 + clockAheadS;
 const stateOf = (worker) => worker.trouble?.kind ?? worker.state;
@@ -16,6 +16,7 @@ export async function refreshPool() {
   samples = [...samples, ...state.history].slice(-HISTORY);
   showFigures(state);
   showWorkers(state);
+  showNotices(state);
   say(byId("models"), joined(...state.models.map((model) => model.name)));
   return state;
 }
@@ -38,9 +39,22 @@ function showFigures(state) {
   say(byId("jobs-scope"), own);
 }
 
-function backlogNote({ backlog, unserved, seconds_left: seconds }) {
-  const left = seconds !== null && `${unserved ? "the other" : "the"} jobs end in about ${duration(seconds)}`;
-  const note = joined(unserved && `${whole(unserved)} have no worker`, left);
+// A restart is mentioned for as long as the plot, with a sample a second, reaches back to it.
+function showNotices({ models, broker }) {
+  firstStartedAt ??= broker.started_at;
+  const notices = models.filter((model) => model.paused || model.sleeping).map((model) => {
+    const who = models.length > 1 ? model.name : "The pool";
+    return `${who} is ${model.sleeping ? "asleep. Nothing runs until it is woken" : "paused. Nothing starts until it is resumed"}.`;
+  });
+  if (broker.started_at !== firstStartedAt && broker.time - broker.started_at < HISTORY) {
+    notices.push(`The broker restarted at ${moment(broker.started_at)}, so the totals began again. Stored jobs keep their rows.`);
+  }
+  say(byId("notice"), notices.join("\n"));
+}
+
+function backlogNote({ backlog, unserved, held_back: heldBack, seconds_left: seconds }) {
+  const left = seconds !== null && `${unserved || heldBack ? "the other" : "the"} jobs end in about ${duration(seconds)}`;
+  const note = joined(unserved && `${whole(unserved)} have no worker`, heldBack && `${whole(heldBack)} wait for the pool to resume`, left);
   return note || (backlog ? "waiting or running" : "nothing waits");
 }
 
@@ -52,10 +66,12 @@ function showFigure(id, figure, note, scope) {
 
 function showWorkers({ workers, broker }) {
   const count = (state) => workers.filter((worker) => stateOf(worker) === state).length;
-  const troubles = TROUBLES.filter(count).map((kind) => `${count(kind)} ${kind}`);
-  const summary = joined(`${count("ready")} of ${workers.length} ready`, ...troubles);
+  const others = [...new Set(workers.map(stateOf))].filter((state) => state !== "ready").sort();
+  const isResting = !count("ready") && others.some((state) => ["paused", "asleep"].includes(state));
+  const ready = !isResting && `${count("ready")} of ${workers.length} ready`;
+  const summary = joined(ready, ...others.map((state) => `${count(state)} ${state}`));
   say(byId("workers-note"), workers.length ? summary : "");
-  say(byId("unwell"), troubles.length ? `Workers: ${summary}` : "");
+  say(byId("unwell"), TROUBLES.some(count) ? `Workers: ${summary}` : "");
   byId("no-workers").hidden = workers.length > 0;
   workers.sort((a, b) => !a.trouble - !b.trouble || a.rank - b.rank);
   showList(byId("workers"), "worker", workers, (worker) => worker.id, (node, worker) => showWorker(node, worker, broker.time));
@@ -83,4 +99,4 @@ function point(x) {
 
 byId("plot").onpointermove = (event) => point(event.clientX - byId("plot").getBoundingClientRect().left);
 byId("plot").onpointerleave = () => point(null);
-byId("series").onchange = window.onresize = showPlot;
+byId("series").onchange = showPlot;
