@@ -1,6 +1,7 @@
 """Locks on files, which keep other processes and threads away and end with the process that holds them."""
 
 import errno
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -52,6 +53,9 @@ def holding_against_all_hosts(path: Path) -> Iterator[bool]:
     with holding(path) as is_ours:
         try:
             if is_ours:
+                # On a full disk the library cannot remove a dead holder's file, and would only time out.
+                with tempfile.TemporaryFile(dir=path.parent, buffering=0) as probe:
+                    probe.write(b"room")
                 lease.acquire(timeout=_LEASE_S + 3 * _RENEWAL_S)
         except Timeout:
             is_ours = False
