@@ -49,6 +49,7 @@ PRINTS = {
     "python.md#asyncclient": r"(a ?\n)?a b\n",
     "python.md#coming-from-vllmllm": r"The capital of France is\n",
     "pipelines.md#pipelines": r".*What is the topic of this\? Why is the sky .*",
+    "pipelines.md#agent-libraries": r"MapResult\(1 rows, 0 failed.*'result': 'Do you have apples\?'.*",
     "http.md#http-openais-api-metrics-and-the-dashboard": r"",
     "labels.md#in-python": r"(Yes|No) \{'Yes': \S+, 'No': \S+\} \S+\n-\S+ (True|False) 1\n",
 }
@@ -273,7 +274,7 @@ def test_tune_prints_a_command_to_run(shell, words):
 def test_python_prints_its_answer(shell, api, section, code):
     shell.env["PROMPTMILL_BROKER"] = api.broker
     code = re.sub(r'\b(Pool|LLM)\("[^"]*"', r'\g<0>, engine="sim"', code).replace("sleep(5)", "sleep(0.05)")
-    code = code.replace("http://127.0.0.1:8000", api.url)
+    code = code.replace("http://127.0.0.1:8000", api.url).replace(', tool_call_parser="hermes"', "")
     if code.startswith("async "):
         code = f"async def main():\n{textwrap.indent(code, '    ')}\nasyncio.run(main())"
     wide = "import pandas; pandas.set_option('display.max_colwidth', None, 'display.max_columns', None)\n"

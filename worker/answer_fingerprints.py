@@ -31,9 +31,9 @@ class RequestFacts(NamedTuple):
     @classmethod
     def of(cls, body: Body) -> "RequestFacts":
         """The facts of this request."""
-        is_http = body.http_body is not None
+        names_a_model = '"model"' in (body.http_body or "")
         truncates = (body.tokenization or {}).get("truncate_prompt_tokens") == -1
-        return cls(body.lora, truncates or "truncate_prompt_tokens" in (body.http_body or ""), is_http)
+        return cls(body.lora, truncates or "truncate_prompt_tokens" in (body.http_body or ""), names_a_model)
 
 
 class AnswerFingerprints:

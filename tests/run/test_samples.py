@@ -148,3 +148,24 @@ def test_concurrent_branches_keep_their_samples_whichever_arrives_first(tmp_path
 
     with Pool("echo", engine="sim", workers=1, step_ms=0) as pool:
         assert answers_by_branch("right") == answers_by_branch("left") == [True, False]
+
+
+def test_an_answer_that_may_not_be_reused_only_resumes_a_run_that_was_cut_short(pool, tmp_path):
+    url = {"type": "image_url", "image_url": {"url": "http://127.0.0.1:1/latest.png"}}  # Nothing is fetched.
+
+    async def volatile(llm, row):
+        assert row["prompt"] != "bad"
+        await llm.chat("a", cache=False)
+        await llm.chat([{"role": "user", "content": [{"type": "text", "text": "a"}, url]}])
+        if is_cut_short:
+            raise KeyboardInterrupt
+        return 1
+
+    def reused():
+        return pool.map(volatile, ["good", "bad"], output=tmp_path / "out.jsonl").reused
+
+    is_cut_short = True
+    with pytest.raises(KeyboardInterrupt):
+        reused()
+    is_cut_short = False
+    assert [reused(), reused()] == [2, 0], "a run with a failed row has ended too"

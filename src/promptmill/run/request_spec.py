@@ -120,7 +120,7 @@ class RequestSpec(CheckedOptions):
         params, fields = self._params_and_fields(row) if row.params else self._usual_params_and_fields
         if source.is_openai_batch:
             fields = fields | {"token_details": False, "fit_to_context": True}
-            return openai_row(row.prompt["url"], self._batch_body(row.prompt["body"]), fields)
+            return openai_row(row.prompt["url"], self.openai_body(row.prompt["body"]), fields)
         if self.task != "generate":
             fields = fields | {"task": self.task}
         if self.task == "choose":
@@ -148,8 +148,8 @@ class RequestSpec(CheckedOptions):
         }
         return params, {"echo": False} | {name: value for name, value in fields.items() if value}
 
-    def _batch_body(self, body: dict[str, Any]) -> dict[str, Any]:
-        """A line's own limit wins over ours, under whichever of its names."""
+    def openai_body(self, body: dict[str, Any]) -> dict[str, Any]:
+        """An OpenAI request with these parameters. Its own limit wins over ours, under whichever of its names."""
         params = self.params | self.tokenization
         if "max_completion_tokens" in body or "max_output_tokens" in body:
             params.pop("max_tokens", None)

@@ -18,6 +18,7 @@ from .admission import Admission
 from .background_work import BackgroundWork, Batcher
 from .reused_prompts import ReusedPrompts
 from .row_state import Call, RowState
+from .tokenizing import Tokenizing
 from .trace import CallLog
 
 _Keys = tuple[bytes, bytes | None]  # today's, and that of release 0.2
@@ -53,6 +54,7 @@ class Calls:
         self._totals, self._trace, self._retry_failed = totals, trace, retry_failed
         self.coverage = CoverageWatch()
         self.drawn, self.reused_prompts = DrawnSamples(), ReusedPrompts(sources, background)
+        self.tokenizing = Tokenizing(sources, background)
         self._finders: dict[tuple[str | None, Lora | None], Batcher[_Keys, _Lookup]] = {}
 
     async def answer(self, row: RowState, question: Question, accept: Callable[[Answer], Awaitable[bool]]) -> Answer:

@@ -2,25 +2,33 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from functools import lru_cache, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from promptmill.client import schemas, scoring
 from promptmill.client.cache.keys import content_of
 from promptmill.client.call_options import CHAT_OPTIONS, RowOptions, body_fields, check_text
-from promptmill.client.jobs.encoding import Continued, Prompt, encode_row, pack_params
+from promptmill.client.jobs.encoding import Continued, Prompt, encode_row, openai_row, pack_params
 from promptmill.client.jobs.outputs import PoolingRequestOutput, RequestOutput
 from promptmill.client.jobs.scored_outputs import ChoiceOutput
 from promptmill.client.lora import check_lora
+from promptmill.data.storage import require
 from promptmill.errors import RequestError, UsageError
 from promptmill.protocol.bodies import Answer, unpack
 from promptmill.protocol.params import Params, PoolingParams, SamplingParams, checked
+from promptmill.protocol.rows import Row
 
 from ..pipeline_spec import PipelineSpec
+from ..request_spec import RequestSpec
+from . import openai_bodies
 from .call_ids import CallIds
 from .calls import Calls, Question
 from .row_state import RowState
 from .steps import Steps
+
+if TYPE_CHECKING:
+    from openai import AsyncOpenAI
 
 Check = Callable[[RequestOutput], Any]
 
@@ -38,6 +46,9 @@ class _Default:
 
 _DEFAULT: Any = _Default()
 
+# The `llm` of the row whose function is running, also in the tasks that the function has started.
+_OF_THE_CALLER: ContextVar["PipelineLLM"] = ContextVar("llm")
+
 
 class PipelineLLM:
     """The `llm` that a pipeline's function gets from `map` or `promptmill run --fn`, to call the model with.
@@ -48,7 +59,7 @@ class PipelineLLM:
 
     - `model` names another of the pool's models.
     - `key` is a name that tells equal requests of a row apart, in place of the order in which the row makes them.
-    - `cache=False` keeps any later run from reusing the answer.
+    - `cache=False` lets the answer be reused only to resume a run that was cut short.
     - `echo=False` leaves the prompt and its token ids out of the output.
     - `lora_request`, `truncate_prompt_tokens` and `tokenization_kwargs` are as in `Client.generate`.
     """
@@ -58,6 +69,7 @@ class PipelineLLM:
     def __init__(self, pipeline: PipelineSpec, calls: Calls, steps: Steps, row: RowState) -> None:
         self._pipeline, self._calls, self._steps, self._row = pipeline, calls, steps, row
         self._ids = CallIds(row.row, calls.drawn, pipeline.earlier_maps)
+        _OF_THE_CALLER.set(self)
 
     async def chat(
         self,
@@ -162,6 +174,35 @@ class PipelineLLM:
         """
         return await self._pool("score", {"query": query, "document": document}, params)
 
+    async def tokenize(self, text: str, add_special_tokens: bool = True, *, model: str | None = _DEFAULT) -> list[int]:
+        """Return the token ids of a text of any length, as `Client.tokenize` does.
+
+        They come from a worker and are not kept, so a function that calls this needs the model on every run.
+        """
+        name = self._options({}, model=model).get("model")
+        return await self._calls.tokenizing.ask(
+            self._row, lambda controls: controls.tokenize(text, add_special_tokens, model=name)
+        )
+
+    async def detokenize(self, token_ids: Sequence[int], *, model: str | None = _DEFAULT) -> str:
+        """Return the text of these token ids, from a worker's tokenizer."""
+        name = self._options({}, model=model).get("model")
+        return await self._calls.tokenizing.ask(self._row, lambda controls: controls.detokenize(token_ids, model=name))
+
+    def openai(self) -> "AsyncOpenAI":
+        """Return an `openai.AsyncOpenAI` for an agent library. It needs no server, and needs the `api` extra.
+
+        Its chat completions, completions and embeddings are this row's calls, so they are kept, seeded and scheduled
+        like the others. A request's `model` is one of the pool's, or "default" for the one that `map` uses. What it
+        leaves out comes from `map`'s sampling parameters, `system`, `chat_template_kwargs` and `lora_request`.
+
+        A stream comes all at once. A call that fails raises OpenAI's `APIStatusError`.
+        """
+        require("openai", "api", "llm.openai()")
+        from .openai_client import client_for  # only now, since the package is optional and slow to import
+
+        return client_for(self._post_for_the_caller)
+
     async def step(
         self,
         function: Callable[..., Any],
@@ -243,6 +284,26 @@ class PipelineLLM:
         await self._add_prompt(output, prompt, question, options)
         return output
 
+    async def _post_for_the_caller(self, route: str, body: openai_bodies.Json) -> tuple[int, str]:
+        """A library may keep one row's client as its default. Each call still belongs to the row that makes it."""
+        for llm in (_OF_THE_CALLER.get(self), self):
+            if not llm._row.is_over:  # noqa: SLF001
+                return await llm._post(route, body)  # noqa: SLF001
+        raise UsageError("this client's row has ended; call llm.openai() within each row's function")
+
+    async def _post(self, route: str, body: openai_bodies.Json) -> tuple[int, str]:
+        defaults, asked = self._pipeline.defaults, openai_bodies.what_is_asked(body)
+        model = defaults.get("model") if body.get("model") in (None, "", "default") else body["model"]
+        fields = {"fit_to_context": True, **_adapter_field(defaults)}
+        if route != openai_bodies.EMBEDDINGS:
+            asked = _with_defaults(asked, self._pipeline)
+            fields["fail_on_length"] = defaults.get("fail_on") == "length"
+        samples = asked["n"] if isinstance(asked.get("n"), int) else 1
+        prompt = asked.get("messages") or asked.get("prompt")
+        question = self._question_of(openai_row(route, asked, fields), prompt, {"model": model}, samples, 0)
+        answer = await self._calls.answer(self._row, question, _has_no_error)
+        return openai_bodies.response_of(answer, question.answer_id.content.digest)
+
     async def _add_prompt(
         self, output: RequestOutput | PoolingRequestOutput, prompt: Any, question: Question, options: dict[str, Any]
     ) -> None:
@@ -258,16 +319,16 @@ class PipelineLLM:
         samples: int,
         retries: int,
     ) -> Question:
-        model, lora, key = options.get("model"), options.get("lora_request"), options.get("key")
-        check_text("model", model)
         packed = pack_params(params)
         _check_params(kind, packed.params)
-        fields = body_fields(options)
-        if lora:
-            fields["lora"] = check_lora(lora)
+        fields = body_fields(options) | _adapter_field(options)
         if not options.get("echo", True):
             fields["echo"] = False
-        request = encode_row(prompt, packed, fields)
+        return self._question_of(encode_row(prompt, packed, fields), prompt, options, samples, retries)
+
+    def _question_of(self, request: Row, prompt: Any, options: dict[str, Any], samples: int, retries: int) -> Question:
+        model, key = options.get("model"), options.get("key")
+        check_text("model", model)
         if request.outcome is not None:
             code, message = unpack(request.body)["error"]
             raise RequestError(message, code)
@@ -293,6 +354,22 @@ def generating_params(options: Mapping[str, Any]) -> dict[str, Any]:
     if options.get("check") is not None and not callable(options["check"]):
         raise UsageError("check: give a function that takes the output, and returns whether it is good")
     return params
+
+
+def _with_defaults(body: openai_bodies.Json, pipeline: PipelineSpec) -> openai_bodies.Json:
+    """For an OpenAI request that generates. Its library has its own ways with schemas, tools and retries."""
+    defaults = pipeline.defaults
+    params = unpack(pack_params(generating_params(defaults | {"schema": None})).params)
+    params.pop("logprobs", None)  # OpenAI's has another meaning.
+    if isinstance(messages := body.get("messages"), list) and all(isinstance(turn, dict) for turn in messages):
+        body = body | {"messages": _with_system(messages, defaults)}
+        params["chat_template_kwargs"] = defaults.get("chat_template_kwargs")
+    given = {name: value for name, value in params.items() if value is not None}
+    return RequestSpec(params=given, overrides=pipeline.overrides).openai_body(body)
+
+
+def _adapter_field(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {"lora": check_lora(options["lora_request"])} if options.get("lora_request") else {}
 
 
 def _with_system(messages: list[Any], options: Mapping[str, Any]) -> list[Any]:

@@ -1,9 +1,11 @@
 """Each call of each row with its answer, as JSON Lines, for debugging a pipeline."""
 
+import json
 import re
 from pathlib import Path
 from typing import Any, Protocol
 
+from promptmill.data.cells import parsed
 from promptmill.data.storage import failing_as
 from promptmill.data.strict_json import dump_line
 from promptmill.errors import PromptmillError, UsageError
@@ -50,6 +52,10 @@ class Trace:
         line["seed"] = line["params"].get("seed", body.get("seed"))
         line["answers"] = [{k: v for k, v in sample.items() if k in _SAID} for sample in answer.get("outputs", ())]
         line |= {name: value for name, value in answer.items() if name in _SCORES}
+        if "http_body" in body:
+            line |= {"url": body["url"], "body": json.loads(body["http_body"])}
+        if "response" in answer:
+            line["response"] = parsed(answer["response"][1])
         line["error"] = dict(zip(("code", "message"), answer["error"], strict=True)) if "error" in answer else None
         with failing_as(PromptmillError, f"cannot write {self._path}"):
             self._file.write(dump_line(line))
