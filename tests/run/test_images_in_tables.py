@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from promptmill import Pool
-from tests.support import EXACT
+from tests.support import EXACT, read_rows
 from tests.worker.engines.images import data_url, png
 from tests.worker.engines.tiny_models import VISION_MODEL
 
@@ -25,23 +25,31 @@ def chat(*parts):
     return [{"role": "user", "content": list(parts)}]
 
 
-def test_a_model_sees_the_images_of_a_data_set_as_it_sees_openais_parts(tmp_path):
+def as_url(colour):
+    return {"type": "image_url", "image_url": {"url": data_url(colour)}}
+
+
+def test_a_model_sees_the_images_of_a_data_set_as_it_sees_openais_parts(shell):
     colours = ["red", "blue"]
-    # The image comes after the text, which is not where it would go if its place were ignored.
+    # This place comes after the text, which is not where an image goes by itself.
     placed = chat(QUESTION, {"type": "image"})
-    rows = datasets.Dataset.from_dict({"messages": [placed] * 2, "image": [saved(each) for each in colours]})
-    rows.to_parquet(tmp_path / "in.parquet")
+    rows = datasets.Dataset.from_dict({"q": [QUESTION["text"]] * 2, "image": [saved(each) for each in colours]})
+    rows.add_column("messages", [placed] * 2).to_parquet(shell.folder / "in.parquet")
     processor = {"size": {"longest_edge": 512}, "do_image_splitting": False}
     options = {"mm_processor_kwargs": processor, "limit_mm_per_prompt": {"image": 1}, "max_num_batched_tokens": 128}
 
     with Pool(VISION_MODEL, **EXACT, **options, max_num_seqs=2, kv_cache_memory_bytes=2**27) as pool:
-        as_urls = [chat(QUESTION, {"type": "image_url", "image_url": {"url": data_url(each)}}) for each in colours]
-        expected = [(output.text, output.num_prompt_tokens) for output in pool.chat(as_urls, GREEDY)]
-        assert "red" in expected[0][0].lower() and "blue" in expected[1][0].lower()
 
-        for table in (rows, tmp_path / "in.parquet"):
-            result = pool.map(None, table, image_column="image", **GREEDY)
-            assert [(row["text"], row["prompt_tokens"]) for row in result] == expected
+        def answers(chats):
+            return [(output.text, output.num_prompt_tokens) for output in pool.chat(chats, GREEDY)]
 
-        with_own = [chat(QUESTION, {"type": "image", "image": saved(each)}) for each in colours]
-        assert [(output.text, output.num_prompt_tokens) for output in pool.chat(with_own, GREEDY)] == expected
+        image_first = answers([chat(as_url(each), QUESTION) for each in colours])
+        image_last = answers([chat(QUESTION, as_url(each)) for each in colours])
+        with_own = answers([chat(QUESTION, {"type": "image", "image": saved(each)}) for each in colours])
+        from_set = list(pool.map("{q}", rows, image_column="image", **GREEDY))
+        flags = "--image-column", "image", "--temperature", 0, "--max-tokens", GREEDY["max_tokens"]
+        from_file = read_rows(shell.call("run", "in.parquet", *flags, "--broker", pool.address).stdout)
+
+    assert [(row["text"], row["prompt_tokens"]) for row in from_set] == image_first
+    assert [(row["text"], row["prompt_tokens"]) for row in from_file] == with_own == image_last
+    assert "red" in image_first[0][0].lower() and "blue" in image_first[1][0].lower()
