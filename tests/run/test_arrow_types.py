@@ -14,6 +14,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from promptmill.data.write import parquet as parquet_writer
+from promptmill.data.write.reading_back import read_output
 from tests.support import read_rows
 
 INT32, INT64 = st.integers(-(2**31), 2**31 - 1), st.integers(-(2**62), 2**62)
@@ -151,6 +152,9 @@ def test_a_far_date_inside_a_cell_becomes_text_and_leaves_the_other_rows_alone(p
     near, far = read_rows(shell.call("run", "in.parquet", "--broker", pool.address).stdout)
     assert (near["input"]["meta"], far["text"]) == ({"at": "1970-01-01 00:00:00"}, "b")
     assert isinstance(far["input"]["meta"]["at"], str)
+    shell.call("run", "in.parquet", "-o", "out.parquet", "--broker", pool.address)
+    _, read_back = read_output(str(shell.folder / "out.parquet"))
+    assert read_back["input"] == far["input"]
 
 
 FRAMES = {

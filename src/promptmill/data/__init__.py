@@ -12,6 +12,8 @@ from promptmill.data.write.appender import Appender
 from promptmill.data.write.layout import Flat, Layout
 from promptmill.data.write.output import OutputFile, open_output, to_arrow
 from promptmill.data.write.paths import (
+    OUTPUT_FORMATS,
+    OutputFormat,
     check_output,
     is_device,
     is_output_folder,
@@ -21,6 +23,7 @@ from promptmill.data.write.paths import (
 
 __all__ = [
     "FORMATS",
+    "OUTPUT_FORMATS",
     "QUOTINGS",
     "TASKS",
     "Appender",
@@ -29,6 +32,7 @@ __all__ = [
     "InputRow",
     "Layout",
     "OutputFile",
+    "OutputFormat",
     "PromptOptions",
     "ReadOptions",
     "check_output",

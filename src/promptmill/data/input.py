@@ -19,6 +19,7 @@ from promptmill.data.prompts.notices import Notices
 from promptmill.data.prompts.prompt_options import PromptOptions
 from promptmill.data.prompts.row_params import RowParams
 from promptmill.data.prompts.template import Template, Templates, names_in
+from promptmill.data.read.damage import DamagedFileError
 from promptmill.data.read.formats import open_table
 from promptmill.data.read.memory import labels_of, source_of
 from promptmill.data.read.paths import resolve
@@ -68,9 +69,9 @@ class _Plan:
     place: str
     make_prompt: Callable[[Cells], Prompt]
     make_params: Callable[[Cells], dict[str, Any]]
-    binary_columns: frozenset[str]
-    is_padded: bool
-    maker: PromptMaker | None  # batch lines have none
+    binary_columns: frozenset[str] = frozenset()
+    is_padded: bool = False
+    maker: PromptMaker | None = None  # batch lines have none
 
 
 class Input:
@@ -181,8 +182,7 @@ class Input:
         self.notes = notes
         self.has_raw_text = self.has_document_lists = False
         self.read_options, self.prompt_options = read, options
-        previews = [_Preview.of(source, read, hold=number < _HEADS_HELD) for number, source in enumerate(sources)]
-        previews = [preview for preview in previews if preview.has_rows]
+        previews, damaged = _previews(sources)
         seen = list(dict.fromkeys(name for preview in previews for name in preview.table.columns))
         self.is_openai_batch = _is_batch(previews, options)
         # Over the columns of all the files, so that a file which lacks one is refused and not sent "{name}".
@@ -203,7 +203,11 @@ class Input:
         is_known = all(map(has_state_folder, self.files)) if is_result is None else is_result
         self.earlier_output = EarlierOutput(seen, previews[0].numbering if previews else (), is_known=is_known)
         self._said: Counter[str] = Counter()
-        self._plans = [self._plan(preview) for preview in previews]
+        plans = {preview.source: self._plan(preview) for preview in previews}
+        plans |= {source: _Plan(source, f"{source.label}: row", _nothing, _nothing) for source in damaged}
+        self._plans = [plans[source] for source in sources if source in plans]
+        for source in plans if len(sources) > 1 else ():
+            source.fail_alone(notes, damaged.get(source))
         notes += [
             f"{count - _FILES_DESCRIBED} more files: {note}"
             for note, count in self._said.items()
@@ -275,19 +279,34 @@ class _Preview:
     numbering: list[Cells]  # of each of those rows, the cells that one of our own outputs would have added
 
     @classmethod
-    def of(cls, source: Source, read: ReadOptions, *, hold: bool) -> Self:
+    def of(cls, source: Source, *, hold: bool) -> Self:
         table, records = source.preview()
         head = _usable(records)
         if records and not head:
             number, fault = records[0]
             advice = "" if table.kind == "rows" else ". For another format, give --format"
-            raise UsageError(
+            raise DamagedFileError(
                 f"{source.label}: read as {table.kind}, none of its first rows can be used "
                 f"({table.unit} {number}: {fault or 'empty'}){advice}"
             )
         is_batch = 2 * sum(map(is_batch_line, head)) >= len(head)
         is_held = not source.can_reopen or (hold and sum(map(size_chars, head)) <= _HELD_CHARS)
         return cls(source, table, bool(head), is_batch, head if is_held else [], [*map(numbering_of, head)])
+
+
+def _previews(sources: list[Source]) -> tuple[list[_Preview], dict[Source, DamagedFileError]]:
+    """Of the files that have rows, and the errors of the damaged ones. If there are only those, the first is raised."""
+    previews, damaged = [], {}
+    for number, source in enumerate(sources):
+        try:
+            previews.append(_Preview.of(source, hold=number < _HEADS_HELD))
+        except DamagedFileError as error:
+            # Its traceback would hold on to the file's buffers.
+            damaged[source] = DamagedFileError(error.message)
+    previews = [preview for preview in previews if preview.has_rows]
+    if damaged and not previews:
+        raise next(iter(damaged.values()))
+    return previews, damaged
 
 
 def _arrow_columns(

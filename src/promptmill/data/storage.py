@@ -1,6 +1,5 @@
 """Opening a path, a URL or standard input as bytes, with errors that name it."""
 
-import gzip
 import importlib
 import io
 import re
@@ -10,11 +9,11 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
+from promptmill.data import compression
 from promptmill.errors import PromptmillError, UsageError
 
 STDIN = "-"
 HEAD_BYTES = 200_000
-_GZIP = b"\x1f\x8b"
 
 
 def is_url(name: str) -> bool:
@@ -36,7 +35,7 @@ def without_query(name: str) -> str:
 
 def extension(name: str) -> str:
     """The extension that tells the format: `.csv` for `A.CSV.gz`."""
-    return PurePosixPath(without_query(name).lower().removesuffix(".gz")).suffix
+    return PurePosixPath(compression.without_suffix(without_query(name).lower())).suffix
 
 
 def require(module: str, extra: str, name: str) -> Any:
@@ -91,30 +90,32 @@ def open_stored(name: str) -> AbstractContextManager[IO[bytes]]:
     return stream
 
 
-def is_gzip(name: str) -> bool:
+def is_compressed(name: str) -> bool:
     with open_stored(name) as stream:
-        return stream.read(2) == _GZIP
+        return compression.is_compressed(stream.read(4))
 
 
 @contextmanager
 def open_bytes(name: str) -> Iterator[io.BufferedReader]:
-    """The bytes, unzipped if they are gzip. The stream's first `peek()` shows HEAD_BYTES of them."""
+    """The bytes, unpacked if they are compressed. The stream's first `peek()` shows HEAD_BYTES of them."""
     with ExitStack() as stack:
         stream = _buffered(stack.enter_context(open_stored(name)))
-        if stream.peek().startswith(_GZIP):
-            unzipped = stack.enter_context(gzip.GzipFile(fileobj=stream))
-            stream = _buffered(unzipped)
+        head = stream.peek()
+        if compression.is_compressed(head):
+            stream = _buffered(stack.enter_context(compression.unpacking(stream, head)))
+        elif not head and compression.is_named_compressed(name):
+            raise EOFError("it has no bytes at all")
         yield stream
 
 
-def _buffered(stream: IO[bytes] | gzip.GzipFile) -> io.BufferedReader:
+def _buffered(stream: IO[bytes]) -> io.BufferedReader:
     return io.BufferedReader(_FullReads(stream), HEAD_BYTES)
 
 
 class _FullReads(io.RawIOBase):
     """Fills each buffer, so that a guess made from the head does not depend on how a pipe delivers it."""
 
-    def __init__(self, stream: IO[bytes] | gzip.GzipFile) -> None:
+    def __init__(self, stream: IO[bytes]) -> None:
         self._stream = stream
         self._ended = False
 

@@ -113,7 +113,7 @@ class RunRows:
         if self._names_sources:
             start["source"] = as_text(row.source)  # A file's name need not be valid UTF-8.
         prepared = RunRow(row.index, as_text(row.where), start, error=earlier_error)
-        prepared.counted_in = start["output_file"].encode()
+        prepared.counted_in = self._spec.counted_names.get(row.source, "").encode()
         if self._id and not (earlier_error or row.error) and is_unset(self._id.of(values)):
             prepared.error = {"code": "invalid_request", "message": f"{row.where}: the row has no {self._id.name!r}"}
         if prepared.error:

@@ -29,6 +29,7 @@ class OutputSpec(CheckedOptions):
     """Where the rows go, and in what form."""
 
     output: str | None = None
+    output_format: Annotated[data.OutputFormat | None, Resume.COMPARES] = None  # of a folder's files
     state: Path | None = None
     order: Annotated[Order, Resume.COMPARES] = "input"
     flat: Annotated[bool, Resume.COMPARES] = False
@@ -42,6 +43,12 @@ class OutputSpec(CheckedOptions):
         if state and re.match(r"[a-zA-Z][\w+.:-]+:/", str(state)):  # A path has only one of a URL's two slashes.
             raise UsageError("--state: give a folder on a disk, or on a network file system; a URL cannot hold it")
         return state
+
+    def model_post_init(self, _: object) -> None:
+        if self.output_format and not (self.output and data.is_output_folder(self.output)):
+            raise UsageError(
+                "--output-format is for an output folder, whose name ends in /; a file's name tells its own"
+            )
 
     @property
     def state_folder(self) -> Path | None:
@@ -102,10 +109,18 @@ class RunSpec:
     @cached_property
     def output_names(self) -> dict[str, str]:
         """For each input file, its output's name within the output folder. Empty where there is no folder."""
+        return self._names_in_folder(self.output.output_format)
+
+    @cached_property
+    def counted_names(self) -> dict[str, str]:
+        """The names that go into answers' ids and seeds. They ignore `output_format`, which changes no answer."""
+        return self._names_in_folder(None)
+
+    def _names_in_folder(self, format: data.OutputFormat | None) -> dict[str, str]:
         folder = self.output.output
         if folder is None or not data.is_output_folder(folder):
             return {}
-        paths = data.output_names(folder, self.source.files)
+        paths = data.output_names(folder, self.source.files, format)
         return {name: path.removeprefix(f"{folder.rstrip('/')}/") for name, path in paths.items()}
 
     @cached_property

@@ -2,12 +2,15 @@
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, groupby
 
 from promptmill import data
 from promptmill.client.jobs.stored import Order
+from promptmill.data.write.one_schema import OneSchema
+from promptmill.data.write.output import staged
 from promptmill.errors import StateError
 
 from .output_rows import OutputRow
@@ -52,6 +55,7 @@ class Writer:
     signatures: dict[str, tuple[int, ...] | None] = field(default_factory=dict)
     rows: dict[str, int] = field(default_factory=dict)  # how many each has in the end
     readable: bool = False  # standard output is for a person, even if it is no terminal
+    has_one_schema: bool = False  # the files are Parquet, and must load as one data set
 
     def write(self) -> None:
         name, path = next(iter(self.paths.items()), ("", None))
@@ -123,23 +127,40 @@ class Writer:
         for name, path in self.paths.items():
             if data.output_signature(path) != self.signatures[name]:
                 raise _changed(path)
+        if self.has_one_schema:
+            self._give_one_schema()
+
+    def _give_one_schema(self) -> None:
+        schema = OneSchema([*self.paths.values()])
+        for name, path in self.paths.items():
+            if path in schema.differing:
+                with self._replacing(name) as when_ready, staged(path, when_ready) as stream:
+                    schema.rewrite(path, stream)
 
     def _write_file(self, name: str, path: str, records: Iterator[OutputRow]) -> None:
-        kept_rows, digests = self.kept_rows.get(name, 0), []
+        kept_rows = self.kept_rows.get(name, 0)
+        with (
+            self._replacing(name) as when_ready,
+            data.open_output(path, self.layout, self.columns, keep_rows=kept_rows, when_ready=when_ready) as output,
+        ):
+            if output.rows < kept_rows:
+                raise _lost_rows(path)
+            for record in records:
+                output.write(record)
+            self.rows[name] = output.rows
+
+    @contextmanager
+    def _replacing(self, name: str) -> Iterator[Callable[[str], None]]:
+        """Gives what must be called with the new file's digest, just before that file takes the old one's place."""
+        digests = []
 
         def before_replacing(digest: str) -> None:
             self._refuse_to_write_over_changes(name)
             self.watcher.will_change(name, digest)
             digests.append(digest)
 
-        with data.open_output(
-            path, self.layout, self.columns, keep_rows=kept_rows, when_ready=before_replacing
-        ) as output:
-            if output.rows < kept_rows:
-                raise _lost_rows(path)
-            for record in records:
-                output.write(record)
-        self._wrote(name, output.rows, digests[0])
+        yield before_replacing
+        self._wrote(name, self.rows[name], digests[0])
 
     def _refuse_to_write_over_changes(self, name: str) -> None:
         """A file that has appeared or changed since the run began may hold the only copy of another run's rows."""

@@ -51,9 +51,9 @@ def _records(names: list[str], batches: Iterable[Any], typed: bool) -> Iterator[
                 yield number, start
 
 
-def rows_of(batch: Any) -> Iterator[Cells]:
+def rows_of(batch: Any, *, typed: bool = False) -> Iterator[Cells]:
     """A batch's rows, as those of a file are read."""
-    columns = [_values(column, typed=False) for column in batch.columns]
+    columns = [_values(column, typed) for column in batch.columns]
     return (dict(zip(batch.schema.names, values, strict=True)) for values in zip(*columns, strict=True))
 
 

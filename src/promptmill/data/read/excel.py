@@ -8,6 +8,7 @@ from typing import IO, Any
 from promptmill.data.columns import listed, matching
 from promptmill.data.read.csv import HEAD_LINES, table_under
 from promptmill.data.read.csv_header import header_among, numbered_header
+from promptmill.data.read.damage import DamagedFileError
 from promptmill.data.read.head import put_back, take_head
 from promptmill.data.read.read_options import ReadOptions
 from promptmill.data.read.table import Table
@@ -46,7 +47,8 @@ def _refusing_faults(calamine: Any) -> Iterator[None]:
         # The library panics on some cells, such as a date that is out of range. That class cannot be imported.
         if not (isinstance(error, calamine.CalamineError) or type(error).__name__ == "PanicException"):
             raise
-        raise UsageError(f"the workbook cannot be read ({error}); save it again, or save the sheet as CSV") from None
+        advice = "save it again, or save the sheet as CSV"
+        raise DamagedFileError(f"the workbook cannot be read ({error}); {advice}") from None
 
 
 def _named_sheet(book: Any, name: str) -> Any:

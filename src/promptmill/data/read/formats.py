@@ -11,6 +11,7 @@ from typing import IO
 from promptmill.data import storage
 from promptmill.data.read.csv import read_csv
 from promptmill.data.read.csv_header import DELIMITERS, looks_like_table
+from promptmill.data.read.damage import DamagedFileError
 from promptmill.data.read.excel import ARCHIVE, is_workbook, read_excel
 from promptmill.data.read.json import looks_like_json, read_json, read_json_lines, starts_a_document
 from promptmill.data.read.parquet import read_parquet
@@ -33,7 +34,7 @@ FORMAT_OF_EXTENSION = {
 
 _OTHER_FILES = {
     ARCHIVE: "a zip archive or an Office file; unpack it or, if it is a workbook, give --format excel",
-    rb"\x28\xb5\x2f\xfd|BZh\d1AY|\xfd7zXZ": "compressed, and not with gzip; unpack it, or pipe it to '-'",
+    rb"BZh\d1AY|\xfd7zXZ": "compressed, and not with gzip or zstd; unpack it, or pipe it to '-'",
     rb"(?s).{257}ustar[ \x00]": "a tar archive; unpack it",
     rb"ARROW1|\xff\xff\xff\xff": "an Arrow file; save it as Parquet",
     rb"%PDF-|\x89PNG|\xff\xd8\xff|\x80[\x04\x05]\x95|SQLite format": "not a text or Parquet file",
@@ -71,7 +72,7 @@ def _format_of(name: str, head: bytes) -> str | None:
         raise UsageError("this is HTML or XML under a workbook's name; open it, and save it as .xlsx or as CSV")
     for signature, what in _OTHER_FILES.items():
         if re.match(signature, head):
-            raise UsageError(f"this is {what}")
+            raise DamagedFileError(f"this is {what}")
     # Text under a workbook's name is a table, whatever its columns are called.
     return "csv" if format == "excel" else format
 
@@ -79,7 +80,7 @@ def _format_of(name: str, head: bytes) -> str | None:
 @contextmanager
 def _seekable(name: str, stream: io.BufferedReader) -> Iterator[IO[bytes]]:
     """Parquet and workbooks are read from their end, which a pipe or a download cannot give first."""
-    if storage.can_reopen(name) and not storage.is_web(name) and not storage.is_gzip(name):
+    if storage.can_reopen(name) and not storage.is_web(name) and not storage.is_compressed(name):
         with storage.open_stored(name) as stored:
             yield stored
     else:

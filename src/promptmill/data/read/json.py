@@ -9,6 +9,7 @@ from typing import Any
 from promptmill.data.cells import MAX_DEPTH, is_too_deep
 from promptmill.data.columns import fold
 from promptmill.data.read import text
+from promptmill.data.read.damage import DamagedFileError
 from promptmill.data.read.head import put_back
 from promptmill.data.read.table import Cells, NumberedCells, Table
 from promptmill.errors import UsageError
@@ -127,7 +128,7 @@ def _whole(lines: Iterable[str]) -> str:
                 "convert it with jq -c '.[]'"
             )
         if fault := text.fault_in(line):
-            raise UsageError(f"line {number}: {fault}")
+            raise DamagedFileError(f"line {number}: {fault}")
         parts.append(line)
     return "".join(parts)
 
@@ -137,7 +138,7 @@ def _document_rows(source: str, wanted: Collection[str]) -> list[Any]:
         return [row for value in _values(source) for row in _rows_in(value, wanted)]
     except json.JSONDecodeError as error:
         cause = error.msg.removesuffix(" at")
-        raise UsageError(
+        raise DamagedFileError(
             f"line {error.lineno}: not valid JSON: {cause} at column {error.colno}. "
             "If each line is a row, give --format jsonl"
         ) from None

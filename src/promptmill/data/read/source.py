@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
+from promptmill.data.read.damage import DamagedFileError, telling_damage
 from promptmill.data.read.head import put_back, take_head
 from promptmill.data.read.table import NumberedCells, Table
 from promptmill.data.storage import STDIN, failing_as
@@ -63,11 +64,37 @@ class Source:
         with self.named_errors(), self._held.pop_all() as stack:
             yield stack.enter_context(self._open_table()).records if self.can_reopen else self._rest
 
+    def fail_alone(self, notes: list[str], damage: DamagedFileError | None) -> None:
+        """From now on, one bad row stands for whatever damage leaves unread. `damage` is what its first rows showed."""
+        open_table, said = self._open_table, set()
+
+        def bad_row(number: int, error: DamagedFileError) -> NumberedCells:
+            fault = str(error).removeprefix(f"{self.label}: ")
+            if fault not in said:  # A file may be read more than once.
+                said.add(fault)
+                notes.append(f"{self.label}: {fault}. It fails alone, and one failed row stands for its unread rows")
+            return number, fault
+
+        def records() -> Iterator[NumberedCells]:
+            number = 0
+            try:
+                with telling_damage(), open_table() as table:
+                    for number, cells in table.records:
+                        yield number, cells
+            except DamagedFileError as error:
+                yield bad_row(number + 1, error)
+
+        if damage:
+            only_row = bad_row(1, damage)
+            self._open_table, self.can_reopen = lambda: nullcontext(Table("", iter([only_row]))), True
+        else:
+            self._open_table = lambda: nullcontext(Table("", records()))
+
     @contextmanager
     def named_errors(self) -> Iterator[None]:
         """Whatever goes wrong with this file is a `UsageError` that names it."""
         try:
-            with failing_as(UsageError, "cannot be read"):
+            with failing_as(UsageError, "cannot be read"), telling_damage():
                 yield
         except UsageError as error:
-            raise UsageError(f"{self.label}: {error}") from error
+            raise type(error)(f"{self.label}: {error}") from error

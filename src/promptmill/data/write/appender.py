@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
-from promptmill.data import storage, strict_json
+from promptmill.data import compression, storage, strict_json
 from promptmill.data.write.layout import Layout
 from promptmill.data.write.paths import is_device, is_output_folder, output_format
 from promptmill.data.write.reading_back import output_digest
@@ -48,7 +48,7 @@ class Appender:
     @staticmethod
     def check(path: str) -> None:
         """Refuse an output that cannot be appended to."""
-        is_plain = output_format(path) == "jsonl" and not path.lower().endswith(".gz")
+        is_plain = output_format(path) == "jsonl" and not compression.is_named_compressed(path)
         if not is_plain or storage.is_url(path) or is_output_folder(path) or is_device(path):
             raise UsageError(f"--order finished needs one local .jsonl file to append to, not {path}")
 

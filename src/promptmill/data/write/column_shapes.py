@@ -1,5 +1,6 @@
 """Finding the one type that holds all of a column's values."""
 
+from dataclasses import dataclass
 from datetime import date, datetime
 from typing import Any
 
@@ -10,8 +11,27 @@ Shape = Any
 
 WIDE_INT = "long"  # an int64 that a double would round
 ZONED_TIME = "zoned"  # a timestamp in UTC
+SHAPES_KEY = b"promptmill.shapes"  # in a file's footer
 _MAX_FIELDS = 256
 _MAX_DEPTH = 12
+
+
+@dataclass(frozen=True)
+class InputColumn:
+    """In place of a shape, for a column that has the type which it had in an Arrow input."""
+
+    name: str
+    kind: Any
+    shape: Shape  # of the cells that the rows have
+
+
+def noted(shape: Shape) -> Shape:
+    """The shape as a file's footer has it: plain JSON, with the names that the file's columns have."""
+    if isinstance(shape, InputColumn):
+        return noted(shape.shape)
+    if isinstance(shape, dict):
+        return {strict_json.as_text(name): noted(inner) for name, inner in shape.items()}
+    return [noted(shape[0])] if isinstance(shape, list) else shape
 
 
 def width_of(shape: Shape) -> int:
@@ -38,12 +58,43 @@ def widened(shape: Shape, value: Any, depth: int = 0) -> Shape:
             inner = widened(inner, item, depth + 1)
         return [inner]
     own = _simple_type(value)
-    if shape is None or shape == own:
-        return own
+    return own if shape == own else merged(shape, own)
+
+
+def merged(first: Shape, second: Shape, depth: int = 0) -> Shape:
+    """The shape that holds all that these two hold."""
+    # "null" is the `input` of a file whose rows have no cells.
+    if first in (None, "null"):
+        return first if second is None else second
+    if second in (None, "null"):
+        return first
+    if isinstance(first, dict) and isinstance(second, dict):
+        fields = {name: merged(first.get(name), second.get(name), depth + 1) for name in first | second}
+        # A row's own columns, and those of its `input`, are never joined into one.
+        return fields if len(fields) <= _MAX_FIELDS or depth < 2 else "string"
+    if isinstance(first, list) and isinstance(second, list):
+        return [merged(first[0], second[0], depth + 1)]
     for wider in ("double", WIDE_INT):
-        if (shape, own) in (("int64", wider), (wider, "int64")):
+        if (first, second) in (("int64", wider), (wider, "int64")):
             return wider
-    return "string"
+    return first if first == second else "string"
+
+
+def arrow_type(shape: Shape, *, as_dictionary: bool = False) -> Any:
+    """With `as_dictionary`, the cells outside lists are two-byte indices into a dictionary."""
+    import pyarrow
+
+    if isinstance(shape, InputColumn):
+        return shape.kind
+    if isinstance(shape, list):
+        return pyarrow.list_(arrow_type(shape[0]))
+    if shape and isinstance(shape, dict):
+        return pyarrow.struct(
+            (strict_json.as_text(name), arrow_type(inner, as_dictionary=as_dictionary)) for name, inner in shape.items()
+        )
+    alias = "int64" if shape == WIDE_INT else shape or "string"
+    plain = pyarrow.timestamp("us", "UTC") if shape == ZONED_TIME else pyarrow.type_for_alias(alias)
+    return pyarrow.dictionary(pyarrow.int16(), plain) if as_dictionary else plain
 
 
 def _simple_type(value: Any) -> str:

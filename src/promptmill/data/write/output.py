@@ -1,15 +1,14 @@
 """Opening the place where a job's records go, with the writer for its format."""
 
-import gzip
 import os
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO, Any
 
-from promptmill.data import storage
+from promptmill.data import compression, storage
 from promptmill.data.read.parquet import open_parquet
 from promptmill.data.write.layout import Layout
 from promptmill.data.write.parquet import FlatParquetWriter, ParquetWriter
@@ -63,7 +62,7 @@ def open_output(
     stack = ExitStack()
     try:
         with storage.failing_as(PromptmillError, f"cannot write {path}"):
-            writer = _file_writer(path, stack.enter_context(_staged(path, when_ready)), layout, columns, stack)
+            writer = _file_writer(path, stack.enter_context(staged(path, when_ready)), layout, columns, stack)
             output = OutputFile(path, layout, writer, None)
         if keep_rows:
             is_parquet = isinstance(writer, ParquetWriter)
@@ -96,9 +95,8 @@ def to_arrow(records: Iterable[dict[str, Any]], layout: Layout) -> Any:
 def _file_writer(
     path: str, stream: IO[bytes], layout: Layout, columns: Sequence[str], stack: ExitStack
 ) -> JsonLinesWriter | CsvWriter | ParquetWriter:
-    if path.lower().endswith(".gz"):
-        # With no name and no time in its header, the same rows give the same bytes.
-        stream = cast(IO[bytes], stack.enter_context(gzip.GzipFile("", "wb", 6, stream, mtime=0)))
+    if compression.is_named_compressed(path):
+        stream = stack.enter_context(compression.packing(stream, path))
     format = output_format(path)
     if format == "jsonl":
         return JsonLinesWriter(stream)
@@ -111,7 +109,7 @@ def _file_writer(
 
 
 @contextmanager
-def _staged(path: str, when_ready: Callable[[str], None] | None) -> Iterator[IO[bytes]]:
+def staged(path: str, when_ready: Callable[[str], None] | None) -> Iterator[IO[bytes]]:
     """A stream whose bytes become `path` if the block ends without an exception."""
 
     def announce(draft: IO[bytes]) -> None:

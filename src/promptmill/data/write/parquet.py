@@ -1,9 +1,9 @@
 """Parquet with one schema. Our keys have fixed types, and each input column gets one that fits every row."""
 
+import json
 import pickle
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from itertools import islice
 from typing import IO, Any
 
@@ -12,7 +12,16 @@ from promptmill.data.arrow_columns import ArrowColumns, TakenCells
 from promptmill.data.read.arrow_values import rows_of
 from promptmill.data.read.parquet import open_parquet, small_batches
 from promptmill.data.storage import require
-from promptmill.data.write.column_shapes import WIDE_INT, ZONED_TIME, Shape, fitted, widened, width_of
+from promptmill.data.write.column_shapes import (
+    SHAPES_KEY,
+    InputColumn,
+    Shape,
+    arrow_type,
+    fitted,
+    noted,
+    widened,
+    width_of,
+)
 from promptmill.data.write.layout import Layout
 
 _SHAPES: dict[str, Shape] = {
@@ -37,14 +46,6 @@ _ROW_GROUP_BYTES = 16 * 2**20
 _ROW_GROUP_CELLS = 2**25
 _ROW_GROUP_ROWS = 2**15 - 1
 _WIDE_COLUMNS = 256
-
-
-@dataclass(frozen=True)
-class _InputColumn:
-    """In place of a shape, for a column that has the type which it had in an Arrow input."""
-
-    name: str
-    shape: Shape  # of the cells that the rows have
 
 
 class ParquetWriter:
@@ -80,21 +81,25 @@ class ParquetWriter:
         self._write_all(shapes)
 
     def _shape_of(self, input_name: str | None, shape: Shape) -> Shape:
-        keeps_type = self._columns and input_name in self._columns.types
-        return _InputColumn(input_name, shape) if input_name is not None and keeps_type else shape
+        if input_name is None or not self._columns or input_name not in self._columns.types:
+            return shape
+        # No row has shown the cells of a hidden column, and only text is sure to hold them.
+        cells = "string" if input_name in self._columns.hidden else shape
+        return InputColumn(input_name, self._columns.types[input_name], cells)
 
     def _write_all(self, shapes: dict[str, Shape]) -> None:
         width = width_of(shapes)
         # An Arrow input has no empty cells to save on, and its types need the schema to be stored.
         is_wide = width > _WIDE_COLUMNS and not self._columns
         most_rows = min(_ROW_GROUP_ROWS, 1 + _ROW_GROUP_CELLS // width)
-        schema = self._arrow.schema(list(self._type(shapes, is_wide)))
+        schema = self._arrow.schema(arrow_type(shapes, as_dictionary=is_wide))
         self._spool.seek(0)
         with self._parquet.ParquetWriter(self._stream, schema, store_schema=not is_wide) as writer:
             while rows := dict(enumerate(self._row_group(most_rows))):
                 columns = self._fields(rows, len(rows), shapes, schema)
                 writer.write_table(self._arrow.Table.from_arrays(columns, schema=schema))
                 del columns, rows  # or two row groups would be held at once
+            writer.add_key_value_metadata({SHAPES_KEY: json.dumps(noted(shapes))})
 
     def _add(self, record: dict[str, Any]) -> None:
         if record.get("choice") is not None:
@@ -135,10 +140,10 @@ class ParquetWriter:
         ]
 
     def _array(self, values: dict[int, Any], rows: int, shape: Shape, kind: Any) -> Any:
-        if isinstance(shape, _InputColumn):
+        if isinstance(shape, InputColumn):
             if self._taken and self._columns and shape.name in self._columns.copied.names:
                 return self._taken.column(shape.name)
-            return self._array(values, rows, shape.shape, self._type(shape.shape)).cast(kind)
+            return self._array(values, rows, shape.shape, arrow_type(shape.shape)).cast(kind)
         if shape and isinstance(shape, dict):
             is_null = self._arrow.array([row not in values for row in range(rows)])
             children = self._fields(values, rows, shape, kind)
@@ -149,19 +154,6 @@ class ParquetWriter:
         if self._arrow.types.is_dictionary(kind):
             return self._arrow.array(cells, kind.value_type).dictionary_encode().cast(kind)
         return self._arrow.array(cells, kind)
-
-    def _type(self, shape: Shape, as_dictionary: bool = False) -> Any:
-        if isinstance(shape, _InputColumn):
-            assert self._columns
-            return self._columns.types[shape.name]
-        if isinstance(shape, list):
-            return self._arrow.list_(self._type(shape[0]))
-        if shape and isinstance(shape, dict):
-            fields = [(strict_json.as_text(name), self._type(inner, as_dictionary)) for name, inner in shape.items()]
-            return self._arrow.struct(fields)
-        alias = "int64" if shape == WIDE_INT else shape or "string"
-        plain = self._arrow.timestamp("us", "UTC") if shape == ZONED_TIME else self._arrow.type_for_alias(alias)
-        return self._arrow.dictionary(self._arrow.int16(), plain) if as_dictionary else plain
 
 
 class FlatParquetWriter(ParquetWriter):

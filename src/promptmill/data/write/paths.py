@@ -5,12 +5,18 @@ import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
+from typing import Literal, get_args
 
-from promptmill.data import storage
+from promptmill.data import compression, storage
+from promptmill.data.read.formats import FORMAT_OF_EXTENSION
 from promptmill.data.read.paths import identity
 from promptmill.errors import UsageError
 
-_UNWRITTEN = (".xlsx", ".xls", ".zip", ".zst", ".bz2", ".xz", ".arrow", ".feather")
+OutputFormat = Literal[
+    "parquet", "jsonl", "jsonl.gz", "jsonl.zst", "csv", "csv.gz", "csv.zst", "tsv", "tsv.gz", "tsv.zst"
+]
+OUTPUT_FORMATS = get_args(OutputFormat)
+_UNWRITTEN = (".xlsx", ".xls", ".zip", ".bz2", ".xz", ".arrow", ".feather")
 
 
 def output_format(path: str) -> str:
@@ -38,10 +44,10 @@ def output_signature(path: str) -> tuple[int, ...] | None:
         return (status.st_size, status.st_mtime_ns) if status else None
 
 
-def output_names(folder: str, input_files: Sequence[str]) -> dict[str, str]:
+def output_names(folder: str, input_files: Sequence[str], format: OutputFormat | None = None) -> dict[str, str]:
     """Each input file's output in `folder`: its path below the inputs' common folder.
 
-    JSON Lines, CSV, TSV and Parquet keep their names, and so their formats. The others become `.jsonl`.
+    Without a `format`, JSON Lines, CSV, TSV and Parquet keep their names and formats. The others become `.jsonl`.
     """
     if not input_files:
         raise UsageError(f"{folder} is a folder, which takes a file for each input file; give -o a file name")
@@ -50,10 +56,14 @@ def output_names(folder: str, input_files: Sequence[str]) -> dict[str, str]:
     inputs: dict[str, str] = {}
     for name, path in zip(input_files, paths, strict=True):
         relative = path.relative_to(common)
-        if output_format(name) == "parquet":
-            relative = relative.with_name(relative.name.removesuffix(".gz"))
+        unpacked = relative.with_name(compression.without_suffix(relative.name))
+        if format:
+            is_known = storage.extension(name) in FORMAT_OF_EXTENSION
+            relative = unpacked.with_name(f"{unpacked.stem if is_known else unpacked.name}.{format}")
+        elif output_format(name) == "parquet":
+            relative = unpacked
         elif storage.extension(name) not in (".jsonl", ".csv", ".tsv"):
-            relative = relative.with_name(relative.name.removesuffix(".gz")).with_suffix(".jsonl")
+            relative = unpacked.with_suffix(".jsonl")
         if str(relative).encode(errors="replace").decode() != str(relative):
             raise UsageError(f"the name of {name!a} is not UTF-8, so it cannot name an output; rename it")
         output = f"{folder.rstrip('/')}/{relative}"
@@ -62,17 +72,17 @@ def output_names(folder: str, input_files: Sequence[str]) -> dict[str, str]:
     return {name: output for output, name in inputs.items()}
 
 
-def check_output(path: str | None, input_files: Sequence[str]) -> None:
+def check_output(path: str | None, input_files: Sequence[str], format: OutputFormat | None = None) -> None:
     """Refuse a file or a folder that cannot take the results. Of a folder, only the parent must exist."""
     if path is None or is_device(path):
         return
     inputs = {identity(name) for name in input_files}
-    for file in output_names(path, input_files).values() if is_output_folder(path) else [path]:
+    for file in output_names(path, input_files, format).values() if is_output_folder(path) else [path]:
         if identity(file) in inputs:
             raise UsageError(f"the output {file} is also an input; give -o another name")
         is_parquet = output_format(file) == "parquet"
-        if storage.extension(file) in _UNWRITTEN or (is_parquet and file.lower().endswith(".gz")):
-            raise UsageError(f"cannot write {file}: end it in .jsonl, .csv, .tsv, those with .gz, or .parquet")
+        if storage.extension(file) in _UNWRITTEN or (is_parquet and compression.is_named_compressed(file)):
+            raise UsageError(f"cannot write {file}: end it in .jsonl, .csv, .tsv, those with .gz or .zst, or .parquet")
         if is_parquet:
             storage.require("pyarrow.parquet", "parquet", file)
     with storage.failing_as(UsageError, f"cannot write {path}"):

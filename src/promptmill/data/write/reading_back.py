@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from promptmill.data import formulas, storage
+from promptmill.data.read.arrow_values import rows_of
 from promptmill.data.read.parquet import open_parquet, small_batches
 from promptmill.data.read.text import MAX_CHARS
 from promptmill.data.write.paths import output_format
@@ -35,7 +36,7 @@ def read_output(path: str) -> Iterator[dict[str, Any]]:
         if format == "parquet":
             with storage.open_stored(path) as stream:
                 for batch in small_batches(open_parquet(stream)):
-                    yield from batch.to_pylist()
+                    yield from rows_of(batch, typed=True)
             return
         with storage.open_bytes(path) as stream:
             if format == "jsonl":
