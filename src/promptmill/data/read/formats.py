@@ -92,12 +92,12 @@ def _seekable(name: str, stream: io.BufferedReader) -> Iterator[IO[bytes]]:
 
 def _text_table(stream: io.BufferedReader, format: str | None, options: ReadOptions, wanted: Collection[str]) -> Table:
     head = stream.peek()
-    encoding = options.encoding or detect_encoding(head, is_json=format in ("json", "jsonl"))
+    is_guessed = options.format is None and format in (None, "text")
+    is_json = looks_like_json(head.decode(errors="replace").lstrip(BOM)) if is_guessed else format in ("json", "jsonl")
+    encoding = options.encoding or detect_encoding(head, is_json)
     sample = re.sub("\r\n?", "\n", head.decode(encoding, "replace").lstrip(BOM))
-    if options.format is None and format in (None, "text"):
+    if is_guessed:
         format = _guess_format(sample, options, wanted)
-        if format == "json":
-            encoding = options.encoding or detect_encoding(head, is_json=True)
     lines = read_lines(stream, encoding)
     if format != "text" and head.startswith(b"```"):
         raise UsageError("it starts with a Markdown fence (```); remove that line, and the one at the end")
