@@ -4,6 +4,7 @@ import ast
 import json
 import re
 import warnings
+from collections.abc import Callable, Sequence
 from datetime import date, time, timedelta
 from decimal import Decimal
 from typing import Any
@@ -44,8 +45,9 @@ def parsed(value: Any) -> Any:
     return value if is_too_deep(result) else result
 
 
-def parsed_items(value: Any) -> Any:
-    """A list's items, where each is the JSON text of an object. Any other value stays as it is."""
+def parsed_with_items(cell: Any) -> Any:
+    """What a cell spells. If that is a list, each item may be the JSON text of an object too."""
+    value = parsed(cell)
     if not (isinstance(value, list) and value and isinstance(value[0], str)):
         return value
     items = [parsed(item) for item in value]
@@ -64,6 +66,17 @@ def as_text(value: Any, what: str) -> str:
         return str(value) if isinstance(value, (str, *_SPELT)) else json.dumps(value, ensure_ascii=False, default=spelt)
     except TypeError:
         raise RowError(f"{what} has a key that is not text") from None
+
+
+def fault_of_all(head: Sequence[dict[str, Any]], use: Callable[[dict[str, Any]], object]) -> RowError | None:
+    """The first row's error, if `use` fails on each of a file's first rows. The mistake is then in an option."""
+    faults = []
+    for cells in head:
+        try:
+            use(cells)
+        except RowError as error:
+            faults.append(error)
+    return faults[0] if head and len(faults) == len(head) else None
 
 
 def is_too_deep(value: Any) -> bool:

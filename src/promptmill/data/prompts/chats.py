@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from promptmill.data.cells import RowError, is_unset, parsed, parsed_items
+from promptmill.data.cells import RowError, is_unset, parsed, parsed_with_items
 from promptmill.data.prompts import sharegpt
 
 Messages = list[dict[str, Any]]
@@ -19,14 +19,9 @@ def looks_like_chat(text: str) -> bool:
     return _STARTS_A_CHAT.match(text) is not None
 
 
-def parsed_messages(cell: Any) -> Any:
-    """What a cell spells, in which each message may be JSON text too."""
-    return parsed_items(parsed(cell))
-
-
 def is_chat(cell: Any) -> bool:
     """Whether a cell holds or spells a list of objects."""
-    value = parsed_messages(cell)
+    value = parsed_with_items(cell)
     return isinstance(value, list) and bool(value) and all(isinstance(item, dict) for item in value)
 
 

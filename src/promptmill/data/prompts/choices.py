@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from promptmill.data.cells import RowError, is_unset, parsed
+from promptmill.data.cells import RowError, fault_of_all, is_unset, parsed
 from promptmill.data.prompts.column_paths import find_path
 from promptmill.data.prompts.prompt_options import PromptOptions
 from promptmill.data.read.table import Cells
@@ -19,10 +19,8 @@ class Choices:
     def __init__(self, options: PromptOptions, columns: Sequence[str], head: Sequence[Cells]) -> None:
         self._common, name = options.choices, options.choices_column
         self.path = None if name is None else find_path(name, columns, "--choices-column", head)
-        if self.path and head and all(faults := [self._fault(cells) for cells in head]):
-            raise UsageError(
-                f"--choices-column {self.path.name} fits none of the first rows. In the first, {faults[0]}"
-            )
+        if self.path and (fault := fault_of_all(head, self.of)):
+            raise UsageError(f"--choices-column {self.path.name} fits none of the first rows. In the first, {fault}")
 
     def of(self, cells: Cells) -> list[str]:
         """Whether they are empty or repeated is checked when the request is made."""
@@ -34,13 +32,6 @@ class Choices:
             field = next((name for name, value in fields.items() if isinstance(value, list)), "FIELD")
             raise RowError(f"{self.path.name!r} is an object; name its list, as in {self.path.name}.{field}")
         return choices_in(cell)
-
-    def _fault(self, cells: Cells) -> RowError | None:
-        try:
-            self.of(cells)
-        except RowError as error:
-            return error
-        return None
 
 
 def choices_in(given: Any) -> list[str]:

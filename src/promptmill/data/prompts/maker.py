@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from promptmill.data.cells import RowError, is_unset, parsed, parsed_items
+from promptmill.data.cells import RowError, fault_of_all, is_unset, parsed, parsed_with_items
 from promptmill.data.columns import PROMPT_COLUMNS, find, fold, listed, matching
 from promptmill.data.prompts import chats, images, sharegpt
 from promptmill.data.prompts.advice import WrongFormError, not_a_prompt, place_of_chat
@@ -56,9 +56,10 @@ class PromptMaker:
         self.prompt_columns = self._keys if template is None else ()
         self.columns = {*self._candidates, *self._system.columns, *(template.columns if template else ())}
         self.columns |= {path.column for path in (self._named, *self._chat_columns.values()) if path}
+        filled_rows = [cells for cells in head if any(value is not None for value in cells.values())]
         for option, each in (("--template", template), ("--system-template", templates.system)):
-            if each:
-                _try_template(option, each, head)
+            if each and (fault := fault_of_all(filled_rows, each.render)):
+                raise UsageError(f"{option} fits none of the first rows. In the first, {fault}")
 
     def holds_chats(self, column: str) -> bool:
         """Whether the text in this one of `prompt_columns` is read as a conversation."""
@@ -172,7 +173,7 @@ class PromptMaker:
         name, value = filled[0], cells[filled[0]]
         if isinstance(value, str) and not self._holds_lists(name):
             return value
-        value = chats.parsed_messages(self._json_parts[name](value) if name in self._json_parts else value)
+        value = parsed_with_items(self._json_parts[name](value) if name in self._json_parts else value)
         if isinstance(value, list):
             if fold(name) != "prompt_token_ids" and all(isinstance(item, dict) for item in value):
                 return sharegpt.as_messages(unpadded(value) if self._pads_with_null else value)
@@ -185,7 +186,7 @@ class PromptMaker:
     def _chat_extras(self, cells: Cells) -> dict[str, Any]:
         extras: dict[str, Any] = {"tools": self._options.tools} if self._options.tools else {}
         for name, path in self._chat_columns.items():
-            value = parsed_items(parsed(path.of(cells)))
+            value = parsed_with_items(path.of(cells))
             if is_unset(value):
                 continue
             if not isinstance(value, list if name == "tools" else dict):
@@ -194,19 +195,6 @@ class PromptMaker:
             if own:
                 extras[name] = sharegpt.as_tools(own) if name == "tools" and self._may_list_bare_functions else own
         return extras
-
-
-def _try_template(option: str, template: Template, head: list[Cells]) -> None:
-    """A template that fits none of the first rows is a mistake in the template."""
-    faults = []
-    head = [cells for cells in head if any(value is not None for value in cells.values())]
-    for cells in head:
-        try:
-            template.render(cells)
-        except RowError as error:
-            faults.append(error)
-    if head and len(faults) == len(head):
-        raise UsageError(f"{option} fits none of the first rows. In the first, {faults[0]}")
 
 
 class SystemMessage:

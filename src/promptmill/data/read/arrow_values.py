@@ -19,7 +19,7 @@ def table_of(kind: str, schema: Any, batches: Iterable[Any], *, typed: bool) -> 
     if len(set(schema.names)) < len(schema.names):
         raise UsageError("two columns have the same name; rename one")
     binary = frozenset(field.name for field in schema if any("binary" in leaf for leaf in _leaves(field.type)))
-    records = _records(schema.names, batches, typed)
+    records = _records(batches, typed)
     types = {field.name: field.type for field in schema}
     table = Table(kind, records, "row", schema.names, frozenset() if typed else binary, True, arrow_types=types)
     for field in schema:
@@ -37,24 +37,18 @@ def _with_json_parsed(kind: Any, value: Any) -> Any:
     return parsed(value) if str(kind) == _JSON else value
 
 
-def _records(names: list[str], batches: Iterable[Any], typed: bool) -> Iterator[NumberedCells]:
+def _records(batches: Iterable[Any], typed: bool) -> Iterator[NumberedCells]:
     number = 0
     for batch in batches:
-        start = BatchStart()
-        start.batch = batch
-        for place, values in enumerate(zip(*(_values(column, typed) for column in batch.columns), strict=True)):
+        for place, cells in enumerate(rows_of(batch, typed=typed)):
             number += 1
-            if place:
-                yield number, dict(zip(names, values))  # noqa: B905
-            else:
-                start.update(zip(names, values, strict=True))
-                yield number, start
+            yield number, cells if place else BatchStart(cells, batch)
 
 
 def rows_of(batch: Any, *, typed: bool = False) -> Iterator[Cells]:
     """A batch's rows, as those of a file are read."""
-    columns = [_values(column, typed) for column in batch.columns]
-    return (dict(zip(batch.schema.names, values, strict=True)) for values in zip(*columns, strict=True))
+    names, columns = batch.schema.names, [_values(column, typed) for column in batch.columns]
+    return (dict(zip(names, values)) for values in zip(*columns, strict=True))  # noqa: B905
 
 
 def _leaves(kind: Any) -> list[str]:

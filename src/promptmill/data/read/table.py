@@ -11,7 +11,9 @@ NumberedCells = tuple[int, Cells | str]
 class BatchStart(dict[str, Any]):
     """The cells of the first row in one of Arrow's batches, which bring that batch along."""
 
-    batch: Any
+    def __init__(self, cells: Cells, batch: Any) -> None:
+        super().__init__(cells)
+        self.batch = batch
 
 
 @dataclass
