@@ -27,7 +27,6 @@ _SplitRows = Iterator[tuple[int, list[str] | str]]  # each row's first line numb
 
 def read_csv(lines: Iterator[str], delimiters: str, wanted: Collection[str], options: ReadOptions) -> Table:
     """The table in `lines`, whose delimiter is one of `delimiters` and whose header may have a `wanted` name."""
-    csv.field_size_limit(max(csv.field_size_limit(), text.MAX_CHARS))
     head = take_head(lines, HEAD_LINES, len)
     if options.no_header:
         header = number_columns(head, delimiters, options.quoting == "none")
@@ -127,9 +126,9 @@ def _split(lines: Iterator[str], header: Header, guess: "TsvQuoting | None", quo
             yield line
 
     new_reader = partial(
-        csv.reader,
+        text.csv_reader,
         delimiter=header.delimiter if len(header.cells) > 1 else NO_DELIMITER,
-        quoting=csv.QUOTE_NONE if quotes_are_text else csv.QUOTE_MINIMAL,
+        quotes_are_text=quotes_are_text,
         skipinitialspace=header.is_padded and not quotes_are_text,
         strict=True,
     )
@@ -173,7 +172,7 @@ def _unclear_quote(number: int, line_count: int, header: Header) -> str:
 
 def _literal_tsv_row(line: str, header: Header) -> list[str] | str | None:
     """Most programs that write TSV quote nothing, so a cell may well begin with a quotation."""
-    cells = line.removesuffix("\n").split("\t")
+    cells: list[str] = next(text.csv_reader([line], "\t", quotes_are_text=True))
     if header.delimiter != "\t" or len(cells) != len(header.cells) or line.count('"') % 2:
         return None
     return text.fault_in(line) or cells

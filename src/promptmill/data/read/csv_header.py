@@ -1,12 +1,12 @@
 """Finding a table's delimiter and its header, which may stand below a title."""
 
-import csv
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from promptmill.data.columns import fold
+from promptmill.data.read.text import csv_reader
 
 DELIMITERS = ",;\t|"
 # A table of one column has nothing to separate, so a comma in it is text. No line has this character.
@@ -96,7 +96,7 @@ def _readings(lines: Sequence[str], delimiters: str, quotes_are_text: bool) -> t
         lines, delimiters = ["\n", *lines[1:]], hint[1] if len(delimiters) > 1 else delimiters
     readings = {}
     for mark in delimiters:
-        reader = csv.reader(lines, delimiter=mark, quoting=csv.QUOTE_NONE if quotes_are_text else csv.QUOTE_MINIMAL)
+        reader = csv_reader(lines, mark, quotes_are_text=quotes_are_text)
         if rows := [(reader.line_num, cells) for cells in reader if "".join(cells).strip()]:
             readings[mark] = rows
     return (1 if hint else 0), readings

@@ -1,9 +1,11 @@
 """Bytes to lines of text, and the reader for a prompt on each line."""
 
 import codecs
+import csv
 import io
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from promptmill.data.read.table import NumberedCells, Table
 from promptmill.data.storage import HEAD_BYTES
@@ -59,6 +61,13 @@ def read_lines(stream: io.BufferedReader, encoding: str) -> Iterator[str]:
             line = TOO_LONG
         # Files joined by `cat` have a byte-order mark at each seam.
         yield line if line.isascii() else line.lstrip(BOM) or "\n"
+
+
+def csv_reader(lines: Iterable[str], delimiter: str, *, quotes_are_text: bool = False, **options: Any) -> Any:
+    """Python's own, which parses all of our CSV. By default it refuses a cell of over 128 kB."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARS))
+    quoting = csv.QUOTE_NONE if quotes_are_text else csv.QUOTE_MINIMAL
+    return csv.reader(lines, delimiter=delimiter, quoting=quoting, **options)
 
 
 def fault_in(line: str) -> str | None:

@@ -1,8 +1,6 @@
 """Reading an output file that we wrote. Unlike an input, it needs no guesses."""
 
-import csv
 import hashlib
-import io
 import json
 from collections.abc import Iterator
 from typing import IO, Any
@@ -10,8 +8,8 @@ from typing import IO, Any
 from promptmill.data import formulas, storage
 from promptmill.data.read.arrow_values import rows_of
 from promptmill.data.read.parquet import open_parquet, small_batches
-from promptmill.data.read.text import MAX_CHARS
 from promptmill.data.write.paths import output_format
+from promptmill.data.write.text_formats import written_cells
 from promptmill.errors import UsageError
 
 
@@ -52,8 +50,7 @@ def index_of(row: dict[str, Any]) -> int:
 
 
 def _csv_rows(stream: IO[bytes], delimiter: str) -> Iterator[dict[str, Any]]:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARS))
-    for cells in csv.DictReader(io.TextIOWrapper(stream, "utf-8-sig", newline=""), delimiter=delimiter):
+    for cells in written_cells(stream, delimiter):
         row: dict[str, Any] = {formulas.unguard(name): formulas.unguard(cell) or None for name, cell in cells.items()}
         error = {"code": row.pop("error.code"), "message": row.pop("error.message")}
         yield row | {"error": error if error["code"] else None}

@@ -4,12 +4,12 @@ import csv
 import io
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import IO, Any, Protocol
 
 from promptmill.data import formulas, strict_json
-from promptmill.data.read.text import MAX_CHARS
+from promptmill.data.read.text import csv_reader
 from promptmill.data.write.layout import POOLING_KEYS, Layout
 
 _SHOWN_KEYS = ("reasoning", "text", "tool_calls", *POOLING_KEYS)
@@ -40,6 +40,13 @@ class JsonLinesWriter:
         pass
 
 
+def written_cells(stream: IO[bytes], delimiter: str) -> Iterator[dict[str, str]]:
+    """The rows of a file that `CsvWriter` wrote, with their cells as they stand there."""
+    rows = filter(None, csv_reader(io.TextIOWrapper(stream, "utf-8-sig", newline=""), delimiter))
+    header = next(rows, [])
+    return (dict(zip(header, cells, strict=False)) for cells in rows)
+
+
 class CsvWriter:
     """Rows wait in `spool`, because the last of them may bring a column that the header must have."""
 
@@ -53,10 +60,8 @@ class CsvWriter:
         self._inputs = dict.fromkeys(strict_json.as_text(self._prefix + name) for name in names)
 
     def keep(self, old: IO[bytes], rows: int) -> int:
-        csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARS))
-        reader = csv.DictReader(io.TextIOWrapper(old, "utf-8-sig", newline=""), delimiter=self._delimiter)
         count = 0
-        for cells in islice(reader, rows):
+        for cells in islice(written_cells(old, self._delimiter), rows):
             self._add(cells)
             count += 1
         return count
