@@ -155,6 +155,7 @@ def test_an_answer_with_a_flipped_byte_is_asked_for_again(shell):
     shell.call(*RUN, "-o", "out.jsonl", status=3)
     [file] = shell.folder.glob("out.jsonl.state/answers/*.db")
     file.write_bytes(file.read_bytes().replace(b"r77w2", b"r77w9"))
+    (shell.folder / "out.jsonl").unlink()
     assert " 5 tokens in " in shell.call(*RUN, "-o", "out.jsonl", status=3).stderr
     assert answers(shell.folder / "out.jsonl") == [*ROWS, None]
 

@@ -27,7 +27,7 @@ def test_a_finished_row_outlasts_its_image(shell, more):
     (shell.folder / "a.png").unlink()
     assert "1 row done" in shell.call(*RUN, *more, status=3).stderr
     assert output(shell) == before and "one" in before[0]["text"]
-    assert "1 answer" in shell.call("cache", "out.jsonl.state").stdout
+    assert ("0 answers" if "--no-cache" in more else "1 answer") in shell.call("cache", "out.jsonl.state").stdout
 
 
 def test_equal_requests_keep_their_own_answers_when_one_loses_its_image(shell):
@@ -66,9 +66,10 @@ def test_a_row_that_needs_a_new_answer_fails_without_its_image(shell, prompt, mo
     assert "cannot read the image a.png" in output(shell)[0]["error"]["message"]
 
 
-def test_a_row_whose_image_has_changed_runs_again(shell):
+def test_a_row_whose_image_has_changed_runs_again_in_an_update(shell):
     given(shell, {"prompt": "one", "image": "a.png"}, FAILING)
     shell.call(*RUN, status=3)
     (shell.folder / "a.png").write_bytes(PNG + b"other")
-    shell.call(*RUN, status=3)
+    assert "its image has changed" in shell.call(*RUN, status=2).stderr
+    shell.call(*RUN, "--update", status=3)
     assert "2 answers" in shell.call("cache", "out.jsonl.state").stdout
