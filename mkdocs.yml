@@ -31,6 +31,7 @@ nav:
       - docs/files.md
       - docs/python.md
       - docs/pipelines.md
+      - docs/keep-warm.md
       - docs/api.md
       - docs/reuse.md
       - docs/labels.md

@@ -20,7 +20,8 @@ from tests.support import ROOT, Shell, read_rows, ready_workers, texts, wait_unt
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md", *sorted(DOCS.rglob("*.md"))]
 # The examples in these have tests of their own.
-NOT_RUN_HERE = {DOCS / "tutorial.md", DOCS / "api.md", DOCS / "recipes.md", *DOCS.glob("reference/**/*.md")}
+NOT_RUN_HERE = {DOCS / f"{name}.md" for name in ("tutorial", "api", "keep-warm", "recipes")}
+NOT_RUN_HERE |= set(DOCS.glob("reference/**/*.md"))
 
 # Sections whose commands need a cluster manager or a real model, with the tests that stand for them.
 ELSEWHERE = {

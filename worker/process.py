@@ -43,6 +43,8 @@ from .state_reconciler import StateReconciler, describe, pack_plainly
 _TICK_S = 0.025
 _PROBE = -1
 HAND_OVER_S = 5.0  # how long a worker that leaves waits for its last outputs to be acknowledged
+BROKER_HAS_CHANGED = signal.SIGUSR2  # from the supervisor of engines that are kept warm
+_LASTING_CALLS = ("collective_rpc", "start_profile", "grow", "retire")
 
 
 @dataclass
@@ -86,6 +88,7 @@ class Worker:
 
     async def run(self) -> None:
         self._loop.add_signal_handler(signal.SIGTERM, self._drain, self._spec.drain_timeout_s)
+        self._loop.add_signal_handler(BROKER_HAS_CHANGED, self._change_broker)
         # A fault in a callback must end the worker, not leave it half working.
         self._loop.set_exception_handler(self._on_loop_error)
         tasks = [asyncio.create_task(work) for work in (self._keep_in_touch(), self._run_engine())]
@@ -155,8 +158,12 @@ class Worker:
             case m.Assign() if self._working and message.requests:
                 self._working[1].note_requests(message.requests)
             case m.SetState():
+                if message.state != m.PoolState():
+                    self._send_to_parent(controlled=True)
                 self._reconciler.want(message.state)
             case m.RpcRequest():
+                if message.method in _LASTING_CALLS:
+                    self._send_to_parent(controlled=True)
                 task = asyncio.create_task(self._answer(message))
                 self._rpc_tasks.add(task)
                 task.add_done_callback(self._rpc_tasks.discard)
@@ -192,6 +199,11 @@ class Worker:
             reply = m.RpcReply(rpc.rpc_id, b"", describe(error))
         if self._tracker.session.session_id == session_id:  # or else the broker has given up on it
             self._tracker.session.send(reply)
+
+    def _change_broker(self) -> None:
+        """The last one has ended with its command, so nobody waits for its jobs."""
+        self._tracker.forget_jobs()
+        self._socket.start_afresh()
 
     def _refused(self, error: PoolError) -> None:
         self._tracker.forget_everything()

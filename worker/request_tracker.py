@@ -102,8 +102,8 @@ class RequestTracker:
                 self._start(message, now)
             case m.Release():
                 self._release(message.job, message.tickets)
-            case m.Forget() if job := self._jobs.get(message.job):
-                self._release(message.job, [*job.running, *job.unsent, *job.sent])
+            case m.Forget():
+                self._forget(message.job)
             case m.Abort() if self.runner and (job := self._jobs.get(message.job)):
                 self.runner.abort([job.running[ticket] for ticket in message.tickets if ticket in job.running])
             case m.SetState():
@@ -189,6 +189,11 @@ class RequestTracker:
         for request_id in list(self.runs):
             self._leave(request_id)
 
+    def forget_jobs(self) -> None:
+        """Drop every request and output, and go on working."""
+        for job_id in list(self._jobs):
+            self._forget(job_id)
+
     def forget_everything(self) -> None:
         """The broker has shut this worker out, so nobody waits for what it holds."""
         self.abandon()
@@ -249,6 +254,10 @@ class RequestTracker:
         tally.cached_tokens += output.cached_tokens
         tally.output_tokens += output.output_tokens
         self._finished_tokens[job_id] += output.output_tokens
+
+    def _forget(self, job_id: str) -> None:
+        if job := self._jobs.get(job_id):
+            self._release(job_id, [*job.running, *job.unsent, *job.sent])
 
     def _release(self, job_id: str, tickets: list[int]) -> None:
         if (job := self._jobs.get(job_id)) is None:

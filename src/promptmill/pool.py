@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Sequence
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, Literal
 
@@ -31,13 +32,15 @@ class Pool(Client):
     - `launcher="ray"` starts the workers on a Ray cluster.
     - `base_url` starts no model, and calls `model` at that OpenAI-compatible server. The key is `api_key`, or else
       `$OPENAI_API_KEY`. The pool finds the server's pace, within any `requests_per_minute` and `tokens_per_minute`.
+    - `keep_warm`, such as "15m" or a number of seconds, leaves the engines running until they are idle for that long.
+      The next `Pool` or `promptmill run` with the same model and options then starts at once.
     - `seed`, `listen` and `cache` are as in `Client`.
     - `engine_options` are those of `vllm.LLM`, as text, numbers, lists and dicts. They also include the options of
       `promptmill worker` for the engines, with underscores, such as `served_model_name` and `load_timeout`.
 
     Making one returns once the workers are ready. It raises a `UsageError` for a wrong option, a `PoolError` if the
     model cannot start, and a `StateError` if the `state` folder cannot be used. The workers end with the `with` block,
-    with `close`, or with this process.
+    with `close`, or with this process, unless they are kept warm.
 
     Other processes can join with `Client(pool.address)`. On Ray they also need `key=pool.key_file`, which is otherwise
     None.
@@ -55,6 +58,7 @@ class Pool(Client):
         launcher: Literal["local", "ray"] = "local",
         base_url: str | None = None,
         api_key: str | None = None,
+        keep_warm: str | float | timedelta | None = None,
         seed: int | None = None,
         listen: str | None = "auto",
         cache: str | os.PathLike[str] | None = None,
@@ -68,6 +72,7 @@ class Pool(Client):
             workers=workers,
             engine=engine,
             launcher=launcher,
+            keep_warm=keep_warm,
         )
         settings.refuse_follower()
         settings.check_can_start()
@@ -82,7 +87,7 @@ class Pool(Client):
             if state:
                 _wake_and_resume(address, settings.served_model, self.key_file)
             self._worker_key = keys.own(key, "worker")
-            supervisor = launch.start_workers(settings, address, self._worker_key)
+            supervisor = launch.get_workers(settings, address, self._worker_key)
             launch.wait_until(lambda: supervisor.mains_are_ready)
             super().__init__(address, settings.served_model, self.key_file, listen=listen, seed=seed, cache=cache)
             self._core.trust_remote_code = bool(engine_options.get("trust_remote_code"))
@@ -109,7 +114,8 @@ class Pool(Client):
         """
         first = self._models[0]
         own = {name: engine_options.pop(name) for name in ("tensor_parallel_size", "engine") if name in engine_options}
-        same = {} if base_url or first.api else {"engine": first.engine, "launcher": first.launcher}
+        same: dict[str, Any] = {} if base_url or first.api else {"engine": first.engine, "launcher": first.launcher}
+        same |= {} if base_url else {"keep_warm": first.keep_warm}
         options = engine_options | {"base_url": base_url, "api_key": api_key}
         settings = Settings.of(name, options, gpus=gpus, workers=workers, **same | own)
         if settings.served_model in (each.served_model for each in self._models):
@@ -117,7 +123,7 @@ class Pool(Client):
         settings.check_can_start()
         self._added.append(launch := Launch())
         try:
-            supervisor = launch.start_workers(settings, self.address, self._worker_key)
+            supervisor = launch.get_workers(settings, self.address, self._worker_key)
             launch.wait_until(lambda: supervisor.mains_are_ready)
             # The broker hears of a worker a moment after its supervisor does.
             launch.wait_until(lambda: any(each["name"] == settings.served_model for each in self.status()["models"]))

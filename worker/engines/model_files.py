@@ -75,8 +75,8 @@ class ModelFiles:
             with suppress(OSError, ValueError):
                 path = Path(self._template)
                 self._template, self._others["chat-template-files"] = path.read_text(), [path]
-        self._all = [*self.weights, *(file for files in self._others.values() for file in files)]
-        self.local_states = local_states(self._all)
+        self.paths = [*self.weights, *(file for files in self._others.values() for file in files)]
+        self.local_states = local_states(self.paths)
 
     @property
     def are_here(self) -> bool:
@@ -86,7 +86,7 @@ class ModelFiles:
     @property
     def changed_at(self) -> float:
         """When the newest of them was written."""
-        return changed_at(self._all)
+        return changed_at(self.paths)
 
     def digests(self) -> dict[str, str]:
         """This reads each file that has changed since it was last read. Weights that are not here are left out."""

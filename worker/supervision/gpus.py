@@ -50,6 +50,11 @@ def selecting(names: list[str]) -> dict[str, str]:
     return dict.fromkeys(variables, ",".join(names))
 
 
+def identity_of(name: str) -> str:
+    """The same text for one GPU, whether it is named by its number or by its UUID."""
+    return _named(name).uuid or name
+
+
 def smallest_memory(names: list[str]) -> int | None:
     """The bytes that the smallest of these GPUs has, or None if that is not known for each of them."""
     sizes = [_named(name).total_bytes or 0 for name in names]

@@ -19,6 +19,8 @@ def suits(settings: Settings, gpu_groups: list[list[str]]) -> bool:
     """Whether these engines should skip compiling. On a CPU they never compile."""
     if settings.engine != "vllm" or settings.job_tokens is None or not gpu_groups[0]:
         return False
+    if settings.keep_warm:  # The next job on these engines may be a large one.
+        return False
     return settings.job_tokens <= SMALL_JOB_TOKENS * len(gpu_groups) and not os.access(_mark(settings), os.F_OK)
 
 

@@ -6,10 +6,13 @@ import logging
 import math
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, fields
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, Literal, Self
 
+from promptmill.durations import duration
 from promptmill.errors import PoolError, UsageError
 
 from ..engines import EngineSpec, Nodes
@@ -54,6 +57,7 @@ class Settings:
     job_tokens: int | None = None  # about how many tokens the workers will read and write, if that is known
     engine_options: EngineOptions = field(default_factory=EngineOptions)
     api: ApiServer | None = None  # where the model is, if its `engine` is "api"
+    keep_warm: float | None = None  # for how many idle seconds the engines outlive their command
 
     @classmethod
     def of(
@@ -66,6 +70,8 @@ class Settings:
                 raise UsageError(f"{min(of_api)}: it is for a model behind an API, so give base_url too")
             ours["api"] = ApiServer.of(**of_api)
         ours |= {name: value for name, value in options.items() if name in names}
+        if ours.get("keep_warm") is not None:
+            ours["keep_warm"] = _seconds_to_keep(ours["keep_warm"])
         if "tp" in options:
             if ours.get("tensor_parallel_size", 1) not in (1, options["tp"]):
                 raise UsageError("give only one of tp and tensor_parallel_size")
@@ -79,6 +85,16 @@ class Settings:
         _fill_from_config_file(ours, rest, words)
         model = os.fspath(model) if isinstance(model, os.PathLike) else model
         return cls(model, engine_options=EngineOptions(tuple(words), rest), **ours)
+
+    def as_dict(self) -> dict[str, Any]:
+        """For another process. A size that the user did not give is left out, so that it stays a default."""
+        return {name: value for name, value in asdict(self).items() if not isinstance(value, _Default)}
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> Self:
+        """From `as_dict`, for engines of our own."""
+        options = EngineOptions(tuple(values["engine_options"]["words"]), values["engine_options"]["keywords"])
+        return cls(**{**values, "engine_options": options})
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, str) or not self.model:
@@ -109,6 +125,8 @@ class Settings:
         if self.data_parallel_size > 1 and not self.engine_options.by_name().get("enable-expert-parallel"):
             self.workers, self.data_parallel_size = 0 if self.workers == 0 else self.data_parallel_size, 1
         self._check_nodes()
+        if self.keep_warm and (self.api or self.launcher == "ray" or self.nnodes > 1 or self.workers == 0):
+            raise UsageError("keep_warm: it is for engines on this machine alone, and not for an API, Ray or nnodes")
         if self.engine == "sim":
             from ..engines.sim.engine import read_options
 
@@ -218,6 +236,18 @@ class Settings:
             )
         gpus = gpus[:size] if self.nnodes > 1 else gpus
         return [gpus[first : first + size] for first in range(0, len(gpus) - size + 1, size)] or [[]]
+
+
+def _seconds_to_keep(given: object) -> float:
+    if isinstance(given, timedelta):
+        given = given.total_seconds()
+    # Whoever types a bare 15 may mean minutes.
+    elif isinstance(given, str) and (given == "0" or given[-1:].isalpha()):
+        with suppress(ValueError):
+            given = duration(given)
+    if isinstance(given, bool) or not isinstance(given, int | float) or not 0 <= given < math.inf:
+        raise UsageError(f"keep_warm: {given!r} is not a time with its unit, such as 90s, 15m or 2h")
+    return float(given)
 
 
 def _fill_from_config_file(ours: dict[str, Any], keywords: dict[str, Any], words: Sequence[str]) -> None:

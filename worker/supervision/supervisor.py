@@ -20,7 +20,7 @@ from promptmill.protocol.loading import earliest
 from promptmill.protocol.messages import Loading
 
 from ..engines import CANNOT_START, OUT_OF_MEMORY, REFUSED, EngineInfo, Placement
-from ..process import HAND_OVER_S, WorkerSpec
+from ..process import BROKER_HAS_CHANGED, HAND_OVER_S, WorkerSpec
 from . import quick_start
 from .automatic_tp import fit_to_gpus
 from .gpus import side_workers_allowed
@@ -60,6 +60,7 @@ class Slot:
     followers: list["Slot"] = field(default_factory=list)
     start_at: float | None = 0.0  # None while it runs, or waits for the first on its GPU
     child: Child | None = None
+    has_spoken: bool = False  # so its process has set up its signals
     ready_at: float | None = None
     loading: Loading = field(default_factory=lambda: Loading("starting"))
     progress_at: float = 0.0  # of its load
@@ -106,6 +107,7 @@ class Supervisor:
         self.is_done = False  # the pool has had jobs, and has none left
         self.connected = False
         self.is_retired = False  # `scale` has taken away its last worker
+        self.was_controlled = False  # a control may have made an engine differ from a new one
         settings.check_can_start()
         self._settings = settings = fit_to_gpus(settings)
         groups = settings.gpu_groups()
@@ -123,6 +125,16 @@ class Supervisor:
     @property
     def has_stopped(self) -> bool:
         return self._stop_by is not None and not any(slot.child for slot in self._slots)
+
+    @property
+    def gpus(self) -> list[str]:
+        return list(dict.fromkeys(name for slot in self._slots for name in slot.gpus))
+
+    def change_broker(self) -> None:
+        """The `file:` address now names another broker, or none. A worker that is just starting notices by itself."""
+        for slot in self._slots:
+            if slot.child and slot.has_spoken:
+                slot.child.send_signal(BROKER_HAS_CHANGED)
 
     def poll(self) -> None:
         """Raises a PromptmillError with the cause if the workers cannot run."""
@@ -244,6 +256,7 @@ class Supervisor:
             env["VLLM_PORT"] = str(int(port) + _PORTS_FOR_EACH * slot.number)
         slot.child = self._spawn(slot, spec, env)
         slot.start_at = slot.ready_at = None
+        slot.has_spoken = False
         slot.loading, slot.progress_at = Loading("starting"), time.monotonic()
 
     def _spawn(self, slot: Slot, spec: WorkerSpec, env: dict[str, str]) -> Child:
@@ -263,7 +276,10 @@ class Supervisor:
                 self.to_add += report["grow"]
             elif "retire" in report:
                 self._retire(slot)
+            elif "controlled" in report:
+                self.was_controlled = True
             elif "connected" in report:
+                slot.has_spoken = True
                 self.connected, self.is_done = report["connected"], report["pool_is_done"]
         error = (
             self._reason_to_end(slot, child, now)

@@ -28,6 +28,7 @@ _COMMANDS = {
     "gateway": "gateway",
     **dict.fromkeys(("submit", "results", "cancel", "retry", "delete"), "jobs"),
     **dict.fromkeys(("jobs", "status"), "status"),
+    "stop": "stop",
     "cache": "cache",
     "control": "control",
     "keys": "keys",

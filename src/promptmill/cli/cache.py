@@ -9,10 +9,11 @@ import click
 
 from promptmill.client.cache import pruning
 from promptmill.client.cache.answer_folder import AnswerFolder
+from promptmill.durations import duration
 from promptmill.errors import UsageError
 from promptmill.run.state import MANIFEST, State
 
-from .common import PATH, duration
+from .common import PATH
 from .terminal import say
 
 _UNITS = {"b": 1, "k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}

@@ -1,7 +1,6 @@
 """Options that several commands share."""
 
 import functools
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,7 +15,6 @@ Options = dict[str, Any]
 
 PATH = click.Path(path_type=Path)
 SOME_ROWS_FAILED = 3  # This is an exit status.
-_UNIT_S = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 
 
 def together(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
@@ -42,13 +40,6 @@ def check_bind(address: str, key: Path | None, *, insecure: bool) -> None:
             f"anyone who can reach {address} could run and read jobs. Make keys with `promptmill keys DIR` and give "
             "--key DIR/broker.key; or, on a network that you trust, add --insecure"
         )
-
-
-def duration(text: str) -> float:
-    found = re.fullmatch(r"(\d+(?:\.\d+)?)([smhdw]?)", text)
-    if not found:
-        raise ValueError(f"{text!r} is not a time, such as 90s, 30m, 12h or 7d")
-    return float(found[1]) * _UNIT_S[found[2]]
 
 
 broker_address = click.option(

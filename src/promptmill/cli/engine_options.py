@@ -111,11 +111,14 @@ engine_options = together(
         help="Read a prefix once for all the rows that share it. [default: on, where it suits]",
     ),
 )
+keep_warm_option = click.option(
+    "--keep-warm", metavar="TIME", help="Leave the model loaded for the next command, until it is idle this long: 15m."
+)
 _OURS = (
     *("served_model_name", "gpus", "tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"),
     *("workers", "engine", "launcher", "stall_timeout", "load_timeout", "drain_timeout", "shared_attention"),
     *("nnodes", "node_rank", "master_addr", "master_port"),
-    *("base_url", "requests_per_minute", "tokens_per_minute"),
+    *("base_url", "requests_per_minute", "tokens_per_minute", "keep_warm"),
 )
 
 
@@ -141,7 +144,7 @@ def settings_from(options: Options, words: list[str], *, will_start: bool = True
     if not options["model"]:
         raise UsageError("give --model: a name on the Hugging Face Hub, or a folder")
     _refuse_misspellings(words)
-    given = {name: options[name] for name in _OURS if options[name] is not None}
+    given = {name: options[name] for name in _OURS if options.get(name) is not None}
     settings = Settings.of(options["model"], given, words)
     if options["headless"] and not settings.node_rank:
         raise UsageError("--headless is for the other nodes of an engine: give --nnodes, and a --node-rank above 0")

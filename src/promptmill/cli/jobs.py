@@ -9,6 +9,7 @@ from promptmill import data
 from promptmill.client.blocking_core import BlockingCore
 from promptmill.client.jobs.stored import Order
 from promptmill.client.sync_client import Client
+from promptmill.durations import duration
 from promptmill.errors import JobError, UsageError
 from promptmill.run.dry_run import dry_run
 from promptmill.run.output_rows import stored_pages
@@ -16,7 +17,7 @@ from promptmill.run.report import log_notes
 from promptmill.run.stored_rows import stored_rows
 from promptmill.run.writing import Writer
 
-from .common import SOME_ROWS_FAILED, duration, with_client, with_core
+from .common import SOME_ROWS_FAILED, with_client, with_core
 from .request_options import request_options, spec_from
 from .terminal import say
 

@@ -21,6 +21,7 @@ from .engine_options import (
     EPILOG,
     PASS_ON,
     engine_options,
+    keep_warm_option,
     needed_by_the_rows,
     refuse_engine_options,
     settings_from,
@@ -42,6 +43,7 @@ _OBJECTS_BETWEEN_COLLECTIONS = 50_000
     "-o", "--output", "--output-file", "output", metavar="PATH", help="A .jsonl, .csv or .parquet file, or DIR/."
 )
 @engine_options
+@keep_warm_option
 @request_options
 @click.option(
     "--order",

@@ -4,18 +4,26 @@ import json
 import math
 import time
 from collections.abc import Iterator
+from dataclasses import asdict
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import click
 
+from promptmill import durations
 from promptmill.client.sync_client import Client
+from promptmill.errors import PoolError
+from promptmill.launch.warm import keepers
+from promptmill.launch.warm.keepers import WarmEngines
 from promptmill.protocol.keys import ADMIN
 from promptmill.protocol.loading import in_words
 from promptmill.protocol.messages import Loading
 
-from .common import with_client
+from .common import client_options, was_typed, with_client
 from .terminal import escape_controls, table
+
+_GLANCE_S = 1.0  # Whoever keeps engines warm seldom has a pool too, and should not wait long to hear that.
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
@@ -23,22 +31,26 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 @click.command()
 @json_option
 @click.option("--watch", is_flag=True, help="Print it again each second.")
-@with_client
-def status(client: Client, as_json: bool, watch: bool) -> None:
-    """Show a pool's workers and jobs, and what limits each job.
+@client_options
+def status(broker: str, key: Path | None, connect_timeout: float, as_json: bool, watch: bool) -> None:
+    """Show a pool's workers and jobs, and what limits each job. Without --broker, also the engines that are kept warm.
 
     \b
     Example:
       promptmill status --watch
     """
-    while True:
-        pool = client.status()
-        if watch and not as_json:
-            click.clear()
-        print(json.dumps(pool) if as_json else _describe(pool), flush=True)
-        if not watch:
-            return
-        time.sleep(1)
+    list_warm = list if was_typed("broker") else keepers.list_engines
+    if list_warm() and not was_typed("connect_timeout"):
+        connect_timeout = _GLANCE_S
+    with Client(broker, None, key, connect_timeout=connect_timeout) as client:
+        while True:
+            text = _status(client, list_warm(), as_json=as_json)
+            if watch and not as_json:
+                click.clear()
+            print(text, flush=True)
+            if not watch:
+                return
+            time.sleep(1)
 
 
 @click.command()
@@ -53,6 +65,33 @@ def jobs(client: Client, as_json: bool) -> None:
     """
     named = [job for job in client.status()["jobs"] if job["name"]]
     print(json.dumps(named) if as_json else _jobs(named))
+
+
+def _status(client: Client, warm: list[WarmEngines], *, as_json: bool) -> str:
+    try:
+        pool = client.status()
+        text = _describe(pool)
+    except PoolError as error:
+        if error.code != "no_broker" or not warm:
+            raise
+        pool, text = {}, escape_controls(f"No pool answers at {client.address}.")
+    if as_json:
+        return json.dumps(pool | {"warm": [asdict(engines) for engines in warm]})
+    return f"{_warm_engines(warm)}\n\n{text}" if warm else text
+
+
+def _warm_engines(warm: list[WarmEngines]) -> str:
+    rows = [
+        (
+            engines.model,
+            ",".join(engines.gpus) or None,
+            engines.pid,
+            "in use" if engines.stops_in_s is None else f"idle, stops in {durations.in_words(engines.stops_in_s)}",
+            engines.logs,
+        )
+        for engines in warm
+    ]
+    return table(("KEPT WARM", "GPUS", "PID", "STATE", "LOGS"), rows)
 
 
 def _describe(pool: dict[str, Any]) -> str:

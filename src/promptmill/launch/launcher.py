@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from promptmill.errors import PoolError, PromptmillError, StateError
+from promptmill.errors import PoolError, PromptmillError, StateError, UsageError
 from promptmill.processes.child import Child, describe_exit
 from promptmill.protocol import addresses
 from promptmill.protocol.keys import Key
@@ -19,6 +19,8 @@ from promptmill.worker.supervision.supervisor import Supervisor
 
 from .key_folder import KeyFolder
 from .scratch_folder import ScratchFolder
+from .warm import keepers
+from .warm.borrowed import BorrowedWorkers, borrow, start_keeper
 
 if TYPE_CHECKING:
     from .ray.workers import RayWorkers
@@ -65,7 +67,7 @@ class BrokerProcess:
 
 
 class Launch:
-    """Call `start_broker`, `start_workers` or both, or else `start_follower`; and always `stop`.
+    """Call `start_broker`, `start_workers` (or `get_workers`) or both, or else `start_follower`; and always `stop`.
 
     A broker with a `state` folder outlasts a full disk. The `logs` are in that folder unless they are given.
     """
@@ -76,7 +78,7 @@ class Launch:
         self._outlasts_full_disk = bool(state)
         self._state = state.absolute() if state else self._scratch
         self.logs = logs.absolute() if logs else self._state / "logs"
-        self.supervisor: Supervisor | RayWorkers | None = None
+        self.supervisor: Supervisor | RayWorkers | BorrowedWorkers | None = None
         self._follower: Follower | None = None
         self.error: PromptmillError | None = None
         self.on_error: Callable[[PromptmillError], None] = lambda _: None
@@ -123,13 +125,29 @@ class Launch:
             self.supervisor = RayWorkers(settings, broker, key)
         else:
             self._make_logs()
+            keepers.make_room_for(settings)
             kind = Leader if settings.nnodes > 1 and settings.workers else Supervisor
             self.supervisor = kind(settings, addresses.local_form(broker), self.logs, self._scratch, key)
+        return self.supervisor
+
+    def get_workers(
+        self, settings: Settings, broker: str, key: Key | None = None
+    ) -> "Supervisor | RayWorkers | BorrowedWorkers":
+        """As `start_workers`, but it uses warm engines that suit, and keeps new ones warm if the settings say so."""
+        if key and settings.keep_warm:
+            raise UsageError("keep_warm: engines with a pool's key cannot be kept, since the next command has none")
+        address = addresses.local_form(broker)
+        warm = None if key else borrow(settings, address)
+        if not warm and settings.keep_warm:
+            keepers.make_room_for(settings)
+            warm = start_keeper(settings, address)
+        self.supervisor = warm or self.start_workers(settings, broker, key)
         return self.supervisor
 
     def start_follower(self, settings: Settings) -> Follower:
         """For a node other than the first of an engine."""
         self._make_logs()
+        keepers.make_room_for(settings)
         self._follower = Follower(settings, self.logs, self._scratch)
         return self._follower
 

@@ -31,16 +31,7 @@ class Child:
         self.heard_at = time.monotonic()
         log.parent.mkdir(parents=True, exist_ok=True)  # a cleaner may have removed it during a long run
         with log.open("ab") as output:
-            self._process = subprocess.Popen(
-                # -P, so that a file in the working folder cannot shadow a library.
-                [sys.executable, "-P", "-m", module, str(writer)],
-                stdin=subprocess.PIPE,
-                stdout=output,
-                stderr=output,
-                pass_fds=[writer],
-                env=findable({**os.environ, **env}),
-                start_new_session=True,
-            )
+            self._process = start_process(module, writer, output.fileno(), env)
         os.close(writer)
         self.pid = self._process.pid
         self._guardian = subprocess.Popen(
@@ -50,9 +41,7 @@ class Child:
             stderr=subprocess.DEVNULL,
             start_new_session=True,
         )
-        assert self._process.stdin
-        with contextlib.suppress(BrokenPipeError), self._process.stdin as stdin:
-            stdin.write(json.dumps([spec, sys.path], default=os.fspath).encode() + b"\n")
+        send_spec(self._process, spec)
 
     def reports(self) -> list[dict[str, Any]]:
         """What it has said since the last call. A failure goes to `failure`."""
@@ -82,6 +71,35 @@ class Child:
         os.close(self._reports)
 
 
+def start_process(module: str, descriptor: int, output: int, env: Mapping[str, str] = {}) -> subprocess.Popen[bytes]:
+    """A fresh interpreter with no guardian, which gets this descriptor and waits for `send_spec`."""
+    return subprocess.Popen(
+        # -P, so that a file in the working folder cannot shadow a library.
+        [sys.executable, "-P", "-m", module, str(descriptor)],
+        stdin=subprocess.PIPE,
+        stdout=output,
+        stderr=output,
+        pass_fds=[descriptor],
+        env=findable({**os.environ, **env}),
+        start_new_session=True,
+    )
+
+
+def send_spec(process: subprocess.Popen[bytes], spec: Mapping[str, Any]) -> None:
+    assert process.stdin
+    with contextlib.suppress(BrokenPipeError), process.stdin as stdin:
+        stdin.write(json.dumps([spec, sys.path], default=os.fspath).encode() + b"\n")
+
+
+def read_spec() -> tuple[int, dict[str, Any]]:
+    """The new process's side: its descriptor and its settings."""
+    descriptor = int(sys.argv[1])
+    os.set_inheritable(descriptor, False)
+    spec, parent_path = json.loads(sys.stdin.readline())
+    sys.path.extend(entry for entry in parent_path if entry not in sys.path)
+    return descriptor, spec
+
+
 def describe_exit(status: int) -> str:
     return f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
 
@@ -89,10 +107,7 @@ def describe_exit(status: int) -> str:
 @contextlib.contextmanager
 def as_child() -> Iterator[tuple[dict[str, Any], Callable[..., None]]]:
     """The child's side: gives its settings and a way to report, and reports our own errors."""
-    pipe = int(sys.argv[1])
-    os.set_inheritable(pipe, False)
-    spec, parent_path = json.loads(sys.stdin.readline())
-    sys.path.extend(entry for entry in parent_path if entry not in sys.path)
+    pipe, spec = read_spec()
 
     def send_to_parent(**report: Any) -> None:
         os.write(pipe, json.dumps(report).encode() + b"\n")

@@ -3,7 +3,10 @@
 import ipaddress
 import os
 import socket
+import stat
 import tempfile
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -88,5 +91,18 @@ def is_in_private_folder(address: str) -> bool:
 
 def private_folder() -> Path:
     """A new folder that only this user can enter, with a path short enough to hold ipc sockets."""
-    short_enough = len(os.fsencode(tempfile.gettempdir())) <= 40
-    return Path(tempfile.mkdtemp(prefix=_FOLDER_PREFIX, dir=None if short_enough else "/tmp"))
+    return Path(tempfile.mkdtemp(prefix=_FOLDER_PREFIX, dir=_home_of_private_folders()))
+
+
+def private_folders() -> Iterator[Path]:
+    """Those that this user's processes have made. Anyone could have made a folder or a link of such a name."""
+    for folder in sorted(_home_of_private_folders().glob(f"{_FOLDER_PREFIX}*")):
+        with suppress(OSError):
+            found = folder.lstat()
+            if stat.S_ISDIR(found.st_mode) and found.st_uid == os.getuid() and not found.st_mode & 0o077:
+                yield folder
+
+
+def _home_of_private_folders() -> Path:
+    is_short_enough = len(os.fsencode(tempfile.gettempdir())) <= 40
+    return Path(tempfile.gettempdir() if is_short_enough else "/tmp")

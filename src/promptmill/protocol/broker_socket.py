@@ -59,8 +59,12 @@ class BrokerSocket:
             return
         # A connection to a host that vanished can look alive for hours.
         if session.is_open or addresses.resolve(self._address) != self.target:
-            session.is_open = False
-            self._reopen()
+            self.start_afresh()
+
+    def start_afresh(self) -> None:
+        """End the session, and dial whichever broker the address now leads to."""
+        self._endpoint.session.is_open = False
+        self._reopen()
 
     def send(self, frame: bytes) -> bool:
         return self._watched is not None and self._watched[0].send(frame)

@@ -68,14 +68,15 @@ class RunPool:
             self.on_engine_ready(info)
             self.on_engine_ready = None
 
-    def start_workers(self, job_tokens: int | None = None) -> None:
+    def start_workers(self, job_tokens: int | None = None, *, may_be_warm: bool = True) -> None:
         """Start them, unless that is done or the pool is not ours. They start more quickly for few `job_tokens`."""
         launch, settings = self._launch, self._spec.settings
         with self._starting:
             if launch and settings and not launch.supervisor:
                 settings = copy.copy(settings)
                 settings.job_tokens = job_tokens
-                launch.start_workers(settings, self._bound, keys.own(self._key, "worker"))
+                start = launch.get_workers if may_be_warm else launch.start_workers
+                start(settings, self._bound, keys.own(self._key, "worker"))
 
     def wait_for_workers(self, deadline: float, *, with_side_workers: bool = False) -> None:
         """Wait until the workers that `start_workers` has started here are ready. Raises if they cannot be."""

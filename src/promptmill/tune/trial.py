@@ -81,7 +81,7 @@ class Trial:
             self._core, self._controls = pool.core, Controls(pool.core)
             keys = AnswerKeys(pool.core.own_tenant, self._spec.request.seed, uuid.uuid4().hex)
             self._sources = AnswerSources(pool.core, AnswerCache(), PoolFingerprints(pool.core.connection), keys)
-            pool.start_workers()
+            pool.start_workers(may_be_warm=False)  # The start is timed too.
             pool.wait_for_workers(self.deadline)
             self.start_s = time.monotonic() - started
             # No run waits for its side workers, but a long one has them nearly all the time.

@@ -17,6 +17,7 @@ from promptmill.worker.supervision.settings import Settings
 from promptmill.worker.supervision.supervisor import Supervisor, WorkerPosition
 
 from ..scratch_folder import ScratchFolder
+from ..warm import keepers
 
 _REPORT_S = 0.25
 _POLL_S = 0.02
@@ -79,4 +80,5 @@ class WorkerActor:
     def _start(self) -> Supervisor:
         gpus = ray.get_runtime_context().get_accelerator_ids()["GPU"]
         settings = replace(self._settings, launcher="local", workers=1, gpus=gpus)
+        keepers.make_room_for(settings)
         return Supervisor(settings, self._broker, self._scratch.path, self._scratch.path, self._key, self._position)
