@@ -35,6 +35,8 @@ if TYPE_CHECKING:
     from .drop_in.llm import LLM, TextPrompt, TokensPrompt
     from .pool import Pool
     from .protocol.params import PoolingParams, RequestOutputKind, SamplingParams, StructuredOutputsParams
+    from .review.finished_rows import FinishedRows, show
+    from .review.output_diff import OutputDiff, diff
     from .run.functions.llm import PipelineLLM
     from .run.result import MapResult
 
@@ -46,12 +48,14 @@ __all__ = [
     "ChoiceOutput",
     "Client",
     "CompletionOutput",
+    "FinishedRows",
     "Job",
     "JobError",
     "LikelihoodOutput",
     "LoRARequest",
     "Logprob",
     "MapResult",
+    "OutputDiff",
     "PipelineLLM",
     "Pool",
     "PoolError",
@@ -71,6 +75,8 @@ __all__ = [
     "UsageError",
     "WaitTimeoutError",
     "WeightVersionSpan",
+    "diff",
+    "show",
 ]
 
 # Loaded at first use, so that a broker or a worker does not import the client.
@@ -86,6 +92,8 @@ _HOMES = (
     "drop_in.llm",
     "run.result",
     "run.functions.llm",
+    "review.finished_rows",
+    "review.output_diff",
 )
 
 

@@ -1,5 +1,6 @@
 """A database for one process's own use, for whatever grows with the input and so must not be held in memory."""
 
+import errno
 import sqlite3
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -41,6 +42,7 @@ def insert_rows(db: sqlite3.Connection, insert_into: str, rows: Sequence[Sequenc
 def disk_advice(error: Exception) -> str:
     """What to add to the message of a failed write."""
     is_full = getattr(error, "sqlite_errorname", "").startswith(("SQLITE_FULL", "SQLITE_IOERR"))
+    is_full |= getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
     return ". The disk is probably full: make room, and start again" if is_full else ""
 
 
@@ -49,5 +51,5 @@ def failing_as_state_error() -> Iterator[None]:
     """A scratch database fails only with its disk."""
     try:
         yield
-    except sqlite3.Error as error:
+    except (sqlite3.Error, OSError) as error:
         raise StateError(f"cannot hold the run's rows on the disk: {error}{disk_advice(error)}") from None

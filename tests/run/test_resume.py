@@ -48,7 +48,8 @@ def test_a_finished_run_leaves_a_manifest_and_its_answers_and_does_nothing_the_n
     shell.call(*RUN)
     written = (shell.folder / "out.jsonl").stat()
     left = {path.name for path in (shell.folder / "out.jsonl.state").iterdir()}
-    assert left == {"manifest.json", "input-digests.txt", "sizes.txt", "output-contents.bin", "answers"}
+    notes = {"manifest.json", "input-digests.txt", "sizes.txt", "output-contents.bin", "output-tally.json"}
+    assert left == {*notes, "answers"}
     assert "300 rows done" in shell.call(*RUN, "--crash-on", "r").stderr
     assert (shell.folder / "out.jsonl").stat() == written
 

@@ -23,6 +23,7 @@ log = logging.getLogger("promptmill")
 # Each is imported when it is used, so that a command starts quickly.
 _COMMANDS = {
     "run": "run",
+    **dict.fromkeys(("show", "diff"), "review"),
     "tune": "tune",
     **dict.fromkeys(("serve", "broker", "worker"), "serve"),
     "gateway": "gateway",

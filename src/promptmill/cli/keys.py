@@ -9,9 +9,10 @@ import click
 from promptmill.errors import UsageError
 from promptmill.launch.key_folder import KeyFolder
 from promptmill.protocol.keys import Grant, Role, read_broker
+from promptmill.terminal_text import table
 
 from .common import PATH
-from .terminal import say, table
+from .terminal import say
 
 log = logging.getLogger("promptmill")
 

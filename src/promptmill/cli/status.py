@@ -19,9 +19,9 @@ from promptmill.launch.warm.keepers import WarmEngines
 from promptmill.protocol.keys import ADMIN
 from promptmill.protocol.loading import in_words
 from promptmill.protocol.messages import Loading
+from promptmill.terminal_text import escape_controls, table
 
 from .common import client_options, was_typed, with_client
-from .terminal import escape_controls, table
 
 _GLANCE_S = 1.0  # Whoever keeps engines warm seldom has a pool too, and should not wait long to hear that.
 

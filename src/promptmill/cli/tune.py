@@ -14,6 +14,7 @@ import click
 from promptmill import data
 from promptmill.errors import PromptmillError, Terminated, UsageError
 from promptmill.run.spec import PoolSpec
+from promptmill.terminal_text import table
 from promptmill.tune import report
 from promptmill.tune.candidates import Candidate
 from promptmill.tune.tuner import TuneOptions, Tuner
@@ -24,7 +25,7 @@ from .engine_options import EPILOG, PASS_ON, engine_options, needed_by_the_rows,
 from .pipeline_options import function_options, pipeline_from
 from .request_options import request_options, spec_from
 from .run import run
-from .terminal import say, table
+from .terminal import say
 
 
 @click.command(context_settings=PASS_ON, epilog=EPILOG)

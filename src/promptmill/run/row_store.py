@@ -1,6 +1,9 @@
 """A run's finished rows. They are on the disk, so that memory is flat and a slow row holds up no other."""
 
+import os
+import tempfile
 import threading
+import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -11,10 +14,11 @@ from promptmill.errors import StateError
 from promptmill.protocol.limits import MIB
 from promptmill.scratch_db import failing_as_state_error, insert_rows, scratch_db
 
+from .journal import Journal
 from .output_rows import OutputRow
 
 _SCHEMA = """
-    create table rows (number integer primary key, position integer, failed integer, record blob);
+    create table rows (number integer primary key, position integer, failed integer, start integer, size integer);
     create index input_order on rows (position, number, failed);
 """
 _PAGE_ROWS, _PAGE_BYTES = 512, 4 * MIB
@@ -22,13 +26,19 @@ _BEFORE_ALL = -(2**62)  # Rows are numbered from 1 as they finish.
 
 
 class RowStore:
-    """One thread adds, and any may read. The store is gone with its process, since the kept answers are the record."""
+    """One thread adds, and any may read. The rows are packed one after another in a file, and a database sorts them.
 
-    def __init__(self, layout: data.Layout, folder: Path | None) -> None:
+    Nothing reads them in a later run, since the kept answers are the record. With a `journal`, `show` can read them.
+    """
+
+    def __init__(self, layout: data.Layout, folder: Path | None, journal: Journal | None = None) -> None:
         self._db, self._first_layout = scratch_db(_SCHEMA, folder), layout
+        self._journal, self._file_bytes = journal, 0
+        self._file = journal.rows_file if journal else tempfile.TemporaryFile(buffering=0, dir=folder)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
         self._changed = threading.Condition()
         self._is_closed = self._is_abandoned = False
-        self._unwritten: list[tuple[int, int, bool, bytes]] = []
+        self._unwritten: list[tuple[OutputRow, bool, bytes]] = []
         self._unwritten_bytes = 0
         self._keys: set[str] = set()
         # Where each column first stands, so that their order does not depend on which rows finish first.
@@ -52,12 +62,17 @@ class RowStore:
         with self._changed:
             for record, failed in records:
                 self.rows, self.failed, packed = self.rows + 1, self.failed + failed, pack_plain(record)
-                self._unwritten.append((self.rows, record["index"], failed, packed))
+                self._unwritten.append((record, failed, packed))
                 self._unwritten_bytes += len(packed)
                 self._note_columns(record)
                 if len(self._unwritten) >= _PAGE_ROWS or self._unwritten_bytes > _PAGE_BYTES:
                     self._write()
             self._changed.notify_all()
+
+    def flush(self) -> None:
+        """Give the journal the rows that still wait in memory."""
+        with self._changed:
+            self._write()
 
     def put_first(self, positions: Iterable[int]) -> None:
         """Have `as_finished` begin with the rows at these positions, so that a resumed output keeps its order."""
@@ -79,7 +94,7 @@ class RowStore:
 
     def in_input_order(self, *, only_failed: bool = False) -> Iterator[list[OutputRow]]:
         """Pages of records, once no more will come."""
-        query = "select position, number, record from rows where (position, number) > (?, ?) and failed >= ?"
+        query = "where (position, number) > (?, ?) and failed >= ?"
         after = -1, 0
         while page := self._page(f"{query} order by position, number", (*after, only_failed)):
             after = page[-1][:2]
@@ -90,7 +105,7 @@ class RowStore:
         after = _BEFORE_ALL
         while True:
             rows_before, was_closed = self.rows, self._is_closed
-            page = self._page("select position, number, record from rows where number > ? order by number", (after,))
+            page = self._page("where number > ? order by number", (after,))
             if page or was_closed:
                 yield [unpack_plain(record) for _, _, record in page]
             if page:
@@ -102,7 +117,7 @@ class RowStore:
 
     def as_ready(self, position: int, step: int) -> Iterator[list[OutputRow]]:
         """Pages of records in input order, until `close`. Each `step`th position from this one has exactly one."""
-        query = "select position, number, record from rows where position >= ? and position < ? order by position"
+        query = "where position >= ? and position < ? order by position"
         while True:
             rows_before, was_closed, ready = self.rows, self._is_closed, []
             for its_position, _, record in self._page(query, (position, position + step * _PAGE_ROWS)):
@@ -120,23 +135,36 @@ class RowStore:
         with self._changed:
             self._changed.wait_for(lambda: self.rows > rows or self._is_closed)
 
-    def _page(self, query: str, values: tuple[int, ...]) -> list[tuple[int, int, bytes]]:
+    def _page(self, which: str, values: tuple[int, ...]) -> list[tuple[int, int, bytes]]:
+        query = f"select position, number, start, size from rows {which} limit {_PAGE_ROWS}"
         page, size_bytes = [], 0
         with self._changed:
             if self._is_abandoned:
                 raise StateError("the run has stopped before its last row")
             self._write()
-            for row in self._db.execute(f"{query} limit {_PAGE_ROWS}", values):
-                page.append(row)
-                size_bytes += len(row[2])
+            for position, number, start, size in self._db.execute(query, values):
+                page.append((position, number, os.pread(self._file.fileno(), size, start)))
+                size_bytes += size
                 if size_bytes > _PAGE_BYTES:
                     break
         return page
 
     def _write(self) -> None:
+        if not self._unwritten:
+            return
+        entries, start = [], self._file_bytes
+        for record, failed, packed in self._unwritten:
+            entries.append((record["index"], failed, start, len(packed)))
+            start += len(packed)
+        numbered = [(number, *entry) for number, entry in enumerate(entries, self.rows - len(entries) + 1)]
         with failing_as_state_error():
-            insert_rows(self._db, "insert into rows", self._unwritten)
-        self._unwritten, self._unwritten_bytes = [], 0
+            left = b"".join(packed for _, _, packed in self._unwritten)
+            while left:
+                left = left[os.pwrite(self._file.fileno(), left, start - len(left)) :]
+            insert_rows(self._db, "insert into rows", numbered)
+            if self._journal:
+                self._journal.add(entries, [record for record, _, _ in self._unwritten])
+        self._unwritten, self._unwritten_bytes, self._file_bytes = [], 0, start
 
     def _note_columns(self, record: OutputRow) -> None:
         self._keys.update(record)

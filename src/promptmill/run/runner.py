@@ -28,6 +28,7 @@ from .continuing import open_run
 from .ending import Ending
 from .functions.trace import Trace
 from .history import History
+from .journal import Journal, discard_journals
 from .migrate import migrate
 from .models import RunModels
 from .one_model import OneModel, OtherModelError
@@ -77,6 +78,7 @@ class Runner:
         self._stack = contextlib.ExitStack()
         self._totals = Totals()
         self._writing: futures.Future[Writer] | None = None
+        self._journal: Journal | None = None
         self._job: JobStatus | None = None  # as the pool last described it
         self._limited_by: Counter[str] = Counter()
         self._has_ended = threading.Event()
@@ -112,6 +114,8 @@ class Runner:
         self._rows.go_on_from(self._manifest, self._cache)
         self._ending = Ending(spec, state, self._opened, self._history)
         stack.callback(self._ending.close)
+        if spec.reuse.restart and state.folder:
+            discard_journals(state.folder)
         self._store = self._new_store()
         stack.callback(self._stop_writing)
 
@@ -175,6 +179,8 @@ class Runner:
         self._ending.question_dropped_rows(store)
         store.close()
         writer = self._writing.result() if self._writing else self._write(store.in_input_order)
+        if self._journal:
+            self._journal.finish(writer.layout, keeps_tally=not self._spec.reuse.no_cache)
         self._progress.finish(self._counts(None))
         self._progress.close()
         self._done, self._failed = self._ending.count_rows(store)
@@ -268,8 +274,25 @@ class Runner:
         return (Function if self._spec.has_function else Turns)(*common, self._trace)
 
     def _new_store(self) -> RowStore:
-        layout = self._spec.first_layout(self._rows.columns).widened(self._manifest.written_keys)
-        return RowStore(layout, self.state.folder)
+        spec, state = self._spec, self.state
+        layout = spec.first_layout(self._rows.columns).widened(self._manifest.written_keys)
+        if self._journal:
+            self._journal.close()
+        if state.folder and spec.output.output and not self._opened.leaves_output:
+            with state.writing():
+                place = state.place_of(spec.output.output)
+                self._journal = Journal(state.folder, place, spec.output_paths, self._kept_rows)
+            self._stack.callback(self._journal.close)
+        return RowStore(layout, state.folder, self._journal)
+
+    @property
+    def _kept_rows(self) -> dict[str, int]:
+        return {name: written.rows for name, written in self._manifest.written.items()}
+
+    def _progress_for_the_journal(self) -> tuple[data.Layout, int, int]:
+        finished = self._totals.rows_finished
+        self._store.flush()
+        return self._store.layout, self._totals.rows_read, finished
 
     def _on_input_checked(self) -> None:
         history, spec = self._history, self._spec
@@ -282,6 +305,8 @@ class Runner:
     def _start_writing(self, *, rows_come_in_turn: bool) -> None:
         """Write while the rows run, unless the output must wait for the last of them to know its columns."""
         spec, store = self._spec, self._store
+        if self._journal:
+            self._journal.publish(self._progress_for_the_journal)
         if spec.output.order == "finished":
             self._writing = _in_thread(lambda: self._write(store.as_finished))
         elif rows_come_in_turn and not (store.layout.flat and (spec.pipeline or spec.output.output)):
@@ -297,7 +322,7 @@ class Runner:
             self._store.layout,
             columns=self._rows.columns,
             order=output.order,
-            kept_rows={name: written.rows for name, written in self._manifest.written.items()},
+            kept_rows=self._kept_rows,
             watcher=self._opened.outputs,
             signatures=self._opened.outputs.signatures,
             readable=output.readable,

@@ -13,8 +13,9 @@ from promptmill.data.read.parquet import open_parquet
 from promptmill.data.write.layout import Layout
 from promptmill.data.write.parquet import FlatParquetWriter, ParquetWriter
 from promptmill.data.write.paths import is_device, output_format
+from promptmill.data.write.readable import TerminalWriter
 from promptmill.data.write.reading_back import digest_of_stream
-from promptmill.data.write.text_formats import CsvWriter, JsonLinesWriter, TerminalWriter, Writer
+from promptmill.data.write.text_formats import CsvWriter, JsonLinesWriter, Writer
 from promptmill.durable import replacing
 from promptmill.errors import PromptmillError
 
@@ -56,7 +57,7 @@ def open_output(
     """
     if path is None:
         is_read = (readable or sys.stdout.isatty()) and not layout.openai_batch
-        shown = TerminalWriter(sys.stdout, is_flat=bool(layout.flat)) if is_read else JsonLinesWriter(sys.stdout.buffer)
+        shown = TerminalWriter(sys.stdout, layout) if is_read else JsonLinesWriter(sys.stdout.buffer)
         yield OutputFile("standard output", layout, shown, sys.stdout.flush)
         return
     stack = ExitStack()

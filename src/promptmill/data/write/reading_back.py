@@ -38,8 +38,7 @@ def read_output(path: str) -> Iterator[dict[str, Any]]:
             return
         with storage.open_bytes(path) as stream:
             if format == "jsonl":
-                # A run that was killed while it appended may have left half a line.
-                yield from (json.loads(line) for line in stream if line.endswith(b"\n"))
+                yield from _json_rows(stream)
             else:
                 yield from _csv_rows(stream, "\t" if format == "tsv" else ",")
 
@@ -49,8 +48,18 @@ def index_of(row: dict[str, Any]) -> int:
     return int(row["index"] if "index" in row else row["id"].removeprefix("batch_req_"))
 
 
+def _json_rows(stream: IO[bytes]) -> Iterator[dict[str, Any]]:
+    for number, line in enumerate(stream, 1):
+        try:
+            yield json.loads(line)
+        except ValueError:
+            # A run that was killed while it appended may have left half a line.
+            if line.endswith(b"\n") and line.strip():
+                raise ValueError(f"line {number:,} is not JSON") from None
+
+
 def _csv_rows(stream: IO[bytes], delimiter: str) -> Iterator[dict[str, Any]]:
     for cells in written_cells(stream, delimiter):
         row: dict[str, Any] = {formulas.unguard(name): formulas.unguard(cell) or None for name, cell in cells.items()}
-        error = {"code": row.pop("error.code"), "message": row.pop("error.message")}
+        error = {"code": row.pop("error.code", None), "message": row.pop("error.message", None)}
         yield row | {"error": error if error["code"] else None}

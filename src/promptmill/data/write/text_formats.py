@@ -3,17 +3,13 @@
 import csv
 import io
 import json
-import re
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import IO, Any, Protocol
 
 from promptmill.data import formulas, strict_json
 from promptmill.data.read.text import csv_reader
-from promptmill.data.write.layout import POOLING_KEYS, Layout
-
-_SHOWN_KEYS = ("reasoning", "text", "tool_calls", *POOLING_KEYS)
-_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+from promptmill.data.write.layout import Layout
 
 
 class Writer(Protocol):
@@ -94,35 +90,3 @@ class CsvWriter:
 
 def _cell(value: Any) -> str:
     return "" if value is None or value != value else formulas.guard(strict_json.as_text(value))
-
-
-class TerminalWriter:
-    """Each input and its answer, for a person to read. No text can move the cursor or set a colour."""
-
-    def __init__(self, stream: IO[str], *, is_flat: bool = False) -> None:
-        self._stream, self._is_flat = stream, is_flat
-
-    def write(self, record: dict[str, Any]) -> None:
-        flat = {name: value for name, value in record.items() if name not in ("index", "error") and value is not None}
-        cells = flat if self._is_flat else record.get("input") or {}
-        pairs = [(name, _shortened(strict_json.as_text(value))) for name, value in cells.items()]
-        for sample in () if self._is_flat else record.get("completions") or [record]:
-            pairs += [_answer(key, sample[key]) for key in _SHOWN_KEYS if sample.get(key) is not None]
-        if record.get("error"):
-            pairs.append(("error", record["error"]["message"]))
-        text = f"[{record['index']}]\n" + "".join(f"{name}: {value}\n" for name, value in pairs) + "\n"
-        text = _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
-        encoding = getattr(self._stream, "encoding", None) or "utf-8"
-        self._stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
-
-    def finish(self, layout: Layout) -> None:
-        pass
-
-
-def _answer(key: str, value: Any) -> tuple[str, str]:
-    text = strict_json.as_text(value)
-    return "output" if key == "text" else key, _shortened(text) if key == "embedding" else text
-
-
-def _shortened(text: str) -> str:
-    return text if len(text) <= 500 else f"{text[:500]}... ({len(text):,} characters)"
