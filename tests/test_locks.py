@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.support import Running, wait_until
+from tests.support import SIM, Running, read_rows, sentences, wait_until, write_rows
 
 # The command runs as on such a host: it has a name of its own, and every lock that it asks for is granted.
 _ON_A_HOST = """
@@ -38,3 +38,16 @@ def test_a_broker_on_a_second_host_is_refused_until_the_first_is_dead(shell):
     first.stop(signal.SIGKILL)
     start("three")
     wait_until((shell.folder / "three").exists, 60)
+
+
+@pytest.mark.slow
+def test_a_run_on_a_second_host_is_refused_until_the_first_is_dead(shell):
+    write_rows(shell.folder / "in.jsonl", sentences(3, words=200))
+    words = ["run", "in.jsonl", "-o", "out.jsonl", *SIM]
+    first = start_on(shell, "one", *words, "--step-ms", "5000")
+    wait_until((shell.folder / "out.jsonl.state" / "manifest.json").exists, 60)
+    second = start_on(shell, "two", *words)
+    assert second.process.wait(60) == 1 and "another run is using" in second.stderr
+    first.stop(signal.SIGKILL)
+    assert start_on(shell, "three", *words, "--step-ms", "0").process.wait(100) == 0
+    assert len(read_rows(shell.folder / "out.jsonl")) == 3

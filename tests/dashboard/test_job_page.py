@@ -58,14 +58,15 @@ def test_failures_have_the_lines_and_ids_of_their_file_over_http_and_from_disk(p
         page.shows(".cause", r"2 rows\s+HTTP 400\s+max_tokens")
         page.shows("#causes-note", "3 causes in 4 failed rows")
         wrong_method, not_json = page.texts(".row [data-input]")[1::2]
-        assert (json.loads(wrong_method), not_json) == (bad[7], "no" if name == batch.id else "{}")
+        assert (json.loads(wrong_method), not_json) == (bad[7], "no")
 
 
-def test_a_row_has_the_id_of_its_column(page, api):
-    write_rows(api.shell.folder / "ids.jsonl", [{"id": 0, "prompt": ""}, {"id": "b-2", "prompt": "fine"}])
-    api.shell.call("submit", "ids.jsonl", "--broker", api.broker, "--name", "ids")
+def test_a_row_has_the_id_of_its_column_and_a_refused_line_its_text(page, api):
+    (api.shell.folder / "ids.csv").write_text("id,prompt\n0,\nb-2,fine\nc,one,too many\n")
+    api.shell.call("submit", "ids.csv", "--broker", api.broker, "--name", "ids")
     open_job(page, api, "ids")
-    page.lists(".row [data-id]", ["0", "b-2"])
+    page.lists(".row [data-id]", ["0", "b-2", ""])
+    assert page.texts(".row [data-input]")[1:] == ["fine", "c,one,too many"]
 
 
 def test_the_failures_follow_as_more_rows_fail_and_as_they_are_retried(page, api):

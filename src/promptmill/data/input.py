@@ -25,7 +25,7 @@ from promptmill.data.read.memory import labels_of, source_of
 from promptmill.data.read.paths import resolve
 from promptmill.data.read.read_options import ReadOptions
 from promptmill.data.read.source import Source, size_chars
-from promptmill.data.read.table import BatchStart, Cells, NumberedCells, Table
+from promptmill.data.read.table import BatchStart, Cells, NumberedCells, RefusedLine, Table
 from promptmill.data.storage import can_reopen
 from promptmill.errors import UsageError
 from promptmill.padding import unpadded, without_nulls
@@ -50,6 +50,7 @@ class InputRow:
     place: str = "line"  # what `line` counts, after the file's name if there are several
     later_turns: Sequence[str] = ()  # what the user says after each answer, with `--turns-column`
     is_padded: bool = False  # its objects have other rows' keys as nulls
+    refused_text: str = ""  # of a line that gave no cells
 
     def cells_for_function(self, cells: Cells) -> Cells:
         """A copy of these cells of the row. Those that are made to be passed to a call are as JSON Lines gives them."""
@@ -140,7 +141,9 @@ class Input:
                     if index % shards != shard:
                         pass
                     elif isinstance(cells, str):
-                        yield InputRow(index, name, line, {}, {}, None, {}, f"{place} {line}: {cells}", place)
+                        row = InputRow(index, name, line, {}, {}, None, {}, f"{place} {line}: {cells}", place)
+                        row.refused_text = cells.text if isinstance(cells, RefusedLine) else ""
+                        yield row
                     else:
                         kept = self._trimmed(cells, plan) if is_trimmed else cells
                         if repeats:

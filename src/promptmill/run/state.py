@@ -1,7 +1,6 @@
 """A run's state folder: what it was asked to do, which input it has read, what it has written, and its answers."""
 
 import contextlib
-import errno
 import json
 import os
 import threading
@@ -19,7 +18,7 @@ from promptmill.client.cache.answer_folder import AnswerFolder
 from promptmill.client.cache.pruning import PRUNED
 from promptmill.durable import replace_file
 from promptmill.errors import StateError, UsageError
-from promptmill.locks import holding
+from promptmill.locks import NO_LOCKS, holding, holding_against_all_hosts
 
 FORMAT = 3
 MANIFEST, CONTENTS = "manifest.json", "output-contents.bin"
@@ -147,7 +146,7 @@ class State:
         with self.writing():
             folder.mkdir(parents=True, exist_ok=True)
             stack.callback(_remove_if_empty, folder)
-            if not stack.enter_context(holding(folder / _LOCK)):
+            if not stack.enter_context(holding_against_all_hosts(folder / _LOCK)):
                 raise StateError(f"another run is using {folder}")
 
     def read_manifest(self) -> dict[str, Any] | None:
@@ -253,7 +252,7 @@ class State:
         try:
             yield
         except OSError as error:
-            if error.errno in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
+            if error.errno in NO_LOCKS:
                 reason = f"the file system of {self.folder} cannot lock files: give --state a folder on a local disk"
                 raise StateError(reason) from None
             raise StateError(f"cannot write to the state folder {self.folder}: {error.strerror}") from None

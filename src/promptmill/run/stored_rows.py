@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 
+from promptmill import data
 from promptmill.client.cache.keys import AnswerKeys
 from promptmill.client.jobs.encoding import failed_row, pack_value
 from promptmill.protocol import limits
@@ -22,12 +23,16 @@ def stored_rows(spec: RunSpec) -> Iterator[Row]:
         origin = FileRow(
             row.index, row.start.get("source"), "", row.where, json.dumps(row.start["input"]), row.output_keys
         )
-        if row.error and row.given and (row.given.cells != row.given.input):
-            as_read = json.dumps(row.given.cells, default=repr)
-            origin = origin._replace(refused=as_read[:REFUSED_BYTES].encode())
+        if row.error and row.given and (as_read := _as_read(row.given)):
+            origin = origin._replace(refused=as_read[:REFUSED_BYTES].encode(errors="replace"))
         request = seeded(row.request, row.answer_id, keys) if row.answer_id else row.request
         request = request._replace(metadata=pack_value("metadata", origin))
         if row_size(request) > limits.REQUEST_BYTES:
             reason = f"with its columns it is over {limits.REQUEST_BYTES:,} bytes; leave some out with --keep-columns"
             request = failed_row("too_large", reason, origin._replace(input="{}"))
         yield request
+
+
+def _as_read(row: data.InputRow) -> str:
+    """What a refused row was, unless the columns that it carries along show that."""
+    return row.refused_text if row.cells == row.input else json.dumps(row.cells, ensure_ascii=False, default=repr)

@@ -11,7 +11,7 @@ from promptmill.data.read import text
 from promptmill.data.read.csv_header import NO_DELIMITER, Header, find_header, is_sentence, number_columns
 from promptmill.data.read.head import put_back, take_head
 from promptmill.data.read.read_options import ReadOptions
-from promptmill.data.read.table import Cells, NumberedCells, Table
+from promptmill.data.read.table import Cells, NumberedCells, Table, refused
 from promptmill.errors import UsageError
 
 # A program that quotes cells doubles each quote inside one. So it never writes a single quote between two letters.
@@ -98,7 +98,7 @@ def _records(rows: _SplitRows, header: Header, names: list[str]) -> Iterator[Num
         elif not cells or cells == header_cells:
             continue  # an empty row, or the header again where `cat` joined two files
         elif len(cells) != width and (fault := _misfit(cells, names, header)):
-            yield number, fault
+            yield number, refused(fault, header.delimiter.join(cells))
         else:
             record = dict(zip(names, cells))  # noqa: B905
             for name in unnamed:
@@ -141,7 +141,8 @@ def _split(lines: Iterator[str], header: Header, guess: "TsvQuoting | None", quo
                     break
                 whole = "".join(taken)
                 cells = cells if whole in empty_cell else _unless_blank(cells)
-                yield number, cells if whole.isascii() else text.fault_in(whole) or cells
+                fault = None if whole.isascii() else text.fault_in(whole)
+                yield number, refused(fault, whole) if fault else cells
                 number += len(taken)
                 taken.clear()
             else:
@@ -149,7 +150,7 @@ def _split(lines: Iterator[str], header: Header, guess: "TsvQuoting | None", quo
         except csv.Error:
             first_row = _literal_tsv_row(taken[0], header) or 'a quote is not closed, or not doubled as ""'
         # An open quote has swallowed the rows after it. They are read again, so that this one fails alone.
-        yield number, first_row
+        yield number, refused(first_row, taken[0]) if isinstance(first_row, str) else first_row
         number += 1
         again += reversed(taken[1:])
         taken.clear()

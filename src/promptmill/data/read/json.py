@@ -11,7 +11,7 @@ from promptmill.data.columns import fold
 from promptmill.data.read import text
 from promptmill.data.read.damage import DamagedFileError
 from promptmill.data.read.head import put_back
-from promptmill.data.read.table import Cells, NumberedCells, Table
+from promptmill.data.read.table import Cells, NumberedCells, Table, refused
 from promptmill.errors import UsageError
 
 _TOO_DEEP = f"the JSON is nested more than {MAX_DEPTH} levels deep"
@@ -79,7 +79,7 @@ def _sole_value(line: str) -> Any:
 def _line_records(lines: Iterable[str]) -> Iterator[NumberedCells]:
     for number, line in enumerate(lines, 1):
         if not line.isascii() and (fault := text.fault_in(line)):
-            yield number, fault
+            yield number, refused(fault, line)
             continue
         try:
             value, end = _decode(line)
@@ -92,7 +92,7 @@ def _line_records(lines: Iterable[str]) -> Iterator[NumberedCells]:
                 yield number, value if is_shallow else _checked_cells(value)
                 continue
         for record in _unusual_line(line):
-            yield number, record
+            yield number, refused(record, line) if isinstance(record, str) else record
 
 
 def _unusual_line(line: str) -> list[Cells | str]:

@@ -8,6 +8,20 @@ Cells = dict[str, Any]
 NumberedCells = tuple[int, Cells | str]
 
 
+class RefusedLine(str):
+    """The reason why a line is no record, where the line itself can be shown."""
+
+    __slots__ = ("text",)
+    text: str
+
+
+def refused(reason: str, text: str) -> RefusedLine:
+    """The reason, with the line's text."""
+    line = RefusedLine(reason)
+    line.text = text
+    return line
+
+
 class BatchStart(dict[str, Any]):
     """The cells of the first row in one of Arrow's batches, which bring that batch along."""
 
