@@ -10,6 +10,7 @@ import click
 from promptmill.checked_options import flag_of
 from promptmill.client.cache.answer_cache import cache_folder
 from promptmill.client.call_options import RequestOptions, check_options
+from promptmill.data import OUTPUT_FORMATS
 from promptmill.errors import UsageError
 from promptmill.run.dry_run import dry_run
 from promptmill.run.report import terminal_progress
@@ -41,6 +42,11 @@ _OBJECTS_BETWEEN_COLLECTIONS = 50_000
 @click.argument("words", nargs=-1, metavar="[INPUT]...")
 @click.option(
     "-o", "--output", "--output-file", "output", metavar="PATH", help="A .jsonl, .csv or .parquet file, or DIR/."
+)
+@click.option(
+    "--output-format",
+    type=click.Choice(OUTPUT_FORMATS),
+    help="The format of the files in DIR/. [default: each input's own]",
 )
 @engine_options
 @keep_warm_option

@@ -28,7 +28,7 @@ _OF_THE_RUN = {
     *_OF_ANY_CALL,
     *data.ReadOptions.model_fields,
     *("output", "state", "order", "overwrite", "restart", "retry_failed", "cache", "seed", "keep_columns"),
-    *("allow_mixed", "id", "concurrency", "row_timeout", "trace"),
+    *("allow_mixed", "output_format", "id", "concurrency", "row_timeout", "trace"),
 }
 # Any other option that goes with a template is a parameter of the engine.
 _OF_A_TEMPLATE = {*data.PromptOptions.model_fields, *RequestSpec.model_fields, "json_schema"}

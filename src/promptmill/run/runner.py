@@ -87,7 +87,7 @@ class Runner:
         """Refuse whatever is wrong with the input, the output or the state. No model is needed for that."""
         spec, state, stack = self._spec, self.state, self._stack
         stack.callback(self._progress.close)
-        data.check_output(spec.output.output, spec.source.files)
+        data.check_output(spec.output.output, spec.source.files, spec.output.output_format)
         if spec.output.order == "finished" and spec.output.output:
             data.Appender.check(spec.output.output)
         if trace := spec.pipeline and spec.pipeline.trace:
@@ -326,6 +326,7 @@ class Runner:
             watcher=self._opened.outputs,
             signatures=self._opened.outputs.signatures,
             readable=output.readable,
+            has_one_schema=output.output_format == "parquet",
         )
         if (output.output or output.to_stdout) and not self._opened.leaves_output:
             writer.write()
