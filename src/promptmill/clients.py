@@ -47,6 +47,8 @@ class Client(sync_client.Client):
         - `concurrency` is the most rows under way. The default keeps the engines full.
         - `row_timeout` is the seconds after which a row fails.
         - `limit` takes only so many rows from the start of the input.
+        - `sample=N` runs only N rows from all over the input, the same ones each time. The result prints them all,
+          readably. `output` is left alone, and the same `map` without `sample` reuses the answers.
 
         A row whose function raises fails alone, and has the cause in its `error`. If the first 20 rows all raise, the
         whole call raises a `JobError`. These are the `options`:

@@ -15,6 +15,7 @@ from promptmill.errors import UsageError
 from promptmill.run.dry_run import dry_run
 from promptmill.run.report import terminal_progress
 from promptmill.run.runner import run_file
+from promptmill.run.sample import as_sample, what_became_of_the_answers
 from promptmill.run.spec import OutputSpec, PoolSpec, ReuseSpec
 
 from .common import PATH, SOME_ROWS_FAILED, Options, check_bind, key_option, listen_options, was_typed
@@ -59,6 +60,7 @@ _OBJECTS_BETWEEN_COLLECTIONS = 50_000
 )
 @function_options
 @click.option("--trace", type=PATH, help="With --fn: write each call and its answer here.")
+@click.option("--sample", type=int, metavar="N", help="Show N rows from all over the input, and write no output.")
 @click.option("--flat", is_flag=True, help="Write the input's columns and the answer's side by side.")
 @click.option("--readable", is_flag=True, help="Show rows and progress as a terminal gets them, also in a pipe.")
 @click.option("--update", is_flag=True, help="After an edit, run only the rows that have no kept answer.")
@@ -105,11 +107,14 @@ def run(words: tuple[str, ...], **options: Any) -> int:
     _refuse_contradictions(options, output)
     pipeline, pool = pipeline_from(options), _pool_from(options, engine_words)
     spec = replace(spec_from(options, paths, path, pipeline), output=output, reuse=reuse, pool=pool)
+    spec = as_sample(spec, options["sample"])
     if options["dry_run"]:
         return SOME_ROWS_FAILED if dry_run(spec, say) else 0
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-    summary = run_file(spec, terminal_progress(options["progress_interval"], readable=output.readable))
+    summary = run_file(spec, terminal_progress(options["progress_interval"], readable=spec.output.readable))
     log.info("%s", summary.in_words(spec))
+    if spec.sample:
+        log.info("%s", what_became_of_the_answers(spec.sample))
     return SOME_ROWS_FAILED if summary.failed else 0
 
 

@@ -124,8 +124,10 @@ class Input:
     def __iter__(self) -> Iterator[InputRow]:
         return self.rows(self.read_options.shard)
 
-    def rows(self, only_shard: tuple[int, int] | None) -> Iterator[InputRow]:
-        """The rows of this shard, or of all."""
+    def rows(
+        self, only_shard: tuple[int, int] | None, is_wanted: Callable[[str, Cells], bool] | None = None
+    ) -> Iterator[InputRow]:
+        """The rows of this shard, or of all. `is_wanted` sees a row's file and cells before its prompt is made."""
         limit, (shard, shards) = self.read_options.limit, only_shard or (0, 1)
         repeats = DuplicateIds(self.notes) if self.is_openai_batch else None
         index, has_turns = -1, self.prompt_options.turns_column is not None
@@ -138,7 +140,9 @@ class Input:
                     index += 1
                     if type(cells) is BatchStart:
                         cells = self._without_batch(index, cells)
-                    if index % shards != shard:
+                    if index % shards != shard:  # noqa: SIM114
+                        pass
+                    elif is_wanted and not is_wanted(name, {} if isinstance(cells, str) else cells):
                         pass
                     elif isinstance(cells, str):
                         row = InputRow(index, name, line, {}, {}, None, {}, f"{place} {line}: {cells}", place)
@@ -161,6 +165,17 @@ class Input:
                         )
                     if index + 1 == limit:
                         return
+
+    def gist(self, file: str, cells: Cells) -> str:
+        """A text that rows with equal prompts share, and that is quicker to make than a prompt."""
+        maker = self._makers[file]
+        try:
+            if maker:
+                return str(maker.gist(cells))
+            body = batch_request(cells)["body"]
+        except RowError:
+            return ""
+        return str([body.get(name) for name in ("messages", "prompt", "input", "query")])
 
     def _without_batch(self, index: int, cells: BatchStart) -> Cells:
         if self.arrow_columns:
@@ -209,6 +224,7 @@ class Input:
         plans = {preview.source: self._plan(preview) for preview in previews}
         plans |= {source: _Plan(source, f"{source.label}: row", _nothing, _nothing) for source in damaged}
         self._plans = [plans[source] for source in sources if source in plans]
+        self._makers = {plan.source.name: plan.maker for plan in self._plans}
         for source in plans if len(sources) > 1 else ():
             source.fail_alone(notes, damaged.get(source))
         notes += [

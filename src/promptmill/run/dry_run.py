@@ -9,6 +9,7 @@ from promptmill.protocol.params import PoolingParams, SamplingParams
 from promptmill.worker.engines import openai_shapes, request_checks
 
 from .rows import RunRow, RunRows
+from .sampled_rows import SampledRows
 from .spec import RunSpec
 
 _SHOWN = 3
@@ -19,7 +20,7 @@ def dry_run(spec: RunSpec, say: Callable[[str], None]) -> int:
     notes, rows, failures = spec.source.notes, 0, 0
     while notes:
         say(notes.pop(0))
-    for row in RunRows(spec):
+    for row in SampledRows(spec) if spec.sample else RunRows(spec):
         rows += 1
         if fault := row.error["message"] if row.error else _fault(row):
             failures += 1

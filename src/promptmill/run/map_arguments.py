@@ -20,6 +20,7 @@ from .pipeline_spec import PipelineSpec
 from .request_spec import RequestSpec
 from .result import MapResult
 from .runner import Runner
+from .sample import as_sample
 from .spec import OutputSpec, PoolSpec, ReuseSpec, RunSpec
 
 _OF_ANY_CALL = ("model", "priority", "use_tqdm", "on_progress", "progress_interval")
@@ -28,7 +29,7 @@ _OF_THE_RUN = {
     *_OF_ANY_CALL,
     *data.ReadOptions.model_fields,
     *("output", "state", "order", "overwrite", "restart", "retry_failed", "cache", "seed", "keep_columns"),
-    *("allow_mixed", "output_format", "id", "concurrency", "row_timeout", "trace"),
+    *("allow_mixed", "output_format", "id", "concurrency", "row_timeout", "trace", "sample"),
 }
 # Any other option that goes with a template is a parameter of the engine.
 _OF_A_TEMPLATE = {*data.PromptOptions.model_fields, *RequestSpec.model_fields, "json_schema"}
@@ -72,7 +73,8 @@ def runner_for_map(core: ClientCore, fn: Any, input: Any, given: dict[str, Any])
         PoolSpec(options.get("model") or core.model, options.get("priority") or 0),
         pipeline,
     )
-    return Runner(spec, Progress.of_call(options), _total(input, read))
+    spec = as_sample(spec, options.get("sample"))
+    return Runner(spec, Progress.of_call(options), None if spec.sample else _total(input, read))
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from typing import Any
 from promptmill import data
 from promptmill.data.columns import UNNAMED_LABELS
 from promptmill.data.storage import require
+from promptmill.data.write.readable import readable_row
 from promptmill.errors import UsageError
 
 from .row_store import RowStore
@@ -25,7 +26,8 @@ class MapResult:
     were not asked for again.
     """
 
-    def __init__(self, store: RowStore, reused: int, labels: Any = None) -> None:
+    def __init__(self, store: RowStore, reused: int, labels: Any = None, *, is_sample: bool = False) -> None:
+        self._is_sample = is_sample
         self._store, self._layout, self._labels = store, store.layout, labels
         self.dropped = store.dropped
         """How many of the input's rows gave no row."""
@@ -40,11 +42,14 @@ class MapResult:
 
     def __repr__(self) -> str:
         counts = f"{len(self):,} rows, {self._store.failed:,} failed, {self.dropped:,} dropped"
+        head = f"MapResult({counts}, {self.reused:,} answers reused)"
+        if self._is_sample:
+            flat = self._layout.flat
+            assert flat
+            return "\n\n".join([head, *(readable_row(row, {*flat.inputs} - {*flat.results}) for row in self)])
         shown = [repr(row) for row in islice(self, _SHOWN_ROWS)]
         lines = [text if len(text) <= _SHOWN_CHARS else f"{text[:_SHOWN_CHARS]}..." for text in shown]
-        return "\n  ".join(
-            [f"MapResult({counts}, {self.reused:,} answers reused)", *lines, *["..."] * (len(self) > _SHOWN_ROWS)]
-        )
+        return "\n  ".join([head, *lines, *["..."] * (len(self) > _SHOWN_ROWS)])
 
     @property
     def failed(self) -> list[dict[str, Any]]:

@@ -60,7 +60,7 @@ class RunRows:
     `noted_id` gives the id that a row had in an earlier try, if no request can be made of it now.
     """
 
-    def __init__(self, spec: RunSpec, scratch: Path | None = None) -> None:
+    def __init__(self, spec: RunSpec, scratch: Path | None = None, *, checks_ids_first: bool = True) -> None:
         self._spec, self._scratch, source, pipeline = spec, scratch, spec.source, spec.pipeline
         self._shard = source.read_options.shard
         self._finds_old_answers = self._has_old_seeds = self._counted_in_shard = False
@@ -76,8 +76,8 @@ class RunRows:
         self._usual_keys = spec.request.output_keys(spec.request.params_of(None), source)
         self._left_out: set[str] = set()
         self._watches_models = source.is_openai_batch and spec.pool.model is not None
-        self._ids_are_checked = not self._id or source.can_read_again
-        if self._id and source.can_read_again:
+        self._ids_are_checked = not self._id or (checks_ids_first and source.can_read_again)
+        if self._id and self._ids_are_checked:
             for _ in self._refusing_repeats(iter(source)):
                 pass
 
@@ -87,14 +87,10 @@ class RunRows:
         self._finds_old_answers = manifest.old_seeds or cache.has_old_keys()
 
     def __iter__(self) -> Iterator[RunRow]:
-        spec = self._spec
-        # Where nothing is sampled, equal rows may as well have one answer, and other shards' rows need not be prepared.
-        may_sample = spec.has_function or spec.request.task == "generate"
-        rows, repeats = spec.source.rows(None if may_sample else self._shard), Repeats(self._scratch)
-        shard, shards = self._shard or (0, 1)
+        spec, rows, repeats = self._spec, self._input_rows(), Repeats(self._scratch)
         for row in rows if self._ids_are_checked else self._refusing_repeats(rows):
             prepared = self._prepared(row, repeats)
-            if row.index % shards != shard:
+            if not self._is_own(prepared):
                 continue
             if self._earlier_maps and prepared.answer_id:
                 prepared.answer_id = self._earlier_maps.in_next_round(spec.pool.model, prepared.answer_id)
@@ -104,6 +100,20 @@ class RunRows:
         """The rows that have these positions in the input."""
         repeats = Repeats(self._scratch)
         return (self._prepared(row, repeats) for row in self._spec.source if row.index in positions)
+
+    def _input_rows(self) -> Iterator[data.InputRow]:
+        """The run's own rows, among the others that count for their ids."""
+        return self._spec.source.rows(self._counted_shard)
+
+    @property
+    def _counted_shard(self) -> tuple[int, int] | None:
+        """Where nothing is sampled, equal rows may as well have one answer, so other shards' rows need not be read."""
+        may_sample = self._spec.has_function or self._spec.request.task == "generate"
+        return None if may_sample else self._shard
+
+    def _is_own(self, row: RunRow) -> bool:
+        shard, shards = self._shard or (0, 1)
+        return row.index % shards == shard
 
     def _prepared(self, row: data.InputRow, repeats: Repeats) -> RunRow:
         cells, earlier_error = self._earlier.own_cells(row.cells, row.index), self._earlier.error_in(row.cells)

@@ -39,6 +39,8 @@ from .result import MapResult
 from .row_store import RowStore
 from .rows import RunRows
 from .run_pool import RunPool
+from .sample import SampleState
+from .sampled_rows import SampledRows
 from .spec import RunSpec
 from .state import State
 from .tasks import Function, RowTask, Turns, needs_coroutines
@@ -74,7 +76,7 @@ class Runner:
 
     def __init__(self, spec: RunSpec, progress: Progress, total_rows: int | None = None) -> None:
         self._spec, self._progress, self._total_rows = spec, progress, total_rows
-        self.state = State(spec.output.state_folder)
+        self.state = SampleState(spec.sample) if spec.sample else State(spec.output.state_folder)
         self._stack = contextlib.ExitStack()
         self._totals = Totals()
         self._writing: futures.Future[Writer] | None = None
@@ -97,12 +99,12 @@ class Runner:
         log_notes(spec.source.notes)
         stack.enter_context(state.locked([*spec.output_paths.values()]))
         # A pipeline's ids are checked first, so that a mistake in them leaves no state behind.
-        self._rows = RunRows(spec, state.folder)
+        self._rows = SampledRows(spec) if spec.sample else RunRows(spec, state.folder)
         migrate(spec, state)
         self._opened = open_run(spec, state)
         self._manifest = self._opened.manifest
         self._trace = stack.enter_context(contextlib.closing(Trace(trace))) if trace else None
-        self._history = None if spec.pipeline else History(spec, state, self._manifest)
+        self._history = None if spec.pipeline or spec.sample else History(spec, state, self._manifest)
         if self._history:
             self._rows = RunRows(replace(spec, request=self._history.first_request), state.folder)
             if self._history.images:
@@ -185,7 +187,7 @@ class Runner:
         self._progress.close()
         self._done, self._failed = self._ending.count_rows(store)
         self._ending.note(writer, self._failed, self._models.makers())
-        return MapResult(store, self._totals.reused, self._spec.source.labels)
+        return MapResult(store, self._totals.reused, self._spec.source.labels, is_sample=bool(self._spec.sample))
 
     def summary(self) -> RunSummary:
         """What the run has done, once it has finished."""
@@ -300,7 +302,7 @@ class Runner:
             log.info("Resuming: %s already finished.", "1 row is" if done == 1 else f"{done:,} rows are")
         if history and spec.output.order == "finished" and spec.output.output:
             self._store.put_first(data.Appender.indices_in(spec.output.output))
-        self._start_writing(rows_come_in_turn=True)
+        self._start_writing(rows_come_in_turn=spec.sample is None)
 
     def _start_writing(self, *, rows_come_in_turn: bool) -> None:
         """Write while the rows run, unless the output must wait for the last of them to know its columns."""

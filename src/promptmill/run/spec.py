@@ -87,6 +87,14 @@ class PoolSpec:
 
 
 @dataclass(frozen=True)
+class Sample:
+    """It makes a run one of only `size` of the rows of the `whole` run."""
+
+    size: int
+    whole: "RunSpec"
+
+
+@dataclass(frozen=True)
 class RunSpec:
     """A *plain* run has no `pipeline`, and resumes only as it began. A pipeline follows any edit."""
 
@@ -96,6 +104,7 @@ class RunSpec:
     reuse: ReuseSpec = field(default_factory=ReuseSpec)
     pool: PoolSpec = field(default_factory=PoolSpec)
     pipeline: PipelineSpec | None = None
+    sample: Sample | None = None  # `sample.as_sample` makes such a spec
 
     def __post_init__(self) -> None:
         if self.output.flat and self.source.is_openai_batch:
@@ -114,7 +123,7 @@ class RunSpec:
     @cached_property
     def counted_names(self) -> dict[str, str]:
         """The names that go into answers' ids and seeds. They ignore `output_format`, which changes no answer."""
-        return self._names_in_folder(None)
+        return self.sample.whole.counted_names if self.sample else self._names_in_folder(None)
 
     def _names_in_folder(self, format: data.OutputFormat | None) -> dict[str, str]:
         folder = self.output.output

@@ -86,6 +86,16 @@ class PromptMaker:
         prompt = self._prompt(cells, with_images=with_images)
         return prompt | {"choices": self._choices.of(cells)} if self._choices else prompt
 
+    def gist(self, cells: Cells) -> Any:
+        """What rows with equal prompts have in common, at a fraction of the cost of `make`. An image is not read."""
+        if self._query:
+            return cells.get(self._query)
+        content = self._content(cells)
+        if isinstance(content, list) and content and isinstance(content[0], dict):
+            turns = chats.without_last_answer(content) if self._options.drop_last_answer else content
+            content = turns[-1].get("content")
+        return (content, self._image.of(cells)) if self._image else content
+
     def _to_score(self, query: Any, cells: Cells) -> Prompt:
         """Where the first rows have lists, a lone document is a list of one, so that all rows get the same columns."""
         if (documents := self._documents(cells)) is not None:
