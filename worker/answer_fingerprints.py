@@ -27,13 +27,15 @@ class RequestFacts(NamedTuple):
     lora: Lora | None
     fills_the_context: bool  # its prompt is cut to whatever fits
     may_name_an_adapter: bool
+    kept_by: str | None = None  # the fingerprint of the samples that came with it
 
     @classmethod
     def of(cls, body: Body) -> "RequestFacts":
         """The facts of this request."""
         names_a_model = '"model"' in (body.http_body or "")
         truncates = (body.tokenization or {}).get("truncate_prompt_tokens") == -1
-        return cls(body.lora, truncates or "truncate_prompt_tokens" in (body.http_body or ""), names_a_model)
+        truncates = truncates or "truncate_prompt_tokens" in (body.http_body or "")
+        return cls(body.lora, truncates, names_a_model, body.kept.made_by if body.kept else None)
 
 
 class AnswerFingerprints:
@@ -75,7 +77,10 @@ class AnswerFingerprints:
             return
         adapter = _digest_of_adapter(facts.lora, answer.get("lora")) if facts.lora else None
         texts = self._texts(self.weights.digest, self._settings, adapter)
-        answer["made_by"] = texts[facts.fills_the_context or self._met_the_context(answer)]
+        if "kept_tokens" in answer and facts.kept_by not in texts:  # The model changed while the request waited.
+            answer["earlier_weights"] = [("unknown", {})]
+        else:
+            answer["made_by"] = texts[facts.fills_the_context or self._met_the_context(answer)]
 
     def _texts(self, weights: str, settings: str, adapter: str | None) -> list[str]:
         text = f"{weights}|{settings}|{adapter}" if adapter else f"{weights}|{settings}"

@@ -312,7 +312,7 @@ def to_output(ticket: int, answer: Answer, worker: str, rules: AnswerRules) -> O
     """An answer that breaks a rule fails, and keeps its samples."""
     if "error" in answer:
         return error_output(ticket, *answer["error"], worker)
-    tokens, cut = answer.get("output_tokens", 0), answer.get("cut", False)
+    tokens, cut = answer.get("output_tokens", 0) - answer.get("kept_tokens", 0), answer.get("cut", False)
     for completion in answer.get("outputs", ()):
         tokens += len(completion["token_ids"])
         cut |= completion["finish_reason"] == "length"

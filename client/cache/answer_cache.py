@@ -66,6 +66,11 @@ class AnswerCache:
             self.add_own(copies)
         return results
 
+    def find_by_prefix(self, prefixes: Sequence[bytes]) -> list[CacheEntry]:
+        """Every answer whose key begins with one of these. The run's own come last, and then the newest."""
+        folders = reversed(self._folders_to_read())
+        return [entry for folder in folders for entry in folder.find(prefixes, as_prefixes=True)]
+
     def _find_in(self, folder: AnswerFolder, wanted: Sequence[_Wanted]) -> list[CacheEntry | None]:
         best: dict[tuple[bytes, str], CacheEntry] = {}
         for entry in folder.find([key for key, _ in wanted]):

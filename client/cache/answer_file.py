@@ -72,13 +72,18 @@ class AnswerFile:
             self._db.executescript(_SCHEMA)
         self._db.executescript("pragma synchronous = extra; pragma cache_size = -8192")
 
-    def find(self, keys: Sequence[bytes]) -> list[CacheEntry]:
-        """Every answer that has one of these keys. A damaged one is left out."""
+    def find(self, keys: Sequence[bytes], *, as_prefixes: bool = False) -> list[CacheEntry]:
+        """Every answer that has one of these keys, or else one and a text after it. A damaged one is left out."""
         found: list[CacheEntry] = []
         with self._transaction("begin") as db:
             for start in range(0, len(keys), _ROWS_A_STATEMENT):
                 some = keys[start : start + _ROWS_A_STATEMENT]
-                found += _intact(db.execute(f"{_SELECT} where key in ({_marks(some)})", some))
+                if as_prefixes:
+                    ranges = f"(values {','.join(['(?, ?)'] * len(some))})"
+                    ends = [end for key in some for end in (key, key + b"\xff")]  # No text has that byte.
+                    found += _intact(db.execute(f"{_SELECT} join {ranges} on key between column1 and column2", ends))
+                else:
+                    found += _intact(db.execute(f"{_SELECT} where key in ({_marks(some)})", some))
         return found
 
     def entries(self) -> Iterator[CacheEntry]:

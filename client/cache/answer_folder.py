@@ -83,12 +83,12 @@ class AnswerFolder:
             self._listed_at = time.monotonic()
         return iter([*self._readers.values()])
 
-    def find(self, keys: Sequence[bytes]) -> list[CacheEntry]:
-        """Every answer that has one of these keys, oldest first."""
+    def find(self, keys: Sequence[bytes], *, as_prefixes: bool = False) -> list[CacheEntry]:
+        """As `AnswerFile.find`, oldest first."""
         with self._lock:
             self._merge_if_crowded()
             while True:
-                found = [entry for file in self.files() for entry in self._find_in(file, keys)]
+                found = [entry for file in self.files() for entry in self._find_in(file, keys, as_prefixes)]
                 # If a file has gone meanwhile, its answers may now be in one that was looked at before it.
                 if self._listed_at is not None:
                     return sorted(found, key=attrgetter("kept_at"))
@@ -130,12 +130,12 @@ class AnswerFolder:
                         return True
         return False
 
-    def _find_in(self, file: AnswerFile, keys: Sequence[bytes]) -> list[CacheEntry]:
+    def _find_in(self, file: AnswerFile, keys: Sequence[bytes], as_prefixes: bool) -> list[CacheEntry]:
         with self.tolerating_damage(file.path):
-            return file.find(keys)
+            return file.find(keys, as_prefixes=as_prefixes)
         # One bad page must not cost the answers that were looked up together with it.
         is_worth_it = len(keys) > 1 and file.path in self._damaged
-        return [found for key in keys for found in self._find_in(file, [key])] if is_worth_it else []
+        return [found for key in keys for found in self._find_in(file, [key], as_prefixes)] if is_worth_it else []
 
     def _add(self, answers: Sequence[CacheEntry]) -> None:
         while answers:

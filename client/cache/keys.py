@@ -18,8 +18,9 @@ from ..jobs.encoding import row_seed
 Lora = tuple[str, str]  # an adapter's name and path
 
 _FOR_ALL, _FOR_ITS_RUN = b"A", b"R"  # a key's first byte
+SAMPLE_KEY_BYTES = 17  # The keys of requests that differ only in their limits begin with the same so many bytes.
 # These say how much is sampled, and what is asked of it afterwards. They do not change which tokens are drawn.
-_LIMITS = frozenset({"n", "max_tokens", "max_completion_tokens", "max_output_tokens"})
+_LIMITS = ("n", "max_tokens", "max_completion_tokens", "max_output_tokens")
 _CHECKS = ("fail_on_length", "is_json", "is_choice")
 
 
@@ -66,8 +67,8 @@ class AnswerKeys:
         """The key under which this answer is kept."""
         content = answer_id.content
         run_id = self.run_id if content.is_volatile else ""
-        parts = self.tenant, self.seed, run_id, content.limits, *_sample_of(answer_id)
-        return (_FOR_ITS_RUN if content.is_volatile else _FOR_ALL) + digest_of(repr(parts).encode())
+        sample = digest_of(repr((self.tenant, self.seed, run_id, *_sample_of(answer_id))).encode())
+        return (_FOR_ITS_RUN if content.is_volatile else _FOR_ALL) + sample + content.limits
 
     def seed_for(self, answer_id: AnswerId) -> int | None:
         """The answer's own seed, which depends on neither its row's position nor timing. None in an unseeded run."""
@@ -103,6 +104,11 @@ def is_for_all(key: bytes) -> bool:
     return key.startswith(_FOR_ALL)
 
 
+def max_tokens_in(key: bytes) -> str:
+    """The `max_tokens` of this answer's request, as text. It is empty if that had none."""
+    return key[SAMPLE_KEY_BYTES:].decode().split(",")[_LIMITS.index("max_tokens")]
+
+
 def redrawn(request: Row, attempt: int) -> Row:
     """For an attempt after the first. A seed among its parameters would give the same answer again."""
     if not attempt:
@@ -133,9 +139,10 @@ def _split_packed(params: bytes) -> tuple[bytes, bytes, bool]:
 def _split(params: dict[str, Any]) -> tuple[bytes, bytes, bool]:
     """The parameters that decide what is drawn, the limits among them, and whether anything is drawn at all."""
     plain = {name: _plain(name, params[name]) for name in sorted(params, key=str)}
-    limits = {name: plain.pop(name) for name in [*plain] if name in _LIMITS}
+    plain.setdefault("n", 1)
+    limits = "".join(f"{plain.pop(name)!r}," if name in plain else "," for name in _LIMITS)
     is_sampled = plain.get("temperature") != 0 and plain.get("seed") is None
-    return repr(plain).encode(), repr(limits).encode(), is_sampled
+    return repr(plain).encode(), limits.encode(), is_sampled
 
 
 def _plain(name: str, value: Any) -> Any:

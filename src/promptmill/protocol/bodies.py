@@ -11,6 +11,7 @@ from promptmill.errors import RequestError
 from . import limits
 from .choices import check_count, checked_choices
 from .codec import explain
+from .kept_samples import KeptSamples
 from .rows import ABORTED, FAILED, Output
 
 SCORING_TASKS = ("loglikelihood", "choose")
@@ -50,6 +51,7 @@ class Body(BaseModel):
     is_json: bool = False  # an answer that does not parse fails
     is_choice: bool = False  # an answer that is only the start of a forced choice fails
     stream: bool = False
+    kept: KeptSamples | None = None  # these need not be drawn again
 
 
 Logprobs = list[dict[int, tuple[float, int | None, str | None]] | None]  # logprob, rank, token
@@ -103,6 +105,8 @@ class Answer(TypedDict, total=False):
     earlier_weights: list[tuple[str, dict[int, int]]]  # a version, and each sample's length when it was replaced
     lora: str  # the adapter's name and version
     made_by: str  # the model's fingerprint; no other run reuses an answer without one
+    kept_tokens: int  # of those of its samples that came with the request, if any did
+    cannot_continue: bool  # so those that came with the request were drawn again
     attempt: str  # of a streamed request
     prompt: str | None
     prompt_token_ids: list[int]
@@ -147,6 +151,8 @@ def read_body(packed: bytes) -> Body:
         raise RequestError("an OpenAI body goes with the task http, and with no other")
     if (body.task in SCORING_TASKS) != (body.continuations is not None):
         raise RequestError("continuations go with the tasks loglikelihood and choose, and with no other")
+    if body.kept and (body.task != "generate" or body.stream):
+        raise RequestError("kept samples go with the task generate, and with no stream")
     if body.continuations is not None:
         (checked_choices if body.task == "choose" else check_count)(body.continuations)
     if body.documents is not None and (body.task != "score" or len(body.documents) > limits.DOCUMENTS):

@@ -13,7 +13,7 @@ from promptmill.client.cache.old_keys import old_seed
 from promptmill.client.core import ClientCore
 from promptmill.client.transport.live_job_state import LiveJobState
 from promptmill.errors import PoolError
-from promptmill.protocol.bodies import Answer
+from promptmill.protocol.bodies import Answer, unpack
 from promptmill.protocol.rows import Output, Row
 
 T = TypeVar("T")
@@ -58,6 +58,8 @@ class Totals:
     cut_off: int = 0  # rows
     reused: int = 0  # answers
     made: int = 0
+    topped_up: int = 0  # of those, from kept samples
+    not_continued: int = 0  # of those, in place of kept samples that cannot continue
     # The tokens are of the answers that were made.
     prompt_tokens: int = 0
     cached_tokens: int = 0
@@ -68,6 +70,9 @@ class Totals:
     def count_made(self, output: Output) -> None:
         """Count an answer from the pool."""
         self.made += 1
+        # Searching the bytes first saves unpacking nearly every answer.
+        self.topped_up += b"kept_tokens" in output.body and "kept_tokens" in unpack(output.body)
+        self.not_continued += b"cannot_continue" in output.body and "cannot_continue" in unpack(output.body)
         self.running_since = self.running_since or time.monotonic()
         self.prompt_tokens += output.prompt_tokens
         self.cached_tokens += output.cached_tokens

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 from promptmill.client.cache.answer_cache import entry_for, outcome_of
 from promptmill.client.cache.keys import AnswerId, AnswerKeys, content_of, with_seed
 from promptmill.client.cache.old_keys import old_key
+from promptmill.client.cache.top_ups import KeptFields, find_kept_samples, with_kept_samples, without_kept_samples
 from promptmill.client.jobs.coverage import CoverageWatch
 from promptmill.client.jobs.encoding import row_seed
 from promptmill.client.jobs.live import LiveCall
@@ -54,6 +55,7 @@ class _Search:
     answer_id: AnswerId  # of the next attempt
     is_retry: bool = False
     answer: Answer | None = None  # of the last attempt that was found
+    kept: KeptFields | None = None  # or else the samples of the same request with other limits
 
 
 class _Arrival(NamedTuple):
@@ -237,7 +239,8 @@ class OneRequest:
             images.note_ids(rows)
             migrated = images.answers_without_id(rows)
         searches = [_Search(row, row.request, row.answer_id) for row in rows if row.request and row.answer_id]
-        if self._sources.cache and (self._history is None or self._history.may_find_answers):
+        may_find_answers = self._sources.cache and (self._history is None or self._history.may_find_answers)
+        if may_find_answers:
             self._look_up(searches)
             migrated |= self._carry_over(rows, searches, migrated)
             failed = [each for each in searches if each.answer and outcome_of(each.answer) == FAILED]
@@ -254,6 +257,8 @@ class OneRequest:
                 finished.append(self._finished(answers[row.index], *self._luggage(row)))
         self._store.add(finished)
         missing = [search for search in searches if not (search.row.index in answers or search.row.error)]
+        if may_find_answers and self._first.task == "generate":
+            self._find_kept_samples([search for search in missing if not search.is_retry])
         luggage = [pack_plain(self._luggage(search.row)) for search in missing]
         self._waiting.add([self._to_send(search) for search in missing], luggage)
 
@@ -287,6 +292,11 @@ class OneRequest:
                     failed.append(search)
             searches = failed
 
+    def _find_kept_samples(self, searches: list[_Search]) -> None:
+        found = find_kept_samples(self._sources.cache, [*map(self._key, searches)], self._fingerprints)
+        for search, kept in zip(searches, found, strict=True):
+            search.kept = kept
+
     def _retry(self, failed: list[_Search]) -> None:
         """Give each row the request of this command. Without a good answer to that, it gets one more attempt."""
         for search in failed:
@@ -319,7 +329,7 @@ class OneRequest:
         if not self._totals.live_job:
             self._tokens += len(request.body) // _BYTES_A_TOKEN + self._answer_tokens(search)
         keys = self._key(search), self._first_key(search) if search.is_retry else None
-        return Row(request.key, request.max_tokens, request.body, pack(keys))
+        return Row(request.key, request.max_tokens, with_kept_samples(request, search.kept).body, pack(keys))
 
     def _take_requests(self, is_reading: bool) -> list[Row]:
         record = self._live.record
@@ -340,7 +350,9 @@ class OneRequest:
             number, request = self._sent.pop(output.ticket)
             self._sent_bytes -= len(request.body)
             # Text that a pause or a sleep cut short is never a row's output, and neither is text from two models.
-            if output.outcome == ABORTED or _spans_new_weights(output.body):
+            if _spans_new_weights(output.body):
+                self._aborted.append((number, without_kept_samples(request)))
+            elif output.outcome == ABORTED:
                 self._aborted.append((number, request))
             else:
                 key, first_key = unpack(request.metadata)

@@ -46,6 +46,10 @@ class RunSummary:
             )
         if spec.pipeline:
             sentences.append(f"{totals.made:,} {'was' if totals.made == 1 else 'were'} made.")
+        if totals.topped_up:
+            sentences.append(f"{totals.topped_up:,} began from kept samples.")
+        if totals.not_continued:
+            sentences.append(f"{totals.not_continued:,} ran from the start, since such samples cannot be continued.")
         if totals.prompt_tokens:
             sentences.append(self._speed())
         if totals.prompt_tokens and self.limited_by and not spec.pipeline:

@@ -170,7 +170,8 @@ def test_an_answer_that_spans_two_versions_is_not_kept(out, tmp_path):
 
     reloads = []
     with Pool("echo", engine="sim", workers=1, step_ms=10) as pool:
-        assert [column(pool.map(across, ["row"], output=out), "result") for _ in range(2)] == [[2], [1]]
+        runs = [pool.map(across, ["row"], output=out, allow_mixed=True) for _ in range(2)]
+        assert [column(rows, "result") for rows in runs] == [[2], [1]]
 
 
 def test_an_answer_that_the_context_cut_off_is_not_reused_with_a_longer_one(own_pool, pool, out):

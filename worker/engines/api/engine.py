@@ -7,9 +7,12 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from promptmill.errors import PoolError, RequestError
-from promptmill.protocol.bodies import PROMPT_ONLY, Answer, Body, aborted_answer
+from promptmill.protocol.bodies import PROMPT_ONLY, Answer, Body, aborted_answer, pack
+from promptmill.protocol.kept_samples import KeptSamples
 
 from .. import REFUSED, EngineInfo, Listener, Load
+from ..request_checks import read_params
+from ..top_ups import TopUp
 from . import discovery
 from .address import ApiServer
 from .answers import prompt_of, to_answer
@@ -17,7 +20,7 @@ from .caller import Call, Caller
 from .discovery import RemoteModel
 from .pace import MOST_AT_ONCE, Pace
 from .replies import Reply
-from .requests import for_older_vllm, to_call
+from .requests import ANY_VOCABULARY, for_older_vllm, to_call
 
 UNKNOWN_CONTEXT = 2**31 - 1
 _LAST_ANSWERS_S = 20.0  # Those under way when the server shuts us out have been paid for.
@@ -111,6 +114,8 @@ class ApiEngine:
     async def _answer(self, body: Body) -> Answer:
         if body.prompt_only:
             return Answer(task=PROMPT_ONLY) | prompt_of(body)
+        if body.kept:
+            return await self._top_up(body, body.kept)
         call = to_call(body, self._model)
         reply = await self._caller.until_answered(call, self._model.probe)
         if reply.verdict == "rejected" and (other_form := for_older_vllm(call, self._model)):
@@ -118,6 +123,19 @@ class ApiEngine:
         if reply.verdict == "answered":
             await self._check_the_model(call, reply)
         return to_answer(body, call, reply)
+
+    async def _top_up(self, body: Body, kept: KeptSamples) -> Answer:
+        """A server can draw more samples. Few would take a sample's tokens to go on from."""
+        params = read_params(body.params, ANY_VOCABULARY)
+        top_up = TopUp(kept, params.get("n", 1), can_continue=False)
+        if not top_up.new:
+            return top_up.answer([])
+        params["n"] = len(top_up.new)
+        if params.get("seed") is not None:
+            params["seed"] += top_up.new.start
+        seed = None if body.seed is None else body.seed + top_up.new.start
+        rest = body.model_copy(update={"params": pack(params), "seed": seed, "kept": None})
+        return top_up.answer([await self._answer(rest)])
 
     async def _check_the_model(self, call: Call, reply: Reply) -> None:
         """An alias may move to another version, and a server that was down may come back with other weights."""

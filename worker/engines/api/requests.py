@@ -35,7 +35,7 @@ _CHAT_DEFAULTS = {
 # vLLM's server would fill these in from the model's generation config.
 _FROM_THE_MODEL = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 _SEEDS = 2**31  # Some servers take no more.
-_ANY_VOCABULARY = 2**31
+ANY_VOCABULARY = 2**31
 
 
 def to_call(body: Body, model: RemoteModel) -> Call:
@@ -82,7 +82,7 @@ def _as_given(body: Body, model: RemoteModel) -> tuple[str, dict[str, Any]]:
 
 def _generation(body: Body, model: RemoteModel) -> tuple[str, dict[str, Any]]:
     is_chat = body.messages is not None
-    params = request_checks.read_params(body.params, _ANY_VOCABULARY)
+    params = request_checks.read_params(body.params, ANY_VOCABULARY)
     request = _without_defaults(params, SamplingParams)
     if model.is_on_vllm:
         for name in _FROM_THE_MODEL:
@@ -119,7 +119,7 @@ def _generation(body: Body, model: RemoteModel) -> tuple[str, dict[str, Any]]:
 
 
 def _embedding(body: Body, model: RemoteModel) -> tuple[str, dict[str, Any]]:
-    params = request_checks.read_params(body.params, _ANY_VOCABULARY, kind=PoolingParams)
+    params = request_checks.read_params(body.params, ANY_VOCABULARY, kind=PoolingParams)
     request = _without_defaults(params, PoolingParams) | (body.tokenization or {})
     if (task := request.pop("task", "embed")) != "embed":
         raise _unsupported(f"the task {task}", "it can generate, chat and embed")

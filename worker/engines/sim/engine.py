@@ -24,6 +24,7 @@ from .. import EngineDeadError, EngineInfo, EngineSpec, Listener, Load, openai_s
 from ..adapter_files import adapter_version
 from ..model_files import KnownFiles, ModelFiles, changed_at, digest_of_files, find_weights
 from ..sampled_digest import sampled_digest
+from ..top_ups import TopUp
 from . import batching, openai, toy_model
 from .toy_model import VOCAB_SIZE
 
@@ -280,6 +281,9 @@ class SimEngine:
         else:
             completion = toy_model.complete(prompt, params, self._max_model_len)
             answer["outputs"], steps = [completion] * params.get("n", 1), len(completion["token_ids"])
+            if body.kept:
+                top_up = TopUp(body.kept, params.get("n", 1), can_continue=not params.get("structured_outputs"))
+                answer = top_up.answer([answer | {"outputs": [completion] * (len(top_up.cut) + len(top_up.new))}])
             if params.get("prompt_logprobs") is not None:
                 answer["prompt_logprobs"] = toy_model.prompt_logprobs(prompt)
         if body.echo:

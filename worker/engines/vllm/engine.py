@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, nullcontext
 from contextvars import ContextVar
 from dataclasses import asdict
+from functools import partial
 from itertools import islice
 from typing import Any, NoReturn
 
@@ -30,6 +31,7 @@ from .requests.openai import OpenAIApp
 from .requests.prompt_only import prompt_only_answer
 from .requests.request_preparer import Prepared, Ready, RequestPreparer, Unrendered, as_request_error
 from .requests.scoring import Scored
+from .requests.top_ups import TopUps
 from .scheduling.cache_layout import Layout
 from .startup import advice, attention_choice, configuration, core_start, memory
 from .startup.follower import follow
@@ -77,6 +79,7 @@ class VllmEngine(Controls):
             self._llm = core_start.watched(lambda: self._start(config), self._log)
             media_cache.keep_in_renderer(self._llm.renderer)
             self._preparer = RequestPreparer(self._llm, given)
+            self._top_ups = TopUps(self._llm)
             self._adapters = Adapters(self._llm)
             self._openai = OpenAIApp(self._llm, given, self._adapters, self._preparer.prompts)
             fingerprint = fingerprinter.finish(self._llm)
@@ -256,7 +259,10 @@ class VllmEngine(Controls):
                 if body.prompt_only:
                     answer = prompt_only_answer(prepared)
                 elif isinstance(prepared, Prepared):
-                    answer = await self._generate(request_id, body, prepared, lora, on_delta)
+                    generate = partial(self._generate, request_id, body, lora=lora, on_delta=on_delta)
+                    answer = await (
+                        self._top_ups.run(body.kept, prepared, generate) if body.kept else generate(prepared)
+                    )
                 elif isinstance(prepared, Scored):
                     answer = await prepared.run(self._llm, f"scored-{request_id}", lora)
                 elif prepared:

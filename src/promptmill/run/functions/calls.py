@@ -5,10 +5,12 @@ from collections.abc import Awaitable, Callable, Sequence
 from itertools import count
 from typing import NamedTuple
 
+from promptmill.client.cache.answer_cache import AnswerCache
 from promptmill.client.cache.answer_file import CacheEntry
 from promptmill.client.cache.drawn_samples import DrawnSamples
 from promptmill.client.cache.keys import AnswerId, Lora
 from promptmill.client.cache.old_keys import old_key
+from promptmill.client.cache.top_ups import KeptFields, find_kept_samples, with_kept_samples
 from promptmill.client.jobs.coverage import CoverageWatch
 from promptmill.protocol.bodies import Answer, unpack
 from promptmill.protocol.rows import Row
@@ -22,7 +24,12 @@ from .tokenizing import Tokenizing
 from .trace import CallLog
 
 _Keys = tuple[bytes, bytes | None]  # today's, and that of release 0.2
-_Lookup = tuple[CacheEntry | None, Sequence[str]]  # what was found, and the fingerprints that were looked for
+
+
+class _Lookup(NamedTuple):
+    entry: CacheEntry | None = None
+    fingerprints: Sequence[str] = ()  # that were looked for
+    kept: KeptFields | None = None  # without an entry: the samples of the same request with other limits
 
 
 class Question(NamedTuple):
@@ -64,8 +71,9 @@ class Calls:
         """
         # A seed has to follow from the branch's name, since no kept answer may be there to go by.
         if question.without_branch and self._sources.cache and self._sources.keys.seed is None:
-            entry, _ = await self._look_up(row, question, question.answer_id._replace(old=None))
-            question = question if entry else question._replace(answer_id=question.without_branch())
+            named = await self._look_up(row, question, question.answer_id._replace(old=None))
+            if not (named.entry or named.kept):
+                question = question._replace(answer_id=question.without_branch())
         last: Answer = {}
         made = 0
         for attempt in count():
@@ -93,17 +101,15 @@ class Calls:
     ) -> tuple[Answer, bool] | None:
         """Return the answer with whether it was reused, or None if none is kept and it may not run."""
         sources = self._sources
-        fingerprints: Sequence[str] = ()
-        if sources.cache:
-            entry, fingerprints = await self._look_up(row, question, answer_id)
-            if entry:
-                self._totals.reused += 1
-                return unpack(entry.body), True
+        entry, fingerprints, kept = await self._look_up(row, question, answer_id) if sources.cache else _Lookup()
+        if entry:
+            self._totals.reused += 1
+            return unpack(entry.body), True
         if row.is_over:
             raise asyncio.CancelledError
         if not may_run:
             return None
-        request = seeded(question.request, answer_id, sources.keys)
+        request = with_kept_samples(seeded(question.request, answer_id, sources.keys), kept)
         model, key = question.model or sources.core.model, sources.keys.key(answer_id)
         future = asyncio.get_running_loop().create_future()
         output = await self._admission.run(Call(row, model, request, question.samples, key, fingerprints, future))
@@ -124,13 +130,18 @@ class Calls:
         async def find(keys: list[_Keys]) -> list[_Lookup]:
             sources = self._sources
             fingerprints = await sources.on_connection(sources.fingerprints.get(model, lora))
-            wanted, old_keys = [(key, fingerprints) for key, _ in keys], [old for _, old in keys]
-            found = await asyncio.to_thread(sources.cache.find, wanted, old_keys)
-            return [(entry, fingerprints) for entry in found]
+            return await asyncio.to_thread(_look_up_all, sources.cache, keys, fingerprints)
 
         if (model, lora) not in self._finders:
             self._finders[model, lora] = Batcher(self._background, find)
         return self._finders[model, lora]
+
+
+def _look_up_all(cache: AnswerCache, keys: list[_Keys], fingerprints: Sequence[str]) -> list[_Lookup]:
+    entries = cache.find([(key, fingerprints) for key, _ in keys], [old for _, old in keys])
+    missing = [key for (key, _), entry in zip(keys, entries, strict=True) if entry is None]
+    kept = dict(zip(missing, find_kept_samples(cache, missing, fingerprints), strict=True))
+    return [_Lookup(entry, fingerprints, kept.get(key)) for (key, _), entry in zip(keys, entries, strict=True)]
 
 
 def _has_crashed(answer: Answer) -> bool:

@@ -186,3 +186,14 @@ def test_the_manuals_judge_is_not_asked_again_on_a_rerun(shell, server):
         graded = read_rows(shell.folder / "graded.jsonl")
         assert [(row["answer"], row["score"]) for row in graded] == [(question, 5) for question in ROWS[:5]]
         assert len(server.requests) == 5
+
+
+@pytest.mark.slow
+def test_raising_n_asks_only_for_the_new_samples(shell, server):
+    write_rows(shell.folder / "in.jsonl", ["a b c"])
+    run(shell, server, "-n", 2, "--max-tokens", 2)
+    assert " 6 tokens in " in run(shell, server, "-n", 5, "--max-tokens", 2, "--update").stderr
+    [row] = read_rows(shell.folder / "out.jsonl")
+    assert [(sample["text"], sample["output_tokens"]) for sample in row["completions"]] == [("a b", 2)] * 5
+    assert "cannot be continued" in run(shell, server, "-n", 5, "--max-tokens", 3, "--update").stderr
+    assert [request["n"] for request in server.requests] == [2, 3, 5]

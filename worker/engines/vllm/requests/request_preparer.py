@@ -79,6 +79,8 @@ class RequestPreparer:
     def _prepare(self, body: Body, tokenized: dict[str, Any]) -> Ready:
         if body.prompt_token_ids is not None:
             request_checks.check_token_ids("prompt_token_ids", body.prompt_token_ids, self._vocab_size)
+        for sample in body.kept.samples if body.kept else ():
+            request_checks.check_token_ids("kept samples", sample.token_ids, self._vocab_size)
         if body.task in SCORING_TASKS:
             self._scoring.check_model(body.task)
             return Unrendered(partial(self._scoring.after, body)) if has_media(body) else self._scoring.prepare(body)
