@@ -6,7 +6,7 @@ import shutil
 import pandas
 import pytest
 
-from promptmill import Client, UsageError
+from promptmill import Client, UsageError, diff
 from promptmill.data.prompts import images
 from tests.run.functions.rig import column, echo, questions
 from tests.support import ROOT, SIM, read_rows, write_rows
@@ -124,6 +124,14 @@ def test_few_images_are_read_beside_those_of_the_sample(shell, run, monkeypatch)
     read, part = [], {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
     monkeypatch.setattr(images, "image_parts", lambda cell, *_: read.append(cell) or [part])
     assert len(indices(run("in.jsonl", "--image-column", "image", "--sample", 2))) == 2 <= len(read) < 200
+
+
+@either_kind
+def test_two_samples_can_be_saved_and_compared(shell, run, kind):
+    for name, most in (("old.jsonl", 3), ("new.jsonl", 1)):
+        (shell.folder / name).write_text(run("in.jsonl", *kind, "--max-tokens", most, "--sample", 4, "--json").stdout)
+    found = diff(shell.folder / "old.jsonl", shell.folder / "new.jsonl")
+    assert (found.rows, found.changed) == (4, 4)
 
 
 def test_a_dry_run_and_a_pipe_draw_the_same_rows(shell, run, pool):

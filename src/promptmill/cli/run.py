@@ -62,7 +62,11 @@ _OBJECTS_BETWEEN_COLLECTIONS = 50_000
 @click.option("--trace", type=PATH, help="With --fn: write each call and its answer here.")
 @click.option("--sample", type=int, metavar="N", help="Show N rows from all over the input, and write no output.")
 @click.option("--flat", is_flag=True, help="Write the input's columns and the answer's side by side.")
-@click.option("--readable", is_flag=True, help="Show rows and progress as a terminal gets them, also in a pipe.")
+@click.option(
+    "--readable/--json",
+    default=None,
+    help="In a pipe, show rows and progress as a terminal gets them, or as JSON. [default: JSON, unless --sample]",
+)
 @click.option("--update", is_flag=True, help="After an edit, run only the rows that have no kept answer.")
 @click.option("--allow-mixed", is_flag=True, help="Go on with another model, and keep the earlier one's answers.")
 @click.option("--cache", metavar="DIR", help="Keep answers here too, and reuse those that any run has kept.")
@@ -107,7 +111,7 @@ def run(words: tuple[str, ...], **options: Any) -> int:
     _refuse_contradictions(options, output)
     pipeline, pool = pipeline_from(options), _pool_from(options, engine_words)
     spec = replace(spec_from(options, paths, path, pipeline), output=output, reuse=reuse, pool=pool)
-    spec = as_sample(spec, options["sample"])
+    spec = as_sample(spec, options["sample"], readable=options["readable"] is not False)
     if options["dry_run"]:
         return SOME_ROWS_FAILED if dry_run(spec, say) else 0
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
