@@ -1,14 +1,15 @@
 """One layer's attention in a CUDA graph: vLLM's kernel beside shared attention."""
 
 import argparse
-from itertools import islice
+from itertools import islice, product
 from typing import Any
 
 import torch
 from triton.testing import do_bench_cudagraph
 from vllm.vllm_flash_attn import flash_attn_varlen_func, get_scheduler_metadata
 
-from promptmill.worker.engines.vllm.shared_attention.plan import Plan, Shape, Tuning, tuning_for
+from promptmill.worker.engines.vllm.shared_attention.line import Layer, Shape, Tuning
+from promptmill.worker.engines.vllm.shared_attention.plan import OWN_TUNINGS, Plan, tuning_for
 
 _ROOM = {"cache_blocks": 10_000, "most_rows": 1024, "most_row_blocks": 128}
 # The layers of the models in `shapes.py`.
@@ -16,6 +17,8 @@ LAYERS = {
     "dense": Shape(32, 8, head_size=128, block_tokens=64, **_ROOM),
     "window": Shape(16, 8, head_size=256, block_tokens=64, **_ROOM, window=1024),
     "window-full": Shape(16, 8, head_size=256, block_tokens=64, **_ROOM),
+    "hybrid": Shape(16, 4, head_size=256, block_tokens=64, **_ROOM),
+    "experts": Shape(32, 4, head_size=128, block_tokens=64, **_ROOM),
     "sinks-full": Shape(64, 8, head_size=64, block_tokens=64, **_ROOM),
 }
 # Tokens that all rows share, groups, rows in each, tokens that a group shares, and a row's own tokens.
@@ -27,6 +30,7 @@ STEPS = {
     "docs-chat": (1984, 100, 6, 3008, 90),
     "pairs": (0, 128, 2, 1024, 200),
     "one-group": (0, 1, 16, 3968, 100),
+    "unshared-short": (0, 768, 1, 0, 130),
     "unshared": (0, 300, 1, 0, 1300),
     "unshared-few": (0, 32, 1, 0, 3000),
 }
@@ -64,32 +68,39 @@ def compare(cache: torch.Tensor, plan: Plan, step: tuple[int, int, int, int, int
         )
 
     plan.share(table, lengths, starts)
+    plan.plan_own_blocks(lengths, starts, only_decodes=True)
     own_attention = flash_attention(plan.own_blocks(table), plan.own_lengths[:rows], actual)
-
-    def shared() -> None:
-        plan.attend(table, query, keys, values, shape.head_size**-0.5)
-        plan.merge(rows, actual, own_attention()[1])
-
-    calls = own_attention, flash_attention(table, lengths, expected), shared
-    own_us, plain_us, shared_us = (1000 * do_bench_cudagraph(call, rep=8) for call in calls)
+    layer = Layer(table, query, keys, values, shape.head_size**-0.5)
+    calls = (
+        flash_attention(table, lengths, expected),
+        lambda: plan.add_shared(layer, rows, actual, own_attention()[1]),
+        lambda: plan.attend_to_all(layer, rows, actual, None),
+    )
+    plain_us, partly_us, wholly_us = (1000 * do_bench_cudagraph(call, rep=8) for call in calls)
     error = (actual - expected).float().norm() / expected.float().norm()
-    return f"{plain_us:.1f} | {shared_us:.1f} | {own_us:.1f} | {plain_us / shared_us:.2f}x | {error:.4f}"
+    return f"{plain_us:.1f} | {partly_us:.1f} | {wholly_us:.1f} | {plain_us / wholly_us:.2f}x | {error:.4f}"
+
+
+def tuning_of(numbers: str) -> Tuning:
+    return Tuning(*map(int, numbers.split(",")))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layer", choices=LAYERS, default="dense")
     parser.add_argument("--steps", nargs="+", choices=STEPS, default=STEPS)
-    parser.add_argument("tunings", nargs="*", default=[""], metavar=",".join(Tuning._fields).upper())
+    for name in ("--shared", "--own"):
+        parser.add_argument(name, nargs="+", type=tuning_of, default=[None], metavar=",".join(Tuning._fields).upper())
     arguments = parser.parse_args()
     shape = LAYERS[arguments.layer]
     size = shape.cache_blocks, shape.block_tokens, shape.kv_heads, 2 * shape.head_size
     cache = torch.randn(size, dtype=torch.bfloat16, device="cuda")
     sms = torch.cuda.get_device_properties().multi_processor_count
-    for numbers in arguments.tunings:
-        tuning = Tuning(*map(int, numbers.split(","))) if numbers else tuning_for(shape.head_size)
-        plan = Plan(shape, tuning, sms, cache.dtype, cache.device)
-        print(f"{tuning}\n| Step | vLLM, µs | Shared, µs | Own blocks alone, µs | Speed | Error |\n{'|---' * 6}|")
+    for shared, own in product(arguments.shared, arguments.own):
+        tunings = shared or tuning_for(shape.head_size), own or OWN_TUNINGS[shape.head_size]
+        plan = Plan(shape, *tunings, sms, cache)
+        print(*tunings, "| Step | vLLM, µs | Ours for shared blocks | Ours for all | Speed | Error |", sep="\n")
+        print("|---" * 6 + "|")
         for name in arguments.steps:
             print(f"| {name} | {compare(cache, plan, STEPS[name])} |", flush=True)
 

@@ -30,7 +30,7 @@ class Extension:
 
         from promptmill.worker.engines.vllm.shared_attention import plan, startup
 
-        with patch.object(plan.Plan, "merge"):
+        with patch.object(plan.Plan, "_merge"):
             return startup.turn_on(self.model_runner)[1]
 
     def run_out_of_memory_in_the_next_step(self):

@@ -8,7 +8,8 @@ from itertools import count, islice
 
 import torch
 
-from promptmill.worker.engines.vllm.shared_attention.plan import Plan, Shape, Tuning
+from promptmill.worker.engines.vllm.shared_attention.line import Layer, Shape, Tuning
+from promptmill.worker.engines.vllm.shared_attention.plan import Plan
 
 BLOCK_TOKENS, HEAD_SIZE, SCALE = 32, 16, 0.6
 
@@ -48,22 +49,35 @@ def main(heads, kv_heads, window, soft_cap):
     shape = Shape(
         heads, kv_heads, HEAD_SIZE, BLOCK_TOKENS, len(keys), len(rows) + 3, table.shape[1] + 2, window or None
     )
-    plan = Plan(shape, Tuning(tile_queries=16), 5, torch.float32, torch.device("cpu"))
+    plan = Plan(shape, Tuning(tile_queries=16), Tuning(16, 64, programs_per_sm=3), 5, query)
+    layer, options = Layer(table, query, keys, values, SCALE, soft_cap, scales), (window, soft_cap)
     saved = plan.share(table, lengths, starts)
-    output, lse, expected = torch.zeros_like(query), torch.zeros(heads, len(query)), torch.zeros_like(query)
-    own_table, options = plan.own_blocks(table), (window, soft_cap)
-    for row, token in enumerate(starts[1:] - 1):
+    output, expected = torch.zeros_like(query), torch.zeros_like(query)
+    lse, whole_lse = torch.zeros(2, heads, len(query))
+    own_table, tokens = plan.own_blocks(table), starts[1:] - 1
+    for row, token in enumerate(tokens):
         output[token], lse[:, token] = plain(
             scaled[token], *scaled_cache, own_table[row], plan.own_lengths[row], *options
         )
-        expected[token], _ = plain(scaled[token], *scaled_cache, table[row], lengths[row], *options)
-    plan.attend(table, query, keys, values, SCALE, soft_cap, scales)
-    plan.merge(len(rows), output, lse)
+        expected[token], whole_lse[:, token] = plain(scaled[token], *scaled_cache, table[row], lengths[row], *options)
+    plan.add_shared(layer, len(rows), output, lse)
     # A CUDA graph runs the kernels in a step that shares nothing too, and then they must change nothing.
     plan.share_nothing(lengths)
-    plan.attend(table, query, keys, values, SCALE, soft_cap, scales)
-    plan.merge(len(rows), output, lse)
-    print(int(saved), float((output - expected).abs().max()))
+    plan.add_shared(layer, len(rows), output, lse)
+    differences = [output - expected]
+
+    # The same rows only decode, in a step that two rows with no query pad. It runs with sinks, and then unshared.
+    table, lengths = torch.cat([table, table[:2]]), torch.cat([lengths, lengths[:2]])
+    starts = torch.arange(len(table) + 1).clamp(max=len(rows))
+    layer = layer._replace(table=table, query=query[tokens])
+    for sinks in torch.rand(heads) * 8, None:
+        plan.share_nothing(lengths) if sinks is None else plan.share(table, lengths, starts)
+        plan.plan_own_blocks(lengths, starts, only_decodes=True)
+        output = torch.full_like(layer.query, torch.nan)
+        plan.attend_to_all(layer, len(table), output, sinks)
+        beside_sinks = 1 if sinks is None else torch.sigmoid(whole_lse.T[tokens] - sinks)[:, :, None]
+        differences.append(output - expected[tokens] * beside_sinks)
+    print(int(saved), float(torch.cat(differences).abs().max()))
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ import torch
 from vllm.v1.attention.backends import flash_attn
 
 from ..ranks.split_limit import SplitLimitBuilder
+from .line import Layer
 from .plan import Plan
 
 FEWEST_ROWS = 8  # smaller steps keep vLLM's own kernels, also in their CUDA graphs
@@ -67,14 +68,15 @@ class SharedAttentionBuilder(SplitLimitBuilder):
         return metadata
 
     def _plan_step(self, plan: Plan, table: torch.Tensor, step: Any) -> None:
-        rows = step.num_reqs
+        lengths, query_starts = step.seq_lens[: step.num_reqs], step.query_start_loc[: step.num_reqs + 1]
         # Where an image is attended to in both directions, vLLM goes by the rows' whole lengths.
         may_read_images = step.max_query_len > 1 and any((getattr(step, "mm_req_doc_ranges", None) or {}).values())
         if not may_read_images and (self.always_shares or self._is_worth_grouping(step)):
-            saved = plan.share(table, step.seq_lens[:rows], step.query_start_loc[: rows + 1])
+            saved = plan.share(table, lengths, query_starts)
             self._tokens_saved.copy_(saved, non_blocking=True)
         else:
-            plan.share_nothing(step.seq_lens[:rows])
+            plan.share_nothing(lengths)
+        plan.plan_own_blocks(lengths, query_starts, only_decodes=step.max_query_len == 1)
 
     def _is_worth_grouping(self, step: Any) -> bool:
         if self._tokens_saved.item() * self._token_bytes >= WORTHWHILE_BYTES:
@@ -118,12 +120,16 @@ class SharedAttentionImpl(flash_attn.FlashAttentionImpl):  # type: ignore[misc]
 
 
 def _attend_in_parts(plan: Plan, whole_table: torch.Tensor, flash_attention: Any, **call: Any) -> None:
-    """Stands in for one call of FlashAttention. A sink counts once, in the log-sum-exp of the row's own blocks."""
+    """Stands in for one call of FlashAttention. A sink counts once, with the row's own blocks."""
     # vLLM gives these also where they do not apply.
     scales = [call.get(f"{name}_descale") if call[name].element_size() == 1 else None for name in "qkv"]
-    plan.attend(whole_table, call["q"], call["k"], call["v"], call["softmax_scale"], call["softcap"], scales)
-    _, lse = flash_attention(**call, return_softmax_lse=True)
-    plan.merge(len(call["cu_seqlens_q"]) - 1, call["out"], lse)
+    layer = Layer(whole_table, call["q"], call["k"], call["v"], call["softmax_scale"], call["softcap"], scales)
+    rows = len(call["cu_seqlens_q"]) - 1
+    if plan.has_own_blocks:
+        plan.attend_to_all(layer, rows, call["out"], call["s_aux"])
+    else:
+        _, lse = flash_attention(**call, return_softmax_lse=True)
+        plan.add_shared(layer, rows, call["out"], lse)
 
 
 class SharedAttentionBackend(flash_attn.FlashAttentionBackend):  # type: ignore[misc]

@@ -1,8 +1,8 @@
 # mypy: disable-error-code="untyped-decorator, no-untyped-def, no-untyped-call"
-"""The two Triton kernels: attention to the shared blocks, and its merge with each row's own attention.
+"""The Triton kernels: attention along a line of work, the line of the rows' own tokens, and the merge of the parts.
 
-Both read their work from tensors, which `grouping.Tiles` describes. So a CUDA graph that holds them serves
-any grouping, and they return at once in a step where nothing is shared.
+They read their work from tensors, which `grouping.Tiles` describes. So a CUDA graph that holds them serves
+any grouping, and an empty line takes almost no time.
 
 A part's result for a position is kept in the slot `position + part * TILE_ROWS`. No two results meet there,
 because going along the line either moves to later positions or to a later part.
@@ -13,22 +13,23 @@ import triton.language as tl
 
 # The columns of `tiles`, which has a row for each position.
 # TOKEN is the row's place among the step's queries. FIRST_KEY is the first token that it attends to in this tile.
-LEADER, TOKEN, FIRST_KEY, START, LENGTH, END, SIZE, COLUMNS = map(tl.constexpr, range(8))
+# The tile reads the leader's tokens from START up to STOP. LENGTH and END are in the line's units.
+LEADER, TOKEN, FIRST_KEY, START, STOP, LENGTH, END, SIZE, COLUMNS = map(tl.constexpr, range(9))
 # Below any score. It is finite, so that a row whose window misses a whole part gets weights of 0, and not NaN.
 LOWEST = tl.constexpr(-1e30)
 LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit(do_not_specialize=["table_stride"])
-def attend_to_shared_blocks(
+def attend_along_line(
     line,  # the line's length, a part's length, and then each part's first position
     tiles,
+    partial_output,
+    partial_lse,
     table,
     query,
     keys,
     values,
-    partial_output,
-    partial_lse,
     q_scale,  # for an FP8 cache, these three have a value for each KV head, or are None for 1
     k_scale,
     v_scale,
@@ -41,6 +42,7 @@ def attend_to_shared_blocks(
     HEADS_PER_KV: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
+    UNIT_TOKENS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_QUERIES: tl.constexpr,
     STEP_TOKENS: tl.constexpr,
@@ -70,9 +72,9 @@ def attend_to_shared_blocks(
     while at < until:
         tile = tiles + position * COLUMNS
         end, size = tl.load(tile + END), tl.load(tile + SIZE)
-        line_to_column = tl.load(tile + START) - (end - tl.load(tile + LENGTH))
-        first_token = (at + line_to_column) * BLOCK_TOKENS
-        stop_token = (tl.minimum(end, until) + line_to_column) * BLOCK_TOKENS
+        line_to_token = tl.load(tile + START) - (end - tl.load(tile + LENGTH)) * UNIT_TOKENS
+        first_token = at * UNIT_TOKENS + line_to_token
+        stop_token = tl.minimum(until * UNIT_TOKENS + line_to_token, tl.load(tile + STOP))
         blocks = table + tl.load(tile + LEADER) * table_stride
 
         is_used = lane < size
@@ -113,15 +115,81 @@ def attend_to_shared_blocks(
         at = end
 
 
+@triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["lengths", "query_starts"])
+def lay_out_own_tokens(
+    line,
+    tiles,
+    lengths,
+    own_lengths,
+    query_starts,
+    rows,
+    PADDED_ROWS: tl.constexpr,
+    WINDOW: tl.constexpr,
+    UNIT_TOKENS: tl.constexpr,
+    FEWEST_PART_UNITS: tl.constexpr,
+):
+    """Each row is a tile of its own. One program finds where one part begins, and the first also writes the tiles."""
+    part, row = tl.program_id(0), tl.arange(0, PADDED_ROWS)
+    is_row = row < rows
+    token = tl.load(query_starts + row, mask=is_row, other=0)
+    # The rows that pad a step to the size of a CUDA graph have no query.
+    has_query = tl.load(query_starts + row + 1, mask=is_row, other=0) > token
+    stop = tl.load(lengths + row, mask=has_query, other=0)
+    own_tokens = tl.load(own_lengths + row, mask=has_query, other=0)
+    if WINDOW is not None:
+        own_tokens = tl.minimum(own_tokens, WINDOW)
+    length = tl.cdiv(own_tokens, UNIT_TOKENS)
+    end, line_length = tl.cumsum(length, 0), tl.sum(length)
+    part_length = tl.maximum(tl.cdiv(line_length, tl.num_programs(0)), FEWEST_PART_UNITS)
+    tl.store(line + 2 + part, tl.sum((end <= part * part_length).to(tl.int32)))
+    if part == 0:
+        tl.store(line, line_length)
+        tl.store(line + 1, part_length)
+        tile = tiles + row * COLUMNS
+        tl.store(tile + LEADER, row, mask=is_row)
+        tl.store(tile + TOKEN, token, mask=is_row)
+        tl.store(tile + FIRST_KEY, stop - own_tokens, mask=is_row)
+        tl.store(tile + START, stop - own_tokens, mask=is_row)
+        tl.store(tile + STOP, stop, mask=is_row)
+        tl.store(tile + LENGTH, length, mask=is_row)
+        tl.store(tile + END, end, mask=is_row)
+        tl.store(tile + SIZE, 1, mask=is_row)
+
+
+@triton.jit
+def _add_parts(sums, line, tiles, partial_output, partial_lse, position, HEADS: tl.constexpr, TILE_ROWS: tl.constexpr):
+    """Add one position's results to a softmax that is under way."""
+    weighted, total, largest = sums
+    head, channel = tl.arange(0, weighted.shape[0]), tl.arange(0, weighted.shape[1])[None, :]
+    is_head, part_length = head < HEADS, tl.load(line + 1)
+    end, length = tl.load(tiles + position * COLUMNS + END), tl.load(tiles + position * COLUMNS + LENGTH)
+    stop_part = tl.where(length > 0, tl.cdiv(end, part_length), 0)
+    for part in range((end - length) // part_length, stop_part):
+        slot = (position + part * TILE_ROWS) * HEADS + head
+        its_lse = tl.load(partial_lse + slot, mask=is_head, other=0.0)
+        its = tl.load(partial_output + slot[:, None] * weighted.shape[1] + channel, is_head[:, None], 0.0)
+        new_largest = tl.maximum(largest, its_lse)
+        weight, decay = tl.exp(its_lse - new_largest), tl.exp(largest - new_largest)
+        weighted = weighted * decay[:, None] + its.to(tl.float32) * weight[:, None]
+        total = total * decay + weight
+        largest = new_largest
+    return weighted, total, largest
+
+
 @triton.jit(do_not_specialize=["rows", "lse_stride"])
 def merge_into_output(
     line,
     tiles,
-    positions,
     partial_output,
     partial_lse,
-    output,  # on entry, each row's attention to its own blocks
+    own_line,  # These four are None if FlashAttention has put each row's own attention into `output` and `lse`.
+    own_tiles,
+    own_partial_output,
+    own_partial_lse,
+    positions,
+    output,
     lse,
+    sinks,
     rows,
     lse_stride,
     output_stride,
@@ -131,32 +199,38 @@ def merge_into_output(
     HEAD_SIZE: tl.constexpr,
     TILE_ROWS: tl.constexpr,
 ):
-    """The programs take the rows in turn."""
-    if tl.load(line) == 0:
-        return
-    part_length = tl.load(line + 1)
+    """Each program takes one row."""
+    row, is_sharing = tl.program_id(0), tl.load(line) > 0
     head, channel = tl.arange(0, PADDED_HEADS), tl.arange(0, HEAD_SIZE)[None, :]
     is_head = head < HEADS
-    for row in range(tl.program_id(0), rows, tl.num_programs(0)):
-        first_tile = tiles + tl.load(positions + row) * COLUMNS
+    if own_line is None:
+        if not is_sharing:
+            return
+        tile = tiles + tl.load(positions + row) * COLUMNS
         last_tile = tiles + tl.load(positions + (LEVELS - 1) * rows + row) * COLUMNS
-        if tl.load(first_tile + LENGTH) + tl.load(last_tile + LENGTH) > 0:
-            token = tl.load(first_tile + TOKEN).to(tl.int64)
-            cells = output + token * output_stride + head[:, None] * HEAD_SIZE + channel
-            weighted = tl.load(cells, mask=is_head[:, None], other=0.0).to(tl.float32)
-            largest = tl.load(lse + head * lse_stride + token, mask=is_head, other=0.0)
-            total = tl.full([PADDED_HEADS], 1.0, tl.float32)
-            for level in tl.static_range(LEVELS):
-                position = tl.load(positions + level * rows + row)
-                end, length = tl.load(tiles + position * COLUMNS + END), tl.load(tiles + position * COLUMNS + LENGTH)
-                stop_part = tl.where(length > 0, tl.cdiv(end, part_length), 0)
-                for part in range((end - length) // part_length, stop_part):
-                    slot = (position + part * TILE_ROWS) * HEADS + head
-                    its_lse = tl.load(partial_lse + slot, mask=is_head, other=0.0)
-                    its = tl.load(partial_output + slot[:, None] * HEAD_SIZE + channel, is_head[:, None], 0.0)
-                    new_largest = tl.maximum(largest, its_lse)
-                    weight, decay = tl.exp(its_lse - new_largest), tl.exp(largest - new_largest)
-                    weighted = weighted * decay[:, None] + its.to(tl.float32) * weight[:, None]
-                    total = total * decay + weight
-                    largest = new_largest
-            tl.store(cells, (weighted / total[:, None]).to(output.dtype.element_ty), mask=is_head[:, None])
+        length = tl.load(tile + LENGTH) + tl.load(last_tile + LENGTH)
+    else:
+        tile = own_tiles + row * COLUMNS
+        length = tl.load(tile + LENGTH)
+    if length == 0:
+        return
+
+    token = tl.load(tile + TOKEN).to(tl.int64)
+    cells = output + token * output_stride + head[:, None] * HEAD_SIZE + channel
+    total = tl.full([PADDED_HEADS], 1.0, tl.float32)
+    if own_line is None:
+        weighted = tl.load(cells, mask=is_head[:, None], other=0.0).to(tl.float32)
+        sums = weighted, total, tl.load(lse + head * lse_stride + token, mask=is_head, other=0.0)
+    else:
+        # A sink is a key with a value of zero. Without one, the first part outweighs this start entirely.
+        largest = tl.full([PADDED_HEADS], LOWEST, tl.float32)
+        if sinks is not None:
+            largest = tl.load(sinks + head, mask=is_head, other=0.0).to(tl.float32)
+        sums = tl.zeros([PADDED_HEADS, HEAD_SIZE], tl.float32), total, largest
+        sums = _add_parts(sums, own_line, own_tiles, own_partial_output, own_partial_lse, row, HEADS, 1)
+    if is_sharing:
+        for level in tl.static_range(LEVELS):
+            position = tl.load(positions + level * rows + row)
+            sums = _add_parts(sums, line, tiles, partial_output, partial_lse, position, HEADS, TILE_ROWS)
+    weighted, total, _ = sums
+    tl.store(cells, (weighted / total[:, None]).to(output.dtype.element_ty), mask=is_head[:, None])

@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 
+from .. import versions
 from ..failure_causes import in_brief
 from . import self_check
 from .backend import FEWEST_ROWS, SharedAttentionBuilder, SharedAttentionImpl
-from .plan import Plan, Shape, tuning_for
+from .line import Shape, Tuning
+from .plan import OWN_TUNINGS, Plan, tuning_for
 from .suitability import objection_to_layer, window_of
 
 # Rounding alone gives about a fifth of these. FlashAttention rounds its weights to FP8 too, where we do not.
@@ -98,4 +100,13 @@ def _plan_for(builder: SharedAttentionBuilder, layer: Any, checked: self_check.S
         window=window_of(attention),
     )
     sms = torch.cuda.get_device_properties(builder.device).multi_processor_count
-    return Plan(shape, tuning_for(shape.head_size), sms, config.model_config.dtype, builder.device)
+    like = torch.empty(0, dtype=config.model_config.dtype, device=builder.device)
+    return Plan(shape, tuning_for(shape.head_size), _own_tuning(layer), sms, like)
+
+
+def _own_tuning(layer: Any) -> Tuning | None:
+    """The rows' own blocks stay with FlashAttention wherever our kernel has not been timed beside it."""
+    attention = self_check.attention_of(layer)
+    is_timed = attention.vllm_flash_attn_version == 3 and layer.kv_cache.element_size() == 2
+    tuning = OWN_TUNINGS.get(attention.head_size) if is_timed and versions.runs_every_kind_of_model_fast() else None
+    return tuning if tuning and attention.num_queries_per_kv <= tuning.tile_queries else None
