@@ -67,10 +67,11 @@ class AdmittingScheduler(Scheduler):  # type: ignore[misc]
         self._awaited_blocks = 0  # the free blocks that hold prefixes of waiting rows
         self._prefixes = self._shared_prefixes(groups)
         # Which blocks rows share is read from a group that keeps every token. Without one there is no forecast.
-        is_known = self._layout.is_understood and (len(groups) == 1 or versions.keeps_named_branches(self.vllm_config))
+        is_new = versions.keeps_named_branches(self.vllm_config)
+        is_known = self._layout.is_understood and (len(groups) == 1 or is_new)
         self._full = next((each for each in managers if is_known and type(each) is FullAttentionManager), None)
         limit_cache_hits(cache)
-        if self._prefixes and self._layout.is_understood and not self.vllm_config.speculative_config:
+        if is_new and self._layout.is_understood and not self.vllm_config.speculative_config:
             skip_bookkeeping(cache, math.gcd(*(group.block_size for group in groups)))
         self._allocate = cache.allocate_slots
         cache.allocate_slots = self._allocate_if_admitted

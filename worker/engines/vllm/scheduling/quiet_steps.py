@@ -1,7 +1,7 @@
 """Spares the cache's bookkeeping for a row that is generating in the middle of a block.
 
 vLLM asks each group of layers, for each row and in each step, whether it needs a block, can free one or has filled one.
-With the four to six groups of a hybrid or windowed model, that is more than half of the scheduler's time.
+That is a third of the scheduler's time, and more than half with the many groups of a hybrid or windowed model.
 """
 
 from typing import Any
