@@ -19,8 +19,8 @@ EXAMPLE = """
 A turn is SYSTEM[,OPTION=JSON...]/CASE[,CASE...]. The systems are llm, expert, pool, run, serve and run-batch.
 The cases are judge, samples, reason, uncapped, docs, docs-chat, chat, short, label, long, long-900,
 top-p, and for llm and pool choices-1, choices-8, turns and best-of-8; name one twice to repeat it.
-labels, judge-500, docs-50, samples-40, reason-256, chat-250, short-prefix and pairs are smaller, and for llm,
-expert and pool.
+labels, judge-500, docs-50, samples-40, reason-256, reason-1k, chat-250, short-prefix and pairs are smaller, and
+for llm, expert and pool.
 `python -m benchmarks.gpu.shapes` writes models of each kind, for -e load_format=dummy.
 `choices-1-500` and `choices-8-500` are the first 500 questions.
 `docs:sorted` sorts by hand (llm). `docs:file` goes through `promptmill run` (pool), and

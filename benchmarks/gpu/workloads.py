@@ -67,7 +67,8 @@ class Workloads:
             "docs-50": lambda: self._questions_on_documents(50, range(2500, 4500), 4),
             "pairs": lambda: self._questions_on_documents(120, range(200, 1200), 2),
             "samples-40": self._forty_samples,
-            "reason-256": self._reason_with_fixed_lengths,
+            "reason-256": lambda: self._reason_with_fixed_lengths(800, 2000),
+            "reason-1k": lambda: self._reason_with_fixed_lengths(400, 1000),
             "chat-250": self._chat_as_token_ids,
             "warm-up": lambda: [
                 item._replace(samples=1 + number % 2)
@@ -176,11 +177,15 @@ class Workloads:
         prompts = [_ids(rng, rng.randrange(1000, 1800)) for _ in range(self._count(40))]
         return [Item(prompt, 250, samples=12, shared_tokens=len(prompt) - 1) for prompt in prompts]
 
-    def _reason_with_fixed_lengths(self) -> list[Item]:
+    def _reason_with_fixed_lengths(self, mean_tokens: int, most_tokens: int) -> list[Item]:
         """Eight rows for each of 32 short questions."""
         rng = random.Random(15)
         questions = [_ids(rng, 80) for _ in range(self._count(32))]
-        return [Item(each, min(2000, 100 + int(rng.expovariate(1 / 800)))) for each in questions for _ in range(8)]
+        return [
+            Item(question, min(most_tokens, 100 + int(rng.expovariate(1 / mean_tokens))))
+            for question in questions
+            for _ in range(8)
+        ]
 
     def _chat_as_token_ids(self) -> list[Item]:
         rng = random.Random(16)

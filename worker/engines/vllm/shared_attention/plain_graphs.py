@@ -17,6 +17,7 @@ from .backend import FEWEST_ROWS
 from .plan import Plan
 
 MOST_ROWS = 256  # larger steps take so long that a second graph is not worth the time to capture it
+MOST_ROWS_WITH_OWN_BLOCKS = 64  # in larger steps, our kernel reads the rows' own blocks faster than FlashAttention
 
 
 class GraphPair(NamedTuple):
@@ -53,7 +54,9 @@ def _add_plain_graphs(runner: Any, capture: Callable[[], Any], plans: Sequence[P
         return
     assert manager is not None
     graphs, all_steps = manager.graphs, manager._capture_descs
-    if steps := [step for step in graphs if FEWEST_ROWS <= step.num_tokens <= MOST_ROWS]:
+    most_rows = MOST_ROWS_WITH_OWN_BLOCKS if all(plan.can_take_own_blocks for plan in plans) else MOST_ROWS
+    steps = [step for step in graphs if FEWEST_ROWS <= step.num_tokens <= most_rows]
+    if steps:
         manager.graphs, manager._capture_descs = {}, {CUDAGraphMode.FULL: steps}
         _let_into_graphs(plans, False)
         capture()

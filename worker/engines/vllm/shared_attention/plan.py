@@ -10,7 +10,7 @@ from .line import Layer, Line, Shape, Tuning
 FEWEST_SHARED_TOKENS = 128  # a shorter run costs more to merge than it saves
 FEWEST_PART_TOKENS, FEWEST_OWN_PART_TOKENS = 256, 128
 # For the rows' own tokens, by the size of a head. Many small programs hide each other's waits at a row's start.
-OWN_TUNINGS = {64: Tuning(16, 64, 2, 3, 8), 128: Tuning(16, 32, 2, 3, 6), 256: Tuning(16, 32, 4, 3, 3)}
+OWN_TUNINGS = {64: Tuning(16, 32, 1, 5, 10), 128: Tuning(16, 32, 4, 5, 4), 256: Tuning(16, 16, 2, 3, 6)}
 
 
 def tuning_for(head_size: int) -> Tuning:
@@ -42,6 +42,11 @@ class Plan:
         self.has_own_blocks = False  # whether it attends to them in this step
         self.is_sharing = False
         self.goes_into_graphs = True  # whether a CUDA graph that is captured now must be able to share
+
+    @property
+    def can_take_own_blocks(self) -> bool:
+        """Whether it does so in the steps that only decode."""
+        return self._own is not None
 
     def share(self, table: torch.Tensor, lengths: torch.Tensor, query_starts: torch.Tensor) -> torch.Tensor:
         """Group the step's decoding rows. Returns how many tokens' reads that saves, as a tensor on the device."""
