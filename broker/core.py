@@ -10,6 +10,8 @@ from promptmill.errors import AccessError, PoolError, PromptmillError
 from promptmill.protocol import limits
 from promptmill.protocol import messages as m
 from promptmill.protocol.bodies import error_output
+from promptmill.protocol.parts import whole_ticket
+from promptmill.protocol.rows import ABORTED
 from promptmill.protocol.session import SessionCounters
 
 from . import status
@@ -24,7 +26,7 @@ from .models.worker_health import WorkerHealth
 from .models.worker_rpc import WorkerRpc
 from .peers.access import Access
 from .peers.sessions import Peers
-from .scheduling.scheduler import Blamed, Scheduler, Send, Struck, Throttled
+from .scheduling.scheduler import Blamed, Joined, Scheduler, Send, Struck, Throttled
 from .scheduling.state import Worker
 from .storage.store import Store
 
@@ -112,7 +114,7 @@ class Broker:
             self.controls.advance()
             self._rpc.advance()
             for scheduler in list(self.registry.schedulers.values()):
-                if scheduler.has_credit and not self._store.disk_is_full:
+                if self.stored.feeders and not self._store.disk_is_full and scheduler.can_dispatch():
                     self.stored.top_up(scheduler, now)
                 scheduler.dispatch(now)
         self._follow_instructions()
@@ -155,7 +157,7 @@ class Broker:
         scheduler.add_worker(worker, hello.held)
         for job_id, tickets in hello.held.items():
             if job_id in scheduler.jobs and (feeder := self.stored.feeders.get(job_id)):
-                scheduler.finish(feeder.job, feeder.adopt(tickets))
+                scheduler.finish(feeder.job, feeder.adopt(list(dict.fromkeys(map(whole_ticket, tickets)))))
         self._peers.send(peer, m.WorkerPulse(done=False))
 
     def _from_worker(self, worker: Worker, message: m.Message, now: float) -> None:
@@ -185,6 +187,10 @@ class Broker:
                 self.stored.finish(feeder.job, message.outputs, worker)
             case m.Outputs():
                 pass  # its job is over, or its client has yet to dial again
+            case m.PartOutputs():
+                self._finish_parts(worker, message)
+            case m.Returned():
+                self._scheduler(worker).take_back(worker, message)
             case m.Heartbeat():
                 self.registry.totals.add(message, worker.heartbeat)
                 self._time_left[worker.info.model].note(message)
@@ -194,6 +200,20 @@ class Broker:
                 self._scheduler(worker).engine_died(worker, message, now)
             case _:
                 self._peers.refuse(worker.peer, f"a worker may not send {type(message).__name__}")
+
+    def _finish_parts(self, worker: Worker, message: m.PartOutputs) -> None:
+        """Those that are passed over here come again, as whole outputs do."""
+        scheduler, outputs = self._scheduler(worker), message.outputs
+        if (job := scheduler.jobs.get(message.job)) is None:
+            return
+        if job.id in self.stored.feeders:
+            if self._store.disk_is_full:
+                return
+            # Text that a pause or a sleep cut short is never a row's output.
+            if aborted := [output.ticket for output in outputs if output.outcome == ABORTED]:
+                scheduler.give_back(job, worker, aborted)
+                outputs = [output for output in outputs if output.outcome != ABORTED]
+        scheduler.finish_parts(job, worker, outputs)
 
     def _compare(self, worker: Worker, reported: dict[str, str], now: float) -> None:
         worker.fingerprint, model = reported, worker.info.model
@@ -257,7 +277,7 @@ class Broker:
                     elif scheduler.jobs.get(instruction.job.id) is instruction.job:
                         self._send_to_record(instruction)
 
-    def _send_to_record(self, instruction: Struck | Blamed | Throttled) -> None:
+    def _send_to_record(self, instruction: Struck | Blamed | Throttled | Joined) -> None:
         job = instruction.job
         feeder = self.stored.feeders.get(job.id)
         if isinstance(instruction, Blamed):
@@ -265,6 +285,10 @@ class Broker:
             self.registry.totals.failed += 1
             record = self.stored if feeder else self.live
             record.blame(job, error_output(instruction.ticket, "engine_crash", reason))
+        elif isinstance(instruction, Joined):
+            if not instruction.is_repeat:
+                self.registry.totals.count(instruction.output)
+            (self.stored.finish if feeder else self.live.deliver)(job, [instruction.output])
         elif feeder and isinstance(instruction, Struck):
             feeder.strike(instruction.strikes)
         elif feeder:

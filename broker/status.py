@@ -6,6 +6,7 @@ from typing import Any
 from promptmill.protocol.job_status import JobState
 from promptmill.protocol.loading import earliest, in_words
 from promptmill.protocol.messages import PoolState
+from promptmill.protocol.parts import whole_ticket
 
 from .models.registry import ModelRegistry
 from .models.worker_health import Loss, Trouble, WorkerHealth, loading_of
@@ -149,8 +150,9 @@ _AT_REST = {"running": 0, "suspects": 0, "unfinished_tokens": 0, "seconds_left":
 
 def _in_motion(job: Job, registry: ModelRegistry) -> dict[str, Any]:
     scheduler = registry.of(job)
+    held = scheduler.leases.of_job(job.id)
     motion: dict[str, Any] = {
-        "running": len(scheduler.leases.of_job(job.id)),
+        "running": len(set(map(whole_ticket, held))) if job.divisions else len(held),
         "suspects": len(scheduler.isolation.waiting.get(job, ())),
         "unfinished_tokens": job.unfinished_tokens,
         "seconds_left": job.seconds_left,

@@ -18,6 +18,7 @@ class AnswerRules(NamedTuple):
     is_json: bool
     is_choice: bool
     constrained_params: bytes | None  # the packed parameters, if they may hold a constraint
+    among: tuple[int, int] | None = None  # for a part: the number of its first sample, and the whole request's `n`
 
     @classmethod
     def of(cls, body: Body) -> "AnswerRules":
@@ -32,11 +33,12 @@ class AnswerRules(NamedTuple):
         samples = answer.get("outputs", ())
         if answer.get("cut"):  # an OpenAI response, whose samples are not read here
             raise _cut_off(answer.get("output_tokens", 0))
-        for number, sample in enumerate(samples):
+        first, total = self.among or (0, len(samples))
+        for number, sample in enumerate(samples, first):
             try:
                 self._check_sample(sample)
             except RequestError as error:
-                which = f"in sample {number + 1} of {len(samples)}, " if len(samples) > 1 else ""
+                which = f"in sample {number + 1} of {total}, " if total > 1 else ""
                 raise RequestError(which + error.message, error.code) from None
 
     def _check_sample(self, sample: Completion) -> None:

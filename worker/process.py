@@ -210,11 +210,13 @@ class Worker:
         self._end(PoolError(error.message, REFUSED))
 
     def _flush(self) -> None:
-        tracker, now, limit = self._tracker, time.monotonic(), 0
+        tracker, now, limit, waiting = self._tracker, time.monotonic(), 0, 0
         if self._working:
             engine, credit = self._working
-            limit = credit.limit(engine.current_load(), len(tracker.runs), tracker.finished_count, now)
-        tracker.flush(limit, now)
+            load = engine.current_load()
+            limit = credit.limit(load, len(tracker.runs), tracker.finished_count, now)
+            waiting = credit.waiting(load, len(tracker.runs))
+        tracker.flush(limit, now, waiting)
 
     async def _keep_in_touch(self) -> None:
         tracker, beat_at = self._tracker, 0.0

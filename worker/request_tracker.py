@@ -7,12 +7,12 @@ import uuid
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import count, takewhile
+from itertools import count, islice, takewhile
 from typing import Literal, NamedTuple, Protocol
 
 from promptmill.errors import RequestError
 from promptmill.fingerprint import OLD_WEIGHTS
-from promptmill.protocol import limits
+from promptmill.protocol import limits, parts
 from promptmill.protocol import messages as m
 from promptmill.protocol.bodies import PROMPT_ONLY, Answer, Body, error_output, pack, read_body
 from promptmill.protocol.cache_costs import CacheCosts
@@ -32,6 +32,10 @@ _LONGEST_RESEND_S = 24.0
 
 class Runner(Protocol):
     def add(self, requests: Sequence[tuple[int, Body]]) -> None: ...
+
+    def hurry(self, request_ids: Sequence[int]) -> None: ...
+
+    def started(self) -> set[int]: ...
 
     def drop(self, request_ids: Sequence[int]) -> None: ...
 
@@ -63,7 +67,12 @@ class _Job:
     unsent: dict[int, Output] = field(default_factory=dict)
     sent: dict[int, tuple[Output, float]] = field(default_factory=dict)  # with the time, oldest first
     resend_s: float = RESEND_S
+    has_parts: bool = False
     deltas: list[Delta] = field(default_factory=list)
+
+    def note_sent(self, outputs: list[Output], now: float) -> None:
+        for output in outputs:
+            self.sent[output.ticket] = self.unsent.pop(output.ticket), now
 
 
 class RequestTracker:
@@ -100,6 +109,8 @@ class RequestTracker:
         match message := self.session.receive(frame, now):
             case m.Assign():
                 self._start(message, now)
+            case m.Recall():
+                self._give_back(message)
             case m.Release():
                 self._release(message.job, message.tickets)
             case m.Forget():
@@ -130,13 +141,15 @@ class RequestTracker:
         if request_id in self._deltas_sent:
             answer["attempt"] = f"{self._life}-{request_id}"
         if run := self._leave(request_id):
+            if parts.is_part(run.ticket):
+                parts.number_samples(answer, run.ticket)
             if self.fingerprints:
                 self.fingerprints.add_to(answer, run.facts, pool_has_adapters=bool(self.adapter_paths))
             output = to_output(run.ticket, answer, self._info.id, run.rules)
             # A request that only rebuilds a kept answer's prompt is no row.
             self._hold(run.job, output, is_counted=answer.get("task") != PROMPT_ONLY)
 
-    def flush(self, limit: int, now: float) -> None:
+    def flush(self, limit: int, now: float, waiting: int = 0) -> None:
         """Send the outputs that are due, and offer credit for `limit` requests in all."""
         due, self._due = self._due, {}
         for job_id in due:
@@ -146,7 +159,7 @@ class RequestTracker:
                     self._due[job_id] = None
         if self.state != "ready" or self.held_bytes > limits.WINDOW_BYTES:
             limit = 0
-        report = m.Report(self.state, limit, self._left, self._left_bytes, self.state_id)
+        report = m.Report(self.state, limit, self._left, self._left_bytes, self.state_id, waiting)
         if report != self._reported:
             self._reported = report
             self.session.send(report)
@@ -219,8 +232,13 @@ class RequestTracker:
             self._clients.prepare(job.route, now)
         accepted = []
         for ticket, _, _, packed in assign.requests:
+            is_part = parts.is_part(ticket)
+            job.has_parts |= is_part
             try:
                 body = read_body(packed)
+                rules = AnswerRules.of(body)
+                if is_part:
+                    rules = rules._replace(among=parts.narrow(body, ticket))
                 if assign.tenant != ADMIN:
                     confine(body, assign.tenant, assign.grants, self.adapter_paths)
             except RequestError as error:
@@ -228,10 +246,28 @@ class RequestTracker:
                 self._hold(assign.job, error_output(ticket, error.code, error.message, self._info.id))
                 continue
             request_id = job.running[ticket] = next(self._ids)
-            self.runs[request_id] = _Run(assign.job, ticket, len(packed), AnswerRules.of(body), RequestFacts.of(body))
+            self.runs[request_id] = _Run(assign.job, ticket, len(packed), rules, RequestFacts.of(body))
             self.active_bytes += len(packed)
             accepted.append((request_id, body))
         self.runner.add(accepted)
+        if assign.is_urgent:
+            self.runner.hurry([request_id for request_id, _ in accepted])
+
+    def _give_back(self, recall: m.Recall) -> None:
+        """An engine starts its requests in the order in which they came, so the newest are those that wait."""
+        tickets: dict[str, list[int]] = {}
+        if self.runner:
+            jobs, started = set(recall.jobs), self.runner.started() | self._deltas_sent.keys()
+            newest = islice(reversed(self.runs.items()), recall.count)
+            returned = {each: run for each, run in newest if run.job in jobs and each not in started}
+            self.runner.drop(list(returned))
+            for request_id, run in returned.items():
+                self._leave(request_id)
+                tickets.setdefault(run.job, []).append(run.ticket)
+            self.finished_count -= len(returned)  # since they say nothing of the engine's pace
+            for job_id in tickets:
+                self._forget_if_empty(job_id)
+        self.session.send(m.Returned(tickets))
 
     def _leave(self, request_id: int) -> _Run | None:
         if run := self.runs.pop(request_id, None):
@@ -247,12 +283,10 @@ class RequestTracker:
         self._jobs[job_id].unsent[output.ticket] = output
         self._due[job_id] = None
         self.held_bytes += len(output.body)
-        tally = self._tally
-        tally.completed += is_counted and output.outcome in (OK, CUT)
-        tally.failed += output.outcome == FAILED
-        tally.prompt_tokens += output.prompt_tokens
-        tally.cached_tokens += output.cached_tokens
-        tally.output_tokens += output.output_tokens
+        self._tally.output_tokens += output.output_tokens
+        # The broker counts a divided request, once it has all its parts.
+        if not parts.is_part(output.ticket):
+            self._tally.count(output, is_row=is_counted)
         self._finished_tokens[job_id] += output.output_tokens
 
     def _forget(self, job_id: str) -> None:
@@ -274,11 +308,20 @@ class RequestTracker:
         if dropped and self.runner:
             self.runner.drop(dropped)
         job.resend_s = RESEND_S
+        self._forget_if_empty(job_id)
+
+    def _forget_if_empty(self, job_id: str) -> None:
+        job = self._jobs[job_id]
         if not (job.running or job.unsent or job.sent):
             del self._jobs[job_id]
 
     def _push(self, job_id: str, job: _Job, now: float) -> None:
         token = job.route.token if job.route else ""
+        if job.has_parts:
+            of_parts = [output for ticket, output in job.unsent.items() if parts.is_part(ticket)]
+            for batch in limits.batches(of_parts, body_size):
+                self.session.send(m.PartOutputs(job_id, batch))
+                job.note_sent(batch, now)
         for deltas in list(limits.batches(job.deltas, body_size)):
             if not self._send(job, m.Outputs(job_id, [], token, deltas), now):
                 return
@@ -286,8 +329,7 @@ class RequestTracker:
         for batch in limits.batches(list(job.unsent.values()), body_size):
             if not self._send(job, m.Outputs(job_id, batch, token), now):
                 return
-            for output in batch:
-                job.sent[output.ticket] = job.unsent.pop(output.ticket), now
+            job.note_sent(batch, now)
 
     def _send(self, job: _Job, outputs: m.Outputs, now: float) -> bool:
         """False if it has to wait for a connection."""
@@ -300,7 +342,8 @@ class RequestTracker:
         overdue = [out for out, _ in takewhile(lambda sent: now - sent[1] > job.resend_s, job.sent.values())]
         if not overdue:
             return
-        if job.route:
+        # A part is held until its request's other parts have finished, which says nothing of the way to the client.
+        if job.route and not all(parts.is_part(output.ticket) for output in overdue):
             self._clients.distrust(job.route, now)
         job.resend_s = min(2 * job.resend_s, _LONGEST_RESEND_S)
         for output in overdue:

@@ -6,13 +6,16 @@ import sys
 import time
 from pathlib import Path
 
-from . import balance, caching, fleet, growth, keys, latency, throughput
+from . import balance, caching, fleet, growth, keys, latency, throughput, turns
 from .figures import Figure, Setup, table
 from .workloads import MOONCAKE_FILE
 
 CASES = {
     "broker": throughput.stored_requests,
     "slow-worker": balance.slow_worker,
+    "samples": balance.many_samples,
+    "tail": balance.uneven_tail,
+    "turns": turns.second_turns,
     "mooncake": caching.mooncake_trace,
     "shuffled": caching.shuffled_file,
     "prefixes": caching.shared_prefixes,

@@ -6,9 +6,9 @@ from statistics import median
 from .figures import Figure, Setup
 from .fixed_split import fixed_split
 from .virtual_pool import run_job, virtual_pool
-from .workloads import machine, unrelated
+from .workloads import Prompt, machine, unrelated
 
-_CALLS = 9
+_CALL_EVERY_S = 1.0
 
 
 def slow_worker(setup: Setup) -> Iterator[Figure]:
@@ -23,20 +23,50 @@ def slow_worker(setup: Setup) -> Iterator[Figure]:
     )
 
 
+def many_samples(setup: Setup) -> Iterator[Figure]:
+    prompts, machines = [prompt._replace(samples=64) for prompt in unrelated(5, 512, range(512, 513))], [machine()] * 4
+    ideal_s = fixed_split([prompts[0]._replace(samples=5 * 64 // 4)], machines[:1]).time_s
+    ours_s, dealt_s = run_job(prompts, machines).time_s, fixed_split(prompts, machines).time_s
+    yield Figure(
+        "Five prompts with `n=64`, on four workers",
+        f"{ours_s:.1f} s, {ours_s / ideal_s:.2f}x the ideal",
+        f"ideal {ideal_s:.1f} s; whole requests {dealt_s:.1f} s, {dealt_s / ideal_s:.2f}x",
+    )
+
+
+def uneven_tail(setup: Setup) -> Iterator[Figure]:
+    rows = setup.size(2000, 400)
+    prompts = [*unrelated(rows // 4, 64, range(1024, 1025)), *unrelated(rows - rows // 4, 64, range(32, 33))]
+    machines = [machine(kv_tokens=rows * 16)] * 4
+    ours, dealt = run_job(prompts, machines), fixed_split(prompts, machines)
+    yield Figure(
+        f"{rows:,} rows, of which a quarter have long answers, on four workers with small caches",
+        f"{ours.time_s:.1f} s, idlest worker {ours.least_busy:.1%} busy",
+        f"round robin, which is even here: {dealt.time_s:.1f} s",
+    )
+
+
 def small_call(setup: Setup) -> Iterator[Figure]:
-    rows, five = setup.size(1_000_000, 50_000), list(unrelated(5, 32, range(16, 17)))
+    job = list(unrelated(setup.size(60_000, 10_000), 32, range(16, 257)))
+    five = list(unrelated(5, 32, range(16, 17)))
     with virtual_pool([machine()] * 4) as pool:
         idle_s = pool.generate(five)
-        job = pool.submit(unrelated(rows, 32, range(16, 257)))
-        started_at = pool.clock.now
-        pool.clock.run_for(10.0)
-        times_s: dict[int, list[float]] = {0: [], -1: []}
-        for priority in [0, -1] * _CALLS:
-            times_s[priority].append(pool.generate(five, priority))
-        queued_s = job.unfinished * (pool.clock.now - started_at) / job.completed
-    same_s, urgent_s = median(times_s[0]), median(times_s[-1])
-    yield Figure(
-        f"Five prompts during a job of {rows:,}, at its priority",
-        f"{same_s:.2f} s",
-        f"at a higher priority {urgent_s:.2f} s; on an idle pool {idle_s:.2f} s; the job needs {queued_s:,.0f} s more",
-    )
+    alone_s = run_job(job, [machine()] * 4).time_s
+    for priority, which in ((-1, "a higher"), (0, "the same")):
+        job_s, times_s = _call_during(job, five, priority)
+        yield Figure(
+            f"Five prompts every second during a job of {len(job):,}, at {which} priority",
+            f"median {median(times_s):.2f} s, longest {max(times_s):.2f} s; the job takes {job_s / alone_s:.3f}x",
+            f"{idle_s:.2f} s on an idle pool; the job alone {alone_s:.1f} s",
+        )
+
+
+def _call_during(job: list[Prompt], call: list[Prompt], priority: int) -> tuple[float, list[float]]:
+    """The job's time, and each call's."""
+    with virtual_pool([machine()] * 4) as pool:
+        record, times_s = pool.submit(job), []
+        while record.unfinished:
+            next_at = pool.clock.now + _CALL_EVERY_S
+            times_s.append(pool.generate(call, priority))
+            pool.clock.run_until(lambda: not record.unfinished or pool.clock.now >= next_at)  # noqa: B023
+        return pool.finish(record).time_s, times_s

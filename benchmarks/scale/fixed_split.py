@@ -47,7 +47,7 @@ def fixed_split(prompts: Iterable[Prompt], machines: Sequence[Machine]) -> Tally
 
     for row, prompt in enumerate(prompts):
         engine = row % len(cores)
-        cores[engine].add(batching.Sequence(row, prompt.tokens, prompt.answer_tokens))
+        cores[engine].add(batching.Sequence(row, prompt.tokens, prompt.answer_tokens), prompt.samples)
         # No step admits more than this, so the engine runs as if it had its whole share from the start.
         while len(cores[engine].waiting) > options[engine].max_num_seqs:
             step(engine)

@@ -155,11 +155,10 @@ def run_job(prompts: Iterable[Prompt], machines: Sequence[Machine]) -> Tally:
 
 
 def to_row(prompt: Prompt) -> Row:
-    return encode_row(prompt.tokens, _params(prompt.answer_tokens), {"echo": False})
+    return encode_row(prompt.tokens, _params(prompt.answer_tokens, prompt.samples), {"echo": False})
 
 
 @cache
-def _params(answer_tokens: int | None) -> Packed:
-    if answer_tokens is None:
-        return pack_params({})
-    return pack_params({"max_tokens": answer_tokens, "ignore_eos": True})
+def _params(answer_tokens: int | None, samples: int) -> Packed:
+    length = {} if answer_tokens is None else {"max_tokens": answer_tokens, "ignore_eos": True}
+    return pack_params(length | ({"n": samples} if samples > 1 else {}))

@@ -35,13 +35,15 @@ class VirtualWorker:
     def __init__(self, name: str, machine: Machine, clock: Clock, transmit: Callable[[bytes], bool]) -> None:
         self._clock, self._slowdown, self._step_ms = clock, machine.slowdown, machine.options.step_ms
         self._engine = SimEngine(EngineSpec("sim", MODEL, EngineOptions(keywords=machine.options.model_dump())))
-        self._credit = Credit(self._engine.load())
+        info = self._engine.load()
+        self._credit = Credit(info)
         self._tracker = RequestTracker(m.WorkerInfo(name, "virtual", 0, MODEL), transmit, _Relay())
         self._tracker.runner, self._tracker.state = self._engine, "ready"
         self._stepping = False
         self.busy_s = 0.0
         self.started_at: float | None = None
         self._tracker.session.dial(clock.now)
+        self._tracker.session.send(m.Loaded({}, info.cache_tokens, info.max_num_seqs))
         clock.every(limits.HEARTBEAT_S, self._beat)
 
     def receive(self, frame: bytes) -> None:
@@ -73,10 +75,9 @@ class VirtualWorker:
         self._clock.after(cost_s, lambda: self._engine.end_step(self))
 
     def _flush(self) -> None:
-        tracker, now = self._tracker, self._clock.now
-        tracker.flush(
-            self._credit.limit(self._engine.current_load(), len(tracker.runs), tracker.finished_count, now), now
-        )
+        tracker, now, load = self._tracker, self._clock.now, self._engine.current_load()
+        limit = self._credit.limit(load, len(tracker.runs), tracker.finished_count, now)
+        tracker.flush(limit, now, self._credit.waiting(load, len(tracker.runs)))
 
     def _beat(self) -> None:
         load = self._engine.current_load()

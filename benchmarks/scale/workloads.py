@@ -17,6 +17,7 @@ _FIRST_TOKEN = 2**16  # from here on an id packs into five bytes, as a token of 
 class Prompt(NamedTuple):
     tokens: list[int]
     answer_tokens: int | None  # Without a limit, the simulated engine answers with the prompt itself.
+    samples: int = 1
 
 
 class Machine(NamedTuple):

@@ -76,7 +76,7 @@ class LiveJobs:
     def abort(self, client: bytes, abort: m.Abort) -> None:
         if job := self._by_client.get(client, {}).get(abort.job):
             waiting = self._registry.of(job).abort(job, abort.tickets)
-            self._peers.send(client, m.Outputs(job.id, [aborted_output(ticket) for ticket in waiting]))
+            self.deliver(job, [aborted_output(ticket) for ticket in waiting])
             self._registry.of(job).finish(job, waiting)
 
     def run_meant_by(self, client: bytes, call: m.Call) -> LiveJob | None:
@@ -149,9 +149,13 @@ class LiveJobs:
         self.relayed += len(outputs.outputs)
         self._peers.send(self.jobs[outputs.job].client, outputs)
 
+    def deliver(self, job: Job, outputs: list[Output]) -> None:
+        """Outputs that the broker has put together. The client acknowledges them like any other."""
+        self._peers.send(self.jobs[job.id].client, m.Outputs(job.id, outputs))
+
     def blame(self, job: Job, output: Output) -> None:
         live = self.jobs[job.id]
-        self._peers.send(live.client, m.Outputs(job.id, [output]))
+        self.deliver(job, [output])
         self._registry.of(job).finish(job, [output.ticket])
         live.kills += 1
         if live.kills >= KILLS_A_JOB:

@@ -7,11 +7,12 @@ a queue, and a dispatch looks only at the front of each queue.
 from collections import Counter, OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, zip_longest
 from typing import NamedTuple
 
 from . import side_workers
 from .state import Job
+from .urgent_calls import is_small
 
 FRONT = 256  # up to so many jobs in a queue, shares are exact; beyond, they take turns
 TURN = 64  # requests; with fewer, a job's prefix would leave the cache between its turns
@@ -21,6 +22,7 @@ class _Kind(NamedTuple):
     tenant: str
     rank: int | None
     suits_side_workers: bool
+    is_small: bool
 
 
 @dataclass(slots=True)
@@ -41,7 +43,7 @@ class JobQueue:
 
     def join(self, job: Job) -> None:
         """A job that is in the right queue keeps its place."""
-        kind = _Kind(job.tenant, job.rank, side_workers.suit(job))
+        kind = _Kind(job.tenant, job.rank, side_workers.suit(job), is_small(job))
         if job in self._places and self._places[job].kind != kind:
             self.leave(job)
         if job not in self._places and _has_work(job):
@@ -81,6 +83,13 @@ class JobQueue:
             if for_side_workers >= enough:
                 break
         return sorted(jobs, key=lambda job: self._places[job].number)
+
+    def small_calls(self) -> Iterator[Job]:
+        """The small jobs at the front of each queue, by priority. The queues of one priority take turns."""
+        for priority in sorted(self._queues):
+            queues = [queue for kind, queue in self._queues[priority].items() if kind.is_small]
+            for turn in zip_longest(*[self._front(queue, FRONT) for queue in queues]):
+                yield from (job for job in turn if job and is_small(job))
 
     def waiting(self, priority: int, front: list[Job]) -> Counter[bool]:
         """Requests that are tied to no worker, by whether they suit side workers. A job further back counts as one."""

@@ -3,22 +3,25 @@
 Events come in through the methods. What follows from them collects in `instructions`.
 
 A request in a job's window is always in exactly one place: the job's backlog, the suspects of a crash,
-or a lease. It leaves the window only when the job's record says that it is done.
+or a lease. Or it is divided, and then the same holds for each part that has no output yet. It leaves the window only
+when the job's record says that it is done.
 """
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import groupby
 
-from promptmill.protocol import limits
+from promptmill.protocol import limits, parts
 from promptmill.protocol import messages as m
-from promptmill.protocol.rows import Request, body_size
+from promptmill.protocol.rows import Output, Request, body_size
 
-from . import side_workers
+from . import dividing, recalls, side_workers
 from .crash_isolation import IN_A_GROUP, POISON, CrashIsolation, strikes_after
 from .job_queue import JobQueue
+from .joined_output import join
 from .state import Job, Leases, Worker
+from .urgent_calls import UrgentCalls
 from .waiting_requests import Affinity, Entry
 from .worker_speed import WorkerSpeeds
 
@@ -50,7 +53,16 @@ class Throttled:
     job: Job
 
 
-Instruction = Send | Struck | Blamed | Throttled
+@dataclass
+class Joined:
+    """All the parts of a request have finished."""
+
+    job: Job
+    output: Output
+    is_repeat: bool = False
+
+
+Instruction = Send | Struck | Blamed | Throttled | Joined
 
 
 class Scheduler:
@@ -69,6 +81,9 @@ class Scheduler:
         self._job_queue = JobQueue()
         self._affinity = Affinity()
         self._speeds = WorkerSpeeds()
+        self._urgent_calls = UrgentCalls(self.jobs, self.leases)
+        self._crowded: dict[Worker, None] = {}  # the ready workers in whose engines requests wait
+        self._unclaimed_parts: dict[str, set[int]] = {}  # by job: held by a worker, of requests that were not yet fed
 
     # Jobs
 
@@ -88,6 +103,8 @@ class Scheduler:
         has_choice = len(self.workers) > 1
         for number, request in enumerate(requests):
             if request.ticket in job.entries:
+                # A client says everything again after a broken session, in which the output may have been lost.
+                self._join_if_complete(job, request.ticket, is_repeat=True)
                 continue
             entry = job.entries[request.ticket] = Entry(request, strikes.get(request.ticket, 0) if strikes else 0)
             job.size_bytes += len(request.body)
@@ -98,12 +115,14 @@ class Scheduler:
             else:
                 owner = self._affinity.owner(request.key) if has_choice else None
                 job.backlog.add(entry, owner if owner in self.workers else None, is_ahead=number < ahead)
+        self._claim_parts(job)
         if requests:
             side_workers.note_sizes(job, requests)
         self.wake(job)
 
     def finish(self, job: Job, tickets: list[int], sender: Worker | None = None) -> None:
         """The record has these outputs. Their holders let go of them, and so does whoever sent them."""
+        its_parts = self._end_divisions(job, tickets) if job.divisions or self._unclaimed_parts else []
         for ticket in tickets:
             if entry := job.entries.pop(ticket, None):
                 job.size_bytes -= len(entry.request.body)
@@ -114,25 +133,31 @@ class Scheduler:
         holders = self.leases.end(job.id, tickets)
         if sender and tickets:
             holders[sender] = tickets
-        for worker, held in holders.items():
+        for worker, held in (*holders.items(), *self.leases.end(job.id, its_parts).items()):
             self._send(worker, m.Release(job.id, held))
 
     def give_back(self, job: Job, worker: Worker, tickets: list[int]) -> None:
         """The worker cut these short, and they must run again."""
-        self._requeue(job, self._recall(worker, {job.id: tickets}).get(job, []))
+        self._requeue(job, self._take_for_retry(worker, {job.id: tickets}).get(job, []))
         self._send(worker, m.Release(job.id, tickets))
 
     def abort(self, job: Job, tickets: list[int]) -> list[int]:
         """Tell those who run these to stop. Returns the tickets that were still waiting."""
         holders = self.leases.of_job(job.id)
-        for worker in dict.fromkeys(holders[ticket] for ticket in tickets if ticket in holders):
-            self._send(worker, m.Abort(job.id, [ticket for ticket in tickets if holders.get(ticket) is worker]))
-        return [ticket for ticket in tickets if ticket in job.entries and ticket not in holders]
+        its_parts = [part for ticket in job.divisions.keys() & tickets for part in job.divisions[ticket].unanswered]
+        held = [ticket for ticket in tickets + its_parts if ticket in holders]
+        for worker in dict.fromkeys(holders[ticket] for ticket in held):
+            self._send(worker, m.Abort(job.id, [ticket for ticket in held if holders[ticket] is worker]))
+        for part in its_parts:
+            if part not in holders:
+                self._keep_part(job, parts.aborted_part(part))
+        return [ticket for ticket in tickets if job.entry(ticket) and ticket not in holders]
 
     def drop_job(self, job_id: str) -> None:
         if job := self.jobs.pop(job_id, None):
             self._job_queue.leave(job)
             self.isolation.drop(job)
+        self._unclaimed_parts.pop(job_id, None)
         for worker in self.leases.end(job_id, list(self.leases.of_job(job_id))):
             self._send(worker, m.Forget(job_id))
 
@@ -143,20 +168,35 @@ class Scheduler:
         self.workers[worker.info.id] = worker
         for job_id, tickets in held.items():
             holders = self.leases.of_job(job_id)
-            if moved := [ticket for ticket in tickets if ticket in holders]:
-                self._send(worker, m.Release(job_id, moved))
-            kept = [ticket for ticket in tickets if ticket not in holders]
+            job = self.jobs.get(job_id)
+            moved = {ticket for ticket in tickets if ticket in holders or (job and ticket in job.divisions)}
+            if moved:
+                self._send(worker, m.Release(job_id, sorted(moved)))
+            kept = [ticket for ticket in tickets if ticket not in moved]
             self.leases.add(job_id, worker, kept)
-            if job := self.jobs.get(job_id):
+            if kept_parts := list(filter(parts.is_part, kept)):
+                self._unclaimed_parts.setdefault(job_id, set()).update(kept_parts)
+            if job:
                 for ticket in job.entries.keys() & kept:
                     self._withdraw(job, job.entries[ticket])
+                self._claim_parts(job)
 
     def report(self, worker: Worker, report: m.Report) -> None:
         self._speeds.note(worker, min(report.left, worker.sent) - worker.left, self._active)
         self._count(worker, -1)
         worker.state, worker.limit = report.state, min(report.limit, limits.WINDOW_ROWS)
         worker.left, worker.left_bytes = min(report.left, worker.sent), report.left_bytes
+        worker.waiting = report.waiting
         self._count(worker, +1)
+
+    def take_back(self, worker: Worker, returned: m.Returned) -> None:
+        self._count(worker, -1)
+        # Counted at once, or its next report would pass them for finished.
+        worker.left = min(worker.left + sum(map(len, returned.tickets.values())), worker.sent)
+        worker.waiting, worker.owes_return = 0, False
+        self._count(worker, +1)
+        for job, entries in self._end_leases(worker, returned.tickets).items():
+            self._requeue(job, entries)
 
     def drop_worker(self, worker: Worker, now: float, *, vanished: bool) -> None:
         self._count(worker, -1)
@@ -164,7 +204,7 @@ class Scheduler:
         del self.workers[worker.info.id]
         self._speeds.forget(worker)
         self._close_lanes(worker)
-        held = self._recall(worker, self.leases.of_worker(worker))
+        held = self._take_for_retry(worker, self.leases.of_worker(worker))
         total = sum(map(len, held.values()))
         for job, entries in held.items():
             for entry in entries:
@@ -178,7 +218,7 @@ class Scheduler:
     def engine_died(self, worker: Worker, died: m.Died, now: float) -> None:
         self.report(worker, m.Report("dead", 0, worker.sent, worker.sent_bytes))
         total = sum(map(len, died.running.values()))
-        for job, entries in self._recall(worker, died.running).items():
+        for job, entries in self._take_for_retry(worker, died.running).items():
             if died.out_of_memory and len(entries) > 1:
                 self._throttle(job, len(entries))
                 self._requeue(job, entries)
@@ -202,13 +242,25 @@ class Scheduler:
     def room(self) -> int:
         return sum(worker.limit - worker.active for worker in self.has_credit)
 
+    def can_dispatch(self) -> bool:
+        return bool(self.has_credit or next(self._urgent(), None))
+
     def dispatch(self, now: float) -> None:
         self._run_suspects(now)
-        if not self.has_credit:
-            return
+        for job, rooms in self._urgent():
+            self._serve_at_once(job, rooms)
+        if self.has_credit:
+            self._dispatch_by_credit()
+        if self.has_credit and self._crowded:
+            self._recall_waiting_requests()
+
+    def _dispatch_by_credit(self) -> None:
         for priority, group in groupby(self.in_turn(), key=lambda job: job.priority):
             peers = list(group)
             waiting = self._job_queue.waiting(priority, peers)
+            if len(self.has_credit) > 1 and waiting.total() <= dividing.FEW_REQUESTS * len(self.has_credit):
+                self._divide(peers, waiting.total())
+                waiting = self._job_queue.waiting(priority, peers)
             self._outstanding, self._for_side_workers = self._active + waiting.total(), self._active + waiting[True]
             tenants: dict[str, list[Job]] = {}
             for job in peers:
@@ -280,8 +332,47 @@ class Scheduler:
         self._job_queue.note_served(job, quota - unused)
         return quota - unused
 
+    def _urgent(self) -> Iterator[tuple[Job, dict[Worker, int]]]:
+        """The small calls that need not wait for credit, each with the workers' room. None do while a worker idles."""
+        for job in self._job_queue.small_calls():
+            rooms = {w: self._urgent_calls.room(w, job) for w in self._main_workers(self.workers.values())}
+            if not any(rooms.values()):
+                return  # The calls after it are no more urgent.
+            if not job.concurrency and (job.rank is not None or all(worker.active for worker in rooms)):
+                yield job, {w: room for w, room in rooms.items() if room and job.rank in (None, w.info.rank)}
+
+    def _serve_at_once(self, job: Job, rooms: dict[Worker, int]) -> None:
+        """Workers that have its prefixes go first. The rest stays together, since it slows whatever worker gets it."""
+        for fresh in (False, True):
+            for worker in sorted(rooms, key=lambda worker: worker.active):
+                room_bytes = limits.WINDOW_BYTES - worker.active_bytes
+                entries = job.backlog.take(worker.info.id, rooms[worker], room_bytes, fresh=fresh, steal=fresh)
+                self._assign(worker, job, entries)
+                rooms[worker] -= len(entries)
+
+    def _recall_waiting_requests(self) -> None:
+        """A worker returns only what it has not started, and those go out again once it has said so."""
+        crowded = [worker for worker in self._crowded if worker.info.id != self.isolation.worker_id]
+        if not crowded or any(worker.owes_return for worker in crowded):
+            return
+        with_room = self._main_workers(self.has_credit)
+        a_worker_idles = any(not worker.active for worker in with_room)
+        for worker, count in recalls.plan(crowded, with_room, self._speeds):
+            held = [self.jobs[job_id] for job_id in self.leases.of_worker(worker) if job_id in self.jobs]
+            if jobs := [job.id for job in held if recalls.may_move(job, a_worker_idles=a_worker_idles)]:
+                worker.owes_return = True
+                self._send(worker, m.Recall(jobs, count))
+
+    def _main_workers(self, workers: Iterable[Worker]) -> list[Worker]:
+        """Those of them that could be given any request now."""
+        taking = [worker for worker in workers if worker.state == "ready" and worker.limit]
+        return [worker for worker in taking if not worker.info.side and worker.info.id != self.isolation.worker_id]
+
     def _assign(self, worker: Worker, job: Job, entries: list[Entry]) -> None:
+        if not entries:
+            return
         requests = [entry.request for entry in entries]
+        is_urgent = self._urgent_calls.note_assigned(worker, job)
         self._count(worker, -1)
         worker.sent += len(requests)
         worker.sent_bytes += sum(map(body_size, requests))
@@ -290,7 +381,91 @@ class Scheduler:
         if len(self.workers) > 1:
             self._affinity.remember(worker.info.id, requests)
         for batch in limits.batches(requests, body_size):
-            self._send(worker, m.Assign(job.id, job.route, batch, job.tenant))
+            self._send(worker, m.Assign(job.id, job.route, batch, job.tenant, is_urgent=is_urgent))
+
+    # Divided requests
+
+    def finish_parts(self, job: Job, sender: Worker, outputs: list[Output]) -> None:
+        """The first output for a part wins. Only a worker that has its lease goes on holding it."""
+        for output in [output for output in outputs if parts.is_part(output.ticket)]:
+            ticket, holder = output.ticket, self.leases.of_job(job.id).get(output.ticket)
+            if parts.whole_ticket(ticket) not in job.divisions and holder is sender:
+                self.leases.end(job.id, [ticket])  # The record had the whole output before the broker restarted.
+                self._unclaimed_parts.get(job.id, set()).discard(ticket)
+                holder = None
+            if holder is not sender:
+                self._send(sender, m.Release(job.id, [ticket]))
+            self._keep_part(job, output)
+
+    def _divide(self, jobs: list[Job], waiting: int) -> None:
+        idle = [worker for worker in self._main_workers(self.has_credit) if not worker.active]
+        # An API would charge for each part's prompt, and has its own way with seeds.
+        idle = [worker for worker in idle if worker.fingerprint.get("engine") != "api"]
+        if len(idle) < 2 or waiting > dividing.FEW_REQUESTS * len(idle):
+            return
+        free = [job for job in jobs if job.rank is None and not (job.concurrency or job.upstream)]
+        found = [(job, entry) for job in free for entry in job.backlog.entries()]
+        plan = dividing.plan([entry.request for _, entry in found], len(idle)) if found else []
+        for (job, entry), pieces in zip(found, plan, strict=False):
+            if len(pieces) > 1:
+                job.backlog.remove(entry)
+                for part, piece in zip(job.cut(entry, [piece.samples for piece in pieces]), pieces, strict=True):
+                    job.backlog.add_to_lane(part, idle[piece.worker].info.id)
+            else:
+                job.backlog.move_to_lane(entry, idle[pieces[0].worker].info.id)
+
+    def _keep_part(self, job: Job, output: Output) -> None:
+        whole = parts.whole_ticket(output.ticket)
+        division = job.divisions.get(whole)
+        if division and (entry := division.unanswered.pop(output.ticket, None)):
+            self.isolation.has_cleared |= entry.strikes > 0 and output.ticket in self.leases.of_job(job.id)
+            self._withdraw(job, entry)
+            division.outputs[output.ticket] = output
+            self._join_if_complete(job, whole)
+
+    def _join_if_complete(self, job: Job, ticket: int, *, is_repeat: bool = False) -> None:
+        if (division := job.divisions.get(ticket)) and not division.unanswered:
+            self.instructions.append(Joined(job, join(ticket, list(division.outputs.values())), is_repeat))
+
+    def _end_divisions(self, job: Job, tickets: list[int]) -> list[int]:
+        """Returns the tickets of these requests' parts."""
+        done, unclaimed = set(tickets), self._unclaimed_parts.get(job.id, set())
+        ended = sorted(part for part in unclaimed if parts.whole_ticket(part) in done)
+        unclaimed.difference_update(ended)
+        for ticket in sorted(done & job.divisions.keys()):
+            division = job.divisions.pop(ticket)
+            for entry in division.unanswered.values():
+                self._withdraw(job, entry)
+            ended += [*division.unanswered, *division.outputs]
+        return ended
+
+    def _claim_parts(self, job: Job) -> None:
+        """After a restart or a silence, a worker goes on with a part unless its samples have gone to another."""
+        for ticket in sorted(self._unclaimed_parts.pop(job.id, ())):
+            if ticket not in self.leases.of_job(job.id):
+                continue
+            if parts.whole_ticket(ticket) not in job.entries:
+                self._unclaimed_parts.setdefault(job.id, set()).add(ticket)
+            elif not self._claim_part(job, ticket):
+                for worker in self.leases.end(job.id, [ticket]):
+                    self._send(worker, m.Release(job.id, [ticket]))
+
+    def _claim_part(self, job: Job, ticket: int) -> bool:
+        whole, claimed = parts.whole_ticket(ticket), parts.samples_of(ticket)
+        if division := job.divisions.get(whole):
+            if ticket in division.outputs:
+                return True
+            candidates = {entry: parts.samples_of(part) for part, entry in division.unanswered.items()}
+        else:
+            candidates = {job.entries[whole]: range(parts.divisible_samples(job.entries[whole].request))}
+        for entry, samples in candidates.items():
+            is_free = entry.request.ticket == ticket or entry.request.ticket not in self.leases.of_job(job.id)
+            if is_free and samples.start <= claimed.start < claimed.stop <= samples.stop:
+                self._withdraw(job, entry)
+                new = job.cut(entry, [claimed, range(samples.start, claimed.start), range(claimed.stop, samples.stop)])
+                self._requeue(job, new[1:])
+                return True
+        return False
 
     # Crash isolation
 
@@ -312,14 +487,17 @@ class Scheduler:
 
     def _strike(self, job: Job, entries: list[Entry], held: int, cause: str, crashed: Worker, now: float) -> None:
         self.isolation.note_death(crashed.info, now)
-        for entry in entries:
-            entry.strikes, entry.losses = strikes_after(entry.strikes, held), 0
-        self.instructions.append(Struck(job, {entry.request.ticket: entry.strikes for entry in entries}))
-        for entry in entries:
+        # What one part has done counts against its whole request, or each part would have to be found out in turn.
+        wholes = [job.entries[parts.whole_ticket(entry.request.ticket)] for entry in entries]
+        for entry, whole in zip(entries, wholes, strict=True):
+            entry.strikes = whole.strikes = strikes_after(whole.strikes, held)
+            entry.losses = 0
             self.isolation.add(job, entry)
-            if entry.strikes >= POISON:
+        self.instructions.append(Struck(job, {whole.request.ticket: whole.strikes for whole in wholes}))
+        for whole in dict.fromkeys(wholes):
+            if whole.strikes >= POISON:
                 self.isolation.explained = True
-                self.instructions.append(Blamed(job, entry.request.ticket, cause))
+                self.instructions.append(Blamed(job, whole.request.ticket, cause))
 
     def _throttle(self, job: Job, batch_size: int) -> None:
         if batch_size > 1:
@@ -331,22 +509,30 @@ class Scheduler:
     def _count(self, worker: Worker, sign: int) -> None:
         """Take a worker out of the totals before it changes, and put it back after."""
         self.has_credit.pop(worker, None)
+        self._crowded.pop(worker, None)
         if worker.state == "ready":
             self.ready[worker.info.side] += sign
             self._active += sign * worker.active
             if sign > 0 and worker.active < worker.limit and worker.active_bytes < limits.WINDOW_BYTES:
                 self.has_credit[worker] = None
+            if sign > 0 and worker.waiting:
+                self._crowded[worker] = None
 
-    def _recall(self, worker: Worker, tickets: Mapping[str, Iterable[int]]) -> dict[Job, list[Entry]]:
-        """End those of these leases that the worker has."""
-        recalled = {}
+    def _take_for_retry(self, worker: Worker, tickets: Mapping[str, Iterable[int]]) -> dict[Job, list[Entry]]:
+        """These have to run again."""
+        ended = self._end_leases(worker, tickets)
+        self.retries += sum(map(len, ended.values()))
+        return ended
+
+    def _end_leases(self, worker: Worker, tickets: Mapping[str, Iterable[int]]) -> dict[Job, list[Entry]]:
+        """End those of these leases that the worker has. Returns what had no output yet."""
+        ended = {}
         for job_id, some in list(tickets.items()):
             held = sorted(self.leases.of_worker(worker).get(job_id, set()).intersection(some))
             self.leases.end(job_id, held)
-            if (job := self.jobs.get(job_id)) and (entries := [job.entries[t] for t in held if t in job.entries]):
-                recalled[job] = entries
-                self.retries += len(entries)
-        return recalled
+            if (job := self.jobs.get(job_id)) and (entries := list(filter(None, map(job.entry, held)))):
+                ended[job] = entries
+        return ended
 
     def _requeue(self, job: Job, entries: list[Entry]) -> None:
         job.backlog.put_back([entry for entry in entries if not entry.strikes])

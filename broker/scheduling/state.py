@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from promptmill.protocol.cache_costs import CacheCosts
 from promptmill.protocol.keys import ADMIN
 from promptmill.protocol.messages import Heartbeat, Route, WorkerInfo, WorkerState
+from promptmill.protocol.parts import part_ticket, whole_ticket
+from promptmill.protocol.rows import Output
 from promptmill.protocol.work import Work
 
 from .waiting_requests import Backlog, Entry
@@ -29,6 +31,11 @@ class Worker:
     sent_bytes: int = 0
     left: int = 0
     left_bytes: int = 0
+    waiting: int = 0  # requests that wait for room in its engine
+    owes_return: bool = False  # it has yet to answer a Recall
+    # The ids of jobs, which `urgent_calls` keeps.
+    least_urgent_job: str = ""
+    urgent_jobs: set[str] = field(default_factory=set)
     heartbeat: Heartbeat = field(default_factory=lambda: Heartbeat(0, 0.0, {}))
 
     @property
@@ -44,6 +51,15 @@ class Worker:
         return self.sent_bytes - self.left_bytes
 
 
+@dataclass
+class Division:
+    """A request that runs as parts (see `protocol.parts`). Between them, they have each of its samples once."""
+
+    unanswered: dict[int, Entry] = field(default_factory=dict)  # by ticket: waiting, suspected or leased
+    # Their workers hold these until the record has the whole output, so that they outlast the broker.
+    outputs: dict[int, Output] = field(default_factory=dict)
+
+
 @dataclass(eq=False)
 class Job:
     """The window that the scheduler holds of a job, whichever kind of record feeds it."""
@@ -55,7 +71,8 @@ class Job:
     route: Route | None = None
     rank: int | None = None  # the only worker that may run it
 
-    entries: dict[int, Entry] = field(default_factory=dict)  # by ticket: waiting, suspected or leased
+    entries: dict[int, Entry] = field(default_factory=dict)  # by ticket: waiting, suspected, leased or divided
+    divisions: dict[int, Division] = field(default_factory=dict)
     size_bytes: int = 0
     backlog: Backlog = field(default_factory=Backlog)
     upstream: int = 0  # requests that the record still has to feed
@@ -77,6 +94,21 @@ class Job:
     @property
     def unfinished(self) -> int:
         return len(self.entries) + self.upstream
+
+    def entry(self, ticket: int) -> Entry | None:
+        """The request or the part that still has to run under this ticket."""
+        if self.divisions and (division := self.divisions.get(whole_ticket(ticket))):
+            return division.unanswered.get(ticket)
+        return self.entries.get(ticket)
+
+    def cut(self, entry: Entry, pieces: Iterable[range]) -> list[Entry]:
+        """Put parts with these samples in the place of a request or of a part, and return them."""
+        whole = whole_ticket(entry.request.ticket)
+        unanswered = self.divisions.setdefault(whole, Division()).unanswered
+        unanswered.pop(entry.request.ticket, None)
+        new = [Entry(entry.request._replace(ticket=part_ticket(whole, each)), entry.strikes) for each in pieces if each]
+        unanswered.update((part.request.ticket, part) for part in new)
+        return new
 
 
 class Leases:

@@ -9,7 +9,7 @@ A request that goes on with an earlier one, such as a conversation's next turn, 
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 
 from promptmill.protocol.prefix import ancestors, shared_blocks
 from promptmill.protocol.rows import Request
@@ -46,6 +46,21 @@ class Backlog:
             entry.shared = shared_blocks(self._last_key, entry.request.key)
             self._last_key = entry.request.key
             self.queue.append(entry)
+
+    def add_to_lane(self, entry: Entry, worker_id: str) -> None:
+        """However long that lane is."""
+        self.add(entry, worker_id, is_ahead=True)
+
+    def move_to_lane(self, entry: Entry, worker_id: str) -> None:
+        """For a backlog of few entries, since all are searched."""
+        for entries in (self.ahead, self.queue, *self.lanes.values()):
+            while entry in entries:
+                entries.remove(entry)
+        self.lanes.setdefault(worker_id, deque()).append(entry)
+
+    def entries(self) -> list[Entry]:
+        everywhere = chain(self.ahead, self.queue, *self.lanes.values())
+        return list(dict.fromkeys(entry for entry in everywhere if entry.waiting))
 
     def put_back(self, entries: list[Entry]) -> None:
         """They go first, since they have waited longest."""

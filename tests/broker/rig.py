@@ -3,6 +3,7 @@
 import sqlite3
 import uuid
 from itertools import count
+from types import SimpleNamespace
 
 from promptmill.broker.core import Broker
 from promptmill.broker.storage.database import SCHEMA
@@ -22,8 +23,9 @@ def prompts(name, how_many):
     return [f"{name} {n}" for n in range(how_many)]
 
 
-def rows(texts, max_tokens=0):
-    return [Row(prefix_key(text.encode()), max_tokens, pack({"prompt": text, "params": b""})) for text in texts]
+def rows(texts, max_tokens=0, params=None, **fields):
+    bodies = [pack({"prompt": text, "params": pack(params or {}), **fields}) for text in texts]
+    return [Row(prefix_key(text.encode()), max_tokens, body) for text, body in zip(texts, bodies, strict=True)]
 
 
 def text_of(body):
@@ -42,8 +44,13 @@ class Rig:
         self.inbox = []
         self.identities = (b"%d" % n for n in count())
 
-    def worker(self, name="w", limit=8, key=None, **info):
-        return Worker(self, m.WorkerInfo(name, "host", 1, **{"model": "model", **info}), limit).join(key)
+    def worker(self, name="w", limit=8, key=None, slots=None, **info):
+        """With `slots`, its engine runs that many requests, and the others wait in it."""
+        worker = Worker(self, m.WorkerInfo(name, "host", 1, **{"model": "model", **info}), limit, slots).join(key)
+        if slots:
+            worker.tracker.session.send(m.Loaded({}, max_num_seqs=slots))
+            self.settle()
+        return worker
 
     def client(self, key=None):
         return Client(self).join(key)
@@ -99,13 +106,17 @@ class Peer:
 
 
 class Worker(Peer):
-    def __init__(self, rig, info, limit):
+    def __init__(self, rig, info, limit, slots=None):
         super().__init__(rig)
-        self.info, self.limit = info, limit
+        self.info, self.limit, self.slots = info, limit, slots
         self.tracker = RequestTracker(info, self.transmit, clients=None)
-        self.tracker.runner, self.tracker.state = self, "ready"
+        self.tracker.runner = SimpleNamespace(add=self.add, hurry=self.hurry, started=self.in_batch, drop=self.drop)
+        self.tracker.state = "ready"
         self.started = []  # every prompt that it was given
+        self.hurried = []
+        self.samples_started = 0
         self._running = {}
+        self._seeds = {}  # that vLLM would draw each request's samples with
 
     @property
     def running(self):
@@ -114,13 +125,24 @@ class Worker(Peer):
     def add(self, requests):
         self._running |= {request_id: body.prompt for request_id, body in requests}
         self.started += [body.prompt for _, body in requests]
+        for request_id, body in requests:
+            params = unpack(body.params) if body.params else {}
+            seed = params.get("seed", body.seed or 0)
+            self._seeds[request_id] = range(seed, seed + params.get("n", 1))
+            self.samples_started += len(self._seeds[request_id])
+
+    def hurry(self, request_ids):
+        self.hurried += [self._running[request_id] for request_id in request_ids]
+
+    def in_batch(self):
+        return set(list(self._running)[: self.slots])
 
     def drop(self, request_ids):
         for request_id in request_ids:
             del self._running[request_id]
 
     def flush(self):
-        self.tracker.flush(self.limit, self.rig.now)
+        self.tracker.flush(self.limit, self.rig.now, len(self._running) - len(self.in_batch()))
 
     def beat(self):
         self.tracker.heartbeat(len(self._running), 0.0, {}, self.rig.now)
@@ -129,11 +151,12 @@ class Worker(Peer):
         self.limit = limit
         self.rig.settle()
 
-    def finish(self, how_many=None, tokens=1):
+    def finish(self, how_many=None, tokens=1, reason="stop"):
         """The oldest requests, or all that run now."""
         for request_id in list(self._running)[:how_many]:
-            completion = Completion(text=self._running.pop(request_id), token_ids=[0] * tokens, finish_reason="stop")
-            self.tracker.finished(request_id, Answer(outputs=[completion], prompt_tokens=1, cached_tokens=0))
+            completion = Completion(text=self._running.pop(request_id), token_ids=[0] * tokens, finish_reason=reason)
+            samples = [completion | {"stop_reason": seed} for seed in self._seeds.pop(request_id)]
+            self.tracker.finished(request_id, Answer(outputs=samples, prompt_tokens=1, cached_tokens=0))
         self.rig.settle()
 
     def finish_everything(self):
@@ -173,9 +196,9 @@ class Client(Peer):
             raise JobError(reply.error[1], reply.error[0])
         return reply.value
 
-    def generate(self, texts, priority=0, max_tokens=0, rank=None):
+    def generate(self, texts, priority=0, max_tokens=0, rank=None, **fields):
         record = LiveJobState(None, priority)
-        record.add(rows(texts, max_tokens))
+        record.add(rows(texts, max_tokens, **fields))
         record.closed, record.rank = True, rank
         self.tracker.open(record)
         self.rig.settle()
@@ -185,12 +208,12 @@ class Client(Peer):
         job = uuid.uuid4().hex
         return self.call(m.OpenJob(job, name or job, None, priority, ttl_s, "submit"))["id"]
 
-    def add(self, job, texts, max_tokens=0):
-        self.call(m.AddRows(job, uuid.uuid4().hex, b"", rows(texts, max_tokens)))
+    def add(self, job, texts, max_tokens=0, params=None):
+        self.call(m.AddRows(job, uuid.uuid4().hex, b"", rows(texts, max_tokens, params)))
 
-    def submit(self, texts, max_tokens=0, **options):
+    def submit(self, texts, max_tokens=0, params=None, **options):
         job = self.open_job(**options)
-        self.add(job, texts, max_tokens)
+        self.add(job, texts, max_tokens, params)
         self.call(m.CloseJob(job))
         return job
 

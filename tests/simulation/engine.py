@@ -1,6 +1,9 @@
-"""A fake engine. An answer is its prompt and a serial number, so that two runs of a request can be told apart."""
+"""A fake engine. An answer is its prompt and a serial number, so that two runs of a request can be told apart.
 
-from promptmill.protocol.bodies import Answer, Completion
+Each sample also has the seed that vLLM would draw it with.
+"""
+
+from promptmill.protocol.bodies import Answer, Completion, unpack
 
 
 class EngineDiedError(Exception):
@@ -12,12 +15,24 @@ class Engine:
     def __init__(self, world):
         self._world = world
         self.running = {}  # the prompt of each request, and when it is due
+        self.seeds = {}  # of each request's samples
+        self.waiting = set()  # the requests that have yet to start
         self.doom = None  # the cause of a death by chance, at the next step
 
     def add(self, requests):
         for request_id, body in requests:
             duration_s = self._world.slowest_s * self._world.random.random() ** 3
             self.running[request_id] = body.prompt, self._world.now + duration_s
+            params = unpack(body.params)
+            self.seeds[request_id] = range(params["seed"], params["seed"] + params["n"])
+            if self._world.random.random() < 0.5:
+                self.waiting.add(request_id)
+
+    def hurry(self, request_ids):
+        self.waiting.difference_update(request_ids)
+
+    def started(self):
+        return self.running.keys() - self.waiting
 
     def drop(self, request_ids):
         for request_id in request_ids:
@@ -36,8 +51,11 @@ class Engine:
             if prompt.endswith("poison"):
                 raise EngineDiedError("poisoned")
             del self.running[request_id]
-            completion = Completion(text=prompt, token_ids=[next(self._world.serial)], finish_reason="stop")
-            yield request_id, Answer(outputs=[completion], prompt_tokens=1, cached_tokens=0)
+            samples = [
+                Completion(text=prompt, token_ids=[next(self._world.serial)], finish_reason="stop", stop_reason=seed)
+                for seed in self.seeds.pop(request_id)
+            ]
+            yield request_id, Answer(outputs=samples, prompt_tokens=1, cached_tokens=0)
 
     def may_die_by_chance(self):
         """Nothing could tell a row that chance hits twice while it runs alone from a poison one."""

@@ -2,7 +2,7 @@
 
 from itertools import chain
 
-from promptmill.protocol import limits
+from promptmill.protocol import limits, parts
 
 
 def check_broker(broker):
@@ -37,9 +37,15 @@ def _check_window(scheduler, job):
     backlog = job.backlog
     entries = chain(backlog.ahead, backlog.queue, *backlog.lanes.values())
     waiting = {entry.request.ticket for entry in entries if entry.waiting}
-    leased = job.entries.keys() & scheduler.leases.of_job(job.id)
+    to_run = job.entries.keys() - job.divisions.keys()
+    for whole, division in job.divisions.items():
+        to_run |= division.unanswered.keys()
+        samples = [number for part in (*division.unanswered, *division.outputs) for number in parts.samples_of(part)]
+        assert sorted(samples) == list(range(parts.divisible_samples(job.entries[whole].request)))
+        assert whole not in scheduler.leases.of_job(job.id), "a request runs both whole and in parts"
+    leased = to_run & scheduler.leases.of_job(job.id).keys()
     places = [*waiting, *leased, *scheduler.isolation.waiting.get(job, ())]
-    assert sorted(places) == sorted(job.entries), "a request must be in exactly one place"
+    assert sorted(places) == sorted(to_run), "a request must be in exactly one place"
     assert backlog.size == len(waiting)
     assert job.size_bytes == sum(len(entry.request.body) for entry in job.entries.values())
 

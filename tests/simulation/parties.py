@@ -9,6 +9,7 @@ from promptmill.client.transport.pending_calls import PendingCalls
 from promptmill.protocol import limits
 from promptmill.protocol import messages as m
 from promptmill.protocol.codec import encode
+from promptmill.worker.engines import EngineInfo
 from promptmill.worker.request_tracker import RequestTracker
 
 from .engine import Engine, EngineDiedError
@@ -120,9 +121,10 @@ class WorkerProcess(Process):
         tracker = self.tracker
         if tracker.state == "loading" and now >= self._ready_at:
             tracker.runner, tracker.state = self.engine, "ready"
+            tracker.loaded(EngineInfo(100, self._limit, 100, False, {}, fingerprint={"weights": "the same"}))
         if tracker.runner:
             self._run_engine(now)
-        tracker.flush(self._limit, now)
+        tracker.flush(self._limit, now, len(self.engine.waiting & self.engine.running.keys()))
         if tracker.state == "dead":
             self._leave_by = self._leave_by or now + HAND_OVER_S
             if not tracker.owes_outputs or now >= self._leave_by:

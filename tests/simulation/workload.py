@@ -12,6 +12,7 @@ from promptmill.protocol.bodies import error_body, pack, unpack
 from promptmill.protocol.rows import FAILED, Row
 
 _FAILS_WITH = {"poison": "engine_crash", "unreadable": "invalid_request", "unencodable": "usage"}
+_SEED = 100
 
 
 def make_batches(world, name):
@@ -32,14 +33,22 @@ def to_row(world, prompt):
     key = b"".join(world.random.choices([b"aa", b"bb", b"cc"], k=world.random.randrange(4)))
     if prompt.endswith("unencodable"):
         return Row(b"", 0, error_body("usage", prompt), prompt.encode(), FAILED)
-    body = b"\xc1" if prompt.endswith("unreadable") else pack({"prompt": prompt, "params": b""})
+    params = pack({"n": samples_of(prompt), "seed": _SEED})
+    body = b"\xc1" if prompt.endswith("unreadable") else pack({"prompt": prompt, "params": params})
     return Row(key, 0, body, prompt.encode())
+
+
+def samples_of(prompt):
+    return [12, 1, 5][int(prompt.split()[1]) % 3]
 
 
 def check_answer(prompt, body):
     answer, expected = unpack(body), _FAILS_WITH.get(prompt.split()[-1], prompt)
     got = answer["error"][0] if "error" in answer else answer["outputs"][0]["text"]
     assert got == expected, f"{prompt!r} was answered with {answer}"
+    if "error" not in answer:
+        seeds = [sample["stop_reason"] for sample in answer["outputs"]]
+        assert seeds == list(range(_SEED, _SEED + samples_of(prompt))), f"{prompt!r} has the samples {seeds}"
 
 
 def pause(world, longest_s):
@@ -157,9 +166,10 @@ class StoredJob:
 
     def _wait(self):
         status = yield from ask(m.GetJob(self._id, wait=True))
-        good = sum(prompt.endswith("good") for prompt in self._prompts)
+        answered = [prompt for prompt in self._prompts if prompt.endswith("good")]
+        good, tokens = len(answered), sum(map(samples_of, answered))
         counts = status["state"], status["completed"], status["failed"], status["output_tokens"]
-        assert counts == ("finished", good, len(self._prompts) - good, good), f"{self._name} ended as {counts}"
+        assert counts == ("finished", good, len(self._prompts) - good, tokens), f"{self._name} ended as {counts}"
 
     def _follow(self, order):
         indices = yield from self._read(order, wait=True)

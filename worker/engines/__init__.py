@@ -20,6 +20,8 @@ NO_CHAT_TEMPLATE = (
 CANNOT_START = "cannot_start"  # the code of a failed start that none of our speed-ups can have caused
 REFUSED = "refused"  # the code of an error that no restart would mend
 OUT_OF_MEMORY = "out_of_memory"  # the code with which a worker tells its supervisor of that death
+# While an urgent request runs, a step starts no more prompts than make up this many tokens, so that it stays short.
+PROMPT_TOKENS_BESIDE_URGENT = 2048
 
 
 class EngineDeadError(PoolError):
@@ -132,6 +134,9 @@ class Engine(Protocol):
 
     def add(self, requests: Sequence[tuple[int, Body]]) -> None: ...
 
+    def hurry(self, request_ids: Sequence[int]) -> None:
+        """Start these, which were just added, before the others. A running one may have to pause for them."""
+
     def drop(self, request_ids: Sequence[int]) -> None:
         """Stop these, and say nothing more of them."""
 
@@ -139,6 +144,9 @@ class Engine(Protocol):
         """Finish these soon, with the tokens that they have."""
 
     def current_load(self) -> Load: ...
+
+    def started(self) -> set[int]:
+        """The unfinished requests that would lose tokens if they were dropped."""
 
     def generated(self) -> dict[int, int]:
         """The tokens that each unfinished request has so far."""

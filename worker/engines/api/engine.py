@@ -91,6 +91,13 @@ class ApiEngine:
         self._looks += 1
         return Load(self._looks, len(self._tasks), self._pace.under_way, 0.0)
 
+    def hurry(self, request_ids: Sequence[int]) -> None:
+        """Few requests wait here, and the server's own order is out of our hands."""
+
+    def started(self) -> set[int]:
+        """Any of them may have been paid for, and another worker would only call the same server."""
+        return set(self._tasks)
+
     def generated(self) -> dict[int, int]:
         return {}
 

@@ -1,7 +1,10 @@
 """The simulated engine's batch, cache and costs. It has no clock, so it also runs in virtual time."""
 
 from collections import OrderedDict, deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import takewhile
+
+from .. import PROMPT_TOKENS_BESIDE_URGENT
 
 BLOCK_TOKENS = 16
 
@@ -13,7 +16,7 @@ CACHE_READ_S = 45e-9  # for each token of context, for each token generated
 
 @dataclass(eq=False, slots=True)
 class Sequence:
-    id: int
+    id: int  # of its request, which has a sequence for each sample
     prompt: list[int]
     length: int  # of its answer
     salt: str = ""
@@ -21,6 +24,8 @@ class Sequence:
     cached_tokens: int = 0
     blocks: list[int] = field(default_factory=list)  # the hashes of its prompt's whole blocks
     own_blocks: int = 0  # for the rest of the prompt, and the answer
+    sample: int = 0
+    is_urgent: bool = False
 
 
 class PrefixCache:
@@ -68,13 +73,19 @@ class SimCore:
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
 
-    def add(self, sequence: Sequence) -> None:
+    def add(self, sequence: Sequence, samples: int = 1) -> None:
         prompt, block = sequence.prompt, hash(sequence.salt) if sequence.salt else 0
         for end in range(BLOCK_TOKENS, len(prompt) + 1, BLOCK_TOKENS):
             block = hash((block, *prompt[end - BLOCK_TOKENS : end]))
             sequence.blocks.append(block)
         sequence.own_blocks = -(-(len(prompt) + sequence.length) // BLOCK_TOKENS) - len(sequence.blocks)
         self.waiting.append(sequence)
+        self.waiting.extend(replace(sequence, sample=number) for number in range(1, samples))
+
+    def hurry(self, ids: set[int]) -> None:
+        for sequence in self.waiting:
+            sequence.is_urgent |= sequence.id in ids
+        self.waiting = deque(sorted(self.waiting, key=lambda sequence: not sequence.is_urgent))
 
     def drop(self, ids: set[int]) -> None:
         self.waiting = deque(sequence for sequence in self.waiting if sequence.id not in ids)
@@ -84,15 +95,17 @@ class SimCore:
         """Admit what fits. Returns what the step costs, in seconds."""
         tokens = len(self.running)
         context = sum(len(sequence.prompt) + sequence.generated for sequence in self.running)
-        while (
-            self.waiting
-            and len(self.running) < self._max_num_seqs
-            and tokens < self._max_num_batched_tokens
-            and self.cache.admit(self.waiting[0])
-        ):
-            sequence = self.waiting.popleft()
-            tokens += len(sequence.prompt) - sequence.cached_tokens
-            self.running.append(sequence)
+        most_tokens = self._max_num_batched_tokens
+        if self.waiting and any(sequence.is_urgent for sequence in (self.waiting[0], *self.running)):
+            most_tokens = min(most_tokens, tokens + PROMPT_TOKENS_BESIDE_URGENT)
+        while self.waiting and tokens < (self._max_num_batched_tokens if self.waiting[0].is_urgent else most_tokens):
+            if len(self.running) < self._max_num_seqs and self.cache.admit(self.waiting[0]):
+                sequence = self.waiting.popleft()
+                # One that was preempted computes its answer so far again.
+                tokens += len(sequence.prompt) - sequence.cached_tokens + sequence.generated
+                self.running.append(sequence)
+            elif not (self.waiting[0].is_urgent and self._preempt()):
+                break
         return STEP_S + tokens * TOKEN_S + context * CACHE_READ_S
 
     def end_step(self) -> list[Sequence]:
@@ -100,6 +113,15 @@ class SimCore:
         for sequence in self.running:
             sequence.generated += 1
         return self._retire([sequence for sequence in self.running if sequence.generated >= sequence.length])
+
+    def _preempt(self) -> bool:
+        """The last to start of those that are not urgent waits again, if there is one. It keeps its tokens."""
+        victim = next((sequence for sequence in reversed(self.running) if not sequence.is_urgent), None)
+        if victim:
+            self._retire([victim])
+            urgent = sum(1 for _ in takewhile(lambda sequence: sequence.is_urgent, self.waiting))
+            self.waiting.insert(urgent, victim)
+        return victim is not None
 
     def _retire(self, sequences: list[Sequence]) -> list[Sequence]:
         if sequences:

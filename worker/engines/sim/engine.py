@@ -72,6 +72,7 @@ class _Request:
     text: str
     stream: bool
     parts: Sequence[str] = ()  # of a streamed HTTP response
+    samples: int = 1  # that are unfinished
 
 
 class SimEngine:
@@ -131,13 +132,16 @@ class SimEngine:
         self._steps += 1
         for sequence in self._core.running:
             request, step = self._requests[sequence.id], sequence.generated
-            if request.stream and step + 1 < sequence.length:
+            # A request's samples are all alike, so the first speaks for them all.
+            if request.stream and step + 1 < sequence.length and not sequence.sample:
                 said = Answer(response=(200, "".join(request.parts[step : step + 1]))) if request.parts else None
                 listener.progressed(sequence.id, said or self._part(sequence.id, step, step + 1))
         for sequence in self._core.end_step():
-            answer = self._requests.pop(sequence.id).answer
-            answer["cached_tokens"] = sequence.cached_tokens
-            listener.finished(sequence.id, answer)
+            request = self._requests[sequence.id]
+            request.samples -= 1
+            request.answer.setdefault("cached_tokens", sequence.cached_tokens)
+            if not request.samples:
+                listener.finished(sequence.id, self._requests.pop(sequence.id).answer)
         listener.stepped()
 
     def add(self, requests: Sequence[tuple[int, Body]]) -> None:
@@ -148,6 +152,9 @@ class SimEngine:
                 self._ended[request_id] = Answer(error=(error.code, error.message))
         self._has_work.set()
 
+    def hurry(self, request_ids: Sequence[int]) -> None:
+        self._core.hurry(set(request_ids))
+
     def drop(self, request_ids: Sequence[int]) -> None:
         for request_id in request_ids:
             self._requests.pop(request_id, None)
@@ -155,8 +162,8 @@ class SimEngine:
         self._core.drop(set(request_ids))
 
     def abort(self, request_ids: Sequence[int]) -> None:
-        generated = self.generated()
-        answers = {each: self._part(each, 0, generated.get(each, 0)) for each in request_ids if each in self._requests}
+        lengths = {request_id: max(its.values()) for request_id, its in self.sample_lengths().items()}
+        answers = {each: self._part(each, 0, lengths.get(each, 0)) for each in request_ids if each in self._requests}
         self.drop(list(answers))
         for answer in answers.values():
             answer["aborted"] = True
@@ -166,17 +173,24 @@ class SimEngine:
         self._has_work.set()
 
     def current_load(self) -> Load:
-        cache = self._core.cache
-        return Load(self._steps, len(self._requests), len(self._core.running), cache.in_use / cache.capacity)
+        cache, running = self._core.cache, len(self._core.running)
+        return Load(self._steps, running + len(self._core.waiting), running, cache.in_use / cache.capacity)
+
+    def started(self) -> set[int]:
+        partly_done = {
+            request_id for request_id, request in self._requests.items() if "cached_tokens" in request.answer
+        }
+        return partly_done | self.sample_lengths().keys()
 
     def generated(self) -> dict[int, int]:
-        return {sequence.id: sequence.generated for sequence in self._core.running}
+        return {request_id: sum(lengths.values()) for request_id, lengths in self.sample_lengths().items()}
 
     def sample_lengths(self) -> dict[int, dict[int, int]]:
-        return {
-            request_id: dict.fromkeys(range(len(self._requests[request_id].answer.get("outputs", ()))), tokens)
-            for request_id, tokens in self.generated().items()
-        }
+        lengths: dict[int, dict[int, int]] = {}
+        preempted = [sequence for sequence in self._core.waiting if sequence.generated]
+        for sequence in self._core.running + preempted:
+            lengths.setdefault(sequence.id, {})[sequence.sample] = sequence.generated
+        return lengths
 
     async def pause(self, *, clear_cache: bool) -> None:
         self._is_paused = True
@@ -288,7 +302,8 @@ class SimEngine:
                 answer["prompt_logprobs"] = toy_model.prompt_logprobs(prompt)
         if body.echo:
             answer["prompt"], answer["prompt_token_ids"] = prompt.text, prompt.ids
-        self._start(request_id, body, _Request(answer, prompt.text or "", body.stream), prompt.ids, steps)
+        request = _Request(answer, prompt.text or "", body.stream, samples=params.get("n", 1))
+        self._start(request_id, body, request, prompt.ids, steps)
 
     def _add_http(self, request_id: int, body: Body) -> None:
         try:
@@ -308,7 +323,8 @@ class SimEngine:
             request.answer["lora"] = adapter_version(*body.lora)
         self._requests[request_id] = request
         salt = (body.cache_salt or "") + request.answer.get("lora", "")
-        self._core.add(batching.Sequence(request_id, prompt, min(steps, self._max_model_len - len(prompt)), salt))
+        length = min(steps, self._max_model_len - len(prompt))
+        self._core.add(batching.Sequence(request_id, prompt, length, salt), request.samples)
 
     async def _misbehave(self) -> None:
         if self._is_running(self._options.crash_on):

@@ -33,6 +33,7 @@ from .requests.request_preparer import Prepared, Ready, RequestPreparer, Unrende
 from .requests.scoring import Scored
 from .requests.top_ups import TopUps
 from .scheduling.cache_layout import Layout
+from .scheduling.urgent_rows import URGENT
 from .startup import advice, attention_choice, configuration, core_start, memory
 from .startup.follower import follow
 from .steps import Steps
@@ -42,11 +43,14 @@ _WATCH_S = 0.1
 _SLOW_DOWNLOAD_S = 1.0
 # The ids that vLLM's server has given to the requests of the OpenAI body which this task serves.
 _server_ids: ContextVar[list[str]] = ContextVar("server_ids")
+_is_urgent = ContextVar("is_urgent", default=False)  # of the request which this task serves
 
 
 class _Llm(AsyncLLM):  # type: ignore[misc]
     async def add_request(self, request_id: str, *args: Any, **kwargs: Any) -> Any:
         _server_ids.get([]).append(request_id)
+        if _is_urgent.get():
+            kwargs["priority"] = URGENT
         return await super().add_request(request_id, *args, **kwargs)
 
 
@@ -55,6 +59,7 @@ class VllmEngine(Controls):
         super().__init__(spec)
         self._log = Log(spec.log)
         self._unprepared: dict[int, Body] = {}
+        self._urgent: set[int] = set()  # among those
         self._has_input = asyncio.Event()
         self._tasks: dict[int, asyncio.Task[None]] = {}
         self._server_ids: dict[int, list[str]] = {}
@@ -171,7 +176,12 @@ class VllmEngine(Controls):
         self._unprepared.update(requests)
         self._has_input.set()
 
+    def hurry(self, request_ids: Sequence[int]) -> None:
+        self._urgent.update(request_ids)
+        self._unprepared = {each: self._unprepared[each] for each in sorted(self._urgent)} | self._unprepared
+
     def drop(self, request_ids: Sequence[int]) -> None:
+        self._urgent.difference_update(request_ids)
         for request_id in request_ids:
             self._unprepared.pop(request_id, None)
             if task := self._tasks.pop(request_id, None):
@@ -202,6 +212,11 @@ class VllmEngine(Controls):
             downloading,
             self._downloads.waiting_requests(_SLOW_DOWNLOAD_S),
         )
+
+    def started(self) -> set[int]:
+        """Samples start in order. If a request's first one is not among the unfinished, it has finished."""
+        partly_done = {request_id for request_id, lengths in self.sample_lengths().items() if 0 not in lengths}
+        return partly_done | {request_id for request_id, tokens in self.generated().items() if tokens}
 
     def generated(self) -> dict[int, int]:
         owners = {server_id: request_id for request_id, its in self._server_ids.items() for server_id in its}
@@ -235,6 +250,8 @@ class VllmEngine(Controls):
             await self.is_running.wait()  # some versions of vLLM refuse requests during a pause
             for request_id, prepared in zip(batch, results, strict=True):
                 if (body := self._unprepared.pop(request_id, None)) is not None:  # unless it was dropped meanwhile
+                    _is_urgent.set(request_id in self._urgent)  # The task starts with a copy of it.
+                    self._urgent.discard(request_id)
                     self._tasks[request_id] = loop.create_task(self._serve(request_id, body, prepared, listener))
 
     async def _serve(
@@ -254,7 +271,7 @@ class VllmEngine(Controls):
             if isinstance(prepared, Unrendered):
                 prepared = await self._preparer.render(body, prepared)
             lora = await self._adapters.get(*body.lora) if body.lora else None
-            async with self._slot:
+            async with nullcontext() if _is_urgent.get() else self._slot:
                 await self.is_running.wait()  # a pause may have begun while it waited
                 if body.prompt_only:
                     answer = prompt_only_answer(prepared)

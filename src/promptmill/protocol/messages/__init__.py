@@ -13,8 +13,8 @@ from .workers import *
 
 ALL: tuple[type[Message], ...] = (
     *(Reset, Refused, Outputs, Abort, Bye),
-    *(WorkerHello, Loaded, Report, Heartbeat, Died, Applied, RpcReply),
-    *(Assign, Release, Forget, SetState, RpcRequest, WorkerPulse),
+    *(WorkerHello, Loaded, Report, Heartbeat, Died, Applied, RpcReply, Returned, PartOutputs),
+    *(Assign, Recall, Release, Forget, SetState, RpcRequest, WorkerPulse),
     *(ClientHello, Ping, Open, Feed, Close),
     *(ClientPulse, WorkerKeys, Stopped, Reply),
     *(CheckToken, GetState, ChangeState, AskWorkers),

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from ..cache_costs import CacheCosts
 from ..keys import ADMIN, Grant
-from ..rows import Blob, Count, Request
+from ..rows import CUT, FAILED, OK, Blob, Count, Output, Request
 from .common import JobId, Message, Method, Name, PoolState, Route, Seconds, Text, WorkerState
 
 Phase = Literal[
@@ -64,6 +64,22 @@ class Report(Message):
     left: Count  # counted from the start of the session
     left_bytes: Count
     state_id: Text = ""
+    waiting: Count = 0  # about so many requests wait for room in its engine
+
+
+@dataclass
+class Returned(Message):
+    """The answer to a Recall. These requests had not started, and have left the engine."""
+
+    tickets: dict[JobId, list[Count]]
+
+
+@dataclass
+class PartOutputs(Message):
+    """The outputs of parts of requests (see `protocol.parts`), which the broker joins for the job's record."""
+
+    job: JobId
+    outputs: list[Output]
 
 
 @dataclass
@@ -88,6 +104,13 @@ class Tally:
     prompt_tokens: Count = 0
     cached_tokens: Count = 0
     output_tokens: Count = 0
+
+    def count(self, output: Output, *, is_row: bool = True) -> None:
+        """Count a finished request and its prompt."""
+        self.completed += is_row and output.outcome in (OK, CUT)
+        self.failed += output.outcome == FAILED
+        self.prompt_tokens += output.prompt_tokens
+        self.cached_tokens += output.cached_tokens
 
 
 _Duration = Annotated[float, Field(ge=0, lt=1e12)]
@@ -148,6 +171,15 @@ class Assign(Message):
     requests: list[Request]
     tenant: Name = ADMIN
     grants: list[Grant] = field(default_factory=list)
+    is_urgent: bool = False  # they start at once, even in a full engine
+
+
+@dataclass
+class Recall(Message):
+    """Another worker has room. Of the newest `count` requests, return those of these jobs that have not started."""
+
+    jobs: list[JobId]
+    count: Count
 
 
 @dataclass
