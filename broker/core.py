@@ -20,6 +20,7 @@ from .jobs.live import LiveJobs
 from .jobs.stored import StoredJobs
 from .jobs.time_left import TimeLeft
 from .models import fingerprint
+from .models.demand import demand
 from .models.pool_state import Controls
 from .models.registry import ModelRegistry
 from .models.worker_health import WorkerHealth
@@ -246,6 +247,10 @@ class Broker:
                 self.controls.answer(peer, message)
             case m.AskWorkers():
                 self._rpc.start(peer, message, may_name_adapters=self.access.may_name_adapters(peer))
+            case m.GetDemand():
+                for model in [each for each in message.models if each and each not in self.registry.models]:
+                    self._add_model(model)
+                self._peers.send(peer, m.Reply(message.call, demand(message, self.registry, self.controls, self._rpc)))
             case m.GetStatus():
                 self._peers.send(peer, m.Reply(message.call, self._status(message.tenant, now)))
             case m.GetOverview():
@@ -349,7 +354,10 @@ class Broker:
     def _describe_pool(self, tenant: str | None, now: float) -> dict[str, Any]:
         heard_at = {worker: self._peers.sessions[peer].heard_at for peer, worker in self._workers.items()}
         return {
-            "models": [status.describe_model(name, self.controls.state_of(name)) for name in self.registry.models],
+            "models": [
+                status.describe_model(name, self.controls.state_of(name), self.registry)
+                for name in self.registry.models
+            ],
             **status.describe_workers(heard_at, self._health, now, with_causes=tenant is None),
             "totals": self.registry.totals.describe()
             | {"retries": sum(s.retries for s in self.registry.schedulers.values())},

@@ -39,20 +39,28 @@ def what_limits(job: Job, registry: ModelRegistry) -> str | None:
 
 
 def awaited_model(model: str, registry: ModelRegistry) -> str:
-    """The name of a model that no ready worker has, with the phase of those that are loading it."""
+    """The name of a model that no ready worker has, with the reason if one is known."""
     # Until a first model is ready, a job that named none waits for whichever comes.
     schedulers = [scheduler for name, scheduler in registry.schedulers.items() if model in (name, "")]
     workers = [worker for scheduler in schedulers for worker in scheduler.workers.values()]
     loading = earliest(filter(None, map(loading_of, workers)))
     name = model or "any model"
-    return f"{name} ({in_words(loading)})" if loading else name
+    states = {worker.state for worker in workers}
+    if loading:
+        return f"{name} ({in_words(loading)})"
+    if "asleep" in states or model in registry.asleep:
+        return f"{name} (asleep until wake_up)"
+    if "paused" in states:
+        return f"{name} (paused until resume_generation)"
+    return f"{name} (waiting for its turn on the GPUs)" if model in registry.taking_turns else name
 
 
-def describe_model(name: str, state: PoolState) -> dict[str, Any]:
+def describe_model(name: str, state: PoolState, registry: ModelRegistry) -> dict[str, Any]:
     return {
         "name": name,
         "paused": state.paused,
         "sleeping": state.sleep_level is not None,
+        "takes_turns": name in registry.taking_turns,
         "weight_version": state.weights.version,
         "loras": {name: adapter.number for name, adapter in state.adapters.items()},
     }

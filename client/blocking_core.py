@@ -4,6 +4,7 @@ from collections.abc import Coroutine, Iterator
 from typing import Any, Self
 
 from promptmill.errors import PromptmillError
+from promptmill.protocol import messages as m
 
 from .core import ClientCore
 from .jobs.stored import Order, StoredJob
@@ -27,6 +28,10 @@ class BlockingCore(ClientCore):
     def fail(self, error: PromptmillError) -> None:
         """End every call with this error. Whoever started the pool does so when it stops."""
         self.background.call_soon(lambda: self.connection.fail(error))
+
+    def ask(self, call: m.Call) -> Any:
+        """Wait for the broker's reply."""
+        return self.background.run(self.call(call))
 
     def blocking_job(self, finding: Coroutine[Any, Any, StoredJob]) -> "BlockingJob":
         """Wait for `find_job`, `open_job` or `submit_rows`."""

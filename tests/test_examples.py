@@ -61,6 +61,13 @@ def test_best_of_n(schema_example, shell):
     assert first[:3] == again[:3] and first[3] == "reused: 0" and int(again[3].split()[1]) >= 15
 
 
+def test_verified_answers(example, shell):
+    [summary] = example("verified_answers.py")
+    rows = read_rows(shell.folder / "verified.jsonl")
+    assert summary == f"{len(rows)} rows, 0 failed"
+    assert all("12" in row["answer"] for row in rows if row["index"] == 1)
+
+
 def test_extraction(schema_example, shell):
     schema_example("extraction.py")
     table = pyarrow.parquet.read_table(shell.folder / "reviews.parquet")

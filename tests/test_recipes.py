@@ -22,7 +22,10 @@ def run_recipe(shell):
 
 
 def test_each_program_is_one_of_the_examples():
-    examples = [(ROOT / f"examples/{name}.py").read_text() for name in ("best_of_n", "extraction", "rl_loop")]
+    examples = [
+        (ROOT / f"examples/{name}.py").read_text()
+        for name in ("best_of_n", "verified_answers", "extraction", "rl_loop")
+    ]
     assert re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL) == [each.split('"""\n\n', 1)[1] for each in examples]
 
 

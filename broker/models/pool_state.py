@@ -70,6 +70,11 @@ class Controls:
         elif not any(c and (c.client, c.call.call) == (client, call.call) for c in (model.tried, *model.waiting)):
             model.waiting.append(_Change(client, call))
 
+    def count(self, name: str) -> int:
+        """The changes that need the model's workers."""
+        model = self._models[name]
+        return bool(model.tried) + sum(change.call.action in _NEED_A_WORKER for change in model.waiting)
+
     def gate(self, worker: Worker, report: m.Report) -> m.Report:
         """A report from before the worker had the current state offers no credit."""
         is_behind = report.state_id != self._models[worker.info.model].wanted.id
@@ -109,8 +114,15 @@ class Controls:
             while (model.tried or model.waiting) and not (model.tried and model.tried.awaited):
                 if model.tried:
                     self._conclude(name, model, model.tried)
+                elif self._awaits_a_load(name, model):
+                    break
                 else:
                     self._begin(name, model, model.waiting.popleft())
+
+    def _awaits_a_load(self, name: str, model: _Model) -> bool:
+        """No engine starts during a sleep, and the call to wake would wait behind this one."""
+        needs_a_worker = model.waiting[0].call.action in _NEED_A_WORKER
+        return needs_a_worker and not model.stored.sleep_level and self._registry.is_yet_to_load(name)
 
     def _begin(self, name: str, model: _Model, change: _Change) -> None:
         try:

@@ -35,6 +35,10 @@ class ModelRegistry:
         self.weights = store.weights()  # for each model, the digest of those that its workers last started with
         self.schedulers: defaultdict[str, Scheduler] = defaultdict(Scheduler)
         self.had_jobs: set[str] = set()
+        # The workers of these are started when something waits for them, and those of some make way for each other.
+        self.on_demand: set[str] = set()
+        self.taking_turns: set[str] = set()
+        self.asleep: set[str] = set()  # of those, since they may have no worker to show it
         self.totals = Totals()
         self.broker_load = 0.0  # the share of its time that the loop is busy
 
@@ -55,6 +59,16 @@ class ModelRegistry:
         if must_be_known and self.models and requested not in self.models and not loading:
             raise JobError(f"this pool has no model {requested[:200]!r}; it has: {self._listed()}", "unknown_model")
         return requested
+
+    def is_yet_to_load(self, model: str) -> bool:
+        """Whether a call that needs one of the model's workers should wait for one.
+
+        One that is `updating` has come back with the model's own weights, and is yet to load the pool's.
+        """
+        if model not in self.on_demand:
+            return False
+        workers = self.schedulers[model].workers.values()
+        return not any(each.has_engine and each.state not in ("updating", "draining") for each in workers)
 
     def add_model(self, model: str) -> None:
         if model in self.models:

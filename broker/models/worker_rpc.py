@@ -42,9 +42,16 @@ class WorkerRpc:
         elif not any((rpc.client, rpc.call.call) == (client, call.call) for rpc in rpcs):
             self._unsent.append(_Rpc(client, call, may_name_adapters))
 
+    def count(self, model: str) -> int:
+        """The calls that wait for the model's workers."""
+        return sum(self._model_of(rpc.call) == model for rpc in (*self._unsent, *self._sent.values()))
+
     def advance(self) -> None:
         unsent, self._unsent = self._unsent, []
         for rpc in unsent:
+            if rpc.call.may_load and self._registry.is_yet_to_load(self._model_of(rpc.call)):
+                self._unsent.append(rpc)
+                continue
             try:
                 workers = self._choose(rpc.call)
             except JobError as error:
@@ -74,8 +81,15 @@ class WorkerRpc:
         for rpc_id in list(self._sent):
             self.on_reply(worker, m.RpcReply(rpc_id, b"", "the worker was lost before it answered"))
 
+    def _model_of(self, call: m.AskWorkers) -> str:
+        models = self._registry.models
+        return call.model or (models[0] if len(models) == 1 else "")
+
     def _choose(self, call: m.AskWorkers) -> list[Worker]:
         model = self._registry.choose_model(call.model, must_be_known=True)
+        if call.method == "collective_rpc" and model in self._registry.taking_turns:
+            reason = f"{model} takes turns on its GPUs, and would lose at each swap what collective_rpc has changed"
+            raise JobError(f"{reason}. Give each model its own gpus, or a gpu_memory_utilization", "control_failed")
         present = self._registry.schedulers[model].workers.values() if model in self._registry.schedulers else ()
         workers = sorted(present, key=lambda worker: (worker.info.side, worker.info.rank))
         if call.worker is not None:
@@ -86,6 +100,6 @@ class WorkerRpc:
                 raise JobError(f"there is no worker {call.worker!r}", "no_worker")
         # Even a worker that is still loading can be told to leave.
         workers = [worker for worker in workers if worker.has_engine or call.method == "retire"]
-        if not workers:
+        if not workers or self._registry.is_yet_to_load(model):
             raise JobError(f"no worker has loaded {model or 'a model'}", "no_worker")
-        return workers[:1] if call.any_one else workers
+        return [min(workers, key=lambda worker: worker.state == "updating")] if call.any_one else workers

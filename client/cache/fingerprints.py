@@ -40,7 +40,7 @@ class PoolFingerprints:
         if known and not fresh and time.monotonic() - asked_at < _FRESH_S:
             return known
         notice_at = time.monotonic() + _NOTICE_S
-        while (identity := await self._ask(model, lora) or known) is None:
+        while (identity := await self._ask(model, lora, may_load=known is None) or known) is None:
             if time.monotonic() > notice_at:
                 notice_at = float("inf")
                 log.warning("Waiting for a worker with %s", model or "any model")
@@ -55,9 +55,10 @@ class PoolFingerprints:
     async def confirm(self, *loras: Lora | None) -> None:
         """Call this before the results are used. What came from the workers themselves needs no check."""
 
-    async def _ask(self, model: str | None, lora: Lora | None) -> ModelIdentity | None:
+    async def _ask(self, model: str | None, lora: Lora | None, *, may_load: bool) -> ModelIdentity | None:
+        question = m.AskWorkers(model, "identity", pack({"lora": lora}), any_one=True, may_load=may_load)
         try:
-            [reply] = await self._connection.call(m.AskWorkers(model, "identity", pack({"lora": lora}), None, True))
+            [reply] = await self._connection.call(question)
         except PoolError as error:
             if error.code not in ("no_worker", "control_failed"):  # the latter, if the worker was lost meanwhile
                 raise

@@ -7,6 +7,8 @@ from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING, Any
 
 from .client import async_client, sync_client
+from .client.cache.answer_cache import AnswerCache
+from .client.cache.fingerprints import PoolFingerprints
 
 if TYPE_CHECKING:
     from .run.result import MapResult
@@ -69,9 +71,13 @@ class Client(sync_client.Client):
             with naming_arguments():
                 runner = stack.enter_context(closing(runner_for_map(self._core, fn, input, options)))
                 runner.open()
-            runner.connect(self._core)
+            runner.connect(self._core, self._fingerprints(options.get("model") or self.model, runner.model_notes))
             runner.run_blocking()
             return runner.finish()
+
+    def _fingerprints(self, model: str | None, notes: AnswerCache) -> PoolFingerprints:
+        """A `Pool` may know them without loading a model."""
+        return PoolFingerprints(self._core.connection)
 
 
 class AsyncClient(async_client.AsyncClient):

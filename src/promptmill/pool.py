@@ -7,10 +7,12 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, Literal
 
-from .client.cache.answer_cache import cache_folder
+from .client.cache.answer_cache import AnswerCache, cache_folder
+from .client.cache.fingerprints import PoolFingerprints, weights_of
 from .clients import Client
 from .errors import JobError, PoolError, UsageError
 from .launch.launcher import Launch
+from .launch.pool_models import PoolModels
 from .protocol import keys
 from .worker.supervision.settings import DEFAULT_SIZE, Settings
 
@@ -34,6 +36,8 @@ class Pool(Client):
       `$OPENAI_API_KEY`. The pool finds the server's pace, within any `requests_per_minute` and `tokens_per_minute`.
     - `keep_warm`, such as "15m" or a number of seconds, leaves the engines running until they are idle for that long.
       The next `Pool` or `promptmill run` with the same model and options then starts at once.
+    - `lazy=True` returns at once, and loads each model when a call first needs it. A `map` whose answers are all kept
+      then loads none.
     - `seed`, `listen` and `cache` are as in `Client`.
     - `engine_options` are those of `vllm.LLM`, as text, numbers, lists and dicts. They also include the options of
       `promptmill worker` for the engines, with underscores, such as `served_model_name` and `load_timeout`.
@@ -59,6 +63,7 @@ class Pool(Client):
         base_url: str | None = None,
         api_key: str | None = None,
         keep_warm: str | float | timedelta | None = None,
+        lazy: bool = False,
         seed: int | None = None,
         listen: str | None = "auto",
         cache: str | os.PathLike[str] | None = None,
@@ -77,24 +82,26 @@ class Pool(Client):
         settings.refuse_follower()
         settings.check_can_start()
         cache_folder("cache", cache)
-        self._models, self._added = [settings], list[Launch]()
-        self._launch = launch = Launch(Path(state) if state else None)
-        self._pid = os.getpid()
-        try:
-            bind, key = launch.open_to_ray(None, None) if launcher == "ray" else (None, None)
+        self._first, self._pid = settings, os.getpid()
+        with contextlib.ExitStack() as stack:
+            broker = Launch(Path(state) if state else None)
+            stack.callback(broker.stop)
+            bind, key = broker.open_to_ray(None, None) if launcher == "ray" else (None, None)
             self.key_file = key.with_name("admin.key") if key else None
-            address = launch.start_broker(bind, key=key)
+            address = broker.start_broker(bind, key=key)
             if state:
                 _wake_and_resume(address, settings.served_model, self.key_file)
-            self._worker_key = keys.own(key, "worker")
-            supervisor = launch.get_workers(settings, address, self._worker_key)
-            launch.wait_until(lambda: supervisor.mains_are_ready)
             super().__init__(address, settings.served_model, self.key_file, listen=listen, seed=seed, cache=cache)
             self._core.trust_remote_code = bool(engine_options.get("trust_remote_code"))
-            launch.on_error = self._core.fail
-        except BaseException:
-            launch.stop()
-            raise
+            broker.on_error = self._core.fail
+            logs = broker.logs if state else None
+            self._models = PoolModels(
+                address, keys.own(key, "worker"), self._core.ask, self._core.fail, logs, lazy=lazy
+            )
+            stack.callback(self._models.stop)
+            stack.callback(super().close)
+            self._models.add(settings)
+            self._stack = stack.pop_all()
 
     def add_model(
         self,
@@ -106,41 +113,46 @@ class Pool(Client):
         api_key: str | None = None,
         **engine_options: Any,
     ) -> None:
-        """Start workers for another model, such as a judge, and return once they are ready.
+        """Add another model, such as a judge, and return once its workers are ready.
 
-        A call chooses it with `model=name`. The arguments are as in `Pool`. Give it `gpus` that the pool's other models
-        do not use, or else give each model a `gpu_memory_utilization`. A model at a `base_url` needs no GPU. Raises a
-        `UsageError` if the pool already has a model of this name.
+        A call chooses it with `model=name`. The arguments are as in `Pool`. A model at a `base_url` needs no GPU.
+
+        Models that have a GPU in common take turns on it, unless each has a `gpu_memory_utilization` and these fit
+        together. One then runs until it has no calls left, while the other's calls gather. Such a model, like any of a
+        lazy pool, is loaded by its first call, so this returns at once. Raises a `UsageError` if the pool already has
+        a model of this name.
         """
-        first = self._models[0]
+        first = self._first
         own = {name: engine_options.pop(name) for name in ("tensor_parallel_size", "engine") if name in engine_options}
         same: dict[str, Any] = {} if base_url or first.api else {"engine": first.engine, "launcher": first.launcher}
         same |= {} if base_url else {"keep_warm": first.keep_warm}
         options = engine_options | {"base_url": base_url, "api_key": api_key}
         settings = Settings.of(name, options, gpus=gpus, workers=workers, **same | own)
-        if settings.served_model in (each.served_model for each in self._models):
-            raise UsageError(f"name: this pool has {settings.served_model}; give the new one a served_model_name")
         settings.check_can_start()
-        self._added.append(launch := Launch())
-        try:
-            supervisor = launch.get_workers(settings, self.address, self._worker_key)
-            launch.wait_until(lambda: supervisor.mains_are_ready)
-            # The broker hears of a worker a moment after its supervisor does.
-            launch.wait_until(lambda: any(each["name"] == settings.served_model for each in self.status()["models"]))
-        except BaseException:
-            self._added.pop().stop()
-            raise
-        launch.on_error = self._core.fail
-        self._models.append(settings)
+        for rival in filter(self._models.is_loaded, self._models.rivals_of(settings)):
+            identity = self._background.run(PoolFingerprints(self._core.connection).identity(rival, None))
+            if not all(map(weights_of, identity.fingerprints)):
+                raise UsageError(
+                    f"{rival} would have to take turns with {settings.served_model}, and would lose what "
+                    "collective_rpc has changed. Give each model its own gpus, or a gpu_memory_utilization"
+                )
+        self._models.add(settings)
 
     def close(self) -> None:
         """Stop the workers and the broker. Stored jobs are lost, unless the pool has a `state` folder."""
-        try:
-            super().close()
-        finally:
-            if os.getpid() == self._pid:
-                for launch in [*self._added, self._launch]:
-                    launch.stop()
+        if os.getpid() == self._pid:
+            self._stack.close()
+        super().close()
+
+    @property
+    def _launch(self) -> Launch | None:
+        """Of the first model's workers."""
+        return self._models.launch_of(self._first.served_model)
+
+    def _fingerprints(self, model: str | None, notes: AnswerCache) -> PoolFingerprints:
+        from .run.on_demand_fingerprints import OnDemandFingerprints
+
+        return OnDemandFingerprints(self._core, model, self._models, notes)
 
 
 def _wake_and_resume(address: str, model: str, key: Path | None) -> None:

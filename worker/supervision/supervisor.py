@@ -153,7 +153,6 @@ class Supervisor:
     def drain(self) -> None:
         """Go on polling until `has_stopped`."""
         if self._stop_by is None:
-            log.info("Finishing the rows that are running, for up to %g s.", self._settings.drain_timeout)
             self._stop_by = time.monotonic() + self._settings.drain_timeout + HAND_OVER_S + 1
             for slot in self._slots:
                 if slot.child:

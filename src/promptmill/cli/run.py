@@ -18,6 +18,7 @@ from promptmill.run.runner import run_file
 from promptmill.run.sample import as_sample, what_became_of_the_answers
 from promptmill.run.spec import OutputSpec, PoolSpec, ReuseSpec
 
+from .added_models import add_model_option, added_models
 from .common import PATH, SOME_ROWS_FAILED, Options, check_bind, key_option, listen_options, was_typed
 from .engine_options import (
     EPILOG,
@@ -59,6 +60,7 @@ _OBJECTS_BETWEEN_COLLECTIONS = 50_000
     help="Write the rows in input order, or each as it finishes. [default: input]",
 )
 @function_options
+@add_model_option
 @click.option("--trace", type=PATH, help="With --fn: write each call and its answer here.")
 @click.option("--sample", type=int, metavar="N", help="Show N rows from all over the input, and write no output.")
 @click.option("--flat", is_flag=True, help="Write the input's columns and the answer's side by side.")
@@ -145,6 +147,7 @@ def _pool_from(options: Options, engine_words: list[str]) -> PoolSpec:
         key=options["key"] if options["broker"] or options["bind"] or (on_ray and was_typed("key")) else None,
         insecure=options["insecure"],
         connect_timeout=options["connect_timeout"],
+        added_models=added_models(options),
     )
 
 

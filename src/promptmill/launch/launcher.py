@@ -80,6 +80,7 @@ class Launch:
         self.logs = logs.absolute() if logs else self._state / "logs"
         self.supervisor: Supervisor | RayWorkers | BorrowedWorkers | None = None
         self._follower: Follower | None = None
+        self._drain_timeout = 0.0
         self.error: PromptmillError | None = None
         self.on_error: Callable[[PromptmillError], None] = lambda _: None
         self._broker: BrokerProcess | None = None
@@ -119,6 +120,7 @@ class Launch:
         return broker.address
 
     def start_workers(self, settings: Settings, broker: str, key: Key | None = None) -> "Supervisor | RayWorkers":
+        self._drain_timeout = settings.drain_timeout
         if settings.launcher == "ray":
             from .ray.workers import RayWorkers
 
@@ -141,6 +143,7 @@ class Launch:
         if not warm and settings.keep_warm:
             keepers.make_room_for(settings)
             warm = start_keeper(settings, address)
+        self._drain_timeout = settings.drain_timeout
         self.supervisor = warm or self.start_workers(settings, broker, key)
         return self.supervisor
 
@@ -158,8 +161,10 @@ class Launch:
         if self.error:
             raise self.error
 
-    def drain(self) -> None:
+    def drain(self, *, quietly: bool = False) -> None:
         """Let the workers finish what fits their grace time, and wait for them."""
+        if self.supervisor and not quietly:
+            log.info("Finishing the rows that are running, for up to %g s.", self._drain_timeout)
         if supervisor := self.supervisor or self._follower:
             with self._lock:
                 supervisor.drain()

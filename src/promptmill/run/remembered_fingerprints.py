@@ -90,7 +90,7 @@ class RememberedFingerprints(PoolFingerprints):
         with suppress(TimeoutError, PoolError):
             async with asyncio.timeout(_CONFIRM_S):
                 for lora in {*self._assumed, *loras} if self._has_loaded() else ():
-                    await self.identity(None, lora)
+                    await self.identity(self._spec.model, lora)
 
     def _recall(self, lora: Lora | None) -> ModelIdentity | None:
         # For a model that has never answered here, the engine starts at once, and its files are hashed meanwhile.

@@ -13,11 +13,13 @@ from promptmill.client.cache.answer_cache import AnswerCache
 from promptmill.client.cache.fingerprints import PoolFingerprints
 from promptmill.errors import WaitTimeoutError
 from promptmill.launch.launcher import Launch
+from promptmill.launch.pool_models import PoolModels
 from promptmill.protocol import addresses, keys
 from promptmill.worker.engines import EngineInfo
 from promptmill.worker.process import HAND_OVER_S
 from promptmill.worker.supervision.supervisor import Supervisor
 
+from .on_demand_fingerprints import OnDemandFingerprints
 from .remembered_fingerprints import RememberedFingerprints
 from .spec import PoolSpec
 
@@ -31,6 +33,7 @@ class RunPool:
     def __init__(self, spec: PoolSpec, logs: Path | None = None) -> None:
         self._spec, self._logs, self._bind, self._key = spec, logs, spec.bind, spec.key
         self._launch: Launch | None = None
+        self._models: PoolModels | None = None  # if there are several, which are then loaded on demand
         self._starting = threading.Lock()
         self.on_engine_ready: Callable[[EngineInfo], None] | None = None
 
@@ -51,6 +54,12 @@ class RunPool:
             stack.enter_context(self.core)
             if self._launch:
                 self._launch.on_error = self.core.fail
+            if spec.settings and spec.added_models:
+                worker_key = keys.own(self._key, "worker")
+                self._models = PoolModels(self._bound, worker_key, self.core.ask, self.core.fail, self._logs, lazy=True)
+                stack.callback(self._models.stop)
+                for settings in (spec.settings, *spec.added_models):
+                    self._models.add(settings)
             self._stack = stack.pop_all()
         return self
 
@@ -60,7 +69,8 @@ class RunPool:
     @property
     def engine_info(self) -> EngineInfo | None:
         """Of the first of our own engines, once it is ready."""
-        return self._launch.supervisor.info if self._launch and self._launch.supervisor else None
+        launch = self._models.launch_of(self._spec.model or "") if self._models else self._launch
+        return launch.supervisor.info if launch and launch.supervisor else None
 
     def look_after(self) -> None:
         """Call this often. It calls `on_engine_ready` once."""
@@ -72,7 +82,7 @@ class RunPool:
         """Start them, unless that is done or the pool is not ours. They start more quickly for few `job_tokens`."""
         launch, settings = self._launch, self._spec.settings
         with self._starting:
-            if launch and settings and not launch.supervisor:
+            if launch and settings and not (launch.supervisor or self._models):
                 settings = copy.copy(settings)
                 settings.job_tokens = job_tokens
                 start = launch.get_workers if may_be_warm else launch.start_workers
@@ -94,14 +104,16 @@ class RunPool:
         """For our own pool they are remembered among the kept answers, so that a full replay loads no model."""
         if self._spec.settings is None:
             return PoolFingerprints(self.core.connection)
+        if self._models:
+            return OnDemandFingerprints(self.core, self._spec.model, self._models, cache)
         has_loaded = lambda: self.engine_info is not None  # noqa: E731
         return RememberedFingerprints(self.core.connection, self._spec, cache, self.start_workers, has_loaded)
 
     def drain(self) -> None:
         """A cluster manager stops every node at once, and their workers need this broker for their last rows."""
         settings, started = self._spec.settings, time.monotonic()
-        if self._launch:
-            self._launch.drain()
+        if workers := self._models or self._launch:
+            workers.drain()
         if not (self._bind and settings):
             return
         while (elapsed := time.monotonic() - started) < settings.drain_timeout + HAND_OVER_S:

@@ -84,6 +84,7 @@ class PoolSpec:
     key: Path | None = None  # a client's with `broker`, and the broker's with `bind`
     insecure: bool = False
     connect_timeout: float = 60.0
+    added_models: tuple[Settings, ...] = ()  # that a function calls by name
 
 
 @dataclass(frozen=True)

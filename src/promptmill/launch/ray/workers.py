@@ -103,7 +103,6 @@ class RayWorkers:
     def drain(self) -> None:
         """Go on polling until `has_stopped`."""
         if not self._is_draining:
-            log.info("Finishing the rows that are running, for up to %g s.", self._settings.drain_timeout)
             self._stop_by = time.monotonic() + self._settings.drain_timeout + HAND_OVER_S + 2
 
     def kill(self) -> None:

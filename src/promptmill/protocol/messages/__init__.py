@@ -17,7 +17,7 @@ ALL: tuple[type[Message], ...] = (
     *(Assign, Recall, Release, Forget, SetState, RpcRequest, WorkerPulse),
     *(ClientHello, Ping, Open, Feed, Close),
     *(ClientPulse, WorkerKeys, Stopped, Reply),
-    *(CheckToken, GetState, ChangeState, AskWorkers),
+    *(CheckToken, GetState, ChangeState, AskWorkers, GetDemand),
     *(GetStatus, GetOverview, OpenJob, FindJob, ListJobs, GetJob, AddRows, CloseJob, ReadRows),
     *(BrowseRows, ListFailed, RetryRows, TrimJob, CancelJob, DeleteJob, ExpireJob, ReportRun),
     *(GetDocument, PutDocument, ListDocuments, DeleteDocument, PutChunk, GetChunk),

@@ -77,6 +77,15 @@ class AskWorkers(ModelCall):
     arguments: Annotated[Blob, Field(max_length=limits.REQUEST_BYTES)]
     worker: Name | Count | None = None  # an id or a rank
     any_one: bool = False
+    may_load: bool = True  # If the model is loaded on demand and has no worker, the call then waits for one.
+
+
+@dataclass
+class GetDemand(Call):
+    """Says which models are loaded on demand, and is answered with how much waits for each."""
+
+    models: list[Text]
+    taking_turns: list[Text]  # those among them whose workers end when another needs their GPUs
 
 
 @dataclass

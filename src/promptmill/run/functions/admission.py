@@ -43,6 +43,10 @@ class _Model:
     segment: deque[RowState] = field(default_factory=deque)
     arrivals: list[RowState] = field(default_factory=list)
     arrived_at: float = 0.0
+    # It has given its GPUs to another model. One call is sent, so that the pool knows of the need, and the rest gather.
+    is_away: bool = False
+    gathered: deque[Call] = field(default_factory=deque)
+    running: set[Call] = field(default_factory=set)
     changed: asyncio.Event = field(default_factory=asyncio.Event)
 
 
@@ -61,7 +65,7 @@ class Admission:
         """Wait for the call's turn, and then for its output."""
         row, model = call.row, self._model(call.model)
         if row.is_admitted:
-            self._send(call)
+            self._send_in_turn(call)
         else:
             if not row.waiting:
                 model.arrivals.append(row)
@@ -75,6 +79,8 @@ class Admission:
         except asyncio.CancelledError:
             self._withdraw(call)
             raise
+        finally:
+            self._end_wait_for_turn(call)
 
     def admit(self, row: RowState) -> None:
         """Send the row's waiting calls, if it has any, whatever room there is."""
@@ -87,7 +93,23 @@ class Admission:
         if self._models[row.first_model].max_sequences:
             row.start_clock()
         for call in calls:
-            self._send(call)
+            self._send_in_turn(call)
+
+    @contextmanager
+    def asking_about(self, row: RowState, name: str | None) -> Iterator[None]:
+        """For a question to a model's worker. The time that it needs to load, or to get its turn, is not the row's."""
+        may_be_away = self._window.has_turns and (name not in self._models or self._models[name].is_away)
+        if may_be_away:
+            self._set_aside(row)
+        elif not row.is_admitted:
+            row.stop_clock()
+        try:
+            yield
+        finally:
+            if may_be_away:
+                self._take_back(row)
+            elif not (row.is_admitted or row.waiting):
+                row.start_clock()
 
     @contextmanager
     def stepping(self, row: RowState) -> Iterator[None]:
@@ -112,7 +134,7 @@ class Admission:
     def end(self, row: RowState) -> None:
         """Cancel whatever calls the row has left."""
         row.is_over = True
-        for call in [*row.waiting, *row.running]:
+        for call in [*row.waiting, *row.running, *row.out_of_turn]:
             call.output.cancel()
         row.waiting.clear()
         for reservation in row.reservations:
@@ -148,31 +170,44 @@ class Admission:
             await self._measure_room(name, model)
 
     async def _measure_room(self, name: str | None, model: _Model) -> None:
-        workers = (await self._sources.on_connection(self._sources.core.overview()))["workers"]
+        overview = await self._sources.on_connection(self._sources.core.overview())
+        workers = overview["workers"]
         ready = [worker for worker in workers if worker["state"] == "ready" and name in (None, worker["model"])]
         model.cache_tokens = sum(worker["cache_tokens"] for worker in ready if not worker["side"])
         model.cache.costs = CacheCosts(**ready[0]["cache_costs"]) if ready else CacheCosts()
         model.max_sequences = sum(worker["max_num_seqs"] for worker in ready)
+        takes_turns = any(each["takes_turns"] for each in overview["models"] if each["name"] == name)
+        self._window.has_turns |= takes_turns
+        was_away, model.is_away = model.is_away, takes_turns and not ready
+        for call in model.running if model.is_away else ():
+            self._begin_wait_for_turn(call)
         model.changed.set()
+        if was_away and ready and self._sources.cache:
+            # Kept answers may have been found by a remembered fingerprint, which can be checked only during its turn.
+            await self._sources.on_connection(self._sources.fingerprints.get(name, None))
 
     async def _admit_rows(self, model: _Model) -> None:
         while await model.changed.wait():
             model.changed.clear()
-            while model.segment or model.arrivals:
+            while model.gathered and (model.gathered[0].output.done() or self._has_room_for(model.gathered[0])):
+                self._send_gathered(model.gathered.popleft())
+            while (model.segment or model.arrivals) and not model.gathered:
                 if not model.segment:
                     await self._gather(model)
                     model.segment, model.arrivals = _in_running_order(model.arrivals, model.cache), []
-                elif not model.segment[0].waiting or self._has_room_for(model.segment[0].waiting[0]):
+                elif not model.segment[0].waiting or self._may_admit(model.segment[0]):
                     self.admit(model.segment.popleft())
                 else:
                     break
 
+    def _may_admit(self, row: RowState) -> bool:
+        is_held_back = self._window.has_too_many_steps or self._window.has_gathered_enough
+        return not is_held_back and self._has_room_for(row.waiting[0])
+
     def _has_room_for(self, call: Call) -> bool:
         model = self._models[call.model]
-        if self._window.has_too_many_steps:
-            return False
         # Always, since the rows under way may be waiting for a lock that a waiting row holds.
-        if not self._window.running_rows:
+        if not model.running:
             return True
         # Twice what can run, so that the engines always have the next ones at hand.
         if not model.max_sequences or model.sequences >= 2 * model.max_sequences + _SPARE_SEQUENCES:
@@ -186,10 +221,59 @@ class Admission:
             while not self._window.is_settled and time.monotonic() < min(until, model.arrived_at + _PAUSE_S):
                 await asyncio.sleep(_POLL_S)
 
+    def _send_in_turn(self, call: Call) -> None:
+        model = self._model(call.model)
+        if model.is_away or model.gathered:
+            self._begin_wait_for_turn(call)
+            model.gathered.append(call)
+            model.changed.set()
+        else:
+            self._send(call)
+
+    def _send_gathered(self, call: Call) -> None:
+        if not call.output.done():
+            self._send(call)
+            if not self._models[call.model].is_away:
+                self._end_wait_for_turn(call)
+
+    def _begin_wait_for_turn(self, call: Call) -> None:
+        if call not in call.row.out_of_turn and not call.output.done():
+            call.row.out_of_turn.add(call)
+            self._set_aside(call.row)
+
+    def _end_wait_for_turn(self, call: Call) -> None:
+        if call in call.row.out_of_turn:
+            call.row.out_of_turn.remove(call)
+            self._take_back(call.row)
+
+    def _set_aside(self, row: RowState) -> None:
+        """Its clock stands, and it gives up its share of the caches, which a swap empties."""
+        row.awaited_models += 1
+        row.stop_clock()
+        self._window.set_aside(row)
+        self._give_up_answered(row)
+
+    def _take_back(self, row: RowState) -> None:
+        row.awaited_models -= 1
+        if not row.awaited_models:
+            self._window.take_back(row)
+            if not row.waiting:
+                row.start_clock()
+            self._wake()
+
+    def _give_up_answered(self, row: RowState) -> None:
+        for reservation in [each for each in row.reservations if each.is_answered]:
+            # No row ends during the first turn, and the estimate must learn from some.
+            self._cache_of(reservation).note_end(row)
+            self._cache_of(reservation).release(reservation)
+            row.reservations.remove(reservation)
+        self._wake()
+
     def _send(self, call: Call) -> None:
         row, model = call.row, self._models[call.model]
         self._window.running_rows += not row.running
         row.running.add(call)
+        model.running.add(call)
         model.sequences += call.samples
         # The call's context takes the place of its row's answered ones.
         for earlier in [reservation for reservation in row.reservations if reservation.is_answered]:
@@ -211,9 +295,12 @@ class Admission:
     def _finish(self, call: Call, output: Output) -> None:
         row, model = call.row, self._models[call.model]
         row.running.remove(call)
+        model.running.remove(call)
         self._window.running_rows -= not row.running
         model.sequences -= call.samples
         model.cache.note_answer(call, output)
+        if any(other is not call for other in row.out_of_turn):
+            self._give_up_answered(row)
         row.start_clock()
         if not call.output.done():
             call.output.set_result(output)

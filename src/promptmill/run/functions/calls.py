@@ -61,7 +61,7 @@ class Calls:
         self._totals, self._trace, self._retry_failed = totals, trace, retry_failed
         self.coverage = CoverageWatch()
         self.drawn, self.reused_prompts = DrawnSamples(), ReusedPrompts(sources, background)
-        self.tokenizing = Tokenizing(sources, background)
+        self.tokenizing = Tokenizing(sources, admission, background)
         self._finders: dict[tuple[str | None, Lora | None], Batcher[_Keys, _Lookup]] = {}
 
     async def answer(self, row: RowState, question: Question, accept: Callable[[Answer], Awaitable[bool]]) -> Answer:
@@ -117,14 +117,10 @@ class Calls:
         return unpack(output.body), False
 
     async def _look_up(self, row: RowState, question: Question, answer_id: AnswerId) -> _Lookup:
-        keys = self._sources.keys
-        finder = self._finder(question.model or self._sources.core.model, answer_id.content.lora)
-        if not row.is_admitted:
-            row.stop_clock()  # The first look may wait for a model to load.
-        found = await finder.add((keys.key(answer_id), old_key(keys, question.request, answer_id)))
-        if not (row.is_admitted or row.waiting):
-            row.start_clock()
-        return found
+        keys, model = self._sources.keys, question.model or self._sources.core.model
+        finder = self._finder(model, answer_id.content.lora)
+        with self._admission.asking_about(row, model):
+            return await finder.add((keys.key(answer_id), old_key(keys, question.request, answer_id)))
 
     def _finder(self, model: str | None, lora: Lora | None) -> Batcher[_Keys, _Lookup]:
         async def find(keys: list[_Keys]) -> list[_Lookup]:

@@ -181,13 +181,15 @@ class PipelineLLM:
         """
         name = self._options({}, model=model).get("model")
         return await self._calls.tokenizing.ask(
-            self._row, lambda controls: controls.tokenize(text, add_special_tokens, model=name)
+            self._row, name, lambda controls: controls.tokenize(text, add_special_tokens, model=name)
         )
 
     async def detokenize(self, token_ids: Sequence[int], *, model: str | None = _DEFAULT) -> str:
         """Return the text of these token ids, from a worker's tokenizer."""
         name = self._options({}, model=model).get("model")
-        return await self._calls.tokenizing.ask(self._row, lambda controls: controls.detokenize(token_ids, model=name))
+        return await self._calls.tokenizing.ask(
+            self._row, name, lambda controls: controls.detokenize(token_ids, model=name)
+        )
 
     def openai(self) -> "AsyncOpenAI":
         """Return an `openai.AsyncOpenAI` for an agent library. It needs no server, and needs the `api` extra.

@@ -34,6 +34,9 @@ class RowState:
     is_admitted: bool = False
     first_model: str | None = None  # whose room it was admitted to
     running: set["Call"] = field(default_factory=set)
+    out_of_turn: set["Call"] = field(default_factory=set)  # whose models have given their GPUs to another
+    awaited_models: int = 0  # those calls, and its questions about such models
+    gathered_bytes: int = 0  # its share of the window meanwhile
     is_over: bool = False
     steps: int = 0  # that it is waiting for
     queued_steps: int = 0  # those among them that wait for a process or a thread
@@ -61,7 +64,7 @@ class RowState:
 
     def start_clock(self) -> None:
         """The clock goes on where it stood."""
-        if self.steps and self.queued_steps == self.steps:
+        if self.awaited_models or (self.steps and self.queued_steps == self.steps):
             return
         if self.timeout and self.remaining_s is not None and not self.is_over:
             self.timeout.reschedule(asyncio.get_running_loop().time() + self.remaining_s)

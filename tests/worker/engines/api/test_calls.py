@@ -163,7 +163,7 @@ def test_the_worker_loads_no_torch_and_no_process_shows_the_key(pool):
     [worker] = [each for each in processes if "promptmill.worker" in each.cmdline()]
     assert not any("torch" in mapped.path for mapped in worker.memory_maps())
     shown = [" ".join([*each.cmdline(), *each.environ().values()]) for each in processes]
-    assert KEY not in " ".join([*shown, repr(pool._models), repr(pool.status()), repr(pool.model_info())])
+    assert KEY not in " ".join([*shown, repr(pool._first), repr(pool.status()), repr(pool.model_info())])
 
 
 def test_retry_after_is_honoured(server, pool):
