@@ -10,13 +10,14 @@ from .core import ClientCore
 from .jobs.stored import Order, StoredJob
 from .jobs.stored_result import FinishedRow
 from .transport.background_loop import Background, blocking
+from .transport.callers_loop import CallersLoop
 
 
 class BlockingCore(ClientCore):
     """A core with an event loop on a thread of its own. `background.run` waits for any of its coroutines."""
 
     def __enter__(self) -> Self:
-        self.background = Background()
+        self.background, self.callers_loop = Background(), CallersLoop()
         self.background.call(lambda: self.connection)
         return self
 
@@ -24,6 +25,7 @@ class BlockingCore(ClientCore):
         if self.background.is_usable:
             self.background.run(self.aclose())
             self.background.stop()
+            self.callers_loop.close()
 
     def fail(self, error: PromptmillError) -> None:
         """End every call with this error. Whoever started the pool does so when it stops."""

@@ -72,7 +72,7 @@ class Client(sync_client.Client):
                 runner = stack.enter_context(closing(runner_for_map(self._core, fn, input, options)))
                 runner.open()
             runner.connect(self._core, self._fingerprints(options.get("model") or self.model, runner.model_notes))
-            runner.run_blocking()
+            runner.run_blocking(self._core.callers_loop)
             return runner.finish()
 
     def _fingerprints(self, model: str | None, notes: AnswerCache) -> PoolFingerprints:

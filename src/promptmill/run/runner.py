@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -17,7 +16,8 @@ from promptmill.client.cache.fingerprints import PoolFingerprints
 from promptmill.client.cache.keys import AnswerKeys
 from promptmill.client.core import ClientCore
 from promptmill.client.progress import Progress
-from promptmill.client.transport.background_loop import Background
+from promptmill.client.transport.background_loop import in_thread
+from promptmill.client.transport.callers_loop import CallersLoop
 from promptmill.client.transport.live_job_state import Counts
 from promptmill.errors import JobError, PromptmillError, Terminated
 from promptmill.protocol.job_status import JobStatus
@@ -62,7 +62,7 @@ def run_file(spec: RunSpec, progress: Progress) -> RunSummary:
             with RunPool(spec.pool, runner.state.logs) as pool:
                 runner.connect(pool.core, pool.fingerprints(runner.model_notes), pool.start_workers)
                 pool.on_engine_ready = lambda info: log_engine_notes(spec, info)
-                runner.run_blocking(pool.look_after, pool.drain)
+                runner.run_blocking(pool.core.callers_loop, pool.look_after, pool.drain)
         except (KeyboardInterrupt, Terminated):
             if folder := runner.state.folder:
                 log.info("The finished answers are kept in %s, and the same command resumes the run.", folder)
@@ -83,7 +83,6 @@ class Runner:
         self._journal: Journal | None = None
         self._job: JobStatus | None = None  # as the pool last described it
         self._limited_by: Counter[str] = Counter()
-        self._has_ended = threading.Event()
 
     def open(self) -> None:
         """Refuse whatever is wrong with the input, the output or the state. No model is needed for that."""
@@ -155,23 +154,16 @@ class Runner:
         if failure := work.result():
             raise failure
 
-    def run_blocking(self, poll: Callable[[], None] = lambda: None, drain: Callable[[], None] = lambda: None) -> None:
-        """Run every row on a new loop, since the caller's thread may have one running, as a notebook's has."""
-        background = Background("promptmill-run")
-        work = background.submit(self._run_rows())
-        try:
-            while not futures.wait([work], _POLL_S).done:
-                poll()
-                self._show_progress()
+    def run_blocking(
+        self, loop: CallersLoop, poll: Callable[[], None] = lambda: None, drain: Callable[[], None] = lambda: None
+    ) -> None:
+        """Run every row on the client's loop for functions. `poll` and `drain` are as there."""
+
+        def look_after() -> None:
             poll()
-        except Terminated:
-            drain()
-            raise
-        finally:
-            if work.cancel():
-                self._has_ended.wait(_STOP_S)
-            background.stop()
-        if failure := work.result():
+            self._show_progress()
+
+        if failure := loop.run(self._run_rows(), look_after, drain):
             raise failure
 
     def finish(self) -> MapResult:
@@ -221,7 +213,6 @@ class Runner:
             return error
         finally:
             reporting.cancel()
-            self._has_ended.set()
         return None
 
     async def _run_plain(self, history: History) -> None:
@@ -310,11 +301,11 @@ class Runner:
         if self._journal:
             self._journal.publish(self._progress_for_the_journal)
         if spec.output.order == "finished":
-            self._writing = _in_thread(lambda: self._write(store.as_finished))
+            self._writing = in_thread(lambda: self._write(store.as_finished), "promptmill-output")
         elif rows_come_in_turn and not (store.layout.flat and (spec.pipeline or spec.output.output)):
             shard, shards = spec.source.read_options.shard or (0, 1)
             first = shard + shards * self._manifest.written_rows
-            self._writing = _in_thread(lambda: self._write(lambda: store.as_ready(first, shards)))
+            self._writing = in_thread(lambda: self._write(lambda: store.as_ready(first, shards)), "promptmill-output")
 
     def _write(self, pages: Callable[[], Iterator[list[OutputRow]]]) -> Writer:
         output = self._spec.output
@@ -372,17 +363,3 @@ class Runner:
         return Counts(
             max(total_rows or 0, totals.rows_read), totals.rows_finished, totals.output_tokens, unfinished_tokens
         )
-
-
-def _in_thread(write: Callable[[], Writer]) -> futures.Future[Writer]:
-    """The thread is a daemon, since whoever reads standard output may never take the rest."""
-    future: futures.Future[Writer] = futures.Future()
-
-    def run() -> None:
-        try:
-            future.set_result(write())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="promptmill-output", daemon=True).start()
-    return future

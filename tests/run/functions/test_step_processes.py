@@ -35,7 +35,7 @@ def hang_or_count(text):
     return len(text)
 
 
-@pytest.mark.parametrize("limit", ["timeout", "row_timeout"])
+@pytest.mark.parametrize("limit", [pytest.param("timeout", marks=pytest.mark.slow), "row_timeout"])
 def test_of_1000_rows_only_the_64_that_hang_fail(pool, limit):
     before = set(descendants())
     prompts = [f"hang {number}" for number in range(64)] + [f"fine {number}" for number in range(936)]
@@ -269,7 +269,7 @@ async def inline(llm, row):
 """
 
 
-@pytest.mark.parametrize("function", ["as_a_step"])
+@pytest.mark.parametrize("function", ["inline", pytest.param("as_a_step", marks=pytest.mark.slow)])
 def test_math_verify_keeps_exactly_the_right_samples(shell, pool, function):
     """The simulated engine repeats the prompt. Every third answer is wrong, and no right one is spelled as given."""
     says = [rf"It is $\boxed{{\frac{{{2 * n + (n % 3 == 0)}}}{{14}}}}$" for n in range(30)]
