@@ -33,6 +33,7 @@ nav:
       - docs/pipelines.md
       - docs/keep-warm.md
       - docs/api.md
+      - docs/looking.md
       - docs/reuse.md
       - docs/labels.md
       - docs/tune.md

@@ -88,3 +88,10 @@ def test_outputs_with_no_rows_in_common_are_refused_unless_a_column_joins_them(s
     assert "have no rows in common" in shell.call("diff", *files, status=2).stderr
     write_rows(shell.folder / "b.jsonl", [])
     assert "b.jsonl has no finished rows" in shell.call("diff", *files, status=2).stderr
+
+
+def test_the_examples_are_the_rows_in_which_most_has_changed(shell):
+    for name, shift in (("a.jsonl", 0), ("b.jsonl", 1)):
+        write_rows(shell.folder / name, [{"index": n, "score": n + shift, "high": n + shift > 50} for n in range(100)])
+    [example] = found(shell, "a.jsonl", "b.jsonl", "--examples", 1)["examples"]
+    assert example["new"]["index"] == 50

@@ -1,5 +1,6 @@
 """Comparing two outputs, row by row and column by column."""
 
+import heapq
 import random
 from collections import defaultdict
 from collections.abc import Iterator
@@ -28,7 +29,7 @@ class Comparison:
         self.changes: defaultdict[str, ColumnChanges] = defaultdict(ColumnChanges)
         self.old_columns: dict[str, None] = {}
         self.new_columns: dict[str, None] = {}
-        self.examples: list[tuple[Row, Row]] = []
+        self._most_changed: list[tuple[int, float, int, Row, Row]] = []
         self._chance = random.Random(0)
 
         old_first, new_first = self._first_row(old), self._first_row(new)
@@ -42,7 +43,7 @@ class Comparison:
             self.new_columns |= dict.fromkeys(new_row)
             self._compare(old_row, new_row)
         self.only_in_old, self.only_in_new = (rows - self.rows for rows in pairs.rows.values())
-        self.examples.sort(key=lambda pair: pair[0]["index"])
+        self.examples = sorted((each[3:] for each in self._most_changed), key=lambda pair: pair[0]["index"])
         self._refuse_unrelated_outputs(has_id=bool(id))
 
     @property
@@ -52,20 +53,16 @@ class Comparison:
 
     def _compare(self, old: Row, new: Row) -> None:
         self.rows += 1
-        has_changed = False
+        changed_columns = 0
         for name in (old | new).keys() - {"index"}:
             if self.changes[name].add(old.get(name), new.get(name)) and name not in TOKEN_COUNTS:
-                has_changed |= name in self.old_columns and name in self.new_columns
-        if has_changed:
+                changed_columns += name in self.old_columns and name in self.new_columns
+        if changed_columns:
             self.changed += 1
-            self._consider_as_example(old, new)
-
-    def _consider_as_example(self, old: Row, new: Row) -> None:
-        """Each changed row has the same chance, since the first rows of a file are seldom typical."""
-        if len(self.examples) < self._most_examples:
-            self.examples.append((old, new))
-        elif (place := self._chance.randrange(self.changed)) < self._most_examples:
-            self.examples[place] = old, new
+            # A new label says more than new probabilities alone, and the first rows of a file are seldom typical.
+            heapq.heappush(self._most_changed, (changed_columns, self._chance.random(), self.rows, old, new))
+            if len(self._most_changed) > self._most_examples:
+                heapq.heappop(self._most_changed)
 
     def _key_of(self, row: Row) -> bytes:
         return digest_of(pack_plain([as_cell(row.get(name)) for name in self._joined_by]))

@@ -130,7 +130,9 @@ class Tally:
         parsed = [_fields_of(answer["parsed"]) for answer in answers if answer.get("parsed") is not None]
         self._add_columns(_names_in(returned), returned)
         self._add_columns(_names_in(parsed), parsed)
-        self._add_columns([key for key in _ANSWER_KEYS if any(key in answer for answer in answers)], answers)
+        keys = [key for key in _ANSWER_KEYS if any(key in answer for answer in answers)]
+        # A parsed answer's fields say more than its text.
+        self._add_columns([key for key in keys if not (key == "text" and parsed)], answers)
 
     def in_words(self) -> str:
         """The counts, and then a table of the failures and one of the answers."""
