@@ -10,7 +10,6 @@ from itertools import takewhile
 from typing import Any
 
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
-from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.request import RequestStatus
 
@@ -20,6 +19,7 @@ from .forecast import HORIZON, Forecast, Lengths, Row
 from .quiet_steps import skip_bookkeeping
 from .scored_prefixes import limit_cache_hits, take_at_most
 from .shared_prefixes import SharedPrefixes
+from .urgent_rows import URGENT, UrgentRowsScheduler
 
 GROUP_SHARE = 8  # no request waits for more than this part of the cache, for the sake of starting all its samples
 
@@ -50,7 +50,7 @@ def may_cut_prompts(config: Any) -> bool:
     return bool(scheduling.enable_chunked_prefill and not scheduling.disable_chunked_mm_input)
 
 
-class AdmittingScheduler(Scheduler):  # type: ignore[misc]
+class AdmittingScheduler(UrgentRowsScheduler):
     """It answers for the cache when vLLM asks for a waiting row's blocks. A refusal ends that step's admissions."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -150,6 +150,10 @@ class AdmittingScheduler(Scheduler):  # type: ignore[misc]
         return blocks
 
     def _admits(self, request: Any, cached: Any, cached_tokens: int) -> bool:
+        if request.priority == URGENT:
+            return self._admit_urgent(request, cached_tokens)
+        if self._urgent and not self._admits_beside_urgent(request, cached_tokens):
+            return False
         if not self.running:
             return not (self._prefixes and self._prefixes.is_gathering(len(self.requests)))
         if self._full is None:
