@@ -77,7 +77,7 @@ class AnswerFingerprints:
             return
         adapter = _digest_of_adapter(facts.lora, answer.get("lora")) if facts.lora else None
         texts = self._texts(self.weights.digest, self._settings, adapter)
-        if "kept_tokens" in answer and facts.kept_by not in texts:  # The model changed while the request waited.
+        if "kept_tokens" in answer and facts.kept_by != texts[0]:  # The model changed while the request waited.
             answer["earlier_weights"] = [("unknown", {})]
         else:
             answer["made_by"] = texts[facts.fills_the_context or self._met_the_context(answer)]

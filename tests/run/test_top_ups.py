@@ -6,7 +6,7 @@ from promptmill import Pool
 from promptmill.client.cache import top_ups
 from promptmill.run import one_request
 from tests.run.test_record import FUNCTION, FUNCTIONS, tokens_made
-from tests.support import EXACT, MODEL, read_rows, write_rows
+from tests.support import EXACT, MODEL, SIM, read_rows, write_rows
 
 ROWS = ["a", "a b c", "a b c d e f"]
 
@@ -68,6 +68,18 @@ def test_where_a_sample_cannot_continue_every_row_runs_again(run):
     said = run(*constraint, "--max-tokens", 9)
     assert "3 ran from the start" in said and tokens_made(said) == 10
     assert tokens_made(run(*constraint, "--max-tokens", 9, "-n", 2)) == 10
+
+
+def test_a_sample_that_the_context_cut_off_goes_on_in_a_longer_one(shell, run):
+    shell.call("run", "in.jsonl", "-o", "out.jsonl", *SIM, "--max-model-len", 8)
+    assert tokens_made(run()) == 4
+    assert [row["text"] for row in read_rows(shell.folder / "out.jsonl")] == ROWS
+
+
+def test_samples_of_a_prompt_that_is_now_truncated_otherwise_are_not_kept(shell, run):
+    write_rows(shell.folder / "in.jsonl", ["a " * 20_000])
+    run("--truncate-prompt-tokens", -1, "--max-tokens", 2)
+    assert tokens_made(run("--truncate-prompt-tokens", -1, "--max-tokens", 4)) == 4
 
 
 def test_samples_are_not_joined_to_those_of_a_model_that_came_meanwhile(tmp_path, monkeypatch):

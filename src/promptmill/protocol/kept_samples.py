@@ -25,11 +25,11 @@ class KeptSample(BaseModel):
 
 
 class KeptSamples(BaseModel):
-    """Of an answer to the same request with another `n`, or with a lower `max_tokens`."""
+    """Of an answer to the same request with another `n`, a lower `max_tokens` or a shorter context."""
 
     model_config = ConfigDict(defer_build=True)
 
     samples: Annotated[list[KeptSample], Field(fail_fast=True)]
-    cut_at: _Count | None  # that `max_tokens`, if it was lower
+    cut_at: _Count | None  # the most tokens that a sample could have, if that is now more
     prompt_tokens: _Count
     made_by: str

@@ -296,7 +296,8 @@ class SimEngine:
             completion = toy_model.complete(prompt, params, self._max_model_len)
             answer["outputs"], steps = [completion] * params.get("n", 1), len(completion["token_ids"])
             if body.kept:
-                top_up = TopUp(body.kept, params.get("n", 1), can_continue=not params.get("structured_outputs"))
+                can_continue = body.kept.prompt_tokens == len(prompt.ids) and not params.get("structured_outputs")
+                top_up = TopUp(body.kept, params.get("n", 1), can_continue=can_continue)
                 answer = top_up.answer([answer | {"outputs": [completion] * (len(top_up.cut) + len(top_up.new))}])
             if params.get("prompt_logprobs") is not None:
                 answer["prompt_logprobs"] = toy_model.prompt_logprobs(prompt)

@@ -61,9 +61,12 @@ class TopUps:
         params = prepared.params
         if self._has_own_processors or "decoder_prompt" in prepared.prompt:
             return False
+        prompt_tokens = len(prepared.prompt["prompt_token_ids"])
+        if prompt_tokens != kept.prompt_tokens:  # It is truncated to the room that the answer leaves.
+            return False
         has_budget = getattr(params, "thinking_token_budget", None) is not None
         # Without a limit of its own, a request may have a lower one from the model's generation config.
-        fills_the_context = len(prepared.prompt["prompt_token_ids"]) + params.max_tokens >= self._max_model_len
+        fills_the_context = prompt_tokens + params.max_tokens >= self._max_model_len
         is_raised = fills_the_context or params.max_tokens >= (kept.cut_at or 0)
         return is_raised and not (has_budget or any(getattr(params, name, None) for name in _KNOW_THE_ANSWER))
 
