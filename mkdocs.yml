@@ -29,6 +29,7 @@ nav:
   - Guides:
       - docs/commands.md
       - docs/files.md
+      - docs/folders.md
       - docs/python.md
       - docs/pipelines.md
       - docs/keep-warm.md

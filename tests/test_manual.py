@@ -26,6 +26,7 @@ NOT_RUN_HERE |= set(DOCS.glob("reference/**/*.md"))
 # Sections whose commands need a cluster manager or a real model, with the tests that stand for them.
 ELSEWHERE = {
     "deploy.md#slurm": "tests/deploy/test_slurm.py",
+    "deploy.md#a-slurm-array": "tests/deploy/test_slurm_array.py",
     "deploy.md#ray": "tests/deploy/test_ray.py",
     "deploy.md#compose": "tests/deploy/test_compose.py",
     "deploy.md#kubernetes": "tests/deploy/test_kubernetes.py",
@@ -113,6 +114,8 @@ def add_inputs(folder):
     pandas.DataFrame({"text": ["a b"]}).to_parquet(folder / "texts.parquet")
     function = "async def longest_of_four(llm, row):\n    return {'text': (await llm.chat(row['prompt'])).text}"
     (folder / "pipeline.py").write_text(function)
+    (folder / "corpus").mkdir()
+    write_rows(folder / "corpus" / "texts.jsonl", [{"text": "a b"}])
     (folder / "checkpoints" / "step-100").mkdir(parents=True)
 
 
@@ -140,6 +143,18 @@ def curl(api, words):
         pytest.skip("needs curl")
     words = [word.replace("http://127.0.0.1:8000", api.url).replace("/checkpoints", "checkpoints") for word in words]
     return json.loads(subprocess.check_output(["curl", "--noproxy", "*", "--silent", "--fail", *words]))
+
+
+@follows("folders.md#a-folder-of-files-on-many-machines")
+def test_a_folder_is_rewritten(shell, commands):
+    shell.call(*here(*commands))
+    assert "has 1 of 1 file." in shell.call("show", "rewritten/").stdout
+
+
+@follows("folders.md#several-tasks")
+def test_two_tasks_fill_a_folder(shell, commands):
+    *_, shown = (shell.call(*here(words)) for words in commands)
+    assert "has 1 of 1 file." in shown.stdout
 
 
 @follows("commands.md#a-pool-that-keeps-running")

@@ -28,6 +28,7 @@ class AnswerCache:
     own: AnswerFolder | None = None
     shared: AnswerFolder | None = None
     read_only: AnswerFolder | None = None  # It is looked at between the other two.
+    others: Sequence[AnswerFolder] = ()  # So are these, which belong to other tasks of the same run.
     reads_shared: bool = True  # If not, answers are still added to it.
     # It is given the fingerprint and the time of each answer that is found. One that it refuses counts as missing.
     admits: Callable[[str, float], bool] | None = None
@@ -87,7 +88,7 @@ class AnswerCache:
         return [first_admitted(*each) for each in wanted] if best else [None] * len(wanted)
 
     def _folders_to_read(self) -> list[AnswerFolder]:
-        return [*filter(None, (self.own, self.read_only, self.shared if self.reads_shared else None))]
+        return [*filter(None, (self.own, self.read_only, *self.others, self.shared if self.reads_shared else None))]
 
     def add(self, answers: Iterable[CacheEntry | None]) -> None:
         """They are on the disk when this returns. A None is skipped."""

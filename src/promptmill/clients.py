@@ -56,8 +56,8 @@ class Client(sync_client.Client):
         whole call raises a `JobError`. These are the `options`:
 
         - `restart`, `retry_failed`, `overwrite`, `allow_mixed`, `state`, `cache`, `seed`, `order`, `trace`,
-          `keep_columns`, `format`, `encoding`, `delimiter`, `quoting`, `no_header`, `sheet` and `shard` are those of
-          `promptmill run`. `shard` is a pair, such as `(0, 4)`.
+          `keep_columns`, `format`, `encoding`, `delimiter`, `quoting`, `no_header`, `sheet`, `update`, `shard` and
+          `shard_files` are those of `promptmill run`. The last two are pairs, such as `(0, 4)`.
         - `model`, `priority`, `use_tqdm`, `on_progress` and `progress_interval` are as in `generate`.
         - With a function, any other is a default for its calls, such as `max_tokens` or `system`.
         - With a template, any other is a sampling parameter, or an option of `promptmill run` for the prompt, with

@@ -132,7 +132,7 @@ def test_an_empty_output_file_that_was_deleted_costs_nothing(shell):
     both = [*RUN, "later.jsonl", "-o", "out/"]
     shell.call(*both, "--limit", 5)
     (shell.folder / "out/later.jsonl").unlink()
-    assert "Resuming: 5 rows" in shell.call(*both, status=3).stderr
+    assert "5 answers were reused" in shell.call(*both, status=3).stderr
 
 
 @pytest.mark.parametrize("option", ["--system", "--keep-columns"])

@@ -176,7 +176,7 @@ def test_a_resume_may_spell_its_paths_another_way(shell):
     assert (answers(shell, "out/a.jsonl"), answers(shell, "out/b.jsonl")) == (["one", "far too long"], ["two"])
     write_rows(shell.folder / "in/a.jsonl", ["one"])
     write_rows(shell.folder / "in/b.jsonl", ["far too long", "two"])
-    assert "a row differs" in shell.call(*again, status=2).stderr
+    assert "a.jsonl has changed" in shell.call(*again, status=2).stderr
 
 
 def test_in_finished_order_a_resume_leaves_the_lines_that_are_there_in_their_order(shell):

@@ -9,9 +9,10 @@ import click
 from promptmill import data
 from promptmill.data.write.paths import output_format
 from promptmill.errors import UsageError
+from promptmill.run.folders.choosing import share_for
 from promptmill.run.from_options import input_options, request_spec
 from promptmill.run.pipeline_spec import PipelineSpec
-from promptmill.run.spec import RunSpec
+from promptmill.run.spec import OutputSpec, RunSpec
 
 from .common import PATH, Options, together
 from .pipeline_options import with_defaults
@@ -19,7 +20,8 @@ from .pipeline_options import with_defaults
 _ESCAPES = {"n": "a line break", "t": "a tab", "r": "a carriage return"}
 
 
-def _shard(text: str) -> tuple[int, int]:
+def shard(text: str) -> tuple[int, int]:
+    """The value of `--shard` or `--shard-files`."""
     part, slash, parts = text.partition("/")
     if not (slash and part.isdigit() and parts.isdigit()):
         raise ValueError(f"{text!r} is not I/N, such as 0/4")
@@ -52,7 +54,7 @@ request_options = together(
     ),
     option("--prompt", "prompts", multiple=True, metavar="TEXT", help="A prompt, in place of a file. Repeatable."),
     option("--limit", type=int, metavar="N", help="Only the first N rows."),
-    option("--shard", type=_shard, metavar="I/N", help="Only the rows whose index modulo N is I."),
+    option("--shard", type=shard, metavar="I/N", help="Only the rows whose index modulo N is I."),
     option("--dry-run", is_flag=True, help="Show what would be sent, and which rows would fail."),
     option("--format", type=click.Choice(data.FORMATS), help="The input's format. [default: guessed]"),
     option("--encoding", metavar="NAME", help="The input's text encoding, such as cp1252. [default: guessed]"),
@@ -127,22 +129,34 @@ request_options = together(
 
 
 def spec_from(
-    options: Options, paths: Sequence[str], output: str | None = None, pipeline: PipelineSpec | None = None
+    options: Options,
+    paths: Sequence[str],
+    output: str | None = None,
+    pipeline: PipelineSpec | None = None,
+    by_file: OutputSpec | None = None,
 ) -> RunSpec:
-    """The input and the requests that the options describe, already checked. A folder's files leave out `output`."""
+    """The input and the requests that the options describe, already checked. A folder's files leave out `output`.
+
+    If `by_file` is an output that suits it, the file is the unit, and none is opened yet.
+    """
     paths = [*paths, *options["input_files"]]
     if bool(paths) == bool(options["prompts"]):
         raise UsageError("give either input files (- is standard input) or --prompt")
     request = request_spec(options)
     may_be_parquet = output is not None and (data.is_output_folder(output) or output_format(output) == "parquet")
     read, prompt = input_options({**options, "keeps_types": may_be_parquet}, has_function=bool(options.get("fn")))
-    source = (
-        data.Input(paths, read, prompt, output) if paths else data.Input.of_prompts(options["prompts"], read, prompt)
-    )
+    notes: list[str] = []
+    share = share_for(paths, read, by_file, notes) if by_file else None
+    if share:
+        source = data.Input.of_no_files(read, prompt, notes)
+    elif paths:
+        source = data.Input(paths, read, prompt, output)
+    else:
+        source = data.Input.of_prompts(options["prompts"], read, prompt)
     if prompt.has_choices and source.is_openai_batch:
         raise UsageError("OpenAI batch lines say what they ask for; leave out --choices")
     source.notes += _escape_notices(options)
-    return RunSpec(source, request, pipeline=pipeline and with_defaults(pipeline, request, prompt))
+    return RunSpec(source, request, pipeline=pipeline and with_defaults(pipeline, request, prompt), share=share)
 
 
 def _escape_notices(options: Options) -> list[str]:

@@ -31,7 +31,7 @@ from .engine_options import (
     split_words,
 )
 from .pipeline_options import function_options, pipeline_from
-from .request_options import request_options, spec_from
+from .request_options import request_options, shard, spec_from
 from .terminal import say
 
 log = logging.getLogger("promptmill")
@@ -62,6 +62,7 @@ _OBJECTS_BETWEEN_COLLECTIONS = 50_000
 @function_options
 @add_model_option
 @click.option("--trace", type=PATH, help="With --fn: write each call and its answer here.")
+@click.option("--shard-files", type=shard, metavar="I/N", help="As task I of N, take a share of the files into DIR/.")
 @click.option("--sample", type=int, metavar="N", help="Show N rows from all over the input, and write no output.")
 @click.option("--flat", is_flag=True, help="Write the input's columns and the answer's side by side.")
 @click.option(
@@ -112,7 +113,8 @@ def run(words: tuple[str, ...], **options: Any) -> int:
     reuse = ReuseSpec.among(options, shared_cache=cache_folder("--cache", options["cache"]))
     _refuse_contradictions(options, output)
     pipeline, pool = pipeline_from(options), _pool_from(options, engine_words)
-    spec = replace(spec_from(options, paths, path, pipeline), output=output, reuse=reuse, pool=pool)
+    by_file = None if options["sample"] is not None or (options["dry_run"] and not output.shard_files) else output
+    spec = replace(spec_from(options, paths, path, pipeline, by_file), output=output, reuse=reuse, pool=pool)
     spec = as_sample(spec, options["sample"], readable=options["readable"] is not False)
     if options["dry_run"]:
         return SOME_ROWS_FAILED if dry_run(spec, say) else 0
@@ -121,7 +123,7 @@ def run(words: tuple[str, ...], **options: Any) -> int:
     log.info("%s", summary.in_words(spec))
     if spec.sample:
         log.info("%s", what_became_of_the_answers(spec.sample))
-    return SOME_ROWS_FAILED if summary.failed else 0
+    return SOME_ROWS_FAILED if summary.failed or summary.unreadable else 0
 
 
 def _pool_from(options: Options, engine_words: list[str]) -> PoolSpec:
@@ -152,7 +154,7 @@ def _pool_from(options: Options, engine_words: list[str]) -> PoolSpec:
 
 
 def _refuse_contradictions(options: Options, output: OutputSpec) -> None:
-    for first, second in (("update", "restart"), ("cache", "no_cache"), ("broker", "bind")):
+    for first, second in (("update", "restart"), ("cache", "no_cache"), ("broker", "bind"), ("sample", "shard_files")):
         if options[first] and options[second]:
             raise UsageError(f"give only one of {flag_of(first)} and {flag_of(second)}")
     if options["update"] and not (output.state_folder or options["cache"]):

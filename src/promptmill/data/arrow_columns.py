@@ -43,6 +43,7 @@ class ArrowColumns:
         self.copied = pyarrow.schema([(name, kind) for name, kind in self.types.items() if str(kind) not in _SIMPLE])
         self._shard, self._shards = shard or (0, 1)
         self._rows_seen = 0
+        self.first_index = 0  # what the output calls the input's first row
         self._held: list[Any] = []
         self._file: IO[bytes] | None = None
         # The batch that was last asked for, the number of its first row within the shard, and the batches after it.
@@ -71,7 +72,7 @@ class ArrowColumns:
 
     def locate(self, position: int) -> tuple[Any, int]:
         """The batch that has this row's cells, and the row's place in it. It is quick if the positions rise."""
-        number = position // self._shards
+        number = (position - self.first_index) // self._shards
         if self._batch is None or number < self._start:
             self._later, self._start = self._batches(), 0
             self._batch = next(self._later)

@@ -81,6 +81,8 @@ class Input:
     A folder or a glob leaves out `output`, so that a second run does not read the first one's results.
     """
 
+    _columns_elsewhere: Sequence[str] | None = None
+
     def __init__(
         self, paths: Sequence[str], read: ReadOptions, prompt: PromptOptions, output: str | None = None
     ) -> None:
@@ -91,6 +93,22 @@ class Input:
             for name in resolve(paths, output, notes)
         ]
         self._prepare(sources, read, prompt, notes)
+
+    @classmethod
+    def of_one_among_many(cls, name: str, read: ReadOptions, prompt: PromptOptions, columns: Sequence[str]) -> Self:
+        """Of a file that is read apart from its fellows. The options may also name `columns`, which those have."""
+        self = cls.__new__(cls)
+        self._columns_elsewhere = columns
+        self._prepare([Source(name, partial(open_table, name, read, _header_names(prompt)), True)], read, prompt, [])
+        return self
+
+    @classmethod
+    def of_no_files(cls, read: ReadOptions, prompt: PromptOptions, notes: list[str]) -> Self:
+        """It only holds the options, for files that are opened one by one."""
+        self = cls.__new__(cls)
+        self._prepare([], read, prompt, [])
+        self.notes = notes
+        return self
 
     @classmethod
     def of_prompts(cls, texts: Sequence[str], read: ReadOptions, prompt: PromptOptions) -> Self:
@@ -204,14 +222,15 @@ class Input:
         seen = list(dict.fromkeys(name for preview in previews for name in preview.table.columns))
         self.is_openai_batch = _is_batch(previews, options)
         # Over the columns of all the files, so that a file which lacks one is refused and not sent "{name}".
-        self._templates = _templates(options, seen)
+        nameable = list(dict.fromkeys([*seen, *(self._columns_elsewhere or ())])) if seen else []
+        self._templates = _templates(options, nameable)
         notes += [note for template in self._templates if template for note in template.notes]
         self._notices = Notices(options, notes)
         self._keep: list[str] | None = None
         if self.is_openai_batch:
             self._keep = ["custom_id"]
         elif options.keep_columns is not None and seen:
-            self._keep = [find(name, seen, "--keep-columns") for name in options.keep_columns]
+            self._keep = [find(name, nameable, "--keep-columns") for name in options.keep_columns]
         binary = {name for preview in previews for name in preview.table.binary_columns}
         kept = seen if self._keep is None else self._keep
         self.columns = [name for name in kept if name not in binary]
@@ -263,7 +282,8 @@ class Input:
         if maker:
             with source.named_errors():
                 self._see_head(head, maker, source)
-        place = f"{source.label}: {table.unit}" if len(self.files) > 1 else table.unit
+        has_fellows = len(self.files) > 1 or self._columns_elsewhere is not None
+        place = f"{source.label}: {table.unit}" if has_fellows else table.unit
         return _Plan(source, place, make_prompt, make_params, table.binary_columns, table.pads_with_null, maker)
 
     def _see_head(self, head: list[Cells], maker: PromptMaker, source: Source) -> None:

@@ -78,6 +78,15 @@ def _cause(error: Exception) -> str:
     return getattr(error, "strerror", None) or str(error) or type(error).__name__
 
 
+def remove(name: str) -> None:
+    """Delete one file."""
+    if is_url(name):
+        store, path = filesystem(name)
+        store.rm_file(path)
+    else:
+        Path(name).unlink()
+
+
 def open_stored(name: str) -> AbstractContextManager[IO[bytes]]:
     """The bytes as they are stored."""
     if name == STDIN:

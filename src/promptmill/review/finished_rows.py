@@ -9,6 +9,7 @@ from promptmill import data
 from promptmill.data.read.paths import identity
 from promptmill.data.write.readable import readable_row
 from promptmill.errors import UsageError
+from promptmill.run.folders.progress import FileTotals
 from promptmill.run.writing import Writer
 from promptmill.terminal_text import counted, escape_controls
 
@@ -16,6 +17,7 @@ from .outputs import Output, Place
 from .row_forms import as_answer, as_record
 
 _SHOWN_ROWS = 20
+_TALLIED_ROWS, _TALLIED_FILES = 100_000, 100
 
 
 def show(
@@ -42,18 +44,27 @@ class FinishedRows:
 
     @property
     def status(self) -> str:
-        """One of `running`, `stopped` and `finished`, or `empty` if there is neither a row nor an output file."""
+        """One of `running`, `stopped` and `finished`, or `empty` if there is neither a row nor an output file.
+
+        A folder that is filled a file at a time is `unfinished` until it has every file.
+        """
         return self._output.status or "empty"
 
     @property
     def done(self) -> int:
         """How many rows have no error."""
-        return self._output.tally.rows - self.failed
+        return (self._large_folder or self._output.tally).rows - self.failed
 
     @property
     def failed(self) -> int:
         """How many rows have an error."""
-        return self._output.tally.failed
+        return (self._large_folder or self._output.tally).failed
+
+    @property
+    def _large_folder(self) -> FileTotals | None:
+        """Its own counts, where reading every row for a tally would take long."""
+        totals = self._output.folder and self._output.folder.finished
+        return totals if totals and (totals.rows > _TALLIED_ROWS or totals.files > _TALLIED_FILES) else None
 
     @property
     def causes(self) -> dict[str, int]:
@@ -87,19 +98,23 @@ class FinishedRows:
         output, limit = self._output, _SHOWN_ROWS if self._limit is None else self._limit
         for row in islice(self, limit):
             yield readable_row(as_answer(row), (output.flat_inputs or ()) if output.layout.flat else None)
-        rows = self.failed if self._only_failed else output.tally.rows
+        rows = self.failed if self._only_failed else self.done + self.failed
         if rows > limit > 0:
             yield f"That is {limit:,} of {counted(rows, 'row')}. --limit shows more."
 
     @property
     def summary(self) -> str:
         """The text that leads: the counts, the failures by cause, and the spread of the answers."""
-        return f"{progress_of(self._output)}\n{self._output.tally.in_words()}"
+        counts = f"{counted(self.done, 'row')} done, {self.failed:,} failed."
+        return f"{progress_of(self._output)}\n{counts if self._large_folder else self._output.tally.in_words()}"
 
 
 def progress_of(output: Output) -> str:
     """A sentence on how far the output's run has come."""
     path, note = escape_controls(output.path), output.unfinished
+    if folder := output.folder:
+        causes = [f"Not readable: {escape_controls(cause)}" for cause in folder.unreadable]
+        return "\n".join([f"{path} has {folder.finished.files:,} of {counted(folder.files, 'file')}.", *causes])
     if note is None:
         return f"{path} is written." if output.files else f"{path} is not written, and its state lists no row yet."
     progress = f"{note.input_rows_finished:,} of the {counted(note.input_rows_read, 'input row')} that it has read"

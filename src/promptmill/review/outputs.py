@@ -17,13 +17,14 @@ from promptmill.data.write.paths import output_format
 from promptmill.data.write.reading_back import index_of, read_output
 from promptmill.errors import StateError, UsageError
 from promptmill.run import journal
+from promptmill.run.folders.progress import progress_of_folder
 from promptmill.run.spec import OutputSpec
 from promptmill.run.state import MANIFEST, State
 from promptmill.run.tally import Tally
 
 from .row_forms import Row, as_answer, as_record, layout_of, restored
 
-Status = Literal["running", "stopped", "finished"]
+Status = Literal["running", "stopped", "unfinished", "finished"]
 Place = str | os.PathLike[str]
 
 _SUFFIXES = (".jsonl", ".csv", ".tsv", ".parquet", ".pq")
@@ -46,7 +47,9 @@ class Output:
         self._journal = _open_journal(self.state, self.path)
         self.files = _files_of(self.path)
         self._note = journal.read_output_note(folder, self.files) if folder and self.files else None
-        if not (self._journal or self.files):
+        names = (file.removeprefix(f"{self.path.rstrip('/')}/") for file in self.files)
+        self.folder = progress_of_folder(self.path, names) if data.is_output_folder(self.path) else None
+        if not (self._journal or self.files or self.folder):
             if not (folder and folder.is_dir()):
                 raise UsageError(f"there is no output {self.path}, and no run has begun it")
             self.state.read_manifest()  # This says so if the state is damaged.
@@ -61,6 +64,8 @@ class Output:
         """None if there is neither a row nor a file."""
         if self._journal:
             return "running" if self._journal.is_being_written else "stopped"
+        if self.folder and self.folder.finished.files < self.folder.files:
+            return "unfinished"  # No task can tell whether the others are running.
         return "finished" if self.files else None
 
     @cached_property

@@ -91,8 +91,8 @@ class CarriedRows:
         """For a plain run, by the rows' indices. A failed row comes too, so that a retry knows it."""
         answers = {}
         for row, records in zip(rows, self._find(rows), strict=True):
-            if records and (self._is_same_run or not _error_of(records[0])):
-                error = _error_of(records[0])
+            if records and (self._is_same_run or not error_of(records[0])):
+                error = error_of(records[0])
                 answers[row.index] = Answer(columns=records[0], error=error) if error else Answer(columns=records[0])
         self.count += len(answers)
         return answers
@@ -103,12 +103,11 @@ class CarriedRows:
         self.count = 0  # The rows may be run a second time.
         while batch := list(islice(remaining, _BATCH_ROWS)):
             for row, records in zip(batch, self._find(batch), strict=True):
-                if records is None or any(map(_error_of, records)):
+                if records is None or any(map(error_of, records)):
                     yield row
                 else:
                     self.count += 1
-                    store.dropped += not records
-                    store.add((row.start | record, False) for record in records)
+                    store.add_results(row.start, records)
 
     def _was_written_by(self, manifest: Manifest) -> bool:
         """Whether this plain run wrote the output itself. A pipeline stays one run through any change."""
@@ -133,7 +132,7 @@ class CarriedRows:
         with failing_as_state_error(), closing(scratch_db(schema, self._state.folder)) as db:
             for path in paths:
                 for row in read_output(path):
-                    record = _without_input(row, contents, output_format(path))
+                    record = without_input(row, contents.answer_keys, contents.returned, output_format(path))
                     db.execute("insert into rows values (?, ?)", (index_of(row), pack_plain(record)))
 
             def entries() -> Iterator[CacheEntry]:
@@ -160,16 +159,16 @@ class CarriedRows:
         return paths
 
 
-def _without_input(row: OutputRow, contents: Contents, format: str) -> OutputRow:
+def without_input(row: OutputRow, answer_keys: list[str], returned: list[str] | None, format: str) -> OutputRow:
     """What the row's answer or its function gave it, in the form that it had before it was written."""
-    if contents.returned is not None:
+    if returned is not None:
         renamed = {"index": "result.index", "error": "result.error"}
-        returned = {name: row.get(renamed.get(name, name)) for name in contents.returned}
-        return {"returned": returned, "error": row["error"]}
-    record = {key: row.get(key) for key in contents.answer_keys if key != "parsed"}
+        cells = {name: row.get(renamed.get(name, name)) for name in returned}
+        return {"returned": cells, "error": row["error"]}
+    record = {key: row.get(key) for key in answer_keys if key != "parsed"}
     if format != "jsonl":
         record = {key: value if key in _TEXT_KEYS else _from_json(value) for key, value in record.items()}
-    if "parsed" in contents.answer_keys:  # A flat row has its fields in place of it.
+    if "parsed" in answer_keys:  # A flat row has its fields in place of it.
         record["parsed"] = None
         with suppress(ValueError, RecursionError):
             record["parsed"] = json.loads(record["text"] or "")
@@ -180,7 +179,8 @@ def _from_json(value: Any) -> Any:
     return json.loads(value) if isinstance(value, str) else value
 
 
-def _error_of(record: OutputRow) -> tuple[str, str] | None:
+def error_of(record: OutputRow) -> tuple[str, str] | None:
+    """The code and the message of an output row that has failed."""
     if error := record.get("error"):
         return error["code"], error["message"]
     is_refused = record.get("response") and record["response"]["status_code"] >= 400

@@ -2,7 +2,9 @@
 
 import json
 from collections.abc import Callable
+from dataclasses import replace
 
+from promptmill import data
 from promptmill.errors import RequestError
 from promptmill.protocol.bodies import read_body
 from promptmill.protocol.params import PoolingParams, SamplingParams
@@ -17,6 +19,8 @@ _SHOWN = 3
 
 def dry_run(spec: RunSpec, say: Callable[[str], None]) -> int:
     """Returns how many rows would fail. Whether a prompt fits the context is known only to the model."""
+    if spec.share and (files := [file.source for file in spec.share.own]):
+        spec = replace(spec, source=data.Input(files, spec.source.read_options, spec.source.prompt_options))
     notes, rows, failures = spec.source.notes, 0, 0
     while notes:
         say(notes.pop(0))

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from promptmill.errors import UsageError
 
-from .contents import NO_KEY, Contents, Maker, NewContents, key_of, read_keys
+from .contents import NO_KEY, Contents, Maker, NewContents, key_of, read_keys, result_columns
 from .continuing import Opened
 from .history import History
 from .row_store import RowStore
@@ -16,8 +16,6 @@ from .state import State
 from .writing import Writer
 
 log = logging.getLogger("promptmill")
-
-_OF_THE_INPUT = ("index", "source", "input", "id", "custom_id")  # among the keys of an output row
 
 
 class Ending:
@@ -104,14 +102,14 @@ class Ending:
             rows = "1 row was" if carried.count == 1 else f"{carried.count:,} rows were"
             log.info("%s carried over from the output, as the answers are gone. --restart gives new ones.", rows)
         if self._contents and writer.rows:
-            digests = self._outputs.digests
+            digests, (answer_keys, returned) = self._outputs.digests, result_columns(layout)
             contents = Contents(
                 run=self._manifest.name,
                 recipe=None if self._manifest.retry_options else carried.recipe,
                 makers=makers,
                 files={self._state.place_of(path): digests[name] for name, path in self._outputs.paths.items()},
-                answer_keys=[key for key in layout.keys if key not in _OF_THE_INPUT],
-                returned=[*layout.flat.results] if layout.flat and layout.flat.is_returned else None,
+                answer_keys=answer_keys,
+                returned=returned,
             )
             self._contents.save(contents)
 

@@ -14,12 +14,14 @@ from promptmill.client.progress import Progress
 from promptmill.errors import UsageError
 from promptmill.protocol.params import SamplingParams, checked
 
+from .folders.choosing import share_for
 from .from_options import input_options, request_spec
 from .functions.llm import generating_params
 from .pipeline_spec import PipelineSpec
 from .request_spec import RequestSpec
 from .result import MapResult
-from .runner import Runner
+from .run_loop import RunLoop
+from .runner import runner_for
 from .sample import as_sample
 from .spec import OutputSpec, PoolSpec, ReuseSpec, RunSpec
 
@@ -29,7 +31,7 @@ _OF_THE_RUN = {
     *_OF_ANY_CALL,
     *data.ReadOptions.model_fields,
     *("output", "state", "order", "overwrite", "restart", "retry_failed", "cache", "seed", "keep_columns"),
-    *("allow_mixed", "output_format", "id", "concurrency", "row_timeout", "trace", "sample"),
+    *("allow_mixed", "output_format", "id", "concurrency", "row_timeout", "trace", "sample", "shard_files", "update"),
 }
 # Any other option that goes with a template is a parameter of the engine.
 _OF_A_TEMPLATE = {*data.PromptOptions.model_fields, *RequestSpec.model_fields, "json_schema"}
@@ -37,7 +39,7 @@ _OTHER_NAMES = {"schema": "json_schema", "param": "params", "override": "overrid
 _FLAG = re.compile(r"(?<![\w'\"-])--([a-z][a-z-]*)")
 
 
-def runner_for_map(core: ClientCore, fn: Any, input: Any, given: dict[str, Any]) -> Runner:
+def runner_for_map(core: ClientCore, fn: Any, input: Any, given: dict[str, Any]) -> RunLoop:
     """This blocks while it looks at the input's first rows. `given` has all the other arguments."""
     check_options({name: given[name] for name in _OF_ANY_CALL if name in given}, CallOptions)
     if given.get("turns_column") is not None and fn is not None:
@@ -65,16 +67,23 @@ def runner_for_map(core: ClientCore, fn: Any, input: Any, given: dict[str, Any])
     # With a state folder or a seed of its own, the same `map` is meant to give the same samples.
     if output.state_folder is None and given.get("seed") is None and (shared or request.seed is not None):
         pipeline = pipeline.model_copy(update={"earlier_maps": core.drawn})
+    notes: list[str] = []
+    if output.shard_files and options.get("sample") is not None:
+        raise UsageError("give only one of sample and shard_files")
+    # Unless it is asked to, `map` skips no file, since its result has every row as the function returned it.
+    paths, is_whole = _paths_in(input), options.get("sample") is None
+    share = share_for(paths, read, output, notes, only_if_asked=True) if is_whole else None
     spec = RunSpec(
-        _source(input, read, prompt, output.output),
+        data.Input.of_no_files(read, prompt, notes) if share else _source(input, read, prompt, output.output),
         request,
         output,
         ReuseSpec.among(options, shared_cache=shared, no_cache=cache is False),
         PoolSpec(options.get("model") or core.model, options.get("priority") or 0),
         pipeline,
+        share=share,
     )
     spec = as_sample(spec, options.get("sample"))
-    return Runner(spec, Progress.of_call(options), None if spec.sample else _total(input, read))
+    return runner_for(spec, Progress.of_call(options), None if spec.sample else _total(input, read))
 
 
 @contextmanager
@@ -104,12 +113,17 @@ def _as_run_options(given: dict[str, Any]) -> dict[str, Any]:
     return options | {"params": params | dict(given.get("params") or ())}
 
 
-def _source(given: Any, read: data.ReadOptions, prompt: data.PromptOptions, output: str | None) -> data.Input:
+def _paths_in(given: Any) -> list[str]:
     """Several files are a list of `Path`s, since a list of strings is a list of rows."""
     if isinstance(given, str | os.PathLike):
-        return data.Input([os.fspath(given)], read, prompt, output)
-    if isinstance(given, list | tuple) and given and all(isinstance(each, os.PathLike) for each in given):
-        return data.Input([os.fspath(path) for path in given], read, prompt, output)
+        return [os.fspath(given)]
+    are_paths = isinstance(given, list | tuple) and all(isinstance(each, os.PathLike) for each in given)
+    return [os.fspath(path) for path in given] if are_paths else []
+
+
+def _source(given: Any, read: data.ReadOptions, prompt: data.PromptOptions, output: str | None) -> data.Input:
+    if paths := _paths_in(given):
+        return data.Input(paths, read, prompt, output)
     source = data.Input.of_rows(given, read, prompt, is_result=isinstance(given, MapResult))
     if isinstance(given, MapResult):
         source.labels = given._labels_of_rows()  # noqa: SLF001

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any, NamedTuple, TypeVar
 
 from promptmill.client.cache.answer_cache import entry_for, outcome_of
@@ -28,7 +29,7 @@ from .history import History
 from .one_model import OneModel
 from .output_rows import OutputRow, output_row, validated
 from .read_ahead import ReadAhead
-from .row_store import RowStore
+from .row_store import RowSink
 from .rows import RunRow
 from .spec import RunSpec
 from .waiting_rows import WaitingRows, rows_to_have_out
@@ -86,7 +87,7 @@ class OneRequest:
         spec: RunSpec,
         rows: Iterable[RunRow],
         sources: AnswerSources,
-        store: RowStore,
+        store: RowSink,
         totals: Totals,
         plain: PlainRun | None,
         on_checked: Callable[[], None],
@@ -259,8 +260,10 @@ class OneRequest:
         missing = [search for search in searches if not (search.row.index in answers or search.row.error)]
         if may_find_answers and self._first.task == "generate":
             self._find_kept_samples([search for search in missing if not search.is_retry])
-        luggage = [pack_plain(self._luggage(search.row)) for search in missing]
-        self._waiting.add([self._to_send(search) for search in missing], luggage)
+        for group, its_searches in groupby(missing, key=lambda search: search.row.group):
+            some = list(its_searches)
+            luggage = [pack_plain(self._luggage(search.row)) for search in some]
+            self._waiting.add([self._to_send(search) for search in some], luggage, group)
 
     def _carry_over(self, rows: list[RunRow], searches: list[_Search], known: dict[int, Answer]) -> dict[int, Answer]:
         """Give the searches that found nothing what the output has. Returns that of the rows which have no search."""
@@ -336,7 +339,9 @@ class OneRequest:
         out = record.counts.queued - record.counts.finished
         unkept = len(self._sent) - out
         is_held = record.paused or unkept > _MOST_UNKEPT_ROWS
-        room = 0 if is_held else rows_to_have_out(record.window, is_reading=is_reading) - out
+        # The pool sorts what it is given, so a folder's rows must wait here for its files to finish in turn.
+        keeps_back = is_reading or self._spec.share is not None
+        room = 0 if is_held else rows_to_have_out(record.window, is_reading=keeps_back) - out
         taken = self._aborted + self._waiting.take(room, limits.WINDOW_BYTES - self._sent_bytes)
         self._aborted = []
         self._sent.update(enumerate(taken, record.counts.queued))

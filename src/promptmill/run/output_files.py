@@ -70,11 +70,7 @@ class OutputFiles(FileWatcher):
         for note in filter(self._may_remove, self.leftovers if self._spec.output.overwrite else ()):
             path = self._path_of(note)
             with storage.failing_as(PromptmillError, f"cannot remove {path}"):
-                if data.is_url(path):
-                    store, inner = storage.filesystem(path)
-                    store.rm_file(inner)
-                else:
-                    Path(path).unlink()
+                storage.remove(path)
             log.info("Removed %s, since its input is gone.", path)
 
     def forget_other_outputs(self) -> None:

@@ -3,6 +3,7 @@
 import json
 import logging
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from promptmill.client.progress import Progress, QueueProgress
@@ -33,6 +34,8 @@ class RunSummary:
     shows_reuse: bool
     limited_by: str | None
     concurrency: int | None  # to which the workers were held after an engine's death
+    files: str = ""  # a sentence on them, if the file is the unit
+    unreadable: Sequence[str] = ()  # why each of those has no output
 
     def in_words(self, spec: RunSpec) -> str:
         """What the command says at its end."""
@@ -40,6 +43,8 @@ class RunSummary:
         cut_off = "counting any" if spec.request.cut_answers_fail else f"{totals.cut_off:,}"
         others = f"{self.dropped:,} dropped" if spec.pipeline else f"{cut_off} cut off by length"
         sentences = [f"{self.done:,} {'row' if self.done == 1 else 'rows'} done, {self.failed:,} failed, {others}."]
+        if self.files:
+            sentences.append(self.files)
         if self.shows_reuse:
             sentences.append(
                 "1 answer was reused." if totals.reused == 1 else f"{totals.reused:,} answers were reused."
@@ -60,7 +65,7 @@ class RunSummary:
             sentences.append("Each failed row has its cause under `error`.")
         if self.failed and spec.output.state_folder and not spec.pipeline:
             sentences.append("--retry-failed runs them again, with any parameters.")
-        return " ".join(sentences)
+        return "\n".join([" ".join(sentences), *(f"Not readable: {cause}" for cause in self.unreadable)])
 
     def _speed(self) -> str:
         tokens, seconds = self.totals.output_tokens, self.seconds

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Protocol
 
 from promptmill import data
 from promptmill.data.plain import pack_plain, unpack_plain
@@ -23,6 +24,18 @@ _SCHEMA = """
 """
 _PAGE_ROWS, _PAGE_BYTES = 512, 4 * MIB
 _BEFORE_ALL = -(2**62)  # Rows are numbered from 1 as they finish.
+
+
+class RowSink(Protocol):
+    """Where a run's task puts each row that has ended."""
+
+    failed: int
+
+    def add(self, records: Iterable[tuple[OutputRow, bool]]) -> None:
+        """Add output rows of which each is its input row's only one, with whether it has failed."""
+
+    def add_results(self, start: OutputRow, results: list[OutputRow]) -> None:
+        """Add all that one input row has given, which is nothing if its function has dropped it."""
 
 
 class RowStore:
@@ -68,6 +81,11 @@ class RowStore:
                 if len(self._unwritten) >= _PAGE_ROWS or self._unwritten_bytes > _PAGE_BYTES:
                     self._write()
             self._changed.notify_all()
+
+    def add_results(self, start: OutputRow, results: list[OutputRow]) -> None:
+        """As `RowSink.add_results`."""
+        self.dropped += not results
+        self.add((start | result, result.get("error") is not None) for result in results)
 
     def flush(self) -> None:
         """Give the journal the rows that still wait in memory."""

@@ -36,6 +36,7 @@ class RunRow:
     start: OutputRow  # what its output rows have before any answer: `index`, `input` and the files' names
     size_bytes: int = 0
     error: dict[str, str] | None = None
+    group: int = 0  # The rows of a lower group start first, so that a folder's files finish one after another.
 
     cells: Cells | None = None
     identity: bytes = b""
@@ -95,6 +96,11 @@ class RunRows:
             if self._earlier_maps and prepared.answer_id:
                 prepared.answer_id = self._earlier_maps.in_next_round(spec.pool.model, prepared.answer_id)
             yield prepared
+
+    def beside_their_inputs(self) -> Iterator[tuple[data.InputRow, RunRow]]:
+        """Every row of a file that can be read twice, and that no option picks rows from."""
+        repeats = Repeats(self._scratch)
+        return ((row, self._prepared(row, repeats)) for row in self._spec.source)
 
     def only(self, positions: Container[int]) -> Iterator[RunRow]:
         """The rows that have these positions in the input."""

@@ -21,6 +21,7 @@ from promptmill.worker.supervision.settings import Settings
 
 from .pipeline_spec import PipelineSpec
 from .request_spec import RequestSpec
+from .share import FilePair, Share
 
 _ENGINE_FILES = ("chat-template", "config")
 
@@ -30,6 +31,7 @@ class OutputSpec(CheckedOptions):
 
     output: str | None = None
     output_format: Annotated[data.OutputFormat | None, Resume.COMPARES] = None  # of a folder's files
+    shard_files: tuple[int, int] | None = None  # (I, N): this is task I of N, which share the files and the folder
     state: Path | None = None
     order: Annotated[Order, Resume.COMPARES] = "input"
     flat: Annotated[bool, Resume.COMPARES] = False
@@ -45,6 +47,12 @@ class OutputSpec(CheckedOptions):
         return state
 
     def model_post_init(self, _: object) -> None:
+        if self.shard_files:
+            task, tasks = self.shard_files
+            if not 0 <= task < tasks:
+                raise UsageError(f"--shard-files I/N needs I from 0 to N-1, not {task}/{tasks}")
+            if not (self.output and data.is_output_folder(self.output)):
+                raise UsageError("--shard-files needs an output folder, whose name ends in /")
         if self.output_format and not (self.output and data.is_output_folder(self.output)):
             raise UsageError(
                 "--output-format is for an output folder, whose name ends in /; a file's name tells its own"
@@ -53,6 +61,11 @@ class OutputSpec(CheckedOptions):
     @property
     def state_folder(self) -> Path | None:
         """None if the run cannot be resumed, since there is no file to come back to."""
+        folder = self._state_of_all_tasks
+        return folder / "task-{}-of-{}".format(*self.shard_files) if folder and self.shard_files else folder
+
+    @property
+    def _state_of_all_tasks(self) -> Path | None:
         if self.state or self.output is None or data.is_device(self.output):
             return self.state
         if data.is_url(self.output):
@@ -106,6 +119,8 @@ class RunSpec:
     pool: PoolSpec = field(default_factory=PoolSpec)
     pipeline: PipelineSpec | None = None
     sample: Sample | None = None  # `sample.as_sample` makes such a spec
+    share: Share | None = None  # If the file is the unit, these are the files, and `source` has only their options.
+    only_file: FilePair | None = None  # the one of those that `source` is reading
 
     def __post_init__(self) -> None:
         if self.output.flat and self.source.is_openai_batch:
@@ -119,11 +134,14 @@ class RunSpec:
     @cached_property
     def output_names(self) -> dict[str, str]:
         """For each input file, its output's name within the output folder. Empty where there is no folder."""
-        return self._names_in_folder(self.output.output_format)
+        file = self.only_file
+        return {file.source: file.name} if file else self._names_in_folder(self.output.output_format)
 
     @cached_property
     def counted_names(self) -> dict[str, str]:
         """The names that go into answers' ids and seeds. They ignore `output_format`, which changes no answer."""
+        if file := self.only_file:
+            return {file.source: file.counted_name}
         return self.sample.whole.counted_names if self.sample else self._names_in_folder(None)
 
     def _names_in_folder(self, format: data.OutputFormat | None) -> dict[str, str]:

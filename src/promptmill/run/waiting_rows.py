@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from promptmill.protocol import limits
-from promptmill.protocol.order import FAMILY_KEY_BYTES, ranks
+from promptmill.protocol.order import FAMILY_KEY_BYTES, RANKS, ranks
 from promptmill.protocol.rows import Row
 from promptmill.scratch_db import insert_rows, scratch_db
 
@@ -33,12 +33,15 @@ class WaitingRows:
     def __init__(self, folder: Path | None) -> None:
         self._db = scratch_db(_SCHEMA, folder)
         self._added = self.count = 0
-        self._cursor = _START
+        self._cursor, self._group = _START, 0
         self._limits: set[int] = set()  # Families matter only once the requests differ in their `max_tokens`.
         self._families: dict[bytes, int] = {}
 
-    def add(self, requests: Sequence[Row], luggage: Sequence[bytes]) -> None:
-        """Queue the requests."""
+    def add(self, requests: Sequence[Row], luggage: Sequence[bytes], group: int = 0) -> None:
+        """Queue the requests. Those of a `group` run before those of any higher one, which must be added later."""
+        if group != self._group:
+            # The cursor goes back for what the last group has behind it.
+            self._cursor, self._group, self._families = _START, group, {}
         if len(self._families) > _FAMILIES:
             self._families.clear()
         if len(self._limits) < 2:
@@ -47,7 +50,7 @@ class WaitingRows:
         for request, rank, its_luggage in zip(requests, ranks(requests), luggage, strict=True):
             self._added += 1
             rows.append((self._added, request.max_tokens, request.metadata, request.body, its_luggage))
-            places.append((self._rank_of_family(request.key, rank), request.key, self._added))
+            places.append((self._rank_of_family(request.key, group * RANKS + rank), request.key, self._added))
         insert_rows(self._db, "insert into rows", rows)
         insert_rows(self._db, "insert into queue", places)
         self.count += len(rows)
@@ -73,11 +76,12 @@ class WaitingRows:
         return taken
 
     def luggage_of(self, numbers: Sequence[int]) -> Iterator[tuple[int, bytes]]:
-        """Each of these numbers with its luggage, in the same order: SQLite never reorders a cross join."""
+        """Each number with its luggage, which is then forgotten. A cross join keeps their order."""
         for start in range(0, len(numbers), _ROWS_A_QUERY):
             listed = ",".join(f"({number})" for number in numbers[start : start + _ROWS_A_QUERY])
             query = f"select number, luggage from (values {listed}) cross join rows on number = column1"
             yield from self._db.execute(query)
+            self._db.execute(f"delete from rows where number in (values {listed})")
 
     def _rank_of_family(self, key: bytes, rank: int) -> int:
         """A family stays together, and moves forward if it gains a longer answer before the cursor is there."""

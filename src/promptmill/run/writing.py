@@ -81,7 +81,7 @@ class Writer:
                 break  # its first rows are taken from the file itself, so they cannot be written again
             log.warning("%s was changed while rows were appended to it, so it is written again.", path)
             self.signatures.pop(name, None)
-        raise _changed(path)
+        raise changed_meanwhile(path)
 
     def _try_appending(self, name: str, path: str) -> bool:
         """Returns whether the file ends up with these rows and no others."""
@@ -126,7 +126,7 @@ class Writer:
                 self._write_file(name, path, iter(()))
         for name, path in self.paths.items():
             if data.output_signature(path) != self.signatures[name]:
-                raise _changed(path)
+                raise changed_meanwhile(path)
         if self.has_one_schema:
             self._give_one_schema()
 
@@ -166,12 +166,12 @@ class Writer:
         """A file that has appeared or changed since the run began may hold the only copy of another run's rows."""
         path = self.paths[name]
         if name in self.signatures and data.output_signature(path) not in (self.signatures[name], None):
-            raise _changed(path)
+            raise changed_meanwhile(path)
 
     def _wrote(self, name: str, rows: int, digest: str) -> None:
         path = self.paths[name]
         if (signature := data.output_signature(path)) is None:
-            raise _changed(path)
+            raise changed_meanwhile(path)
         self.rows[name], self.signatures[name] = rows, signature
         self.watcher.wrote(name, signature[0], digest)
 
@@ -189,7 +189,8 @@ class Writer:
             yield page
 
 
-def _changed(path: str) -> StateError:
+def changed_meanwhile(path: str) -> StateError:
+    """The error for an output file that is no longer as the run found or left it."""
     return StateError(
         f"something else changed {path} during the run. No answer was deleted: put the file back as it was and "
         "run the same command again, or add --overwrite to replace it"

@@ -19,6 +19,9 @@ from promptmill.data.write.text_formats import CsvWriter, JsonLinesWriter, Write
 from promptmill.durable import replacing
 from promptmill.errors import PromptmillError
 
+# A draft's name is fixed, so that what a killed run leaves is replaced by the next run.
+_DRAFT = "partial"
+
 
 class OutputFile:
     """Takes a job's records. `rows` counts them, with any that were kept from the old file."""
@@ -47,12 +50,14 @@ def open_output(
     keep_rows: int = 0,
     readable: bool = False,
     when_ready: Callable[[str], None] | None = None,
+    draft_name: str = _DRAFT,
 ) -> Iterator[OutputFile]:
     """Write `path` whole, or after an exception not at all. `None` is standard output.
 
     `columns` come first among the input's columns in CSV and Parquet; others are added as rows bring them.
     The new file starts with the first `keep_rows` rows of the one that it replaces.
     `when_ready` gets the new file's digest, just before the file takes its place.
+    Processes that may write the same file at once each need a `draft_name` of their own.
     Standard output gets text for a person if it is a terminal or `readable` is set, and otherwise JSON Lines.
     """
     if path is None:
@@ -63,7 +68,9 @@ def open_output(
     stack = ExitStack()
     try:
         with storage.failing_as(PromptmillError, f"cannot write {path}"):
-            writer = _file_writer(path, stack.enter_context(staged(path, when_ready)), layout, columns, stack)
+            writer = _file_writer(
+                path, stack.enter_context(staged(path, when_ready, draft_name)), layout, columns, stack
+            )
             output = OutputFile(path, layout, writer, None)
         if keep_rows:
             is_parquet = isinstance(writer, ParquetWriter)
@@ -110,7 +117,7 @@ def _file_writer(
 
 
 @contextmanager
-def staged(path: str, when_ready: Callable[[str], None] | None) -> Iterator[IO[bytes]]:
+def staged(path: str, when_ready: Callable[[str], None] | None, draft_name: str = _DRAFT) -> Iterator[IO[bytes]]:
     """A stream whose bytes become `path` if the block ends without an exception."""
 
     def announce(draft: IO[bytes]) -> None:
@@ -131,8 +138,7 @@ def staged(path: str, when_ready: Callable[[str], None] | None) -> Iterator[IO[b
     else:
         target = Path(path).resolve()
         target.parent.mkdir(parents=True, exist_ok=True)
-        # The draft has a fixed name, so that what a killed run leaves is replaced by the next run.
-        with replacing(target, "partial") as stream:
+        with replacing(target, draft_name) as stream:
             if target.exists():
                 os.fchmod(stream.fileno(), target.stat().st_mode)
             yield stream

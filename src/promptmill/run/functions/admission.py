@@ -317,8 +317,9 @@ class Admission:
 def _in_running_order(rows: list[RowState], cache: CacheUse) -> deque[RowState]:
     rows = [row for row in rows if row.waiting]
     requests = [row.waiting[0].request for row in rows]
-    places = sorted(zip(ranks(requests), (request.key for request in requests), range(len(rows)), strict=True))
-    in_order = deque(rows[number] for _, _, number in places)
+    groups, keys = (row.row.group for row in rows), (request.key for request in requests)
+    places = sorted(zip(groups, ranks(requests), keys, range(len(rows)), strict=True))
+    in_order = deque(rows[number] for *_, number in places)
     # The cache is held back until a few rows have ended, which takes long if the longest answers start first.
     if len({request.max_tokens for request in requests}) > 1:
         in_order.rotate(min(cache.rows_to_learn_from, len(in_order)))

@@ -9,7 +9,7 @@ from promptmill.errors import JobError
 from ..answers import AnswerSources, Totals
 from ..output_rows import OutputRow
 from ..read_ahead import ReadAhead
-from ..row_store import RowStore
+from ..row_store import RowSink
 from ..rows import RunRow
 from ..spec import RunSpec
 from . import user_function
@@ -34,7 +34,7 @@ class RowRunner(ABC):
         spec: RunSpec,
         rows: Iterable[RunRow],
         sources: AnswerSources,
-        store: RowStore,
+        store: RowSink,
         totals: Totals,
         trace: CallLog | None,
     ) -> None:
@@ -149,7 +149,6 @@ class RowRunner(ABC):
             self._background.fail(failure)
 
     def _keep(self, row: RunRow, records: list[OutputRow]) -> None:
-        self._store.dropped += not records
-        self._store.add((row.start | record, record.get("error") is not None) for record in records)
+        self._store.add_results(row.start, records)
         self._totals.rows_finished += 1
         self._row_ended.set()
