@@ -4,6 +4,7 @@ import sqlite3
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 from zlib import crc32
@@ -95,6 +96,7 @@ class AnswerFile:
         """They are on the disk when this returns. Each replaces an older one that has its key and its fingerprint."""
         now = time.time()
         rows = [(*kept[:3], kept.kept_at or now, _checksum(kept), kept.body) for kept in answers]
+        rows.sort(key=itemgetter(0))  # Each page of the index is then read and written once.
         with self._transaction("begin immediate") as db:
             insert_rows(db, "replace into answers", rows)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from promptmill.scratch_db import insert_rows, scratch_db
 
 _FILTER_BITS = 2**25
-_RECENT_DIGESTS = 1024
+_RECENT_DIGESTS = 8192
 _NEVER_SEEN = 0, b""
 
 
@@ -45,7 +45,8 @@ class Repeats:
         self._filter[byte] |= 1 << bit
         self._recent[digest] = earlier + 1, first_place or place
         if len(self._recent) == _RECENT_DIGESTS:
-            insert_rows(self._db, "replace into seen", [(key, *seen) for key, seen in self._recent.items()])
+            # In order, each page of the table is read and written once for the whole batch.
+            insert_rows(self._db, "replace into seen", [(key, *self._recent[key]) for key in sorted(self._recent)])
             self._recent.clear()
         return earlier, first_place
 

@@ -73,7 +73,8 @@ class Column:
         self.values += len(texts) + numbers.total() + truths.total()
         self.characters.add(Counter(map(len, texts)))
         self.numbers.add(numbers)
-        short_texts = Counter(text for text in texts if len(text) <= _LABEL_CHARS)
+        is_full = len(self.labels) >= _MOST_LABELS
+        short_texts = Counter(text for text in texts if (text in self.labels if is_full else len(text) <= _LABEL_CHARS))
         for value, count in [*short_texts.items(), *numbers.items(), *truths.items()]:
             label = as_text(value)
             if label in self.labels or len(self.labels) < _MOST_LABELS:
