@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 import msgpack
 
 from promptmill.errors import RequestError, UsageError
+from promptmill.packing import Packer
 from promptmill.protocol import limits, media, openai
 from promptmill.protocol.bodies import SCORING_TASKS, error_body, unpack
 from promptmill.protocol.choices import check_count, checked_choices
@@ -236,12 +237,11 @@ def failed_row(code: str, message: str, metadata: Any) -> Row:
 
 def pack_fields(fields: dict[str, Any]) -> bytes:
     try:
-        packed: bytes = msgpack.packb(fields, default=_plain)
+        return _PACKER.pack(fields)
     except (ValueError, TypeError, OverflowError, RecursionError):
         for name, value in fields.items():  # to find which one it is
             pack_value(str(name), [name, value])
         raise RequestError("the request is nested too deeply") from None
-    return packed
 
 
 def pack_value(name: str, value: Any) -> bytes:
@@ -333,6 +333,9 @@ def _plain(value: Any) -> Any:
     if dataclasses.is_dataclass(value):  # such as vLLM's StructuredOutputsParams
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if field.init}
     raise TypeError(f"a {type(value).__name__} cannot be sent")
+
+
+_PACKER = Packer(default=_plain)
 
 
 @cache

@@ -13,6 +13,7 @@ import msgpack
 from pydantic import BaseModel
 
 from promptmill.data.cells import MAX_DEPTH, RowError
+from promptmill.packing import Packer
 
 _MAX_BITS = 4096  # Python refuses to print much longer numbers
 _AS_THEY_ARE = frozenset({type(None), bool, float, str, bytes, date, datetime})
@@ -70,8 +71,7 @@ def _simpler(value: Any) -> Any:
 
 def pack_plain(value: Any) -> bytes:
     """Pack a value that `plain` has made. Steps' results are stored in this form, so it must not change."""
-    packed: bytes = msgpack.packb(value, default=_as_text, unicode_errors="surrogatepass")
-    return packed
+    return _PACKER.pack(value)
 
 
 def unpack_plain(packed: bytes) -> Any:
@@ -87,3 +87,6 @@ def _as_text(value: date | int) -> msgpack.ExtType:
 
 def _from_text(kind: int, text: bytes) -> Any:
     return _READERS[kind](text.decode())
+
+
+_PACKER = Packer(default=_as_text, unicode_errors="surrogatepass")
