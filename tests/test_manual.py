@@ -265,6 +265,9 @@ def test_a_run_writes_its_answer(shell, words):
     if "--dry-run" in words:
         assert "Good or bad? a b" in printed
         return
+    if "--sample" in words:
+        assert "output: Sum this up: a b" in printed
+        return
     output = shell.folder / words[words.index("-o") + 1]
     read = {".parquet": pandas.read_parquet, ".csv": pandas.read_csv}.get(output.suffix)
     (row,) = read(output).to_dict("records") if read else read_rows(output)

@@ -134,6 +134,12 @@ def test_two_samples_can_be_saved_and_compared(shell, run, kind):
     assert (found.rows, found.changed) == (4, 4)
 
 
+def test_batch_lines_are_shown_as_show_has_them(shell, run):
+    line = {"custom_id": "mine", "method": "POST", "url": "/v1/completions", "body": {"prompt": "a b"}}
+    write_rows(shell.folder / "in.jsonl", [line])
+    assert run("in.jsonl", "--sample", 1).stdout == "[0]\ncustom_id: mine\noutput: a b\n\n"
+
+
 def test_a_dry_run_and_a_pipe_draw_the_same_rows(shell, run, pool):
     drawn = indices(run("in.jsonl", "--sample", 2))
     assert re.findall(r"row (\d+):", run("in.jsonl", "--sample", 2, "--dry-run").stdout) == [*map(str, drawn)]

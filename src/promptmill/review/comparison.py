@@ -8,13 +8,14 @@ from dataclasses import replace
 
 from promptmill import data
 from promptmill.data.plain import pack_plain
+from promptmill.data.write.batch_answers import as_answer
 from promptmill.errors import UsageError
 from promptmill.repeats import digest_of
 
 from .changes import ColumnChanges, as_cell
 from .outputs import Output
 from .pairs import Pairs
-from .row_forms import Row, as_answer
+from .row_forms import Row
 
 TOKEN_COUNTS = ("prompt_tokens", "output_tokens")  # They change with any edit, so alone they change no row.
 

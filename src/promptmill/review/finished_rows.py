@@ -7,6 +7,7 @@ from typing import Any
 
 from promptmill import data
 from promptmill.data.read.paths import identity
+from promptmill.data.write.batch_answers import as_answer
 from promptmill.data.write.readable import readable_row
 from promptmill.errors import UsageError
 from promptmill.run.folders.progress import FileTotals
@@ -14,7 +15,7 @@ from promptmill.run.writing import Writer
 from promptmill.terminal_text import counted, escape_controls
 
 from .outputs import Output, Place
-from .row_forms import as_answer, as_record
+from .row_forms import as_record
 
 _SHOWN_ROWS = 20
 _TALLIED_ROWS, _TALLIED_FILES = 100_000, 100

@@ -13,6 +13,7 @@ import numpy as np
 from promptmill import data
 from promptmill.data import storage
 from promptmill.data.plain import unpack_plain
+from promptmill.data.write.batch_answers import as_answer
 from promptmill.data.write.paths import output_format
 from promptmill.data.write.reading_back import index_of, read_output
 from promptmill.errors import StateError, UsageError
@@ -22,7 +23,7 @@ from promptmill.run.spec import OutputSpec
 from promptmill.run.state import MANIFEST, State
 from promptmill.run.tally import Tally
 
-from .row_forms import Row, as_answer, as_record, layout_of, restored
+from .row_forms import Row, as_record, layout_of, restored
 
 Status = Literal["running", "stopped", "unfinished", "finished"]
 Place = str | os.PathLike[str]

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from promptmill import data
-from promptmill.data.write.reading_back import index_of
+from promptmill.data.write.batch_answers import BATCH_KEYS
 
 Row = dict[str, Any]
 
@@ -14,12 +14,11 @@ _NOT_TEXT = (
     *("index", "prompt_tokens", "output_tokens", "embedding", "probs", "coverage", "score", "scores", "ranks"),
     *("tool_calls", "parsed", "logprobs", "prompt_logprobs", "completions", "answers", "response"),
 )
-_BATCH_KEYS = {"id", "custom_id", "response", "error"}
 
 
 def layout_of(row: Row) -> data.Layout:
     """That of a row as a file has it, or as `restored` gives it. Nothing tells which flat columns are the input's."""
-    if row.keys() == _BATCH_KEYS:
+    if row.keys() == BATCH_KEYS:
         return data.Layout(openai_batch=True)
     layout = data.Layout().widened(row.keys() & {*_NOT_TEXT, "source", "reasoning", "choice"})
     keys = {"input" if name.startswith("input.") else name for name in row}  # CSV has a column for each of its cells.
@@ -47,26 +46,3 @@ def as_record(row: Row, layout: data.Layout, inputs: list[str] | None = None) ->
     left_out = {"index", "error", *(inputs or ())}
     cells = {name: value for name, value in row.items() if name not in left_out}
     return {"index": row["index"], "returned": cells, "error": row.get("error")}
-
-
-def as_answer(row: Row) -> Row:
-    """An OpenAI batch line as a row like any other. The ids and times in its response differ from run to run."""
-    if row.keys() != _BATCH_KEYS:
-        return row
-    response, error = row["response"] or {"status_code": 0, "body": {}}, row["error"]
-    body = response["body"] if isinstance(response["body"], dict) else {}
-    if response["status_code"] >= 400:
-        said = body.get("error") or body
-        error = {"code": f"status {response['status_code']}", "message": str(said.get("message", said))}
-    answer = {"index": index_of(row), "input": {"custom_id": row["custom_id"]}, "error": error}
-    samples = [_sample(choice) for choice in body.get("choices") or ()]
-    if not samples:
-        return answer | {"response": None if error else body.get("data") or body.get("output") or body}
-    tokens = (body.get("usage") or {}).get("completion_tokens")
-    return answer | samples[0] | {"output_tokens": tokens} | ({"completions": samples} if samples[1:] else {})
-
-
-def _sample(choice: Row) -> Row:
-    message = choice.get("message") or {"content": choice.get("text")}
-    sample = {"text": message.get("content"), "finish_reason": choice.get("finish_reason")}
-    return sample | {key: message[key] for key in ("reasoning", "tool_calls") if message.get(key)}

@@ -61,7 +61,7 @@ def open_output(
     Standard output gets text for a person if it is a terminal or `readable` is set, and otherwise JSON Lines.
     """
     if path is None:
-        is_read = (readable or sys.stdout.isatty()) and not layout.openai_batch
+        is_read = readable or (sys.stdout.isatty() and not layout.openai_batch)
         shown = TerminalWriter(sys.stdout, layout) if is_read else JsonLinesWriter(sys.stdout.buffer)
         yield OutputFile("standard output", layout, shown, sys.stdout.flush)
         return

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from typing import IO, Any
 
 from promptmill.data.strict_json import as_text
+from promptmill.data.write.batch_answers import as_answer
 from promptmill.data.write.layout import POOLING_KEYS, Layout
 from promptmill.terminal_text import escape_controls, shortened
 
@@ -17,7 +18,7 @@ class TerminalWriter:
 
     def write(self, record: dict[str, Any]) -> None:
         flat = self._layout.flat
-        text = readable_row(record, {*flat.inputs} - {*flat.results} if flat else None) + "\n\n"
+        text = readable_row(as_answer(record), {*flat.inputs} - {*flat.results} if flat else None) + "\n\n"
         encoding = getattr(self._stream, "encoding", None) or "utf-8"
         self._stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
 
