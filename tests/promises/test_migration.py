@@ -79,7 +79,8 @@ def test_a_migration_that_is_killed_at_any_step_loses_nothing_and_leaves_nothing
             assert " 2 tokens in " in shell.call(*command, status=3).stderr
             assert answers(shell, command[3]) == TEXTS
             left = {path.name for path in (shell.folder / f"{command[3]}.state").glob("[!.]*")}
-            assert left == {"manifest.json", "input-digests.txt", "sizes.txt", "output-contents.bin", "answers", "logs"}
+            of_the_output = {"sizes.txt", "output-contents.bin", "output-tally.json"}
+            assert left == {"manifest.json", "input-digests.txt", "answers", "logs", *of_the_output}
         if status == 0:
             break
     assert step >= 8
