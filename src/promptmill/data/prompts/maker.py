@@ -90,7 +90,7 @@ class PromptMaker:
         """What rows with equal prompts have in common, at a fraction of the cost of `make`. An image is not read."""
         if self._query:
             return cells.get(self._query)
-        content = self._content(cells)
+        content: Any = self._content(cells)
         if isinstance(content, list) and content and isinstance(content[0], dict):
             turns = chats.without_last_answer(content) if self._options.drop_last_answer else content
             content = turns[-1].get("content")

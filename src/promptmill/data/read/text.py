@@ -66,7 +66,7 @@ def read_lines(stream: io.BufferedReader, encoding: str) -> Iterator[str]:
 def csv_reader(lines: Iterable[str], delimiter: str, *, quotes_are_text: bool = False, **options: Any) -> Any:
     """Python's own, which parses all of our CSV. By default it refuses a cell of over 128 kB."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARS))
-    quoting = csv.QUOTE_NONE if quotes_are_text else csv.QUOTE_MINIMAL
+    quoting: Any = csv.QUOTE_NONE if quotes_are_text else csv.QUOTE_MINIMAL
     return csv.reader(lines, delimiter=delimiter, quoting=quoting, **options)
 
 

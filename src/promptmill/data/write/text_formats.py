@@ -39,7 +39,7 @@ class JsonLinesWriter:
 def written_cells(stream: IO[bytes], delimiter: str) -> Iterator[dict[str, str]]:
     """The rows of a file that `CsvWriter` wrote, with their cells as they stand there."""
     rows = filter(None, csv_reader(io.TextIOWrapper(stream, "utf-8-sig", newline=""), delimiter))
-    header = next(rows, [])
+    header: list[str] = next(rows, [])
     return (dict(zip(header, cells, strict=False)) for cells in rows)
 
 
