@@ -18,8 +18,7 @@ from promptmill.protocol.codec import encode
 from promptmill.protocol.messages import Refused
 
 from .core import Broker
-from .peers.access import Access
-from .peers.key_file_watch import KeyFileWatch
+from .peers.access import Access, KeyFileWatch
 from .storage.database import open_database
 from .storage.reserve import Reserve
 from .storage.store import Store

@@ -1,12 +1,16 @@
 """Who is let in, and what each role may say. In a pool without keys, whoever is let in may say everything."""
 
+import logging
+from pathlib import Path
 from typing import get_args
 from urllib.parse import urlsplit
 
-from promptmill.errors import AccessError
+from promptmill.errors import AccessError, PromptmillError
 from promptmill.protocol import messages as m
 from promptmill.protocol.addresses import is_private
-from promptmill.protocol.keys import PUBLIC_CHARS, BrokerKey, Member
+from promptmill.protocol.keys import PUBLIC_CHARS, BrokerKey, Member, read_broker
+
+log = logging.getLogger("promptmill")
 
 _CLIENTS_MAY_SEND = (
     *(m.ClientHello, m.Ping, m.Bye, m.Open, m.Feed, m.Abort, m.Close),
@@ -92,3 +96,37 @@ def _url(host: str, port: int) -> str:
 
 def _forbidden(member: Member, deed: str) -> AccessError:
     return AccessError(f"the key {member.name!r} has the role {member.role}, and may not {deed}", "forbidden")
+
+
+class KeyFileWatch:
+    """Follows the broker's key file, so that a key is added or revoked without a restart."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._stamp = self._read_stamp()
+        key = read_broker(path)
+        self.secret, self.access = key.secret, Access(key)
+
+    def refresh(self) -> Access:
+        """A file that cannot be used changes nothing, since it may only be half copied."""
+        stamp, self._stamp = self._stamp, self._read_stamp()
+        if stamp == self._stamp:
+            return self.access
+        try:
+            # A copy that has come with the wrong mode must still revoke.
+            key = read_broker(self._path, must_be_private=False)
+        except PromptmillError as error:
+            log.warning("Keeping the keys as they were: %s", error.message)
+            return self.access
+        if key.secret != self.secret:
+            log.warning("%s is now another pool's key, which takes a restart of the broker", self._path)
+        else:
+            self.access = Access(key)
+        return self.access
+
+    def _read_stamp(self) -> tuple[int, ...]:
+        try:
+            stat = self._path.stat()
+        except OSError:
+            return ()
+        return stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns

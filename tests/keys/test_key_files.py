@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from promptmill import AccessError, Client, Pool, UsageError
-from promptmill.broker.peers.key_file_watch import KeyFileWatch
+from promptmill.broker.peers.access import KeyFileWatch
 from promptmill.launch.key_folder import KeyFolder
 from promptmill.protocol import keys
 from tests.support import SIM, texts

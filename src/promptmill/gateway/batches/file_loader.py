@@ -1,6 +1,7 @@
 """From a batch's input file to the rows of its job. Doing it again, as after a crash, adds no row twice."""
 
 import asyncio
+import codecs
 from collections.abc import AsyncIterator
 from typing import NamedTuple
 
@@ -17,15 +18,20 @@ from ..backend import Backend
 from ..documents import Document
 from ..errors import ApiError
 from ..json_checks import Json, check_body, read_object
-from .lines import Line, groups
 
 _LISTED_ERRORS = 20
 _ID_CHARS = 1024
+_GROUP_LINES = 2048
 
 
 class UnusableFileError(Exception):
     def __init__(self, errors: list[Json]) -> None:
         self.errors = errors or [{"code": "empty_file", "message": "the input file has no lines"}]
+
+
+class Line(NamedTuple):
+    number: int
+    data: bytes  # cut short if it is over the limit, but still over it
 
 
 class _Request(NamedTuple):
@@ -59,7 +65,7 @@ class BatchFileLoader:
 
     def _lines(self) -> AsyncIterator[list[Line]]:
         chunks = documents.chunks(self._backend, self._batch.value["input_file_id"])
-        return groups(chunks, self._settings.max_body_bytes)
+        return _groups(chunks, self._settings.max_body_bytes)
 
     async def _choose_model(self) -> str | None:
         """The first that the pool has, so that a slip in line 1 fails only line 1. Failing that, the first named."""
@@ -116,3 +122,21 @@ def _custom_id(fields: Json) -> str:
     if not isinstance(value, str) or len(value) > _ID_CHARS or value.encode(errors="replace").decode() != value:
         raise ApiError(f"custom_id: give valid text of at most {_ID_CHARS:,} characters")
     return value
+
+
+async def _groups(chunks: AsyncIterator[bytes], most_bytes: int) -> AsyncIterator[list[Line]]:
+    """The same file always gives the same groups. Blank lines are left out."""
+    rest, next_number = b"", 1
+    async for chunk in chunks:
+        *whole, rest = (rest + chunk).split(b"\n")
+        rest = rest[: most_bytes + 1]
+        for start in range(0, len(whole), _GROUP_LINES):
+            if group := _numbered(whole[start : start + _GROUP_LINES], next_number + start):
+                yield group
+        next_number += len(whole)
+    if group := _numbered([rest], next_number):
+        yield group
+
+
+def _numbered(lines: list[bytes], first: int) -> list[Line]:
+    return [Line(n, data) for n, data in enumerate(lines, first) if data.removeprefix(codecs.BOM_UTF8).strip()]
