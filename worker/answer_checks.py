@@ -9,6 +9,7 @@ from pydantic_core import SchemaError, SchemaValidator, core_schema
 
 from promptmill.errors import RequestError
 from promptmill.protocol.bodies import Answer, Body, Completion, unpack
+from promptmill.terminal_text import counted
 
 
 class AnswerRules(NamedTuple):
@@ -121,4 +122,4 @@ def _text(sample: Completion) -> str:
 
 def _cut_off(tokens: int, sample: Completion | None = None) -> RequestError:
     where = "inside its reasoning" if sample and sample.get("reasoning") and not _text(sample) else "by length"
-    return RequestError(f"the answer was cut off {where}, after {tokens:,} token{'s' * (tokens != 1)}", "length")
+    return RequestError(f"the answer was cut off {where}, after {counted(tokens, 'token')}", "length")

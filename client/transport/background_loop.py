@@ -31,12 +31,12 @@ def blocking(method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]) -> C
 
 
 class Background:
-    def __init__(self, name: str = "promptmill-client") -> None:
+    def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
         self._pid = os.getpid()
         self._lock = threading.Lock()
         self._stopped = False
-        self._thread = threading.Thread(target=self._serve, name=name, daemon=True)
+        self._thread = threading.Thread(target=self._serve, name="promptmill-client", daemon=True)
         self._thread.start()
 
     @property

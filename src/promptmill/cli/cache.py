@@ -12,6 +12,7 @@ from promptmill.client.cache.answer_folder import AnswerFolder
 from promptmill.durations import duration
 from promptmill.errors import UsageError
 from promptmill.run.state import MANIFEST, State
+from promptmill.terminal_text import counted
 
 from .common import PATH
 from .terminal import say
@@ -63,4 +64,4 @@ def cache(folder: Path, older_than: float | None, max_size: int | None, as_json:
         return
     removed = f"Removed {before.answers - now.answers:,}. " if is_pruned else ""
     age = f"; the oldest is from {time.strftime('%Y-%m-%d %H:%M', time.localtime(now.oldest))}" if now.oldest else ""
-    say(f"{removed}{now.answers:,} answer{'s' * (now.answers != 1)} in {now.bytes / 2**20:,.1f} MiB{age}.")
+    say(f"{removed}{counted(now.answers, 'answer')} in {now.bytes / 2**20:,.1f} MiB{age}.")

@@ -8,6 +8,7 @@ from promptmill import data
 from promptmill.errors import RequestError
 from promptmill.protocol.bodies import read_body
 from promptmill.protocol.params import PoolingParams, SamplingParams
+from promptmill.terminal_text import counted
 from promptmill.worker.engines import openai_shapes, request_checks
 
 from .rows import RunRow, RunRows
@@ -33,7 +34,7 @@ def dry_run(spec: RunSpec, say: Callable[[str], None]) -> int:
             say(f"row {row.index}: {_shown(row, spec)}")
     while notes:
         say(notes.pop(0))
-    say(f"{rows:,} {'row' if rows == 1 else 'rows'}, of which {failures:,} would fail")
+    say(f"{counted(rows, 'row')}, of which {failures:,} would fail")
     return failures
 
 

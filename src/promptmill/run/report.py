@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from promptmill.client.progress import Progress, QueueProgress
+from promptmill.terminal_text import counted
 from promptmill.worker.engines import EngineInfo
 
 from .answers import Totals
@@ -42,7 +43,7 @@ class RunSummary:
         totals = self.totals
         cut_off = "counting any" if spec.request.cut_answers_fail else f"{totals.cut_off:,}"
         others = f"{self.dropped:,} dropped" if spec.pipeline else f"{cut_off} cut off by length"
-        sentences = [f"{self.done:,} {'row' if self.done == 1 else 'rows'} done, {self.failed:,} failed, {others}."]
+        sentences = [f"{counted(self.done, 'row')} done, {self.failed:,} failed, {others}."]
         if self.files:
             sentences.append(self.files)
         if self.shows_reuse:
