@@ -7,6 +7,7 @@ The run is killed when nine tenths of its rows have finished, and then resumed. 
 
 import argparse
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -22,12 +23,17 @@ _READ = "import json\nfor line in open('out.jsonl'): json.loads(line)"
 
 
 def report(what: str, command: list[str], folder: Path, rounds: int = 3) -> None:
-    times = []
+    times, cpu_before = [], cpu_of_children()
     for _ in range(rounds):
         started = time.perf_counter()
         subprocess.run(command, cwd=folder, check=True, stdout=subprocess.DEVNULL)
         times.append(time.perf_counter() - started)
-    print(f"| {what} | {statistics.median(times):.2f} s |", flush=True)
+    cpu_s = (cpu_of_children() - cpu_before) / rounds
+    print(f"| {what} | {statistics.median(times):.2f} s | {cpu_s:.2f} s |", flush=True)
+
+
+def cpu_of_children() -> float:
+    return os.times().children_user + os.times().children_system
 
 
 def finished_rows(folder: Path) -> int:
@@ -47,7 +53,7 @@ def main() -> None:
             for number in range(given.rows - 1):
                 file.write(json.dumps({"prompt": f"Question {number}: {'and a few more words ' * 8}"}) + "\n")
             file.write("{}\n")
-        print("| Command | Time |\n|---|---|")
+        print("| Command | Time | CPU time |\n|---|---|---|")
         with subprocess.Popen(run, cwd=folder, stderr=subprocess.DEVNULL) as running:
             while running.poll() is None and finished_rows(folder) < 0.9 * given.rows:
                 time.sleep(0.5)

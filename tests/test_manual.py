@@ -53,6 +53,7 @@ PRINTS = {
     "pipelines.md#pipelines": r".*What is the topic of this\? Why is the sky .*",
     "pipelines.md#agent-libraries": r"MapResult\(1 rows, 0 failed.*'result': 'Do you have apples\?'.*",
     "http.md#http-openais-api-metrics-and-the-dashboard": r"",
+    "looking.md#from-python": r".*\nfinished 2 0 \{\}\n2 1\n",
     "labels.md#in-python": r"(Yes|No) \{'Yes': \S+, 'No': \S+\} \S+\n-\S+ (True|False) 1\n",
 }
 
@@ -114,6 +115,8 @@ def add_inputs(folder):
     pandas.DataFrame({"text": ["a b"]}).to_parquet(folder / "texts.parquet")
     function = "async def longest_of_four(llm, row):\n    return {'text': (await llm.chat(row['prompt'])).text}"
     (folder / "pipeline.py").write_text(function)
+    for name, moods in (("moods.jsonl", ["good", "bad"]), ("moods-2.jsonl", ["good", "good"])):
+        write_rows(folder / name, [{"index": index, "choice": mood} for index, mood in enumerate(moods)])
     (folder / "corpus").mkdir()
     write_rows(folder / "corpus" / "texts.jsonl", [{"text": "a b"}])
     (folder / "checkpoints" / "step-100").mkdir(parents=True)
@@ -155,6 +158,16 @@ def test_a_folder_is_rewritten(shell, commands):
 def test_two_tasks_fill_a_folder(shell, commands):
     *_, shown = (shell.call(*here(words)) for words in commands)
     assert "has 1 of 1 file." in shown.stdout
+
+
+@follows("looking.md#what-has-finished-so-far")
+def test_an_output_is_shown(shell, commands):
+    assert "That is 1 of 2 rows" in shell.call(*commands[0]).stdout
+
+
+@follows("looking.md#what-an-edit-has-changed")
+def test_two_outputs_are_compared(shell, commands):
+    assert "share 2 rows, and 1 changed" in shell.call(*commands[0]).stdout
 
 
 @follows("commands.md#a-pool-that-keeps-running")

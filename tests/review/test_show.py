@@ -174,6 +174,15 @@ def test_a_damaged_state_is_named(shell):
     (shell.folder / "out.jsonl.state").mkdir()
     (shell.folder / "out.jsonl.state" / "manifest.json").write_text("{")
     assert "out.jsonl.state is damaged" in shell.call("show", "out.jsonl", status=1).stderr
+    write_rows(shell.folder / "out.jsonl", [{"index": 0, "label": "a"}])
+    done = shell.call("show", "out.jsonl")
+    assert "out.jsonl.state is damaged" in done.stderr and "1 row done" in done.stdout
+
+
+def test_a_run_that_an_earlier_release_began_is_not_called_empty(shell):
+    (shell.folder / "out.jsonl.state").mkdir()
+    (shell.folder / "out.jsonl.state" / "manifest.json").write_text('{"format": 2}')
+    assert "an earlier release began out.jsonl" in shell.call("show", "out.jsonl", status=2).stderr
 
 
 def test_a_tally_tells_labels_from_texts_and_numbers_and_stays_small():

@@ -1,5 +1,6 @@
 """The rows that an output has so far: in its files, or in the journal of a run that has not written them."""
 
+import logging
 import os
 import weakref
 from collections.abc import Iterator
@@ -20,10 +21,12 @@ from promptmill.errors import StateError, UsageError
 from promptmill.run import journal
 from promptmill.run.folders.progress import progress_of_folder
 from promptmill.run.spec import OutputSpec
-from promptmill.run.state import MANIFEST, State
+from promptmill.run.state import FORMAT, MANIFEST, State
 from promptmill.run.tally import Tally
 
 from .row_forms import Row, as_record, layout_of, restored
+
+log = logging.getLogger("promptmill")
 
 Status = Literal["running", "stopped", "unfinished", "finished"]
 Place = str | os.PathLike[str]
@@ -50,10 +53,21 @@ class Output:
         self._note = journal.read_output_note(folder, self.files) if folder and self.files else None
         names = (file.removeprefix(f"{self.path.rstrip('/')}/") for file in self.files)
         self.folder = progress_of_folder(self.path, names) if data.is_output_folder(self.path) else None
-        if not (self._journal or self.files or self.folder):
-            if not (folder and folder.is_dir()):
-                raise UsageError(f"there is no output {self.path}, and no run has begun it")
-            self.state.read_manifest()  # This says so if the state is damaged.
+        self._check_the_state(has_rows=bool(self._journal or self.files or self.folder))
+
+    def _check_the_state(self, *, has_rows: bool) -> None:
+        folder = self.state.folder
+        if not (has_rows or (folder and folder.is_dir())):
+            raise UsageError(f"there is no output {self.path}, and no run has begun it")
+        try:
+            manifest = self.state.read_manifest()
+        except StateError as error:
+            if not has_rows:
+                raise
+            log.warning("%s. The rows can still be read.", error.message)
+            return
+        if manifest and manifest["format"] < FORMAT and not has_rows:
+            raise UsageError(f"an earlier release began {self.path}. Its rows can be shown once the run is resumed")
 
     @property
     def unfinished(self) -> journal.UnfinishedNote | None:
