@@ -45,16 +45,17 @@ def measure(kind: str, per_minute: int, source: str, seconds: float) -> str:
     assert done.returncode == 0 and len(server.answered) == rows, done.stderr
     used = rows if kind == "requests" else sum(tokens for _, tokens in server.answered)
     rate = 60 * used / (server.answered[-1][0] - server.answered[0][0])
-    return f"| {per_minute:,} {kind} | {source} | {rows:,} | {rate / per_minute:.0%} | {server.refusals:,} |"
+    return f"| {per_minute:,} {kind} | {source} | {rows:,} | {rate / per_minute:.1%} | {server.refusals:,} |"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=60, help="of work in each case")
-    seconds = parser.parse_args().seconds
+    parser.add_argument("--case", type=int, choices=range(len(CASES)), help="Run only this one.")
+    given = parser.parse_args()
     print("| Limit a minute | Known from | Rows | Share of the limit | Refused requests |\n|---|---|---|---|---|")
-    for case in CASES:
-        print(measure(*case, seconds), flush=True)
+    for case in CASES if given.case is None else [CASES[given.case]]:
+        print(measure(*case, given.seconds), flush=True)
 
 
 if __name__ == "__main__":

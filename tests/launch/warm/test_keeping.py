@@ -186,6 +186,16 @@ def test_each_model_of_a_pool_is_kept_and_no_stored_job_is(shell):
 
 
 @pytest.mark.slow
+def test_of_models_that_take_turns_the_last_one_is_kept(shell):
+    with sim(gpus="0", keep_warm="1m") as pool:
+        first = psutil.Process(worker_of(pool))
+        pool.add_model("judge", gpus="0")
+        assert pool.generate(["a"], model="judge")[0].text == "a" and not is_alive(first)
+        [judge] = ready_workers(pool)
+    assert used_worker("judge", gpus="0") == judge["pid"]
+
+
+@pytest.mark.slow
 def test_a_service_takes_their_gpus_and_a_run_with_keys_cannot_keep_any(shell):
     used_worker(keep_warm="1m")
     processes = warm_processes()

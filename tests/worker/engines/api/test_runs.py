@@ -10,7 +10,7 @@ from promptmill.worker.engines.api.address import ApiServer
 from promptmill.worker.engines.api.engine import ApiEngine
 from tests.gateway.rig import line
 from tests.gateway.rig import said as said_in_line
-from tests.support import ROOT, read_rows, sentences, write_rows
+from tests.support import ROOT, SIM, read_rows, sentences, write_rows
 from tests.worker.engines.api.mock_server import HANG_UP, KEY, NAME, NO_QUOTA, Limit, MockServer, error
 
 ROWS = sentences(60)
@@ -87,7 +87,7 @@ def test_answers_are_reused_until_the_name_leads_to_another_model_or_server(shel
 def test_a_run_stops_when_the_model_changes_under_it_and_does_not_go_on_with_the_new_one(shell, server):
     after(20, server, lambda: setattr(server, "version", f"{NAME}-2026-01-01"))
     assert f"with {NAME}-2026-01-01, and no longer {NAME}-2025-01-01" in run(shell, server, status=1).stderr
-    assert "--update" in run(shell, server, status=1).stderr
+    assert "begun with another model" in run(shell, server, status=2).stderr
     assert not (shell.folder / "out.jsonl").exists()
 
 
@@ -112,6 +112,21 @@ def test_raw_text_with_no_limit_runs_on_a_vllm_server_that_does_not_lower_limits
     with Pool(NAME, base_url=server.url, api_key=KEY) as pool:
         assert pool.generate(["a"])[0].text == "a"
     assert [request["max_tokens"] for request in server.requests] == [100, None]
+
+
+@pytest.mark.slow
+def test_a_function_gets_a_hosted_judge_from_the_command_line(shell, server):
+    (shell.folder / "grade.py").write_text(
+        "async def grade(llm, row):\n"
+        "    answer = await llm.generate(row['text'])\n"
+        f"    return {{'verdict': (await llm.chat('Good: ' + answer.text, model='{NAME}')).text}}\n"
+    )
+    write_rows(shell.folder / "in.jsonl", [{"text": "a b"}])
+    judge = f"{NAME} --base-url {server.url}"
+    for _ in range(2):
+        shell.run("run", "in.jsonl", "-o", "out.jsonl", *SIM, "--fn", "grade.py:grade", "--add-model", judge)
+        assert [row["verdict"] for row in read_rows(shell.folder / "out.jsonl")] == ["Good: a b"]
+        assert len(server.answered) == 1
 
 
 @pytest.mark.slow
