@@ -17,7 +17,8 @@ pytestmark = [pytest.mark.vllm, pytest.mark.slow, pytest.mark.timeout(1500)]
 
 def test_the_tutorial_does_what_it_says(shell):
     page = (ROOT / "docs/tutorial.md").read_text()
-    first, template, schema, killed, resumed, pipeline, edit = re.findall(r"```sh\n(.*?)```", page, re.DOTALL)
+    blocks = re.findall(r"```sh\n(.*?)```", page, re.DOTALL)
+    first, template, sample, compare, whole, schema, killed, resumed, pipeline, edit = blocks
     env = shell.env | {"MODEL": MODEL, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
 
     def run(block):
@@ -32,6 +33,10 @@ def test_the_tutorial_does_what_it_says(shell):
 
     assert [bool(row["text"]) for row in read_rows(run(first).stdout)] == [True] * 6
     assert "Review of a lamp: It broke in a week." in run(template).stdout
+    shell.callback(shell.run, "stop")
+    looped = run(sample + compare + whole)
+    assert re.findall(r"(\d+) answers were reused", looped.stderr)[:4] == ["0", "3", "0", "3"]
+    assert [len(row["completions"]) for row in read_rows(shell.folder / "titles.jsonl")] == [2] * 6
     run(schema)
     assert [row["mood"] in ("happy", "unhappy") for row in table("moods.csv")] == [True] * 6
 
