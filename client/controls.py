@@ -26,6 +26,7 @@ _NOTICE_S = 60.0
 _INFO_KEYS = (
     *("max_model_len", "max_num_seqs", "max_num_batched_tokens", "has_chat_template", "is_pooling"),
     *("default_sampling_params", "tokenizer", "tokenizer_revision", "shared_attention", "shared_attention_reason"),
+    *("speculation", "speculation_reason"),
 )
 
 
@@ -241,9 +242,9 @@ class Controls:
         """Return a dict that describes the model as the engines run it, in place of vLLM's `model_config`.
 
         Its keys are `name`, `max_model_len`, `max_num_seqs`, `max_num_batched_tokens`, `has_chat_template`,
-        `is_pooling`, `default_sampling_params`, `tokenizer`, `tokenizer_revision`, `shared_attention` and
-        `shared_attention_reason`. Like `tokenize` and the other questions to an engine, it waits up to
-        `connect_timeout` seconds for a first worker.
+        `is_pooling`, `default_sampling_params`, `tokenizer`, `tokenizer_revision`, `shared_attention`,
+        `shared_attention_reason`, `speculation` and `speculation_reason`. Like `tokenize` and the other questions to
+        an engine, it waits up to `connect_timeout` seconds for a first worker.
         """
         info = await self._look_up("model_info", model)
         return {"name": info["name"], **{key: info[key] for key in _INFO_KEYS}}

@@ -7,7 +7,7 @@ import random
 from collections import deque
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from itertools import count
+from itertools import count, takewhile
 from unittest import mock
 
 import torch
@@ -80,7 +80,7 @@ class Plan:
 class Core:
     """It schedules each step before the last one's tokens are known, as an engine does by default."""
 
-    def __init__(self, plan, blocks=None, *, checks_contents=True):
+    def __init__(self, plan, blocks=None, *, checks_contents=True, acceptance=0.0):
         config, cache = plan.config, replace(plan.cache, num_blocks=blocks or plan.cache.num_blocks)
         grammars = StructuredOutputManager(config)
         kind = config.scheduler_config.get_scheduler_cls()
@@ -90,6 +90,7 @@ class Core:
         self._contents = Contents(self.scheduler) if checks_contents else None
         self._under_way, self._most_under_way = deque(), config.max_concurrent_batches
         self._numbers, self._random = count(), random.Random(0)
+        self.acceptance = acceptance  # the chance of each draft, if those before it were accepted
         self.rows, self.steps, self.prompt_tokens = [], 0, 0
 
     def add(self, prompt, max_tokens=1, samples=1, cache_salt=None, **params):
@@ -117,7 +118,8 @@ class Core:
         rows = [self.scheduler.requests[name] for name in names]
         if rows:
             self.steps += 1
-            tokens = [[] if row.is_prefill_chunk else [self._random.randrange(100, 49_000)] for row in rows]
+            drafts = scheduled.scheduled_spec_decode_tokens
+            tokens = [[] if row.is_prefill_chunk else self._sample(drafts.get(row.request_id, ())) for row in rows]
             output = ModelRunnerOutput(req_ids=names, sampled_token_ids=tokens)
             self._under_way.append((scheduled, output))
         for row in rows:
@@ -128,6 +130,10 @@ class Core:
         if len(self._under_way) >= (self._most_under_way if rows else 1):
             self.scheduler.update_from_output(*self._under_way.popleft())
         return scheduled
+
+    def _sample(self, drafts):
+        accepted = list(takewhile(lambda _: self._random.random() < self.acceptance, drafts))
+        return [self._random.randrange(100, 49_000) for _ in range(1 + len(accepted))]
 
     @property
     def preemptions(self):

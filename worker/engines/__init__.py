@@ -65,6 +65,7 @@ class EngineSpec:
     number: int = 0  # among this machine's workers
     log: str | None = None  # where this process's output goes
     shared_attention: bool = True
+    speculates: bool = False
     has_speedups: bool = True  # False after a start that failed with them
     quick_start: bool = False  # start without compiling, unless an option says how to compile
     nodes: Nodes | None = None
@@ -97,6 +98,8 @@ class EngineInfo:
     files_changed_at: float = 0.0  # when the newest of the model's local files was written
     shared_attention: bool = False
     shared_attention_reason: str | None = "the simulated engine has no attention"  # why it is not in use
+    speculation: str | None = None  # what drafts its tokens
+    speculation_reason: str | None = "the engine is not vLLM"  # why nothing does
     is_quick_start: bool = False
 
 

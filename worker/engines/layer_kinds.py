@@ -30,6 +30,11 @@ def count_layers(setting: Callable[[str], Any], layers: int) -> Layers:
     return Layers(kinds.total() - windowed - recurrent - stateless, windowed, recurrent + kinds["hybrid"], window)
 
 
+def names_draft_head(setting: Callable[[str], Any]) -> bool:
+    """Whether the model was made with a head that drafts its next tokens. A fine-tune may have dropped its tensors."""
+    return any(map(setting, ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules")))
+
+
 def _kinds(setting: Callable[[str], Any], layers: int, window: int) -> list[str]:
     if listed := setting("layer_types") or setting("layers_block_type"):
         return list(map(str, listed))

@@ -54,6 +54,7 @@ class Settings:
     load_timeout: float = 600.0  # 0 is for ever
     drain_timeout: float = 20.0
     shared_attention: bool = True
+    speculate: Literal["auto", "off"] = "off"
     job_tokens: int | None = None  # about how many tokens the workers will read and write, if that is known
     engine_options: EngineOptions = field(default_factory=EngineOptions)
     api: ApiServer | None = None  # where the model is, if its `engine` is "api"
@@ -117,6 +118,8 @@ class Settings:
                 raise UsageError(f"{name}: give a number of seconds")
         if not isinstance(self.shared_attention, bool):
             raise UsageError("shared_attention: give True or False")
+        if self.speculate not in ("auto", "off"):
+            raise UsageError(f"speculate: {self.speculate!r} is neither 'auto' nor 'off'")
         for name, value in self.engine_options.keywords.items():
             try:
                 json.dumps(value, default=os.fspath)
@@ -214,6 +217,7 @@ class Settings:
             self.served_model,
             sizes,
             shared_attention=self.shared_attention,
+            speculates=self.speculate == "auto",
             nodes=Nodes(self.nnodes, self.node_rank, self.master_addr or "", self.master_port)
             if self.nnodes > 1
             else None,

@@ -110,6 +110,11 @@ engine_options = together(
         default=None,
         help="Read a prefix once for all the rows that share it. [default: on, where it suits]",
     ),
+    _option(
+        "--speculate",
+        type=click.Choice(["auto", "off"]),
+        help="Check drafted tokens in each step, while that is faster. The answers stay the same. [default: off]",
+    ),
 )
 keep_warm_option = click.option(
     "--keep-warm", metavar="TIME", help="Leave the model loaded for the next command, until it is idle this long: 15m."
@@ -117,7 +122,7 @@ keep_warm_option = click.option(
 _OURS = (
     *("served_model_name", "gpus", "tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"),
     *("workers", "engine", "launcher", "stall_timeout", "load_timeout", "drain_timeout", "shared_attention"),
-    *("nnodes", "node_rank", "master_addr", "master_port"),
+    *("speculate", "nnodes", "node_rank", "master_addr", "master_port"),
     *("base_url", "requests_per_minute", "tokens_per_minute", "keep_warm"),
 )
 

@@ -105,6 +105,7 @@ class Answer(TypedDict, total=False):
     earlier_weights: list[tuple[str, dict[int, int]]]  # a version, and each sample's length when it was replaced
     lora: str  # the adapter's name and version
     made_by: str  # the model's fingerprint; no other run reuses an answer without one
+    accepted_drafts: int  # of its samples' tokens, those that took no step of their own
     kept_tokens: int  # of those of its samples that came with the request, if any did
     cannot_continue: bool  # so those that came with the request were drawn again
     attempt: str  # of a streamed request

@@ -64,6 +64,7 @@ class Totals:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     output_tokens: int = 0
+    accepted_drafts: int = 0
     running_since: float | None = None  # when a worker was first there to take a request
     live_job: LiveJobState | None = None  # the first that was opened, which stands for the run in the pool's lists
 
@@ -73,6 +74,8 @@ class Totals:
         # Searching the bytes first saves unpacking nearly every answer.
         self.topped_up += b"kept_tokens" in output.body and "kept_tokens" in unpack(output.body)
         self.not_continued += b"cannot_continue" in output.body and "cannot_continue" in unpack(output.body)
+        if b"accepted_drafts" in output.body:
+            self.accepted_drafts += unpack(output.body).get("accepted_drafts", 0)
         self.running_since = self.running_since or time.monotonic()
         self.prompt_tokens += output.prompt_tokens
         self.cached_tokens += output.cached_tokens

@@ -58,6 +58,9 @@ class RunSummary:
             sentences.append(f"{totals.not_continued:,} ran from the start, since such samples cannot be continued.")
         if totals.prompt_tokens:
             sentences.append(self._speed())
+        if totals.accepted_drafts:
+            steps = max(1, totals.output_tokens - totals.accepted_drafts)
+            sentences.append(f"With drafts, a step gave each row {totals.output_tokens / steps:.2f} tokens.")
         if totals.prompt_tokens and self.limited_by and not spec.pipeline:
             sentences.append(_LIMITS[self.limited_by])
         if self.concurrency:

@@ -5,13 +5,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from promptmill.worker.engines.layer_kinds import names_draft_head
 from promptmill.worker.supervision.checkpoint import Checkpoint
 from promptmill.worker.supervision.model_needs import ModelNeeds
 
 _FP8_FROM = 8.9  # the compute capability of the first cards that multiply in FP8
 _FEWEST_ANSWER_TOKENS = 16
 _LEAST_REPEATED = 0.2
-_HEAD_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules")
 
 
 class Candidate(NamedTuple):
@@ -72,7 +72,7 @@ def _speculations(facts: Facts, draft: str | None) -> Iterator[Candidate]:
         return Candidate(name, ("--speculative-config", json.dumps(config)), "speculation", objection)
 
     config = facts.checkpoint.config if facts.checkpoint else {}
-    has_head = any((config.get("text_config") or {}).get(key) or config.get(key) for key in _HEAD_KEYS)
+    has_head = names_draft_head((config | (config.get("text_config") or {})).get)
     yield candidate(
         "Own draft head", None if has_head else "the model has none", method="mtp", num_speculative_tokens=1
     )

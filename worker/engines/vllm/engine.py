@@ -114,6 +114,8 @@ class VllmEngine(Controls):
             old_fingerprint=fingerprint.old_fields,
             files_changed_at=fingerprint.files_changed_at,
             shared_attention_reason=setup.shared_attention_reason,
+            speculation=setup.speculation,
+            speculation_reason=setup.speculation_reason,
             is_quick_start=setup.is_quick_start,
         )
         return self._info

@@ -1,4 +1,4 @@
-"""The checkpoint that `reload_weights` names: where it is, and whether all of it is there."""
+"""A checkpoint's files: where they are, and which tensors they have."""
 
 import contextlib
 import math
@@ -11,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 
 from promptmill.errors import PoolError
 
+from ..layer_kinds import names_draft_head
 from ..model_files import find_weights, named_by_index
 from ..sampled_digest import sampled_digest
 
@@ -73,6 +74,17 @@ def tensors_in(files: list[Path], config: Any) -> Tensors:
     return {name: values for name, values in tensors.items() if not _may_be_left_out(name, config.model_config)}
 
 
+def has_draft_head(config: Any) -> bool:
+    """Whether the engine's checkpoint has the tensors of one. Only a model that names one is downloaded to see."""
+    model = config.model_config
+    if not names_draft_head(lambda name: getattr(model.hf_text_config, name, None)):
+        return False
+    if config.load_config.load_format == "dummy":
+        return True
+    files = files_in(folder_of(model.model, model.revision, config, download=True), config)
+    return any(_is_of_draft_head(name, model) for file in _loaded_of(files, config) for name in _read_tensors(file))
+
+
 def _loaded_of(files: list[Path], config: Any) -> list[Path]:
     """A folder may have the weights twice: also in Mistral's format, or from an earlier save that no index names."""
     mistrals = [file for file in files if file.name.startswith("consolidated")]
@@ -98,13 +110,16 @@ def _read_tensors(file: Path) -> Tensors:
 
 
 def _may_be_left_out(name: str, model_config: Any) -> bool:
-    text_config = model_config.hf_text_config
     if _TIED_HEAD.search(name):
-        return any(getattr(each, "tie_word_embeddings", False) for each in (model_config.hf_config, text_config))
-    # Some models keep their draft head as one more layer.
-    layer = _LAYER.match(name)
-    is_extra_layer = layer is not None and int(layer[1]) >= getattr(text_config, "num_hidden_layers", math.inf)
-    return is_extra_layer or bool(_DRAFT_HEAD.search(name) or _COMPUTED.search(name))
+        configs = model_config.hf_config, model_config.hf_text_config
+        return any(getattr(each, "tie_word_embeddings", False) for each in configs)
+    return _is_of_draft_head(name, model_config) or bool(_COMPUTED.search(name))
+
+
+def _is_of_draft_head(name: str, model_config: Any) -> bool:
+    """Some models keep their draft head as one more layer."""
+    layer, layers = _LAYER.match(name), getattr(model_config.hf_text_config, "num_hidden_layers", math.inf)
+    return bool(_DRAFT_HEAD.search(name)) or (layer is not None and int(layer[1]) >= layers)
 
 
 def old_digest(model: str, revision: str | None, config: Any) -> str:

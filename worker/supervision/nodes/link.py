@@ -61,7 +61,8 @@ def setup_of(settings: Settings) -> dict[str, str]:
     values = {f"--{name}": value for name, value in settings.engine_options.by_name().items()}
     values |= {f"--{name.replace('_', '-')}": size for name, size in settings.engine_spec().parallel_sizes.items()}
     values |= {"--model": settings.model, "--engine": settings.engine, "--nnodes": settings.nnodes}
-    values |= {"--shared-attention": settings.shared_attention, "the version of vLLM": machine.vllm_builds()}
+    values |= {"--shared-attention": settings.shared_attention, "--speculate": settings.speculate}
+    values |= {"the version of vLLM": machine.vllm_builds()}
     return {name[: limits.NAME_CHARS]: _digest(value) for name, value in values.items()}
 
 

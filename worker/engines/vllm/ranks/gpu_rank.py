@@ -9,7 +9,7 @@ from unittest.mock import patch
 
 from vllm.v1.worker.gpu_worker import Worker
 
-from .. import versions
+from .. import speculation, versions
 from ..failure_causes import in_brief
 
 
@@ -22,6 +22,18 @@ class GpuRank(Worker):  # type: ignore[misc]
 
         register(self._attention_backend())
         super().load_model(*args, **kwargs)
+        if speculation.is_ours(self.vllm_config):
+            self._prepare_speculation()
+
+    def _prepare_speculation(self) -> None:
+        from ..speculation.verification import MatchingVerifier
+
+        runner, drafting = self.model_runner, self.vllm_config.speculative_config
+        # A benchmark may have put a stated acceptance in the place of verification.
+        if drafting.rejection_sample_method != "synthetic":
+            runner.rejection_sampler = MatchingVerifier(runner.sampler, drafting, runner.device)
+        # The model's own steps describe only the blocks that a row does not share, and a draft head needs them all.
+        runner.speculator.can_reuse_target_attn_metadata = False
 
     def initialize_from_config(self, kv_cache_config: Any) -> None:
         """vLLM refuses a hybrid model whose cache has fewer blocks than `max_num_seqs`, as a large model's does.

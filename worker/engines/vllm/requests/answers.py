@@ -16,6 +16,8 @@ def to_answer(output: Any, *, echo: bool) -> Answer:
     )
     if any(completion.finish_reason == "abort" for completion in output.outputs):
         answer["aborted"] = True
+    if accepted := sum(map(_accepted_drafts, output.outputs)):
+        answer["accepted_drafts"] = accepted
     if echo:
         answer["prompt"], answer["prompt_token_ids"] = output.prompt, output.prompt_token_ids
     if output.prompt_logprobs:
@@ -35,6 +37,11 @@ def _completion(sample: Any) -> Completion:
         completion["cumulative_logprob"] = sample.cumulative_logprob
         completion["logprobs"] = _logprobs(sample.logprobs)
     return completion
+
+
+def _accepted_drafts(sample: Any) -> int:
+    metrics = getattr(sample, "spec_decode_metrics", None)  # Older versions lack it.
+    return sum(accepted * steps for accepted, steps in enumerate(metrics.histogram)) if metrics else 0
 
 
 def _logprobs(positions: Any) -> Logprobs:

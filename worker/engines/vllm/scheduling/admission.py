@@ -13,7 +13,7 @@ from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.request import RequestStatus
 
-from .. import versions
+from .. import speculation, versions
 from .cache_layout import Group, Layout
 from .forecast import HORIZON, Forecast, Lengths, Row
 from .quiet_steps import skip_bookkeeping
@@ -41,7 +41,7 @@ def suits(config: Any) -> bool:
 
 def is_chosen(config: Any) -> bool:
     """Whether the engine has this scheduler."""
-    return str(config.scheduler_config.scheduler_cls).startswith(__name__)
+    return str(config.scheduler_config.scheduler_cls).startswith(__name__) or speculation.is_ours(config)
 
 
 def may_cut_prompts(config: Any) -> bool:
@@ -71,7 +71,10 @@ class AdmittingScheduler(UrgentRowsScheduler):
         is_known = self._layout.is_understood and (len(groups) == 1 or is_new)
         self._full = next((each for each in managers if is_known and type(each) is FullAttentionManager), None)
         limit_cache_hits(cache)
-        if is_new and self._layout.is_understood and not self.vllm_config.speculative_config:
+        # Drafts of recurrent states, and a draft model's own keys, need blocks in the middle of a block too.
+        has_plain_drafts = speculation.is_ours(self.vllm_config) and not self._layout.has_states
+        has_plain_steps = not self.num_spec_tokens or (has_plain_drafts and not self.num_lookahead_tokens)
+        if is_new and self._layout.is_understood and has_plain_steps:
             skip_bookkeeping(cache, math.gcd(*(group.block_size for group in groups)))
         self._allocate = cache.allocate_slots
         cache.allocate_slots = self._allocate_if_admitted

@@ -11,7 +11,7 @@ _BUSY_TOKENS = 8
 
 
 def skip_bookkeeping(cache: Any, block_size: int) -> None:
-    """For an engine that drafts no tokens. Every group's blocks must end at multiples of `block_size`."""
+    """A step may add a few tokens to a row. Every group's blocks must end at multiples of `block_size`."""
     allocate, cache_blocks = cache.allocate_slots, cache.cache_blocks
 
     def is_quiet(request: Any, tokens: int) -> bool:
@@ -19,7 +19,8 @@ def skip_bookkeeping(cache: Any, block_size: int) -> None:
         return bool(is_settled and tokens % block_size > _BUSY_TOKENS)
 
     def allocate_slots(request: Any, new_tokens: int, *args: Any, **kwargs: Any) -> Any:
-        if new_tokens == 1 and is_quiet(request, request.num_computed_tokens):
+        tokens = request.num_computed_tokens
+        if tokens % block_size + new_tokens <= block_size and is_quiet(request, tokens):
             return cache.empty_kv_cache_blocks
         return allocate(request, new_tokens, *args, **kwargs)
 

@@ -7,6 +7,7 @@ import copy
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from vllm.v1.attention.backends import flash_attn
 
@@ -71,7 +72,9 @@ class SharedAttentionBuilder(SplitLimitBuilder):
         lengths, query_starts = step.seq_lens[: step.num_reqs], step.query_start_loc[: step.num_reqs + 1]
         # Where an image is attended to in both directions, vLLM goes by the rows' whole lengths.
         may_read_images = step.max_query_len > 1 and any((getattr(step, "mm_req_doc_ranges", None) or {}).values())
-        if not may_read_images and (self.always_shares or self._is_worth_grouping(step)):
+        # A row that verifies drafts has several queries, and attends to all of its context itself.
+        has_single_queries = step.max_query_len == 1 or (np.diff(step.query_start_loc_cpu.numpy()) == 1).any()
+        if has_single_queries and not may_read_images and (self.always_shares or self._is_worth_grouping(step)):
             saved = plan.share(table, lengths, query_starts)
             self._tokens_saved.copy_(saved, non_blocking=True)
         else:

@@ -59,7 +59,8 @@ def _add_plain_graphs(runner: Any, capture: Callable[[], Any], plans: Sequence[P
     if steps:
         manager.graphs, manager._capture_descs = {}, {CUDAGraphMode.FULL: steps}
         _let_into_graphs(plans, False)
-        capture()
+        with patch.object(runner.speculator, "capture") if runner.speculator else nullcontext():  # It has its graphs.
+            capture()
         _let_into_graphs(plans, True)
         pairs = {step: GraphPair(plans, graphs[step], manager.graphs[step]) for step in steps}
         manager.graphs, manager._capture_descs = graphs | pairs, all_steps

@@ -6,7 +6,7 @@ import vllm
 from vllm import envs
 from vllm.platforms import current_platform
 
-from .. import versions
+from .. import speculation, versions
 from ..versions import NEWEST, OLDEST
 
 VLLMS_RANK = "vllm.v1.worker.gpu_worker.Worker"
@@ -35,7 +35,7 @@ def objection_to_config(config: Any) -> str | None:
         "the model's window always holds the prompt": getattr(model, "rswa_window", None),
         "prefix caching is off": not config.cache_config.enable_prefix_caching,
         "some layers skip the prompt": config.cache_config.kv_sharing_fast_prefill,
-        "speculative decoding is on": config.speculative_config is not None,
+        "--speculative-config was given": config.speculative_config and not speculation.is_ours(config),
         "the context is divided among GPUs": parallel.decode_context_parallel_size > 1
         or parallel.prefill_context_parallel_size > 1,
         "steps are divided into micro-batches": parallel.use_ubatching,

@@ -16,6 +16,7 @@ from .. import options, versions
 from ..ranks import adapter_matching
 from ..requests import media_cache
 from ..scheduling import admission
+from ..speculation import choice as speculation
 from . import attention_choice, cuda_graphs, memory
 
 MATCH_UNIT = 64  # tokens. The kernels of recurrent layers can save a state on the way at multiples of this.
@@ -28,6 +29,8 @@ class Setup:
     config: Any
     is_quick_start: bool = False
     shared_attention_reason: str | None = None
+    speculation: str | None = None
+    speculation_reason: str | None = None
     side_workers: int = 0
     side_cache_bytes: int | None = None
 
@@ -42,8 +45,11 @@ def set_up(spec: EngineSpec, given: options.Options, own: Any) -> Setup:
     if spec.has_speedups:
         setup, placement = _with_speedups(spec, given, own), spec.placement
     else:
-        setup = Setup(own, shared_attention_reason="the engine did not start with promptmill's speed-ups")
+        reason = "the engine did not start with promptmill's speed-ups"
+        setup = Setup(own, shared_attention_reason=reason, speculation_reason=reason)
         placement = replace(spec.placement, max_side_workers=0)
+    if own.speculative_config:
+        setup.speculation, setup.speculation_reason = speculation.USERS, None
     adapter_matching.add_to_ranks(setup.config)
     media_cache.halve(setup.config)
     setup.side_workers, setup.side_cache_bytes = memory.fit(setup.config, placement)
@@ -56,9 +62,15 @@ def _with_speedups(spec: EngineSpec, given: options.Options, own: Any) -> Setup:
     if _can_replay_states(spec, own):
         changes["use_replayssm"] = True
     changes |= _states_inside_blocks(spec, own)
+    objection = speculation.objection(spec, own, replays_states=changes.get("use_replayssm", False))
+    source = None if objection else speculation.source_for(own)
+    if source:
+        changes |= speculation.options_for(source, given.engine, own)
     config = options.engine_config(replace(copy.deepcopy(given.engine), **changes)) if changes else own
     admission.choose(config)
-    return Setup(config, is_quick, attention_choice.choose(config, is_wanted=spec.shared_attention))
+    if source:
+        speculation.give_scheduler(config)
+    return Setup(config, is_quick, attention_choice.choose(config, is_wanted=spec.shared_attention), source, objection)
 
 
 def _can_replay_states(spec: EngineSpec, own: Any) -> bool:

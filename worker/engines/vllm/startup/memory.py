@@ -60,6 +60,13 @@ def fit(config: Any, placement: Placement) -> tuple[int, int | None]:
     return share.side_workers, share.side_cache_bytes
 
 
+def has_side_workers(config: Any, placement: Placement) -> bool:
+    """Whether an engine on a GPU is a side worker, or would leave room for some."""
+    from vllm.platforms import current_platform
+
+    return bool(placement.side_cache_bytes or gpu_share(_gpu_bytes(current_platform), config, placement).side_workers)
+
+
 def gpu_share(total_bytes: int | None, config: Any, placement: Placement) -> GpuShare:
     """An engine's share of a GPU with `total_bytes`, by the model and the options in `config`, which it only reads."""
     cache = config.cache_config

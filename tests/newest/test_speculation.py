@@ -1,0 +1,159 @@
+"""`--speculate auto` in vLLM's own configuration, scheduler and sampler. No model runs, and no CUDA graph."""
+
+import json
+import os
+import pickle
+import subprocess
+import sys
+from functools import cache
+
+import numpy as np
+import pytest
+import triton
+from safetensors.numpy import save_file
+from triton.backends.compiler import GPUTarget
+
+from benchmarks.gpu import shapes
+from promptmill.worker.engines import Placement
+from promptmill.worker.engines.vllm.scheduling import admission, shared_prefixes
+from promptmill.worker.engines.vllm.speculation import ngram_kernels, verification
+from tests.newest.cores import Core, Plan
+from tests.newest.starts import in_the_core, set_up
+
+AUTO = {"speculate": "auto"}
+
+
+@pytest.fixture(scope="module")
+def models(models, tmp_path_factory):
+    with_head = shapes.MODELS["hybrid"] | {"mtp_num_hidden_layers": 1}
+    return models | {"head": shapes.write(tmp_path_factory.mktemp("head"), with_head)}
+
+
+@pytest.fixture(scope="module")
+def plan(models):
+    return cache(lambda kind: Plan(models[kind], AUTO))
+
+
+@pytest.fixture(autouse=True)
+def an_idle_engine_starts_at_once(monkeypatch):
+    monkeypatch.setattr(shared_prefixes, "_GATHER_S", 0)
+
+
+def graphs(config):
+    """For each number of tokens a row, the most rows that have a CUDA graph."""
+    most_rows = config.get_decode_cudagraph_query_lens(config.uniform_decode_query_len)
+    most_tokens = config.compilation_config.max_cudagraph_capture_size
+    return {tokens: min(rows, most_tokens // tokens) for tokens, rows in most_rows.items()}
+
+
+@pytest.mark.parametrize("kind", ["dense", "window", "hybrid", "head", "experts", "sinks"])
+def test_it_keeps_the_other_speed_ups_and_has_graphs_for_each_count(models, kind):
+    setup = set_up(models[kind], AUTO, placement=Placement(max_side_workers=2))
+    config = in_the_core(setup.config)
+    assert (setup.speculation, setup.speculation_reason) == ("draft_head" if kind == "head" else "ngrams", None)
+    assert graphs(config) == {1: 1024, 2: 512, 4: 384}
+    assert setup.shared_attention_reason is None
+    assert admission.is_chosen(config)
+    assert config.scheduler_config.async_scheduling
+    assert config.cache_config.use_replayssm == (kind in ("hybrid", "head"))
+
+
+def test_a_small_batch_still_has_graphs_for_steps_without_drafts(models):
+    assert graphs(in_the_core(set_up(models["dense"], AUTO | {"max_num_seqs": 64}).config)) == {1: 64, 2: 63, 4: 62}
+
+
+@pytest.mark.parametrize(("tensor", "source"), [("mtp.fc.weight", "draft_head"), ("model.norm.weight", "ngrams")])
+def test_a_head_is_used_only_if_the_checkpoint_has_its_tensors(tmp_path, tensor, source):
+    model = shapes.write(tmp_path, shapes.MODELS["hybrid"] | {"mtp_num_hidden_layers": 1})
+    save_file({tensor: np.zeros(4, np.float32)}, tmp_path / "model.safetensors")
+    assert set_up(model, AUTO | {"load_format": "auto"}).speculation == source
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "reason"),
+    [
+        ("dense", {"speculate": "off"}, "is off"),
+        ("dense", {"async_scheduling": False}, "how rows are scheduled"),
+        ("hybrid", {"use_replayssm": False}, "recurrent state"),
+        ("small", {}, "side workers"),
+    ],
+)
+def test_what_cannot_work_with_it_runs_without_drafts(models, kind, options, reason):
+    setup = set_up(models[kind], AUTO | options, placement=Placement(max_side_workers=2))
+    assert (setup.speculation, setup.config.speculative_config) == (None, None)
+    assert reason in setup.speculation_reason
+
+
+def test_the_users_own_configuration_wins(models):
+    setup = set_up(models["dense"], AUTO | {"speculative_config": {"method": "suffix", "num_speculative_tokens": 2}})
+    drafting = in_the_core(setup.config).speculative_config
+    assert (setup.speculation, drafting.method, drafting.num_speculative_tokens) == ("speculative_config", "suffix", 2)
+
+
+def test_a_new_process_knows_the_drafter_from_the_configuration_alone(models):
+    code = "from tests.newest import h100; h100.stand_in(); import pickle, sys; config = pickle.load(sys.stdin.buffer)"
+    code += "; config.__post_init__(); print(config.speculative_config.speculator_config.speculator_class)"
+    config = pickle.dumps(set_up(models["dense"], AUTO).config)
+    printed = subprocess.check_output([sys.executable, "-c", code], input=config, text=False)
+    assert printed.decode().endswith("promptmill.worker.engines.vllm.speculation.drafter.Drafter\n")
+
+
+def with_steps_bound_by_reading(core):
+    core.scheduler.clock = lambda: 0.02 * core.steps
+    return core
+
+
+@pytest.mark.parametrize("kind", ["dense", "window", "hybrid", "head"])
+def test_drafts_save_steps_and_each_prefix_is_still_computed_once(plan, kind):
+    core = with_steps_bound_by_reading(Core(plan(kind), checks_contents=kind in ("dense", "window"), acceptance=0.8))
+    for document in range(3):
+        for question in range(4):
+            core.add([100 + document] * 1500 + [200 + question] * 50, max_tokens=900)
+    core.run()
+    assert [row.num_output_tokens for row in core.rows] == [900] * 12
+    assert core.steps < 900 / 2
+    assert core.prompt_tokens <= 3 * 1500 + 12 * (50 + 64)
+
+
+def test_rows_that_outgrow_the_cache_all_end(plan):
+    core = with_steps_bound_by_reading(Core(plan("dense"), blocks=150, acceptance=0.8))
+    for number in range(12):
+        core.add([100 + number] * 100, max_tokens=1500)
+    core.run()
+    assert [row.num_output_tokens for row in core.rows] == [1500] * 12
+
+
+def test_siblings_share_a_scope_and_tenants_share_none(plan):
+    core = Core(plan("dense"))
+    for prompt, salt in [([5, 6], "ours"), ([5, 6], "ours"), ([7], "ours"), ([5, 6], "theirs")]:
+        core.add(prompt, cache_salt=salt)
+    first, *others = (new.draft_scopes for new in pickle.loads(pickle.dumps(core.step())).scheduled_new_reqs)
+    shared = [[mine == its for mine, its in zip(first, other, strict=True)] for other in others]
+    assert shared == [[False, True, True], [False, False, True], [False, False, False]]
+
+
+def test_greedy_and_seeded_rows_get_the_same_tokens_and_logprobs_whatever_is_drafted(models):
+    command = [sys.executable, "-m", "tests.newest.interpreted_sampling", models["dense"]]
+    interpreting = {"TRITON_INTERPRET": "1", "VLLM_USE_FLASHINFER_SAMPLER": "0"}
+    printed = subprocess.check_output(command, env=os.environ | interpreting, text=True)
+    (tokens, logprobs, steps), *drafted = json.loads(printed.splitlines()[-1])
+    assert len(set(map(tuple, tokens))) == len(tokens)
+    for its_tokens, its_logprobs, its_steps in drafted:
+        assert its_tokens == tokens
+        assert np.allclose(its_logprobs, logprobs)
+        assert its_steps < steps
+
+
+@pytest.mark.parametrize(
+    ("kernel", "types", "constants"),
+    [
+        (ngram_kernels.index_new_tokens, "*i64 *i64 *i32 *i32 *i32 i32 *i32 i32", {"CELLS": 2**25, "STRIDE": 32}),
+        (ngram_kernels.draft, "*i64 *i64 *i64 *i32 *i32 i32 *i32", {"CELLS": 2**25, "DRAFTS": 3}),
+        (verification._keep_while_drafts_match, "*i64 i32 *i32 *i64 *i32 *i32", {}),
+    ],
+    ids=["index", "draft", "verify"],
+)
+def test_the_kernels_compile_for_hopper(kernel, types, constants):
+    signature = dict(zip(kernel.arg_names, types.split() + ["constexpr"] * len(constants), strict=True))
+    source = triton.compiler.ASTSource(kernel, signature, constants)
+    assert triton.compile(source, target=GPUTarget("cuda", 90, 32)).asm["cubin"]
