@@ -50,6 +50,9 @@ def python():
     yield from parameters("next_token.infer_next_token", next_token.InferNextToken.__call__)
     for name in promptmill.__all__:
         kind = getattr(promptmill, name)
+        if inspect.isfunction(kind):
+            yield from parameters(name, kind)
+            continue
         bases = [base for base in kind.__mro__[1:-1] if base in SHOWN_BASES or base.__name__ in dir(promptmill)]
         yield from [f"class {name}", *(f"class {name} is a {base.__name__}" for base in bases)]
         if issubclass(kind, BaseModel):
