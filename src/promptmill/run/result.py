@@ -11,8 +11,7 @@ from promptmill.data.storage import require
 from promptmill.data.write.readable import readable_row
 from promptmill.errors import UsageError
 
-from .folders.written_rows import WrittenRows
-from .row_store import RowStore
+from .row_store import RowSource
 
 _SHOWN_ROWS, _SHOWN_CHARS = 3, 300
 
@@ -27,9 +26,7 @@ class MapResult:
     were not asked for again.
     """
 
-    def __init__(
-        self, store: RowStore | WrittenRows, reused: int, labels: Any = None, *, is_sample: bool = False
-    ) -> None:
+    def __init__(self, store: RowSource, reused: int, labels: Any = None, *, is_sample: bool = False) -> None:
         self._is_sample = is_sample
         self._store, self._layout, self._labels = store, store.layout, labels
         self.dropped = store.dropped

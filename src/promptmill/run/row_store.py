@@ -5,7 +5,6 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
@@ -17,6 +16,7 @@ from promptmill.scratch_db import failing_as_state_error, insert_rows, scratch_d
 
 from .journal import Journal
 from .output_rows import OutputRow
+from .row_columns import RowColumns
 
 _SCHEMA = """
     create table rows (number integer primary key, position integer, failed integer, start integer, size integer);
@@ -38,6 +38,21 @@ class RowSink(Protocol):
         """Add all that one input row has given, which is nothing if its function has dropped it."""
 
 
+class RowSource(Protocol):
+    """The rows of a run that has ended."""
+
+    rows: int
+    failed: int
+    dropped: int
+
+    @property
+    def layout(self) -> data.Layout:
+        """With every column that the rows have."""
+
+    def in_input_order(self, *, only_failed: bool = False) -> Iterator[list[OutputRow]]:
+        """Pages of records."""
+
+
 class RowStore:
     """One thread adds, and any may read. The rows are packed one after another in a file, and a database sorts them.
 
@@ -45,7 +60,7 @@ class RowStore:
     """
 
     def __init__(self, layout: data.Layout, folder: Path | None, journal: Journal | None = None) -> None:
-        self._db, self._first_layout = scratch_db(_SCHEMA, folder), layout
+        self._db, self._columns = scratch_db(_SCHEMA, folder), RowColumns(layout)
         self._journal, self._file_bytes = journal, 0
         self._file = journal.rows_file if journal else tempfile.TemporaryFile(buffering=0, dir=folder)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
@@ -53,22 +68,13 @@ class RowStore:
         self._is_closed = self._is_abandoned = False
         self._unwritten: list[tuple[OutputRow, bool, bytes]] = []
         self._unwritten_bytes = 0
-        self._keys: set[str] = set()
-        # Where each column first stands, so that their order does not depend on which rows finish first.
-        self._places: dict[str, dict[str, tuple[int, int]]] = {"input": {}, "returned": {}}
-        self._most_cells = 0  # in one row
         self.rows = self.failed = self.dropped = 0
 
     @property
     def layout(self) -> data.Layout:
         """With every column that the rows so far have."""
         with self._changed:
-            layout = self._first_layout.widened(self._keys)
-            inputs, returned = (sorted(places, key=places.__getitem__) for places in self._places.values())
-        if (flat := layout.flat) is None:
-            return layout
-        flat = replace(flat, inputs=tuple(dict.fromkeys([*flat.inputs, *inputs])), results=(*flat.results, *returned))
-        return replace(layout, flat=flat.for_rows_of(self._most_cells))
+            return self._columns.layout
 
     def add(self, records: Iterable[tuple[OutputRow, bool]]) -> None:
         """Add output rows, each with whether it has failed."""
@@ -77,7 +83,7 @@ class RowStore:
                 self.rows, self.failed, packed = self.rows + 1, self.failed + failed, pack_plain(record)
                 self._unwritten.append((record, failed, packed))
                 self._unwritten_bytes += len(packed)
-                self._note_columns(record)
+                self._columns.note(record)
                 if len(self._unwritten) >= _PAGE_ROWS or self._unwritten_bytes > _PAGE_BYTES:
                     self._write()
             self._changed.notify_all()
@@ -183,20 +189,3 @@ class RowStore:
             if self._journal:
                 self._journal.add(entries, [record for record, _, _ in self._unwritten])
         self._unwritten, self._unwritten_bytes, self._file_bytes = [], 0, start
-
-    def _note_columns(self, record: OutputRow) -> None:
-        self._keys.update(record)
-        if not self._first_layout.flat:
-            return
-        position, inputs = record["index"], record.get("input", {})
-        # A cell that a function passes on unchanged stays the input's, so that its column keeps its type.
-        changed = [
-            name
-            for name, value in record.get("returned", {}).items()
-            if name in ("index", "error") or name not in inputs or pack_plain(value) != pack_plain(inputs[name])
-        ]
-        self._most_cells = max(self._most_cells, len(inputs) + len(changed))
-        for names, places in zip((inputs, changed), self._places.values(), strict=True):
-            for number, name in enumerate(names):
-                if name not in places or position < places[name][0]:
-                    places[name] = position, number

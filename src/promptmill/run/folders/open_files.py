@@ -5,13 +5,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from promptmill import data
 from promptmill.data.plain import pack_plain, unpack_plain
 from promptmill.errors import StateError
 from promptmill.protocol.limits import MIB
 from promptmill.scratch_db import failing_as_state_error, insert_rows, scratch_db
 
 from ..output_rows import OutputRow
+from ..row_columns import RowColumns
 from .survey import FileJob
 
 # The next file is opened while fewer than these are under way. That keeps the largest pools full.
@@ -19,7 +19,7 @@ _MOST_ROWS, _MOST_FILES = 50_000, 2000
 _MOST_FILES_WITH_COPIES = 48  # of Arrow columns, each of which holds a file open
 _PAGE_ROWS, _PAGE_BYTES = 512, 4 * MIB
 _SCHEMA = """
-    create table rows (number integer primary key, file integer, position integer, failed integer, record blob);
+    create table rows (number integer primary key, file integer, position integer, record blob);
     create index input_order on rows (file, position, number);
 """
 
@@ -31,8 +31,9 @@ class OpenFile:
     job: FileJob
     number: int
     first_index: int
-    layout: data.Layout
-    columns: tuple[str, ...]
+    columns: RowColumns
+    input_columns: tuple[str, ...]
+    has_copies: bool  # Columns of its input wait in a temporary file.
     row_keys: bytearray = field(default_factory=bytearray)
     names_image_files: bool = False
     has_carried_rows: bool = False
@@ -43,11 +44,6 @@ class OpenFile:
     failed: int = 0
     dropped: int = 0
 
-    @property
-    def has_copies(self) -> bool:
-        """Whether columns of its input wait in a temporary file."""
-        return bool(self.layout.arrow_columns and self.layout.arrow_columns.copied.names)
-
 
 class OpenFiles:
     """The `RowSink` of a folder's run. Any thread may use it."""
@@ -57,7 +53,7 @@ class OpenFiles:
         self._changed = threading.Condition()
         self._files: dict[str, OpenFile] = {}
         self._complete: list[OpenFile] = []
-        self._unwritten: list[tuple[int, int, bool, bytes]] = []
+        self._unwritten: list[tuple[int, int, bytes]] = []
         self._unwritten_bytes = self._rows_under_way = self._files_with_copies = 0
         self._is_abandoned = False
         self.failed = self.succeeded = 0  # output rows, in all the files so far
@@ -96,12 +92,12 @@ class OpenFiles:
             complete, self._complete = self._complete, []
             return complete
 
-    def rows_of(self, file: OpenFile) -> Iterator[tuple[OutputRow, bool]]:
-        """In input order, each with whether it has failed."""
+    def rows_of(self, file: OpenFile) -> Iterator[OutputRow]:
+        """In input order."""
         after = -1, 0
         while page := self._page(file, after):
             after = page[-1][:2]
-            yield from ((unpack_plain(record), bool(failed)) for _, _, failed, record in page)
+            yield from (unpack_plain(record) for _, _, record in page)
 
     def stop_waiting_for(self, file: OpenFile) -> None:
         """It is complete, and no longer keeps other files from being opened."""
@@ -130,7 +126,8 @@ class OpenFiles:
     def _end_row(self, file: OpenFile, records: list[tuple[OutputRow, bool]]) -> None:
         for record, failed in records:
             packed = pack_plain(record)
-            self._unwritten.append((file.number, record["index"], failed, packed))
+            self._unwritten.append((file.number, record["index"], packed))
+            file.columns.note(record)
             self._unwritten_bytes += len(packed)
             file.rows, file.failed = file.rows + 1, file.failed + failed
             self.failed, self.succeeded = self.failed + failed, self.succeeded + (not failed)
@@ -146,20 +143,20 @@ class OpenFiles:
         if self._rows_under_way == _MOST_ROWS - 1:
             self._changed.notify_all()
 
-    def _page(self, file: OpenFile, after: tuple[int, int]) -> list[tuple[int, int, int, bytes]]:
-        query = """select position, number, failed, record from rows where file = ? and (position, number) > (?, ?)
+    def _page(self, file: OpenFile, after: tuple[int, int]) -> list[tuple[int, int, bytes]]:
+        query = """select position, number, record from rows where file = ? and (position, number) > (?, ?)
                    order by position, number limit ?"""
         page, size_bytes = [], 0
         with self._changed, failing_as_state_error():
             self._write()
             for row in self._db.execute(query, (file.number, *after, _PAGE_ROWS)):
                 page.append(row)
-                size_bytes += len(row[3])
+                size_bytes += len(row[2])
                 if size_bytes > _PAGE_BYTES:
                     break
         return page
 
     def _write(self) -> None:
         with failing_as_state_error():
-            insert_rows(self._db, "insert into rows (file, position, failed, record)", self._unwritten)
+            insert_rows(self._db, "insert into rows (file, position, record)", self._unwritten)
         self._unwritten, self._unwritten_bytes = [], 0

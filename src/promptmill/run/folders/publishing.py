@@ -14,7 +14,6 @@ from promptmill.errors import PromptmillError
 from promptmill.repeats import digest_of
 
 from ..contents import result_columns
-from ..row_store import RowStore
 from ..share import FilePair
 from ..spec import RunSpec
 from ..writing import changed_meanwhile
@@ -50,17 +49,13 @@ class Publisher:
 
     def publish(self, file: OpenFile, files: OpenFiles, models: Fingerprints) -> FileRecord:
         """Returns the record of the file that is there in the end, which may be another task's."""
-        job = file.job
-        store = RowStore(file.layout, self.spec.output.state_folder)
-        store.add(files.rows_of(file))
-        layout = store.layout
+        job, layout, columns = file.job, file.columns.layout, file.input_columns
 
         def write(when_ready: Callable[[str], None]) -> None:
             path = self.ledger.path_of(job.file.name)
-            with data.open_output(path, layout, file.columns, when_ready=when_ready, draft_name=self.state) as output:
-                for page in store.in_input_order():
-                    for row in page:
-                        output.write(row)
+            with data.open_output(path, layout, columns, when_ready=when_ready, draft_name=self.state) as output:
+                for row in files.rows_of(file):
+                    output.write(row)
 
         record = self._replace(
             self._record_of(file, layout, models), bytes(file.row_keys), job.stamp, job.record, write

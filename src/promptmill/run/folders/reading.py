@@ -12,6 +12,7 @@ from promptmill.scratch_db import failing_as_state_error
 
 from ..carrying import error_of
 from ..output_rows import output_row
+from ..row_columns import RowColumns
 from ..rows import RunRow, RunRows
 from ..spec import RunSpec
 from .file_rows import FileReader, key_of, names_an_image_file
@@ -94,9 +95,10 @@ class Reading:
             with failing_as_state_error():
                 rows = RunRows(spec, scratch)
             self._on_open(job.file.name, rows)
-            file = OpenFile(job, next(self._numbers), self._index, spec.first_layout(rows.columns), rows.columns)
-            if spec.source.arrow_columns:
-                spec.source.arrow_columns.first_index = self._index
+            if arrow := spec.source.arrow_columns:
+                arrow.first_index = self._index
+            columns, has_copies = RowColumns(spec.first_layout(rows.columns)), bool(arrow and arrow.copied.names)
+            file = OpenFile(job, next(self._numbers), self._index, columns, rows.columns, has_copies)
             self._files.open(file)
             yield from self._rows_to_run(file, spec, rows, scratch)
             self._reader.pass_on_notes(job.file, spec.source)

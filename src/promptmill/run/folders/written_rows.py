@@ -13,7 +13,7 @@ _PAGE_ROWS = 512
 
 
 class WrittenRows:
-    """Takes the place of a `RowStore`. The files are read only if the rows are asked for.
+    """A `RowSource`. The files are read only if the rows are asked for.
 
     Each input that could not be read is one failed row at the end, which no file has.
     """
@@ -24,7 +24,7 @@ class WrittenRows:
         self.layout = data.Layout(flat=data.Flat(is_returned=True))
 
     def in_input_order(self, *, only_failed: bool = False) -> Iterator[list[OutputRow]]:
-        """As `RowStore.in_input_order`."""
+        """As `RowSource.in_input_order`."""
         for path in self._paths:
             records = (_as_record(row) for row in read_output(path) if row.get("error") or not only_failed)
             while page := list(islice(records, _PAGE_ROWS)):
