@@ -17,6 +17,7 @@ from promptmill.data.write.paths import (
     check_output,
     is_device,
     is_output_folder,
+    names_in_folder,
     output_names,
     output_signature,
 )
@@ -39,6 +40,7 @@ __all__ = [
     "is_device",
     "is_output_folder",
     "is_url",
+    "names_in_folder",
     "open_output",
     "output_names",
     "output_signature",

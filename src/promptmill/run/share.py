@@ -1,11 +1,14 @@
 """The files of a run from a folder to a folder, and which of them are one task's."""
 
 import heapq
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from promptmill.data.stamps import Stamp
+from promptmill.data.storage import is_url
+from promptmill.data.strict_json import as_text
 
 
 class FilePair(NamedTuple):
@@ -15,6 +18,11 @@ class FilePair(NamedTuple):
     stamp: Stamp  # of the source, from before it was read
     name: str  # of the output, within its folder
     counted_name: str  # the name that goes into its rows' seeds, which no output format changes
+
+    @property
+    def full_source(self) -> str:
+        """The same from any working folder, and fit to be stored."""
+        return as_text(self.source if is_url(self.source) else os.path.abspath(self.source))  # noqa: PTH100, which leaves links alone
 
 
 @dataclass(frozen=True)

@@ -148,8 +148,7 @@ class RunSpec:
         folder = self.output.output
         if folder is None or not data.is_output_folder(folder):
             return {}
-        paths = data.output_names(folder, self.source.files, format)
-        return {name: path.removeprefix(f"{folder.rstrip('/')}/") for name, path in paths.items()}
+        return data.names_in_folder(folder, self.source.files, format)
 
     @cached_property
     def output_paths(self) -> dict[str, str]:

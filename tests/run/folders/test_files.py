@@ -141,6 +141,15 @@ def test_the_output_of_an_input_that_is_gone_stays_until_overwrite(corpus):
     assert "d.jsonl" not in corpus.versions()
 
 
+def test_an_input_whose_common_folder_has_moved_is_not_paid_for_again(corpus):
+    corpus.source.rename(corpus.shell.folder / "first")
+    corpus.source.mkdir()
+    (corpus.shell.folder / "first").rename(corpus.source / "first")
+    corpus.run()
+    corpus.write("second.jsonl", ["new"])
+    assert "in/first/a.jsonl is finished as out/a.jsonl" in corpus.run(status=2)
+
+
 def test_a_retry_with_other_parameters_runs_only_the_failed_rows(corpus):
     corpus.write("b.jsonl", ["short", "this one is too long"])
     corpus.run("--max-tokens", 4, "--fail-on", "length", status=3)

@@ -72,6 +72,12 @@ def output_names(folder: str, input_files: Sequence[str], format: OutputFormat |
     return {name: output for output, name in inputs.items()}
 
 
+def names_in_folder(folder: str, input_files: Sequence[str], format: OutputFormat | None) -> dict[str, str]:
+    """The same as `output_names`, without the folder's own path."""
+    prefix = f"{folder.rstrip('/')}/"
+    return {name: path.removeprefix(prefix) for name, path in output_names(folder, input_files, format).items()}
+
+
 def check_output(path: str | None, input_files: Sequence[str], format: OutputFormat | None = None) -> None:
     """Refuse a file or a folder that cannot take the results. Of a folder, only the parent must exist."""
     if path is None or is_device(path):

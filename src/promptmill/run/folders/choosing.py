@@ -37,16 +37,14 @@ def share_for(
     sources = resolve(paths, folder, notes)
     if not is_settled and sources == [*paths][:1]:
         return None
-    stamps, prefix = stamps_of(sources), f"{folder.rstrip('/')}/"
+    stamps = stamps_of(sources)
     if missing := [source for source in sources if source not in stamps]:
         if not is_settled:
             return None  # It may be a pipe.
         raise UsageError(f"cannot read {missing[0]}: it is no file")
-    names, counted = (data.output_names(folder, sources, format) for format in (output.output_format, None))
-    files = [
-        FilePair(source, stamps[source], names[source].removeprefix(prefix), counted[source].removeprefix(prefix))
-        for source in sources
-    ]
+    names = data.names_in_folder(folder, sources, output.output_format)
+    counted_names = data.names_in_folder(folder, sources, None) if output.output_format else names
+    files = [FilePair(source, stamps[source], names[source], counted_names[source]) for source in sources]
     return divide(files, *shard or (0, 1))
 
 

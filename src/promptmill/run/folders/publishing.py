@@ -1,13 +1,11 @@
 """Putting a complete file in its place, whole, and noting it in the ledger."""
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
 from promptmill import data
 from promptmill.data.stamps import Stamp, stamp_of, stamps_of
-from promptmill.data.strict_json import as_text
 from promptmill.data.write.one_schema import OneSchema
 from promptmill.data.write.output import staged
 from promptmill.errors import PromptmillError
@@ -129,7 +127,7 @@ class Publisher:
         return theirs
 
     def _record_of(self, file: OpenFile, layout: data.Layout, models: Fingerprints) -> FileRecord:
-        source, states = file.job.file.source, {"" if self.spec.reuse.no_cache else self.state}
+        states = {"" if self.spec.reuse.no_cache else self.state}
         if (earlier := file.job.record) and file.has_carried_rows:
             states.update(earlier.states)
             names = models.keys() | earlier.models.keys()
@@ -142,7 +140,7 @@ class Publisher:
             models=models,
             states=sorted(states),
             task=self.task,
-            source=as_text(source if data.is_url(source) else os.path.abspath(source)),  # noqa: PTH100, which leaves links alone
+            source=file.job.file.full_source,
             source_stamp=None if file.names_image_files else file.job.file.stamp,
             read_options=self.reader.read_options,
             source_digest=digest_of(bytes(file.row_keys)).hex(),

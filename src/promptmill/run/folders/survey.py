@@ -11,7 +11,7 @@ from promptmill.data.write.reading_back import output_digest
 from promptmill.errors import PromptmillError, UsageError
 from promptmill.repeats import digest_of
 
-from ..share import FilePair
+from ..share import FilePair, Share
 from ..spec import RunSpec
 from .agreement import Agreement
 from .file_rows import FileReader
@@ -55,9 +55,11 @@ class Survey:
     ) -> None:
         assert spec.share
         self._spec, self._ledger, self._reader, self._agreement = spec, ledger, reader, agreement
-        self._share, self._trial_digests = spec.share, trial_digests
+        self._trial_digests = trial_digests
         stamps = stamps_of(ledger.path_of(file.name) for file in spec.share.own)
         self._noted = {record.name: record for record in ledger.finished(file.name for file in spec.share.own)}
+        self._leftovers = list(ledger.finished_but_for(file.name for file in spec.share.of_all_tasks))
+        self._refuse_other_names(spec.share)
         self.jobs = [FileJob(file, stamps.get(ledger.path_of(file.name))) for file in spec.share.own]
         for job in self.jobs:
             self._look_at_output(job)
@@ -92,7 +94,7 @@ class Survey:
     def see_to_leftovers(self, task: str) -> None:
         """Name the outputs whose inputs this run lacks. `--overwrite` removes the task's own if those are gone."""
         staying, advice = [], ""
-        for last in self._ledger.finished_but_for(file.name for file in self._share.of_all_tasks):
+        for last in self._leftovers:
             path = self._ledger.path_of(last.name)
             if (stamp := stamp_of(path)) is None:
                 self._ledger.forget(last)
@@ -108,6 +110,17 @@ class Survey:
                 advice = ", and --overwrite removes it" if may_go else advice
         if staying:
             log.warning("%s is from an input that this run does not have. It stays%s.", _some(staying), advice)
+
+    def _refuse_other_names(self, share: Share) -> None:
+        """Outputs are named from the inputs' common folder. If that moves, every file would be paid for again."""
+        recipe = self._agreement.settings.recipe
+        earlier = {record.source: record.name for record in self._leftovers if record.recipe == recipe}
+        for file in share.of_all_tasks if earlier else ():
+            if (name := earlier.get(file.full_source)) and stamp_of(self._ledger.path_of(name)):
+                raise UsageError(
+                    f"{file.source} is finished as {self._ledger.path_of(name)}, and would now be {file.name}, since "
+                    "the input's files have another common folder. Run the new files to another output"
+                )
 
     def _look_at_output(self, job: FileJob) -> None:
         if job.stamp is None:
