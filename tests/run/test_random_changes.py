@@ -9,7 +9,9 @@ from pathlib import Path
 
 import pytest
 
+from promptmill.client.cache import pruning
 from promptmill.client.cache.answer_folder import AnswerFolder
+from promptmill.run.state import State
 from tests.support import read_rows, write_rows
 
 # The simulated engine only repeats its prompt. With this, an answer also shows which model and which seed made it.
@@ -130,6 +132,11 @@ class Project:
 
     def change_cache(self):
         self.cache = self.chance.choice([[], ["--cache", "cache"], ["--no-cache"]])
+
+    def change_answers(self):
+        state = State(self.folder / "out.jsonl.state")
+        pruning.shrink_to([state.answers], 0)
+        state.answers.close()
 
     def kept_answers(self):
         kept = set()

@@ -133,6 +133,25 @@ def test_rows_whose_answers_were_pruned_are_carried_over_from_the_output(shell, 
     assert texts(shell.folder / name) == edited
 
 
+@pytest.mark.parametrize("kind", [["--update"], FUNCTION], ids=["plain", "function"])
+def test_the_only_copy_of_a_row_that_the_input_has_lost_is_set_aside(shell, run, output, kind):
+    run(*kind)
+    before = read_rows(output)
+    shell.call("cache", "out.jsonl.state", "--max-size", "0B")
+    write_rows(shell.folder / "in.jsonl", ROWS[3:])
+    assert "left-out-rows.jsonl" in run(*kind)
+    assert read_rows(shell.folder / "out.jsonl.state/left-out-rows.jsonl") == before[:3]
+    assert texts(output) == ROWS[3:] and "left-out-rows.jsonl" not in run(*kind)
+
+
+def test_a_functions_columns_are_carried_over_also_in_finished_order(shell, run, output):
+    run(*FUNCTION, "--order", "finished")
+    before = read_rows(output)
+    shell.call("cache", "out.jsonl.state", "--max-size", "0B")
+    assert tokens_made(run(*FUNCTION, "--order", "finished")) == 0
+    assert read_rows(output) == sorted(before, key=lambda row: row["index"])
+
+
 def test_a_retry_after_no_cache_runs_only_the_failed_rows(shell, run, output):
     write_rows(shell.folder / "in.jsonl", ["a", "b c d", "e"])
     strict = ["--fail-on", "length", "--no-cache"]
@@ -184,3 +203,10 @@ def test_a_state_cannot_be_a_url(shell, run, pool):
     with pytest.raises(UsageError, match="a URL cannot hold it"):
         pool.map("{prompt}", ROWS, state="memory://bucket/state")
     assert not (shell.folder / "memory:").exists()
+
+
+def test_rows_are_carried_over_for_an_input_that_can_be_read_only_once(shell, pool, output):
+    pool.map("{prompt}", iter(ROWS), output=output)
+    shell.call("cache", "out.jsonl.state", "--max-size", "0B")
+    rows = pool.map("{prompt}", iter([*ROWS[1:], "new"]), output=output)
+    assert [row["text"] for row in rows] == [*ROWS[1:], "new"] and kept(shell) == 1

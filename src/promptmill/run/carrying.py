@@ -26,6 +26,7 @@ from promptmill.repeats import digest_of
 from promptmill.scratch_db import failing_as_state_error, scratch_db
 
 from .contents import NO_KEY, Contents, key_of, read_contents, read_keys, recipe_of
+from .left_out_rows import set_aside
 from .models import RunModels
 from .output_files import OutputFiles
 from .output_rows import OutputRow
@@ -73,7 +74,7 @@ class CarriedRows:
         if not self._is_needed:
             self._refuse("the function or the options have changed")
 
-    async def prepare(self, manifest: Manifest, models: RunModels) -> None:
+    async def prepare(self, manifest: Manifest, models: RunModels, rows: Iterable[RunRow]) -> None:
         """Call this on the connection's loop. A plain run that goes on has compared its model by then."""
         contents, self._is_same_run = self.contents, self._was_written_by(manifest)
         if not (contents and self._is_needed):
@@ -85,6 +86,8 @@ class CarriedRows:
                 return
         self._prefix = digest_of(contents.model_dump_json().encode())
         await asyncio.to_thread(self._take_from_the_output, contents)
+        if self._would_lose:
+            await asyncio.to_thread(self._set_aside_all_but, rows)
         self.is_ready = True
 
     def answers_for(self, rows: Sequence[RunRow]) -> dict[int, Answer]:
@@ -146,6 +149,15 @@ class CarriedRows:
             for batch in limits.batches(entries(), lambda entry: len(entry.body)):
                 self._cache.add(batch)
 
+    def _set_aside_all_but(self, rows: Iterable[RunRow]) -> None:
+        """This reads the input once more, since a file that is appended to changes before the last row is read."""
+        assert self.contents
+        self._spec.source.make_rereadable()
+        outputs, described = self._outputs, self.contents.files.values()
+        paths = [outputs.paths[name] for name, digest in outputs.digests.items() if digest in described]
+        old_rows = (row for path in paths for row in read_output(path) if not error_of(row))
+        set_aside(self._state, old_rows, (key_of(row, has_ids=self._has_ids) for row in rows))
+
     def _unchanged_files(self, contents: Contents) -> list[str]:
         """Each is where it was written, which may have been under another -o, or else it is this run's output."""
         ours = {digest: self._outputs.paths[name] for name, digest in self._outputs.digests.items()}
@@ -163,7 +175,8 @@ def without_input(row: OutputRow, answer_keys: list[str], returned: list[str] | 
     """What the row's answer or its function gave it, in the form that it had before it was written."""
     if returned is not None:
         renamed = {"index": "result.index", "error": "result.error"}
-        cells = {name: row.get(renamed.get(name, name)) for name in returned}
+        columns = {name: renamed.get(name, name) for name in returned}
+        cells = {name: row[column] for name, column in columns.items() if column in row}
         return {"returned": cells, "error": row["error"]}
     record = {key: row.get(key) for key in answer_keys if key != "parsed"}
     if format != "jsonl":

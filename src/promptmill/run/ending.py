@@ -3,6 +3,7 @@
 import logging
 import uuid
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from promptmill.errors import UsageError
 
@@ -50,7 +51,7 @@ class Ending:
         failed = store.failed + self._manifest.written_failures
         return store.rows + self._manifest.written_rows - failed, failed
 
-    def note(self, writer: Writer, failed: int, makers: list[Maker]) -> None:
+    def note(self, writer: Writer, store: RowStore, failed: int, makers: list[Maker]) -> None:
         """The answers of `--no-cache` go last, when nothing can make the run begin again."""
         spec, state, manifest = self._spec, self._state, self._manifest
         if self._opened.leaves_output:
@@ -58,7 +59,7 @@ class Ending:
         else:
             if self._history:
                 self._history.note_progress()
-            self._note_contents(writer, makers)
+            self._note_contents(writer, store, makers)
             self._note_in_the_manifest(writer, failed)
             self._outputs.tidy_notes()
             self._outputs.remove_leftovers()
@@ -95,8 +96,9 @@ class Ending:
             contents.add(row.index, key)
             yield row
 
-    def _note_contents(self, writer: Writer, makers: list[Maker]) -> None:
-        carried, layout = self._carried, writer.layout
+    def _note_contents(self, writer: Writer, store: RowStore, makers: list[Maker]) -> None:
+        # A writer that appends has begun before a function's columns were known.
+        carried, layout = self._carried, replace(writer.layout, flat=store.layout.flat)
         if carried.count and carried.contents:
             makers = [*{*makers, *carried.contents.makers}] if self._spec.pipeline else makers
             rows = "1 row was" if carried.count == 1 else f"{carried.count:,} rows were"

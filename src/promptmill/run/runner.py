@@ -111,7 +111,7 @@ class Runner(RunLoop):
         self._progress.finish(self._counts(None))
         self._progress.close()
         self._done, self._failed = self._ending.count_rows(store)
-        self._ending.note(writer, self._failed, self._models.makers())
+        self._ending.note(writer, store, self._failed, self._models.makers())
         return MapResult(store, self._totals.reused, self._spec.source.labels, is_sample=bool(self._spec.sample))
 
     def summary(self) -> RunSummary:
@@ -134,7 +134,7 @@ class Runner(RunLoop):
             await sources.on_connection(model.compare())
         if opened.leaves_output:
             return
-        await sources.on_connection(opened.carried.prepare(self._manifest, self._models))
+        await sources.on_connection(opened.carried.prepare(self._manifest, self._models, self._rows))
         rows, plain = self._ending.noting_keys(self._rows), PlainRun(history, model, opened.carried)
         noting = asyncio.create_task(sources.on_connection(model.note_parts()))
         try:
@@ -149,7 +149,7 @@ class Runner(RunLoop):
     async def _run_pipeline(self) -> None:
         """If a model changes meanwhile, the rows run again. The answers of the new one are kept by then."""
         spec, sources = self._spec, self._sources
-        await sources.on_connection(self._opened.carried.prepare(self._manifest, self._models))
+        await sources.on_connection(self._opened.carried.prepare(self._manifest, self._models, self._rows))
         # Without an output, `map` takes answers as they come, as `generate` does.
         may_mix = spec.reuse.allow_mixed or not (spec.output.output or spec.output.to_stdout)
         for passes in count(1):
