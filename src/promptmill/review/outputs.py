@@ -111,7 +111,7 @@ class Output:
 
     def failed_rows(self) -> Iterator[Row]:
         """No more is read than it takes to find them."""
-        written = (row for row in self._written_rows() if as_answer(row).get("error"))
+        written = (row for row in self._written_rows(only_for_errors=True) if as_answer(row).get("error"))
         rows = chain(written, self._journal.rows(only_failed=True) if self._journal else ())
         return islice(rows, self._known_tally.failed if self._known_tally else None)
 
@@ -120,9 +120,9 @@ class Output:
         note = self.unfinished or self._note
         return note.tally if note else None
 
-    def _written_rows(self) -> Iterator[Row]:
+    def _written_rows(self, *, only_for_errors: bool = False) -> Iterator[Row]:
         if not self.unfinished:
-            return chain.from_iterable(map(_rows_in, self.files))
+            return chain.from_iterable(_rows_in(file, only_for_errors=only_for_errors) for file in self.files)
         is_folder = data.is_output_folder(self.path)
         return chain.from_iterable(
             islice(_rows_in(f"{self.path.rstrip('/')}/{name}" if is_folder else self.path), rows)
@@ -201,9 +201,9 @@ def _is_hidden_or_state(name: str) -> bool:
     return any(part.startswith(".") or part.endswith(".state") for part in Path(name).parts)
 
 
-def _rows_in(path: str) -> Iterator[Row]:
+def _rows_in(path: str, *, only_for_errors: bool = False) -> Iterator[Row]:
     is_json, layout = output_format(path) == "jsonl", None
-    for number, row in enumerate(read_output(path), 1):
+    for number, row in enumerate(read_output(path, only_for_errors=only_for_errors), 1):
         if not _is_an_output_row(row):
             reason = f"its row {number:,} has no `index`, or an `error` of another kind"
             raise UsageError(f"{path} is not an output of promptmill: {reason}")

@@ -27,8 +27,11 @@ def output_digest(path: str) -> str:
         return digest_of_stream(stream)
 
 
-def read_output(path: str) -> Iterator[dict[str, Any]]:
-    """The file's rows. In CSV, each cell but `error` is text, or None if it is empty."""
+def read_output(path: str, *, only_for_errors: bool = False) -> Iterator[dict[str, Any]]:
+    """The file's rows. In CSV, each cell but `error` is text, or None if it is empty.
+
+    With `only_for_errors`, rows that have no error are left out where that saves parsing them.
+    """
     format = output_format(path)
     with storage.failing_as(UsageError, f"cannot read {path}"):
         if format == "parquet":
@@ -38,7 +41,7 @@ def read_output(path: str) -> Iterator[dict[str, Any]]:
             return
         with storage.open_bytes(path) as stream:
             if format == "jsonl":
-                yield from _json_rows(stream)
+                yield from _json_rows(stream, only_for_errors)
             else:
                 yield from _csv_rows(stream, "\t" if format == "tsv" else ",")
 
@@ -48,8 +51,11 @@ def index_of(row: dict[str, Any]) -> int:
     return int(row["index"] if "index" in row else row["id"].removeprefix("batch_req_"))
 
 
-def _json_rows(stream: IO[bytes]) -> Iterator[dict[str, Any]]:
+def _json_rows(stream: IO[bytes], only_for_errors: bool) -> Iterator[dict[str, Any]]:
     for number, line in enumerate(stream, 1):
+        # An OpenAI batch line that was refused has a status in place of an error.
+        if only_for_errors and line.endswith(b'"error": null}\n') and line.startswith(b'{"index"'):
+            continue
         try:
             yield json.loads(line)
         except ValueError:
