@@ -7,6 +7,7 @@ import msgpack
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from promptmill.errors import RequestError
+from promptmill.packing import Packer
 
 from . import limits
 from .choices import check_count, checked_choices
@@ -119,9 +120,11 @@ class Answer(TypedDict, total=False):
     columns: dict[str, Any]  # in place of all the others, in an answer that was taken over from an output file
 
 
+_PACKER = Packer()
+
+
 def pack(value: object) -> bytes:
-    packed: bytes = msgpack.packb(value)
-    return packed
+    return _PACKER.pack(value)
 
 
 def unpack(packed: bytes) -> Any:
