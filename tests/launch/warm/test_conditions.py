@@ -48,6 +48,14 @@ def test_so_do_the_engines_variables_and_the_installed_versions(monkeypatch, tmp
     assert len({first, second, conditions()}) == 3
 
 
+@pytest.mark.slow
+def test_a_script_that_imports_vllm_has_the_conditions_of_one_that_does_not(shell):
+    show = "print(conditions_of(Settings('m')))"
+    imports = "from promptmill.launch.warm.conditions import Settings, conditions_of"
+    printed = shell.python("-c", f"{imports}; {show}; from vllm import SamplingParams; {show}").stdout.split()
+    assert printed[0] == printed[-1]
+
+
 @pytest.mark.parametrize(
     ("name", "words"),
     [

@@ -19,9 +19,11 @@ from promptmill.worker.supervision.settings import Settings
 
 # The variables that an engine or its libraries read, by how their names begin.
 _VARIABLES = (
-    *("VLLM_", "CUDA_", "HIP_", "ROCR_", "NCCL_", "TORCH", "PYTORCH_", "TRITON_", "FLASHINFER_", "OMP_"),
-    *("HF_", "TRANSFORMERS_", "XDG_CACHE_HOME", "PYTHONPATH", "LD_", "SLURM_JOB_ID"),
+    *("VLLM_", "CUDA_", "HIP_", "ROCR_", "NCCL_", "TORCH_", "PYTORCH_", "TRITON_", "FLASHINFER_", "OMP_"),
+    *("HF_", "TRANSFORMERS_", "XDG_CACHE_HOME", "PYTHONPATH", "LD_PRELOAD", "SLURM_JOB_ID"),
 )
+# Importing vLLM sets these, so they would tell a script from a command, and every engine has them anyway.
+_SET_BY_VLLM = ("PYTORCH_NVML_BASED_CUDA_CHECK", "TRITON_CACHE_AUTOTUNING")
 _NAMES_CODE = re.compile(r"logits-processors|.*-cls")  # The values of these options are classes, by their modules.
 _OUR_CODE = ("promptmill.worker", "promptmill.protocol")  # In a checkout it changes without a new version.
 
@@ -37,7 +39,7 @@ def conditions_of(settings: Settings) -> str:
     classes = _texts([value for name, value in options.items() if _NAMES_CODE.fullmatch(name)])
     modules = [re.split("[.:]", name)[0] for text in classes for name in text.split()]
     code = [_state_of(file) for module in (*modules, *_OUR_CODE) for file in _source_files(module)]
-    environment = {name: value for name, value in os.environ.items() if name.startswith(_VARIABLES)}
+    environment = {name: os.environ[name] for name in os.environ.keys() - _SET_BY_VLLM if name.startswith(_VARIABLES)}
     # A number is text on a command line, and a number in Python.
     as_text = {name: value if isinstance(value, dict) else str(value) for name, value in options.items()}
     facts = [ours, as_text, list(filter(None, named)), code, settings.gpu_groups(), _versions(), environment]
