@@ -27,6 +27,7 @@ from .step_values import NeedsThreadError, StepTimeoutError, as_plain, name_of, 
 from .turns_to_run import MOST_STEPS, TurnsToRun
 
 _NOTICEABLE_S = 0.02
+_GATHER_S = 0.02
 
 _Work = Callable[[], Awaitable[bytes]]  # runs a step, and gives its packed result
 
@@ -47,6 +48,7 @@ class Steps:
     ) -> None:
         self._sources, self._admission, self._background, self._on_held_up = sources, admission, background, on_held_up
         self._reach, self._processes, self._threads = Reach(), ProcessPool(background), TurnsToRun(MOST_STEPS)
+        self._running = 0  # with those that wait for a process or a thread
         self._finder, self._keeper = Batcher(background, self._find), Batcher(background, self._keep)
 
     async def run(
@@ -105,10 +107,12 @@ class Steps:
         row.asked[digest] += 1
         if self._sources.cache and (kept := await self._finder.add(key)):
             return kept.body
+        self._running += 1
         try:
             with self._admission.stepping(row):
                 packed = await work()
         finally:
+            self._running -= 1
             _set_clock(row)
         if self._sources.cache:
             await self._keeper.add(CacheEntry(key, STEP, OK, packed))
@@ -132,6 +136,9 @@ class Steps:
 
     async def _keep(self, results: list[CacheEntry]) -> list[CacheEntry]:
         await asyncio.to_thread(self._sources.cache.add, results)
+        # A commit costs more than a quick step, so while many are under way, the next batch is given time to fill.
+        if self._running > 1:
+            await asyncio.sleep(_GATHER_S)
         return results
 
 
