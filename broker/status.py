@@ -166,7 +166,7 @@ def _in_motion(job: Job, registry: ModelRegistry) -> dict[str, Any]:
         "seconds_left": job.seconds_left,
         "limited_by": what_limits(job, registry),
     }
-    if not scheduler.ready[False]:
+    if registry.lacks_a_worker(job):
         resting = any(worker.state in ("paused", "asleep") for worker in scheduler.workers.values())
         reason = "the pool to resume" if resting else f"a worker with {awaited_model(job.model, registry)}"
         reason = "a control that mends the failed workers" if scheduler.failures() else reason

@@ -171,7 +171,7 @@ class LiveJobs:
 
     def pulse(self, client: bytes, credit: int, awaited_models: Iterable[str] = ()) -> m.ClientPulse:
         jobs = self._by_client.get(client, {}).values()
-        unserved = {model for model in {job.model for job in jobs} if not self._registry.schedulers[model].ready[False]}
+        unserved = {job.model for job in jobs if self._registry.lacks_a_worker(job)}
         return m.ClientPulse(
             window=min(limits.WINDOW_ROWS, limits.LEAST_WINDOW_ROWS + 2 * credit),
             unfinished_tokens={job.id: job.unfinished_tokens for job in jobs if job.unfinished_tokens},

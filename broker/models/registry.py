@@ -60,6 +60,11 @@ class ModelRegistry:
             raise JobError(f"this pool has no model {requested[:200]!r}; it has: {self._listed()}", "unknown_model")
         return requested
 
+    def lacks_a_worker(self, job: Job) -> bool:
+        """A pipeline's job stays open while it is another model's turn, and waits for nothing if it has no rows."""
+        is_resting = job.model in self.taking_turns and not job.unfinished
+        return not (self.of(job).ready[False] or is_resting)
+
     def is_yet_to_load(self, model: str) -> bool:
         """Whether a call that needs one of the model's workers should wait for one.
 

@@ -20,6 +20,7 @@ from pydantic import BaseModel
 
 from promptmill import RequestError, UsageError
 from tests.run.functions.rig import codes, column, questions
+from tests.run.functions.test_reach import PROGRAMS, step_of
 from tests.support import descendants, is_alive, read_rows, wait_until, write_rows
 
 
@@ -151,6 +152,16 @@ def length(text):
 def test_classes_tables_and_caches_get_to_the_process(pool):
     rows = pool.map(stepping(Grader(numpy.ones(10_000)).grade), ["a", "bb", "ccc"])
     assert column(rows, "points") == [30_001, 30_002, 30_003]
+
+
+@pytest.mark.slow
+def test_whatever_can_be_hashed_and_has_no_handle_gets_to_a_process(pool):
+    async def each_row(llm, row):
+        reached = step_of(PROGRAMS[row["prompt"]].replace("@@", "1"))
+        return await llm.step(lambda: callable(reached))
+
+    names = [name for name in PROGRAMS if "handle" not in name]
+    assert column(pool.map(each_row, names), "result") == [True] * len(names)
 
 
 def test_processes_draw_different_numbers(pool):

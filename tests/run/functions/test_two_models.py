@@ -154,6 +154,15 @@ def test_a_call_says_that_its_model_waits_for_its_turn_or_sleeps(caplog, monkeyp
         says("writer (asleep until wake_up)", "writer")
 
 
+@pytest.mark.slow
+def test_a_job_with_no_rows_left_is_not_said_to_wait():
+    with two_models() as pool, pool.session() as session:
+        session.add("a")
+        session.get()
+        pool.generate("b", model="judge")
+        assert [job["waiting_for"] for job in pool.status()["jobs"] if job["model"] == "writer"] == [None]
+
+
 def test_a_model_that_collective_rpc_may_have_changed_is_not_made_to_take_turns():
     with Pool("writer", **SIM) as pool:
         with suppress(PoolError):
