@@ -16,10 +16,11 @@ from promptmill.protocol import limits, parts
 from promptmill.protocol import messages as m
 from promptmill.protocol.rows import Output, Request, body_size
 
-from . import dividing, recalls, side_workers
+from . import dividing, recalls, shares, side_workers
 from .crash_isolation import IN_A_GROUP, POISON, CrashIsolation, strikes_after
 from .job_queue import JobQueue
 from .joined_output import join
+from .resting_rows import RestingRows
 from .state import Job, Leases, Worker
 from .urgent_calls import UrgentCalls
 from .waiting_requests import Affinity, Entry
@@ -78,6 +79,7 @@ class Scheduler:
         self._active = 0  # requests in the engines of ready workers
         self._outstanding = 0  # those, and all that any worker could take at the priority which is being dispatched
         self._for_side_workers = 0  # the same, without the waiting ones that do not suit side workers
+        self._dispatched_at = 0.0
         self._job_queue = JobQueue()
         self._affinity = Affinity()
         self._speeds = WorkerSpeeds()
@@ -101,6 +103,8 @@ class Scheduler:
         """The first `ahead` of the requests go before the job's other waiting ones."""
         holders = self.leases.of_job(job.id)
         has_choice = len(self.workers) > 1
+        if ahead and has_choice and job.resting is None and job.rank is None:
+            job.resting = RestingRows()
         for number, request in enumerate(requests):
             if request.ticket in job.entries:
                 # A client says everything again after a broken session, in which the output may have been lost.
@@ -115,6 +119,8 @@ class Scheduler:
             else:
                 owner = self._affinity.owner(request.key) if has_choice else None
                 job.backlog.add(entry, owner if owner in self.workers else None, is_ahead=number < ahead)
+                if job.resting:
+                    job.resting.note_request(owner if number < ahead else None)
         self._claim_parts(job)
         if requests:
             side_workers.note_sizes(job, requests)
@@ -131,6 +137,9 @@ class Scheduler:
                     self.isolation.has_cleared = True
                 self._withdraw(job, entry)
         holders = self.leases.end(job.id, tickets)
+        if job.resting:
+            for worker, held in holders.items():
+                job.resting.note_answers(worker.info.id, len(held), self._dispatched_at)
         if sender and tickets:
             holders[sender] = tickets
         for worker, held in (*holders.items(), *self.leases.end(job.id, its_parts).items()):
@@ -246,6 +255,7 @@ class Scheduler:
         return bool(self.has_credit or next(self._urgent(), None))
 
     def dispatch(self, now: float) -> None:
+        self._dispatched_at = now
         self._run_suspects(now)
         for job, rooms in self._urgent():
             self._serve_at_once(job, rooms)
@@ -305,26 +315,26 @@ class Scheduler:
         """Hand out up to `quota` of the job's requests. Returns how many went."""
         if not (quota and self.has_credit):
             return 0
-        outstanding = self._outstanding
         use_side_workers = side_workers.can_help(job, self._for_side_workers, self.ready[False])
-        # An even share keeps the first worker with room from taking all of a small job, or of a tail.
-        share = -(-outstanding // max(1, self.ready[False] + use_side_workers * self.ready[True]))
-        workers = [w for w in self.has_credit if (use_side_workers or not w.info.side)]
-        if job.rank is not None:
-            workers = [w for w in workers if w.info.rank == job.rank]
-        workers = sorted((w for w in workers if w.info.id != self.isolation.worker_id), key=lambda w: w.active)
-        # A cached prefix is worth a little imbalance.
-        lane_owners = [(w, share + share // 4 + 1, False) for w in workers if w.info.id in job.backlog.lanes]
+
+        def may_run_it(worker: Worker) -> bool:
+            is_meant = job.rank in (None, worker.info.rank) and (use_side_workers or not worker.info.side)
+            return is_meant and worker.state == "ready" and worker.info.id != self.isolation.worker_id
+
+        if job.resting:
+            job.resting.forget_old(self._dispatched_at)
+            offers = shares.of_turns(job, job.resting, list(filter(may_run_it, self.workers.values())), self.leases)
+        else:
+            sharers = self.ready[False] + use_side_workers * self.ready[True]
+            workers = list(filter(may_run_it, self.has_credit))
+            offers = shares.of_requests(job, workers, self._outstanding, sharers, self._speeds)
         unused = quota
-        for worker, most, fresh in lane_owners + [(w, share, True) for w in workers]:
+        for worker, most, fresh, steal in offers:
             if not unused or not job.backlog.size:
                 break
-            # A prefix's next request may come before the worker has reported its last, so there is room for both.
-            most = min(most, max(self._speeds.share(worker, outstanding, even=share), 0 if fresh else 2))
-            count = min(unused, (min(most, worker.limit) if job.rank is None else worker.limit) - worker.active)
+            count = min(unused, min(most, worker.limit) - worker.active)
             if job.concurrency:
                 count = min(count, job.concurrency - len(self.leases.of_worker(worker).get(job.id, ())))
-            steal = fresh and (job.rank is not None or not (job.upstream and worker.active))
             room_bytes = limits.WINDOW_BYTES - worker.active_bytes
             entries = job.backlog.take(worker.info.id, count, room_bytes, fresh=fresh, steal=steal)
             self._assign(worker, job, entries)

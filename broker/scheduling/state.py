@@ -11,6 +11,7 @@ from promptmill.protocol.parts import part_ticket, whole_ticket
 from promptmill.protocol.rows import Output
 from promptmill.protocol.work import Work
 
+from .resting_rows import RestingRows
 from .waiting_requests import Backlog, Entry
 
 
@@ -77,6 +78,7 @@ class Job:
     backlog: Backlog = field(default_factory=Backlog)
     upstream: int = 0  # requests that the record still has to feed
     expects_more: bool = False  # its producer has not finished
+    resting: RestingRows | None = None  # once a request has gone on with an earlier one, in a pool of several workers
     paused: bool = False
     concurrency: int = 0  # the most that one worker may hold; 0 is no limit
 

@@ -26,6 +26,7 @@ _CACHE_SHARE = 0.9
 _SPARE_SEQUENCES = 32
 # Long prompts are gathered, to be sorted together, until they pause or this long has passed.
 _POLL_S, _PAUSE_S, _GATHER_S = 0.005, 0.1, 2.0
+_NEXT_TURNS_S = 0.1  # the longest that new rows wait for the next calls of those that have just had an answer
 _SIZES_EVERY_S = 0.5
 _CLOSE_S = 30.0
 
@@ -38,7 +39,9 @@ class _Model:
     cache: CacheUse = field(default_factory=CacheUse)
     max_sequences: int = 0  # of all its ready workers together, like `cache_tokens`
     cache_tokens: int = 0
+    workers: int = 0  # that have a cache of their own to fill
     sequences: int = 0  # of the calls that are running
+    just_answered: list[RowState] = field(default_factory=list)
     # What arrives while one segment is being admitted is sorted as the next.
     segment: deque[RowState] = field(default_factory=deque)
     arrivals: list[RowState] = field(default_factory=list)
@@ -174,6 +177,7 @@ class Admission:
         workers = overview["workers"]
         ready = [worker for worker in workers if worker["state"] == "ready" and name in (None, worker["model"])]
         model.cache_tokens = sum(worker["cache_tokens"] for worker in ready if not worker["side"])
+        model.workers = sum(not worker["side"] for worker in ready)
         model.cache.costs = CacheCosts(**ready[0]["cache_costs"]) if ready else CacheCosts()
         model.max_sequences = sum(worker["max_num_seqs"] for worker in ready)
         takes_turns = any(each["takes_turns"] for each in overview["models"] if each["name"] == name)
@@ -189,6 +193,7 @@ class Admission:
     async def _admit_rows(self, model: _Model) -> None:
         while await model.changed.wait():
             model.changed.clear()
+            await self._let_next_turns_pass(model)
             while model.gathered and (model.gathered[0].output.done() or self._has_room_for(model.gathered[0])):
                 self._send_gathered(model.gathered.popleft())
             while (model.segment or model.arrivals) and not model.gathered:
@@ -199,6 +204,19 @@ class Admission:
                     self.admit(model.segment.popleft())
                 else:
                     break
+
+    async def _let_next_turns_pass(self, model: _Model) -> None:
+        """A cache drops what was used longest ago. That would be their contexts, and not those of the rows that ended.
+
+        The workers' answers come out of step, so rows often end while others are about to make their next call.
+        """
+        rows, model.just_answered = model.just_answered, []
+        until = time.monotonic() + _NEXT_TURNS_S
+        while rows and (model.segment or model.arrivals) and time.monotonic() < until:
+            if rows[-1].running or rows[-1].is_over or rows[-1].steps:
+                rows.pop()
+            else:
+                await asyncio.sleep(_POLL_S)
 
     def _may_admit(self, row: RowState) -> bool:
         is_held_back = self._window.has_too_many_steps or self._window.has_gathered_enough
@@ -299,6 +317,8 @@ class Admission:
         self._window.running_rows -= not row.running
         model.sequences -= call.samples
         model.cache.note_answer(call, output)
+        if model.workers > 1 and model.cache.matters:
+            model.just_answered.append(row)
         if any(other is not call for other in row.out_of_turn):
             self._give_up_answered(row)
         row.start_clock()
