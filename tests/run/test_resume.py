@@ -206,7 +206,8 @@ def test_a_retrys_answers_stay_when_other_rows_still_fail_and_are_kept_under_its
         assert answers(shell) == ["a", "a b c", "a b c d"]
     shell.call(*strict, "--max-tokens", 2, "--update", status=3)
     assert answers(shell) == ["a", "a b", "a b"]
-    assert tokens_made(shell.call(*strict, "--max-tokens", 4, "--update", status=3)) == 1
+    said = shell.call(*strict, "--max-tokens", 4, "--update", status=3).stderr
+    assert "2 answers were reused. 1 began from kept samples" in said and "tokens in" not in said
 
 
 def test_the_manifest_which_quotes_the_prompts_template_follows_the_umask(shell):
