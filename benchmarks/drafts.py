@@ -69,8 +69,8 @@ class PlainDrafter:
         return [(scope, len(each), (scope, name, each)) for scope, name in row.scopes.items() for each in contexts]
 
 
-def read_problems(path: Path) -> list[Problem]:
-    tokenizer = Tokenizer.from_file(hf_hub_download(TOKENIZER, "tokenizer.json"))
+def read_problems(path: Path, tokenizer_file: Path) -> list[Problem]:
+    tokenizer = Tokenizer.from_file(str(tokenizer_file))
     lines = [json.loads(line) for line in path.read_text().splitlines()]
     return [
         (tokenizer.encode(line["prompt"]).ids, [tokenizer.encode(text).ids[:MOST_TOKENS] for text in line["samples"]])
@@ -100,6 +100,6 @@ def tokens_a_step(problems: list[Problem], *, is_alone: bool) -> float:
 if __name__ == "__main__":
     print("| Answers | From the row's own text | And from other rows' |\n|---|---|---|")
     for path in map(Path, sys.argv[1:]):
-        problems = read_problems(path)
+        problems = read_problems(path, Path(hf_hub_download(TOKENIZER, "tokenizer.json")))
         figures = [f"{tokens_a_step(problems, is_alone=is_alone):.2f}" for is_alone in (True, False)]
         print(f"| {path.name} | {' | '.join(figures)} |")

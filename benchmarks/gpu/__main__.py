@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -21,6 +22,8 @@ The cases are judge, samples, reason, uncapped, docs, docs-chat, chat, short, la
 top-p, and for llm and pool choices-1, choices-8, turns and best-of-8; name one twice to repeat it.
 labels, judge-500, docs-50, samples-40, reason-256, reason-1k, chat-250, short-prefix and pairs are smaller, and
 for llm, expert and pool.
+reason-real and judge-real replay real answers, given -e enable_trace_replay=true -e max_model_len=16384.
+`pool,speculate=auto` drafts, and with `acceptance=[0.8,0.6,0.45]` so many of each draft's tokens are accepted.
 `python -m benchmarks.gpu.shapes` writes models of each kind, for -e load_format=dummy.
 `choices-1-500` and `choices-8-500` are the first 500 questions.
 `docs:sorted` sorts by hand (llm). `docs:file` goes through `promptmill run` (pool), and
@@ -73,7 +76,8 @@ def main() -> None:
         "--data",
         required=True,
         help="a folder with gsm8k_test.jsonl (test.jsonl of github.com/openai/grade-school-math) and\n"
-        "azure_llm_2023_conv.csv (AzureLLMInferenceTrace_conv.csv of github.com/Azure/AzurePublicDataset)",
+        "azure_llm_2023_conv.csv (AzureLLMInferenceTrace_conv.csv of github.com/Azure/AzurePublicDataset);\n"
+        "to replay, also reasoning_samples.jsonl and judge_verdicts.jsonl (see docs/performance.md)",
     )
     parser.add_argument(
         "-e", dest="options", action="append", default=[], metavar="OPTION=JSON", help="for every engine"
@@ -90,7 +94,7 @@ def main() -> None:
     results.touch()
     failed = False
     for label, _, cases in (turn.partition("/") for turn in arguments.turns):
-        system, *own = label.split(",")
+        system, *own = re.split(r",(?=[a-z])", label)  # A comma in a list of numbers divides nothing.
         if system not in SYSTEMS:
             parser.error(f"{system} is not one of {', '.join(SYSTEMS)}")
         turn = {

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from . import peers, systems
-from .workloads import Workloads
+from .workloads import Workloads, steps_of_every_size
 
 SYSTEMS = {
     "llm": systems.llm,
@@ -26,7 +26,7 @@ def compiled_models() -> set[Path]:
 
 
 def measure(turn: dict[str, Any]) -> None:
-    workloads = Workloads(Path(turn["data"]), turn["scale"])
+    workloads = Workloads(Path(turn["data"]), turn["scale"], turn["model"])
 
     def record(case: str, **figures: Any) -> None:
         line = json.dumps({"model": Path(turn["model"]).name, "system": turn["label"], "case": case, **figures})
@@ -48,6 +48,8 @@ def measure(turn: dict[str, Any]) -> None:
             has_token_ids = isinstance(workloads.get(cases[0].partition(":")[0])[0].prompt, tuple)
             short = workloads.get("short")[: max(11, round(1000 * turn["scale"]))]
             runners[""](workloads.get("warm-up") if has_token_ids else short)
+            for call in steps_of_every_size() if has_token_ids and turn["scale"] == 1 else ():
+                runners[""](call)
         if "" in runners and any(case.startswith("top-p") for case in cases):
             runners[""](workloads.get("top-p")[:1000])
         if any(case.startswith("choices") for case in cases):

@@ -51,6 +51,7 @@ QWEN3_5_9B |= {
     "linear_key_head_dim": 128,
     "linear_value_head_dim": 128,
     "mamba_ssm_dtype": "float32",
+    "mtp_num_hidden_layers": 1,
     "rope_parameters": {"rope_type": "default", "rope_theta": 10_000_000, "partial_rotary_factor": 0.25},
 }
 

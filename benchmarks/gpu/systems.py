@@ -139,7 +139,13 @@ def state_folder() -> Iterator[Path]:
 def pool(model: str, options: Options) -> Iterator[dict[str, Runner]]:
     from promptmill import Pool, SamplingParams
 
+    options = dict(options)
+    if acceptance := options.pop("acceptance", None):
+        options["worker_extension_cls"] = f"{__package__}.stated_acceptance.StatedAcceptance"
     with state_folder() as state, Pool(model, state, **options) as engine:
+        if acceptance:
+            engine.collective_rpc("accept_by_chance", args=(acceptance,))
+        print("Drafts:", engine.model_info()["speculation"] or engine.model_info()["speculation_reason"])
         print("Shared attention:", engine.model_info()["shared_attention_reason"] or "on")
         [first] = [worker["pid"] for worker in engine.status()["workers"] if worker["rank"] == 0]
 

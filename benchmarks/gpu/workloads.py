@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..drafts import read_problems
+
 TOKENS_A_WORD = 1.05
 VOCABULARY = 49_152  # of the models that the stop tokens are counted for
 VERDICT_TOKENS = 100
@@ -34,8 +36,9 @@ class Item(NamedTuple):
 
 
 class Workloads:
-    def __init__(self, data: Path, scale: float) -> None:
-        self._data, self._scale = data, scale
+    def __init__(self, data: Path, scale: float, model: str = "") -> None:
+        """Only the replayed workloads need the `model`, which is a folder with a tokenizer."""
+        self._data, self._scale, self._model = data, scale, model
         lines = (data / "gsm8k_test.jsonl").read_text().splitlines()
         self._questions = [json.loads(line)["question"] for line in lines]
         self._words = [word for question in self._questions for word in question.split() if word.isalpha()]
@@ -70,6 +73,8 @@ class Workloads:
             "reason-256": lambda: self._reason_with_fixed_lengths(800, 2000),
             "reason-1k": lambda: self._reason_with_fixed_lengths(400, 1000),
             "chat-250": self._chat_as_token_ids,
+            "reason-real": lambda: self._replayed("reasoning_samples.jsonl"),
+            "judge-real": lambda: self._replayed("judge_verdicts.jsonl"),
             "warm-up": lambda: [
                 item._replace(samples=1 + number % 2)
                 for number, item in enumerate(self._behind_one_prefix(150, 700, range(5, 200), 12))
@@ -187,9 +192,25 @@ class Workloads:
             for _ in range(8)
         ]
 
+    def _replayed(self, name: str) -> list[Item]:
+        """Real answers, which an engine with `enable_trace_replay` gives whatever its weights are."""
+        problems = read_problems(self._data / name, Path(self._model, "tokenizer.json"))
+        return [
+            Item(tuple(prompt), len(sample), params={"trace_decode_token_ids": sample})
+            for prompt, samples in problems[: self._count(len(problems))]
+            for sample in samples
+        ]
+
     def _chat_as_token_ids(self) -> list[Item]:
         rng = random.Random(16)
         return [Item(_ids(rng, prompt), answer) for prompt, answer in self._trace()[5000 : 5000 + self._count(250)]]
+
+
+def steps_of_every_size() -> list[list[Item]]:
+    """Calls of one prompt each. The kernels of experts are compiled anew for each size of step, at its first use."""
+    rng = random.Random(17)
+    sizes = [round(1.3**power) for power in range(8, 35)]
+    return [[Item(_ids(rng, length), 1)] for size in sizes for length in (size | 1, size // 16 * 16 + 16)]
 
 
 def _ids(rng: random.Random, count: int) -> tuple[int, ...]:

@@ -25,8 +25,8 @@ AUTO = {"speculate": "auto"}
 
 @pytest.fixture(scope="module")
 def models(models, tmp_path_factory):
-    with_head = shapes.MODELS["hybrid"] | {"mtp_num_hidden_layers": 1}
-    return models | {"head": shapes.write(tmp_path_factory.mktemp("head"), with_head)}
+    headless = shapes.MODELS["hybrid"] | {"mtp_num_hidden_layers": 0}
+    return models | {"head": models["hybrid"], "hybrid": shapes.write(tmp_path_factory.mktemp("headless"), headless)}
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +64,7 @@ def test_a_small_batch_still_has_graphs_for_steps_without_drafts(models):
 
 @pytest.mark.parametrize(("tensor", "source"), [("mtp.fc.weight", "draft_head"), ("model.norm.weight", "ngrams")])
 def test_a_head_is_used_only_if_the_checkpoint_has_its_tensors(tmp_path, tensor, source):
-    model = shapes.write(tmp_path, shapes.MODELS["hybrid"] | {"mtp_num_hidden_layers": 1})
+    model = shapes.write(tmp_path, shapes.MODELS["hybrid"])
     save_file({tensor: np.zeros(4, np.float32)}, tmp_path / "model.safetensors")
     assert set_up(model, AUTO | {"load_format": "auto"}).speculation == source
 

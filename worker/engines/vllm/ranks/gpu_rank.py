@@ -28,10 +28,8 @@ class GpuRank(Worker):  # type: ignore[misc]
     def _prepare_speculation(self) -> None:
         from ..speculation.verification import MatchingVerifier
 
-        runner, drafting = self.model_runner, self.vllm_config.speculative_config
-        # A benchmark may have put a stated acceptance in the place of verification.
-        if drafting.rejection_sample_method != "synthetic":
-            runner.rejection_sampler = MatchingVerifier(runner.sampler, drafting, runner.device)
+        runner = self.model_runner
+        runner.rejection_sampler = MatchingVerifier(runner.sampler, runner.speculative_config, runner.device)
         # The model's own steps describe only the blocks that a row does not share, and a draft head needs them all.
         runner.speculator.can_reuse_target_attn_metadata = False
 
