@@ -47,7 +47,7 @@ def run_file(spec: RunSpec, progress: Progress) -> RunSummary:
     with contextlib.closing(runner_for(spec, progress)) as runner:
         runner.open()
         try:
-            with RunPool(spec.pool, runner.state.logs) as pool:
+            with RunPool(spec.pool_to_start, runner.state.logs) as pool:
                 runner.connect(pool.core, pool.fingerprints(runner.model_notes), pool.start_workers)
                 pool.on_engine_ready = lambda info: log_engine_notes(runner.spec_with_rows, info)
                 runner.run_blocking(pool.core.callers_loop, pool.look_after, pool.drain)

@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any
@@ -22,6 +22,8 @@ from promptmill.worker.supervision.settings import Settings
 from .pipeline_spec import PipelineSpec
 from .request_spec import RequestSpec
 from .share import FilePair, Share
+
+SHORT_ANSWER_TOKENS = 64
 
 _ENGINE_FILES = ("chat-template", "config")
 
@@ -130,6 +132,15 @@ class RunSpec:
     def has_function(self) -> bool:
         """Whether the user's function makes the requests."""
         return self.pipeline is not None and self.pipeline.function is not None
+
+    @property
+    def pool_to_start(self) -> PoolSpec:
+        """Drafts take memory and time to set up, which short answers never pay back. A later job's may be long."""
+        settings, max_tokens = self.pool.settings, self.request.params_of(None).get("max_tokens")
+        are_short = self.request.task != "generate" or (max_tokens is not None and max_tokens <= SHORT_ANSWER_TOKENS)
+        if settings is None or settings.keep_warm or self.has_function or not are_short:
+            return self.pool
+        return replace(self.pool, settings=replace(settings, speculate="off"))
 
     @cached_property
     def output_names(self) -> dict[str, str]:

@@ -77,7 +77,7 @@ class Trial:
     def __enter__(self) -> Self:
         started = time.monotonic()
         with ExitStack() as stack:
-            pool = stack.enter_context(RunPool(self._spec.pool))
+            pool = stack.enter_context(RunPool(self._spec.pool_to_start))
             self._core, self._controls = pool.core, Controls(pool.core)
             keys = AnswerKeys(pool.core.own_tenant, self._spec.request.seed, uuid.uuid4().hex)
             self._sources = AnswerSources(pool.core, AnswerCache(), PoolFingerprints(pool.core.connection), keys)
