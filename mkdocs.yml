@@ -37,6 +37,7 @@ nav:
       - docs/looking.md
       - docs/reuse.md
       - docs/labels.md
+      - docs/speculation.md
       - docs/tune.md
       - docs/http.md
   - Operating:
