@@ -221,4 +221,4 @@ def test_a_file_runs_over_http_as_it_does_from_disk_and_the_dashboard_names_the_
     assert len(jobs) == 2
     for job in jobs:
         failures = api.http.get(f"/dashboard/jobs/{job['id']}/rows?show=failed").json()["rows"]
-        assert [(each["where"][-6:], each["custom_id"]) for each in failures] == [("line 3", "get"), ("line 5", "none")]
+        assert [(each["where"][-6:], each["id"]) for each in failures] == [("line 3", "get"), ("line 5", "none")]
