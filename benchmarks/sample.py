@@ -2,11 +2,13 @@
 
     python -m benchmarks.sample [--rows 1000000]
 
-Each figure is the whole command, from a new process, with the start of its pool.
+Each figure is the whole command, from a new process, with the start of its pool. The CPU time depends less on what
+else the machine is doing.
 """
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -26,6 +28,12 @@ _COMMANDS = {
 }
 
 
+def cpu_seconds() -> float:
+    """Of the commands that have ended."""
+    times = os.times()
+    return times.children_user + times.children_system
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=1_000_000)
@@ -36,11 +44,13 @@ def main() -> None:
             for number in range(rows):
                 question = f"Question {number}: {'and a few more words ' * 8}"
                 file.write(json.dumps({"id": number, "topic": f"topic {number % 10}", "question": question}) + "\n")
-        print("| Command | Time |\n|---|---|")
+        print("| Command | Time | CPU time |\n|---|---|---|")
         for name, command in _COMMANDS.items():
-            started = time.perf_counter()
+            started, cpu_before = time.perf_counter(), cpu_seconds()
             subprocess.run(command, cwd=folder, check=True, capture_output=True)
-            print(f"| {name} | {time.perf_counter() - started:.1f} s |", flush=True)
+            print(
+                f"| {name} | {time.perf_counter() - started:.1f} s | {cpu_seconds() - cpu_before:.1f} s |", flush=True
+            )
 
 
 if __name__ == "__main__":
