@@ -35,3 +35,6 @@ class Extension:
 
     def run_out_of_memory_in_the_next_step(self):
         self.model_runner.execute_model = lambda *_, **__: torch.empty(2**42, dtype=torch.uint8, device="cuda")
+
+    def count_drafting_steps(self):
+        return self.model_runner.speculator._table._stamp

@@ -11,6 +11,7 @@ from itertools import takewhile
 import pytest
 
 from promptmill import Pool, SamplingParams
+from tests.gpu import extension
 from tests.support import MODEL, write_rows
 
 # Without a limit on the cache, an engine of this size has side workers and no drafts.
@@ -28,10 +29,17 @@ def plain():
 
 @pytest.fixture(scope="module")
 def drafting(plain):
-    with Pool(MODEL, speculate="auto", **SMALL) as pool:
+    with Pool(MODEL, speculate="auto", worker_extension_cls=extension.NAME, **SMALL) as pool:
         assert pool.model_info()["speculation"] == "ngrams"
         assert pool.model_info()["shared_attention"]
         yield pool
+
+
+@pytest.fixture(autouse=True)
+def each_test_has_steps_with_drafts(drafting):
+    [before] = drafting.collective_rpc("count_drafting_steps")
+    yield
+    assert drafting.collective_rpc("count_drafting_steps")[0] > before + 50
 
 
 def lists_to_go_on_with():

@@ -5,16 +5,19 @@ import os
 import pickle
 import subprocess
 import sys
-from functools import cache
+from functools import cache, partial
+from unittest import mock
 
 import numpy as np
 import pytest
 import triton
 from safetensors.numpy import save_file
 from triton.backends.compiler import GPUTarget
+from vllm.v1.worker.gpu import model_runner
 
 from benchmarks.gpu import shapes
 from promptmill.worker.engines import Placement
+from promptmill.worker.engines.vllm.ranks.gpu_rank import GpuRank
 from promptmill.worker.engines.vllm.scheduling import admission, shared_prefixes
 from promptmill.worker.engines.vllm.speculation import ngram_kernels, verification
 from tests.newest.cores import Core, Plan
@@ -46,7 +49,7 @@ def graphs(config):
     return {tokens: min(rows, most_tokens // tokens) for tokens, rows in most_rows.items()}
 
 
-@pytest.mark.parametrize("kind", ["dense", "window", "hybrid", "head", "experts", "sinks"])
+@pytest.mark.parametrize("kind", ["dense", "window", "head", "experts", "sinks"])
 def test_it_keeps_the_other_speed_ups_and_has_graphs_for_each_count(models, kind):
     setup = set_up(models[kind], AUTO, placement=Placement(max_side_workers=2))
     config = in_the_core(setup.config)
@@ -55,14 +58,14 @@ def test_it_keeps_the_other_speed_ups_and_has_graphs_for_each_count(models, kind
     assert setup.shared_attention_reason is None
     assert admission.is_chosen(config)
     assert config.scheduler_config.async_scheduling
-    assert config.cache_config.use_replayssm == (kind in ("hybrid", "head"))
+    assert config.cache_config.use_replayssm == (kind == "head")
 
 
 def test_a_small_batch_still_has_graphs_for_steps_without_drafts(models):
     assert graphs(in_the_core(set_up(models["dense"], AUTO | {"max_num_seqs": 64}).config)) == {1: 64, 2: 63, 4: 62}
 
 
-@pytest.mark.parametrize(("tensor", "source"), [("mtp.fc.weight", "draft_head"), ("model.norm.weight", "ngrams")])
+@pytest.mark.parametrize(("tensor", "source"), [("mtp.fc.weight", "draft_head"), ("model.norm.weight", None)])
 def test_a_head_is_used_only_if_the_checkpoint_has_its_tensors(tmp_path, tensor, source):
     model = shapes.write(tmp_path, shapes.MODELS["hybrid"])
     save_file({tensor: np.zeros(4, np.float32)}, tmp_path / "model.safetensors")
@@ -74,7 +77,9 @@ def test_a_head_is_used_only_if_the_checkpoint_has_its_tensors(tmp_path, tensor,
     [
         ("dense", {"speculate": "off"}, "is off"),
         ("dense", {"async_scheduling": False}, "how rows are scheduled"),
-        ("hybrid", {"use_replayssm": False}, "recurrent state"),
+        ("dense", {"enable_lora": True, "max_num_batched_tokens": 2048}, "too few tokens"),
+        ("head", {"use_replayssm": False}, "recurrent state"),
+        ("hybrid", {}, "no draft head"),
         ("small", {}, "side workers"),
     ],
 )
@@ -82,6 +87,20 @@ def test_what_cannot_work_with_it_runs_without_drafts(models, kind, options, rea
     setup = set_up(models[kind], AUTO | options, placement=Placement(max_side_workers=2))
     assert (setup.speculation, setup.config.speculative_config) == (None, None)
     assert reason in setup.speculation_reason
+
+
+@pytest.mark.parametrize(("tensor", "is_reloaded"), [("mtp.fc.weight", True), ("model.norm.weight", False)])
+def test_new_weights_without_a_head_leave_the_old_head_in_place(models, tmp_path, tensor, is_reloaded):
+    save_file({tensor: np.zeros(4, np.float32)}, tmp_path / "model.safetensors")
+    rank, runner = GpuRank.__new__(GpuRank), mock.MagicMock(extensible_kv_cache=None)
+    rank.vllm_config = runner.vllm_config = set_up(models["head"], AUTO).config
+    rank.vllm_config.load_config.load_format = "auto"
+    rank.model_runner, rank._kv_cache_reclaimable = runner, False
+    runner.reload_weights = partial(model_runner.GPUModelRunner.reload_weights, runner)
+    with mock.patch.object(model_runner, "reload_weights") as reload:
+        rank.reload_weights(weights_path=str(tmp_path))
+    reloaded = [call.args[1] for call in reload.call_args_list]
+    assert reloaded == [runner.get_draft_model()] * is_reloaded + [runner.get_model()]
 
 
 def test_the_users_own_configuration_wins(models):
@@ -103,7 +122,7 @@ def with_steps_bound_by_reading(core):
     return core
 
 
-@pytest.mark.parametrize("kind", ["dense", "window", "hybrid", "head"])
+@pytest.mark.parametrize("kind", ["dense", "window", "head"])
 def test_drafts_save_steps_and_each_prefix_is_still_computed_once(plan, kind):
     core = with_steps_bound_by_reading(Core(plan(kind), checks_contents=kind in ("dense", "window"), acceptance=0.8))
     for document in range(3):

@@ -81,8 +81,13 @@ def has_draft_head(config: Any) -> bool:
         return False
     if config.load_config.load_format == "dummy":
         return True
-    files = files_in(folder_of(model.model, model.revision, config, download=True), config)
-    return any(_is_of_draft_head(name, model) for file in _loaded_of(files, config) for name in _read_tensors(file))
+    return holds_draft_head(folder_of(model.model, model.revision, config, download=True), config)
+
+
+def holds_draft_head(folder: Path, config: Any) -> bool:
+    """Whether the checkpoint in this folder has tensors of a draft head."""
+    names = (name for file in _loaded_of(files_in(folder, config), config) for name in _read_tensors(file))
+    return any(_is_of_draft_head(name, config.model_config) for name in names)
 
 
 def _loaded_of(files: list[Path], config: Any) -> list[Path]:

@@ -4,12 +4,13 @@ A user's `worker_extension_cls` is mixed into them, as it would be into vLLM's.
 """
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 from vllm.v1.worker.gpu_worker import Worker
 
-from .. import speculation, versions
+from .. import speculation, versions, weight_files
 from ..failure_causes import in_brief
 
 
@@ -32,6 +33,15 @@ class GpuRank(Worker):  # type: ignore[misc]
         runner.rejection_sampler = MatchingVerifier(runner.sampler, runner.speculative_config, runner.device)
         # The model's own steps describe only the blocks that a row does not share, and a draft head needs them all.
         runner.speculator.can_reuse_target_attn_metadata = False
+
+    def reload_weights(self, *args: Any, **kwargs: Any) -> None:
+        """A checkpoint without a draft head leaves the old one in place, whose drafts are used while they pay."""
+        config, path = self.vllm_config, kwargs.get("weights_path")
+        if path and speculation.is_ours(config) and config.speculative_config.method == "mtp":
+            # vLLM loads the head too, and fails for want of its tensors, if it names the same checkpoint as the model.
+            has_head = weight_files.holds_draft_head(Path(path), config)
+            config.speculative_config.draft_model_config.model = config.model_config.model if has_head else ""
+        super().reload_weights(*args, **kwargs)
 
     def initialize_from_config(self, kv_cache_config: Any) -> None:
         """vLLM refuses a hybrid model whose cache has fewer blocks than `max_num_seqs`, as a large model's does.

@@ -16,8 +16,19 @@ from .draft_count import MOST_DRAFTS, MOST_ROWS
 HEAD, NGRAMS, USERS = "draft_head", "ngrams", "speculative_config"  # as `model_info` names them
 
 
-def objection(spec: EngineSpec, own: Any, *, replays_states: bool) -> str | None:
-    """Why an engine with vLLM's `own` configuration gets no speculation of ours, or None if it does."""
+def choose(spec: EngineSpec, own: Any, *, replays_states: bool) -> tuple[str | None, str | None]:
+    """What drafts for an engine with vLLM's `own` configuration, or else why nothing of ours does."""
+    if objection := _objection(spec, own, replays_states=replays_states):
+        return None, objection
+    if _can_run_head(own):  # It guesses better than any text.
+        return HEAD, None
+    if own.model_config.is_hybrid or own.model_config.is_attention_free:
+        # Its steps read little, so there is little to gain, and room for drafts takes a tenth of its cache.
+        return None, "the model has recurrent layers and no draft head"
+    return NGRAMS, None
+
+
+def _objection(spec: EngineSpec, own: Any, *, replays_states: bool) -> str | None:
     if own.speculative_config:
         return "--speculative-config was given"
     if not spec.speculates:
@@ -35,6 +46,9 @@ def objection(spec: EngineSpec, own: Any, *, replays_states: bool) -> str | None
         "each draft would need a recurrent state of its own": (model.is_hybrid or model.is_attention_free)
         and not replays_states,
         "a step has fewer than three rows": own.scheduler_config.max_num_seqs < 3,
+        "a step has too few tokens for every row's drafts": own.lora_config
+        and own.scheduler_config.max_num_batched_tokens < (1 + MOST_DRAFTS) * own.scheduler_config.max_num_seqs,
+        "some layers skip the prompt": own.cache_config.kv_sharing_fast_prefill,
         "the model is so small that side workers gain more": memory.has_side_workers(own, spec.placement),
         "the options say how rows are scheduled": not (admission.suits(own) and own.scheduler_config.async_scheduling),
         "another worker class was chosen": parallel.worker_cls != VLLMS_RANK,
@@ -48,17 +62,22 @@ def objection(spec: EngineSpec, own: Any, *, replays_states: bool) -> str | None
     return next((reason for reason, holds in objections.items() if holds), None)
 
 
-def source_for(own: Any) -> str:
-    """The checkpoint's own draft head guesses better than any text, if vLLM can run it."""
+def _can_run_head(own: Any) -> bool:
     if not weight_files.has_draft_head(own):
-        return NGRAMS
+        return False
     target = {"target_model_config": own.model_config, "target_parallel_config": own.parallel_config}
     try:
-        SpeculativeConfig(method="mtp", num_speculative_tokens=MOST_DRAFTS, **target)
+        SpeculativeConfig(**_head_options(own), num_speculative_tokens=MOST_DRAFTS, **target)
     except (ValueError, NotImplementedError) as error:
         print(f"The model's draft head is not used: {in_brief(error)}")
-        return NGRAMS
-    return HEAD
+        return False
+    return True
+
+
+def _head_options(own: Any) -> dict[str, Any]:
+    """vLLM would take the head from the main branch, whichever revision the model has."""
+    model = own.model_config
+    return {"method": "mtp", "revision": versions.commit_of(model.revision), "code_revision": model.code_revision}
 
 
 def options_for(source: str, arguments: Any, own: Any) -> dict[str, Any]:
@@ -66,7 +85,7 @@ def options_for(source: str, arguments: Any, own: Any) -> dict[str, Any]:
     from .scheduler import METHOD
 
     drafting = {
-        "method": "mtp" if source == HEAD else METHOD,
+        **(_head_options(own) if source == HEAD else {"method": METHOD}),
         "num_speculative_tokens": MOST_DRAFTS,
         "num_speculative_tokens_per_batch_size": _counts_with_graphs(own.scheduler_config.max_num_seqs),
     }

@@ -16,6 +16,7 @@ class Drafter(BaseSpeculator):  # type: ignore[misc]
 
     def __init__(self, vllm_config: Any, device: torch.device, req_states: Any) -> None:
         self._table = NgramTable(req_states.all_token_ids.gpu, req_states.total_len.gpu)
+        self._last_token_id = req_states.vocab_size - 1
 
     def init_cudagraph_manager(self, cudagraph_mode: Any) -> None:
         """Two small kernels need no graph."""
@@ -49,4 +50,5 @@ class Drafter(BaseSpeculator):  # type: ignore[misc]
         """Returns the drafts for each row of the step. vLLM ignores those past the count that was asked for."""
         if dummy_run or num_speculative_tokens == 0:
             return self._table.drafts[: input_batch.num_reqs]
-        return self._table.draft(input_batch.idx_mapping, num_sampled)
+        # The tokens that stand for an image in a prompt may lie outside the vocabulary.
+        return self._table.draft(input_batch.idx_mapping, num_sampled).clamp_(max=self._last_token_id)

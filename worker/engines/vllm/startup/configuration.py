@@ -62,8 +62,7 @@ def _with_speedups(spec: EngineSpec, given: options.Options, own: Any) -> Setup:
     if _can_replay_states(spec, own):
         changes["use_replayssm"] = True
     changes |= _states_inside_blocks(spec, own)
-    objection = speculation.objection(spec, own, replays_states=changes.get("use_replayssm", False))
-    source = None if objection else speculation.source_for(own)
+    source, objection = speculation.choose(spec, own, replays_states=changes.get("use_replayssm", False))
     if source:
         changes |= speculation.options_for(source, given.engine, own)
     config = options.engine_config(replace(copy.deepcopy(given.engine), **changes)) if changes else own
