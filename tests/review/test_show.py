@@ -2,13 +2,17 @@
 
 import asyncio
 import csv
+import errno
 import json
 import signal
+from unittest import mock
 
 import pyarrow.parquet
 import pytest
 
 import promptmill
+from promptmill import data
+from promptmill.run.row_store import RowStore
 from promptmill.run.tally import Tally
 from tests.support import SIM, read_rows, wait_until, write_rows
 
@@ -202,3 +206,13 @@ def test_a_tally_tells_labels_from_texts_and_numbers_and_stays_small():
         "passed false: 7,500 (75%)",
     }
     assert len(json.dumps(tally.columns["essay"].characters.counts)) < 30_000
+
+
+def test_a_failure_to_write_rows_for_the_journal_also_stops_the_run(monkeypatch):
+    store = RowStore(data.Layout(), None)
+    store.add([({"index": 0}, False)])
+    with monkeypatch.context() as patch, pytest.raises(promptmill.StateError):
+        patch.setattr("os.pwrite", mock.Mock(side_effect=OSError(errno.ENOSPC, "No space left on device")))
+        store.flush()
+    with pytest.raises(promptmill.StateError, match="disk is probably full"):
+        next(store.in_input_order())

@@ -68,6 +68,7 @@ class RowStore:
         self._is_closed = self._is_abandoned = False
         self._unwritten: list[tuple[OutputRow, bool, bytes]] = []
         self._unwritten_bytes = 0
+        self._failure: StateError | None = None
         self.rows = self.failed = self.dropped = 0
 
     @property
@@ -96,7 +97,11 @@ class RowStore:
     def flush(self) -> None:
         """Give the journal the rows that still wait in memory."""
         with self._changed:
-            self._write()
+            try:
+                self._write()
+            except StateError as error:  # The database may be half written, so the run must hear of this too.
+                self._failure = error
+                raise
 
     def put_first(self, positions: Iterable[int]) -> None:
         """Have `as_finished` begin with the rows at these positions, so that a resumed output keeps its order."""
@@ -174,6 +179,8 @@ class RowStore:
         return page
 
     def _write(self) -> None:
+        if self._failure:
+            raise self._failure
         if not self._unwritten:
             return
         entries, start = [], self._file_bytes
