@@ -221,6 +221,7 @@ class OneRequest:
     # These run on the connection's loop.
 
     async def _send(self, requests: list[Row], is_reading: bool) -> None:
+        self._live.record.work_to_come = None if is_reading else self._waiting.work
         self._live.add(requests, last=not (is_reading or self._waiting.count))
         self._totals.live_job = self._live.record
 

@@ -182,7 +182,5 @@ class RunLoop(ABC):
     def _counts(self, total_rows: int | None) -> Counts:
         """Without a total, the rows that have been read stand for it."""
         totals = self._totals
-        unfinished_tokens = totals.live_job.counts.unfinished_tokens if totals.live_job else 0
-        return Counts(
-            max(total_rows or 0, totals.rows_read), totals.rows_finished, totals.output_tokens, unfinished_tokens
-        )
+        live, queued = totals.live_job.counts if totals.live_job else Counts(), max(total_rows or 0, totals.rows_read)
+        return Counts(queued, totals.rows_finished, totals.output_tokens, live.unfinished_tokens, live.seconds_left)

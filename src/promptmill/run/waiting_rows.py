@@ -10,6 +10,7 @@ from pathlib import Path
 from promptmill.protocol import limits
 from promptmill.protocol.order import FAMILY_KEY_BYTES, RANKS, ranks
 from promptmill.protocol.rows import Row
+from promptmill.protocol.work import Work, work_of
 from promptmill.scratch_db import insert_rows, scratch_db
 
 _SCHEMA = """
@@ -33,6 +34,7 @@ class WaitingRows:
     def __init__(self, folder: Path | None) -> None:
         self._db = scratch_db(_SCHEMA, folder)
         self._added = self.count = 0
+        self.work = Work()  # of those that wait
         self._cursor, self._group = _START, 0
         self._limits: set[int] = set()  # Families matter only once the requests differ in their `max_tokens`.
         self._families: dict[bytes, int] = {}
@@ -53,7 +55,7 @@ class WaitingRows:
             places.append((self._rank_of_family(request.key, group * RANKS + rank), request.key, self._added))
         insert_rows(self._db, "insert into rows", rows)
         insert_rows(self._db, "insert into queue", places)
-        self.count += len(rows)
+        self.count, self.work = self.count + len(rows), self.work.plus(work_of(requests))
 
     def take(self, most_rows: int, most_bytes: int) -> list[tuple[int, Row]]:
         """The next requests, each with its number. The last of them may pass the limit on bytes."""
@@ -73,6 +75,7 @@ class WaitingRows:
             self.count -= self._db.execute(f"delete from queue where {passed}", (*start, *self._cursor)).rowcount
             if self._cursor == start:
                 self._cursor = _START
+        self.work = self.work.minus(work_of([request for _, request in taken]))
         return taken
 
     def luggage_of(self, numbers: Sequence[int]) -> Iterator[tuple[int, bytes]]:
