@@ -166,11 +166,20 @@ def test_a_handle_counts_by_its_type(handle):
         ("ROWS = (n for n in 'ab')\ndef f(): return ROWS\ndef step(): f()", "ROWS, which is a generator"),
         ("import mmap\nALL = {'a': mmap.mmap(-1, 9)}\ndef step(): return ALL", "ALL, which has a mmap"),
         ("def f(name): return globals()[name]\ndef step(): f('a')", r"f, which has a call of globals\(\)"),
+        ("import importlib\ndef step(task): importlib.import_module(task)", r"a call of import_module\(\)"),
+        ("from importlib import import_module\ndef step(task): import_module(task)", r"a call of import_module\(\)"),
+        ("def step(task): __import__(task)", r"a call of __import__\(\)"),
     ],
 )
 def test_what_cannot_be_hashed_is_refused_by_name(source, said):
     with pytest.raises(UsageError, match=said):
         digest(source)
+
+
+@pytest.mark.parametrize(("call", "counts"), [("eval(f(text, 1))", True), ("exec(f(text), {})", False)])
+def test_the_files_imports_count_only_for_a_text_that_can_name_them(call, counts):
+    source = f"def step(text, f): return {call}"
+    assert (digest(f"from math import sqrt\n{source}") != digest(f"from cmath import sqrt\n{source}")) == counts
 
 
 def test_a_caller_may_give_up_on_large_data():

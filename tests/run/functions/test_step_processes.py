@@ -289,3 +289,43 @@ def test_math_verify_keeps_exactly_the_right_samples(shell, pool, function):
     (shell.folder / "verifies.py").write_text(VERIFIES)
     shell.run("run", "in.jsonl", "-o", "out.jsonl", "--broker", pool.address, "--fn", f"verifies.py:{function}")
     assert column(read_rows(shell.folder / "out.jsonl"), "index") == [n for n in range(30) if n % 3]
+
+
+CALCULATOR = """
+import fractions
+from math import *
+def step(text):
+    try:
+        return float(eval(text))
+    except Exception:
+        return 0.0
+"""
+
+
+def test_a_text_for_eval_can_name_what_the_file_has_imported(pool):
+    rows = pool.map(stepping(step_of(CALCULATOR)), ["sqrt(16)", "floor(pi)", "fractions.Fraction(1, 2)"])
+    assert column(rows, "result") == [4.0, 3.0, 0.5]
+
+
+WITH_A_POOL = """
+from concurrent.futures import ProcessPoolExecutor
+class Count:
+    def __init__(self, text): self.letters = len(text)
+def count(text): return Count(text)
+def step(text):
+    with ProcessPoolExecutor(1) as processes:
+        result = processes.submit(count, text).result()
+    return isinstance(result, Count) and result.letters
+"""
+
+
+def test_a_step_can_give_the_users_functions_to_processes_of_its_own(pool):
+    assert column(pool.map(stepping(step_of(WITH_A_POOL)), ["abc"]), "result") == [3]
+
+
+def test_a_module_that_a_step_imports_by_name_can_use_all_of_the_users_others(pool, tmp_path, monkeypatch):
+    (tmp_path / "shared_limits.py").write_text("LOW, HIGH = 1, 20")
+    (tmp_path / "grader.py").write_text("from shared_limits import HIGH")
+    monkeypatch.syspath_prepend(tmp_path)
+    step = step_of("import shared_limits\ndef step(name): return __import__(name).HIGH + shared_limits.LOW")
+    assert column(pool.map(stepping(step, version=1), ["grader"]), "result") == [21]

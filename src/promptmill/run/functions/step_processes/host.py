@@ -20,6 +20,7 @@ import psutil
 from promptmill.processes.death_signal import adopt_orphans, signal_when_gone
 
 from .serving import Server
+from .shipping import let_multiprocessing_send_definitions
 
 
 class Host:
@@ -78,6 +79,7 @@ class Host:
         for name in ("numpy.random", "torch"):
             if name in sys.modules:
                 sys.modules[name].seed()
+        let_multiprocessing_send_definitions()
         Server().serve(connection)
 
 

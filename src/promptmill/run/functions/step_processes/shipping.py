@@ -1,6 +1,7 @@
 """Gets a step to a process as it was hashed. What rows share is pickled once, and each call refers to it by number."""
 
 import functools
+import importlib
 import io
 import marshal
 import pickle
@@ -9,6 +10,7 @@ import threading
 import typing
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from multiprocessing.reduction import ForkingPickler
 from types import CodeType, FunctionType, ModuleType, TracebackType
 from typing import Any
 
@@ -17,7 +19,7 @@ from tblib.pickling_support import pickle_exception, pickle_traceback
 
 from ..reach.graph import Reached
 from ..reach.libraries import is_defined_by_library, is_library, name_in_library
-from ..reach.variables import is_single_dispatch
+from ..reach.variables import imports_for_text, is_single_dispatch
 
 _LRU_CACHE = type(functools.cache(len))
 _OF_EVERY_MODULE = ("__file__", "__path__", "__package__")
@@ -74,6 +76,7 @@ class Sender:
         for walk in (reached, *parts):
             for variable, node in walk.found:
                 self.libraries |= node.content.libraries
+                self._pickler.imports_modules |= node.imports_by_name
                 if variable.module and (variable.module, variable.name) not in self._sent_attributes:
                     self._sent_attributes.add((variable.module, variable.name))
                     attributes.append((variable.module, variable.name, getattr(variable.module, variable.name)))
@@ -105,10 +108,28 @@ class Receiver:
         return list(values)
 
 
+def let_multiprocessing_send_definitions() -> None:
+    """For a step with a pool of its own. Pickle would look for its functions in a file that never ran here."""
+
+    def reduce(_: pickle.Pickler, value: Any) -> Any:
+        if not isinstance(value, type | FunctionType) or is_defined_by_library(value):
+            return NotImplemented
+        file = io.BytesIO()
+        _Pickler(file).dump(value)
+        return pickle.loads, (file.getvalue(),)
+
+    ForkingPickler.reducer_override = reduce  # type: ignore[method-assign]
+
+
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Sends all of the user's definitions by value, where cloudpickle would do so only for those of `__main__`."""
 
+    # A module that a step imports by a computed name may need any part of the user's other modules.
+    imports_modules = False
+
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, ModuleType) and self.imports_modules and value.__spec__ and value.__name__ != "__main__":
+            return importlib.import_module, (value.__name__,)
         if isinstance(value, ModuleType):
             return NotImplemented if is_library(value.__name__) else _reduce_module(value)
         if isinstance(value, type | FunctionType) and is_defined_by_library(value):
@@ -117,7 +138,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return functools.singledispatch, (value.__wrapped__,), dict(value.registry), None, None, _register_all
         if isinstance(value, type | FunctionType):
             with _by_value(value.__module__):
-                return super().reducer_override(value)
+                return _with_imports(value, super().reducer_override(value))
         if isinstance(value, typing.TypeVar) and not is_library(value.__module__):
             with _by_value(value.__module__):
                 return self.dispatch_table[typing.TypeVar](value)
@@ -142,6 +163,15 @@ class _ReferringUnpickler(pickle.Unpickler):
 
     def persistent_load(self, number: str) -> Any:
         return self._values[int(number)]
+
+
+def _with_imports(value: Any, reduced: Any) -> Any:
+    """cloudpickle sends only those of a function's globals that its own code names."""
+    imports = imports_for_text(value) if isinstance(value, FunctionType) else {}
+    if not imports or reduced is NotImplemented:
+        return reduced
+    make, arguments, state, items, pairs, set_state = reduced
+    return make, arguments, (set_state, state, imports), items, pairs, _set_state_and_imports
 
 
 def _reduce_object(value: Any) -> Any:
@@ -202,6 +232,12 @@ def _empty_module(name: str, attributes: dict[str, Any]) -> ModuleType:
     module = sys.modules.setdefault(name, ModuleType(name))
     vars(module).update(attributes)
     return module
+
+
+def _set_state_and_imports(function: FunctionType, parts: tuple[Any, ...]) -> None:
+    set_state, state, imports = parts
+    set_state(function, state)
+    function.__globals__.update(imports)
 
 
 def _with_lru_cache(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
