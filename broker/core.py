@@ -313,7 +313,7 @@ class Broker:
             self._count_unfinished_tokens(scheduler)
             self._time_left[model].update(scheduler, self._count_working(scheduler, now), now)
             # An unknown job may be a live one whose client has yet to notice our restart.
-            for job_id in sorted(scheduler.leases.holders.keys() - scheduler.jobs.keys()):
+            for job_id in sorted(job_id for job_id in scheduler.leases.holders if job_id not in scheduler.jobs):
                 self._unclaimed_since[job_id] = unclaimed_since.get(job_id, now)
                 if now - self._unclaimed_since[job_id] > limits.SILENCE_S:
                     scheduler.drop_job(job_id)
@@ -332,7 +332,7 @@ class Broker:
         tokens: Counter[str] = Counter()
         for worker in scheduler.workers.values():
             tokens.update(worker.heartbeat.unfinished_tokens)
-        for job in scheduler.jobs.values():
+        for job in scheduler.followed.values():
             job.unfinished_tokens = min(tokens[job.id], 2**62) if job.id in tokens and job.entries else 0
 
     def _count_working(self, scheduler: Scheduler, now: float) -> int:

@@ -38,6 +38,7 @@ class LiveJobs:
         self.jobs: dict[str, LiveJob] = {}
         self._by_client: dict[bytes, dict[str, Job]] = {}
         self.runs: dict[str, LiveJob] = {}  # those of the jobs that a run has reported on
+        self._pinned: dict[str, LiveJob] = {}  # those that only the worker of one rank may run
         self._failed_since: dict[str, float] = {}  # by model
         self.relayed = 0
 
@@ -57,6 +58,8 @@ class LiveJobs:
             return
         job = Job(message.job, model, message.priority, message.tenant or ADMIN, message.route, message.rank)
         self.jobs[job.id] = LiveJob(job, client)
+        if job.rank is not None:
+            self._pinned[job.id] = self.jobs[job.id]
         self._by_client.setdefault(client, {})[job.id] = job
         self._registry.add_job(job)
 
@@ -119,7 +122,7 @@ class LiveJobs:
         return [self.describe(run) for run in self.runs.values() if tenant in (None, run.job.tenant)]
 
     def stop_those_without_their_rank(self, now: float) -> None:
-        for live in [live for live in self.jobs.values() if live.job.rank is not None]:
+        for live in list(self._pinned.values()):
             ranks = sorted(w.info.rank for w in self._registry.of(live.job).workers.values() if not w.info.side)
             if live.rank_seen_at is None or live.job.rank in ranks:
                 live.rank_seen_at = now
@@ -141,6 +144,7 @@ class LiveJobs:
         if job := self._by_client.get(client, {}).pop(job_id, None):
             del self.jobs[job_id]
             self.runs.pop(job_id, None)
+            self._pinned.pop(job_id, None)
             self._registry.of(job).drop_job(job_id)
             if not self._by_client[client]:
                 del self._by_client[client]
@@ -170,8 +174,12 @@ class LiveJobs:
                 self._stop(live.job, error.code, error.message)
 
     def pulse(self, client: bytes, credit: int, awaited_models: Iterable[str] = ()) -> m.ClientPulse:
-        jobs = self._by_client.get(client, {}).values()
-        unserved = {job.model for job in jobs if self._registry.lacks_a_worker(job)}
+        """While the pool works, this costs no more for a client that has many calls waiting."""
+        own, schedulers = self._by_client.get(client, {}), self._registry.schedulers.values()
+        jobs = [own[job_id] for each in schedulers for job_id in sorted(each.followed.keys() & own.keys())]
+        without_worker = [each.jobs.keys() & own.keys() for each in schedulers if not each.ready[False]]
+        stranded = [own[job_id] for job_ids in without_worker for job_id in job_ids]
+        unserved = {job.model for job in stranded if self._registry.lacks_a_worker(job)}
         return m.ClientPulse(
             window=min(limits.WINDOW_ROWS, limits.LEAST_WINDOW_ROWS + 2 * credit),
             unfinished_tokens={job.id: job.unfinished_tokens for job in jobs if job.unfinished_tokens},

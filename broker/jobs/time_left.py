@@ -40,7 +40,7 @@ class TimeLeft:
         for job in self._costs:
             job.seconds_left = None
         # Small calls come and go. They slow the others, which shows in what those cost.
-        jobs = [job for job in scheduler.jobs.values() if job.finished + job.unfinished >= LEAST_ROWS]
+        jobs = [job for job in scheduler.followed.values() if job.finished + job.unfinished >= LEAST_ROWS]
         held = {job: len(scheduler.leases.of_job(job.id)) for job in jobs} if len(jobs) <= _MOST_JOBS else {}
         shares = self._share_out(held, workers, now)
 

@@ -22,7 +22,7 @@ from .job_queue import JobQueue
 from .joined_output import join
 from .resting_rows import RestingRows
 from .state import Job, Leases, Worker
-from .urgent_calls import UrgentCalls
+from .urgent_calls import SMALL_CALL, UrgentCalls
 from .waiting_requests import Affinity, Entry
 from .worker_speed import WorkerSpeeds
 
@@ -69,6 +69,8 @@ Instruction = Send | Struck | Blamed | Throttled | Joined
 class Scheduler:
     def __init__(self) -> None:
         self.jobs: dict[str, Job] = {}
+        # Those that are large or have begun. Only they have progress to follow, among thousands of calls that wait.
+        self.followed: dict[str, Job] = {}
         self.workers: dict[str, Worker] = {}
         self.leases = Leases()
         self.instructions: list[Instruction] = []
@@ -96,6 +98,8 @@ class Scheduler:
     def wake(self, job: Job) -> None:
         """Its `upstream` or `paused` has changed."""
         self._job_queue.join(job)
+        if job.finished + job.unfinished >= SMALL_CALL or job.id in self.leases.holders:
+            self.followed[job.id] = job
 
     def feed(
         self, job: Job, requests: list[Request], strikes: Mapping[int, int] | None = None, *, ahead: int = 0
@@ -164,6 +168,7 @@ class Scheduler:
 
     def drop_job(self, job_id: str) -> None:
         if job := self.jobs.pop(job_id, None):
+            self.followed.pop(job_id, None)
             self._job_queue.leave(job)
             self.isolation.drop(job)
         self._unclaimed_parts.pop(job_id, None)
@@ -186,6 +191,7 @@ class Scheduler:
             if kept_parts := list(filter(parts.is_part, kept)):
                 self._unclaimed_parts.setdefault(job_id, set()).update(kept_parts)
             if job:
+                self.followed[job_id] = job
                 for ticket in job.entries.keys() & kept:
                     self._withdraw(job, job.entries[ticket])
                 self._claim_parts(job)
@@ -382,6 +388,7 @@ class Scheduler:
         if not entries:
             return
         requests = [entry.request for entry in entries]
+        self.followed[job.id] = job
         is_urgent = self._urgent_calls.note_assigned(worker, job)
         self._count(worker, -1)
         worker.sent += len(requests)

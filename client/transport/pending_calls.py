@@ -27,6 +27,9 @@ class PendingCalls:
         self.unserved: list[str] = []
         self._window = 0
         self._changed: dict[LiveJobState, None] = {}
+        # A program may have tens of thousands of calls that only wait, so a pulse looks only at these.
+        self._unsettled: dict[str, LiveJobState] = {}  # they may have more to say
+        self._with_progress: set[str] = set()  # the ids of those that the last pulse spoke of
         self._calls: dict[int, tuple[m.Call, Callable[[m.Reply], None]]] = {}
         self._call_ids = count()
         self._abandoned = 0  # in this session
@@ -43,12 +46,15 @@ class PendingCalls:
     def touch(self, record: LiveJobState) -> None:
         """It may have something to say at the next flush."""
         self._changed[record] = None
+        if record.id in self.records:
+            self._unsettled[record.id] = record
 
     def send_aborts(self, record: LiveJobState) -> None:
         if abort := record.aborts():
             self.session.send(abort)
 
     def close(self, record: LiveJobState) -> None:
+        self._unsettled.pop(record.id, None)
         if self.records.pop(record.id, None):
             self.session.send(m.Close(record.id))
 
@@ -76,13 +82,7 @@ class PendingCalls:
             case m.WorkerKeys():
                 self.worker_keys = frozenset(message.keys)
             case m.ClientPulse():
-                self._window, self.unserved = message.window, message.unserved
-                for record in self.records.values():
-                    record.counts.unfinished_tokens = message.unfinished_tokens.get(record.id, 0)
-                    record.counts.seconds_left = message.seconds_left.get(record.id)
-                    if not record.has_said_all:
-                        self.send_aborts(record)
-                        self.touch(record)
+                self._on_pulse(message)
         return message is not None
 
     def receive_direct(self, frame: bytes) -> None:
@@ -96,7 +96,9 @@ class PendingCalls:
         if secrets.compare_digest(message.token.encode(), record.token.encode()):
             record.receive(message.outputs, message.deltas)
             # Closing the job acknowledges its last outputs. If its reader is slow, the next pulse does.
-            if not record.is_complete:
+            if record.is_complete:
+                self._unsettled[record.id] = record
+            else:
                 self.touch(record)
 
     def flush(self) -> None:
@@ -114,6 +116,18 @@ class PendingCalls:
         calls, self._calls = self._calls, {}
         for call_id, (_, on_reply) in calls.items():
             on_reply(m.Reply(call_id, value=error))
+
+    def _on_pulse(self, pulse: m.ClientPulse) -> None:
+        self._window, self.unserved = pulse.window, pulse.unserved
+        before, self._with_progress = self._with_progress, pulse.unfinished_tokens.keys() | pulse.seconds_left.keys()
+        for record in filter(None, map(self.records.get, before | self._with_progress)):
+            record.counts.unfinished_tokens = pulse.unfinished_tokens.get(record.id, 0)
+            record.counts.seconds_left = pulse.seconds_left.get(record.id)
+        unsettled, self._unsettled = self._unsettled, {}
+        for record in unsettled.values():
+            if record.id in self.records and not record.has_said_all:
+                self.send_aborts(record)
+                self.touch(record)
 
     def _greet(self) -> None:
         self._abandoned = 0
