@@ -180,6 +180,7 @@ class AsyncClient(Controls):
         wanted = {request_id} if isinstance(request_id, str) else set(request_id)
         for call in [call for call, its_id in self._core.request_ids.items() if its_id in wanted]:
             call.abort([0])
+        self._core.connection.gate.abort(wanted)
 
     # Live calls
 

@@ -3,16 +3,18 @@
 import asyncio
 import math
 import os
+import time
 import uuid
 from collections.abc import AsyncGenerator, Iterator, Mapping
 from contextlib import aclosing
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
-from promptmill.errors import JobError, PromptmillError, UsageError
+from promptmill.errors import JobError, PromptmillError, UsageError, WaitTimeoutError
 from promptmill.protocol import addresses, keys, limits
 from promptmill.protocol import messages as m
-from promptmill.protocol.bodies import Answer
+from promptmill.protocol.bodies import Answer, aborted_answer
 from promptmill.protocol.deltas import Reading
 from promptmill.protocol.job_creator import Origin
 from promptmill.protocol.rows import Row
@@ -26,6 +28,7 @@ from .jobs.encoding import Prompt, Prompts, is_one_prompt, rows_of
 from .jobs.live import LiveCall
 from .jobs.outputs import RequestOutput
 from .jobs.stored import StoredJob
+from .transport.call_gate import Line
 from .transport.connection import Connection
 
 Ttl = float | timedelta | None
@@ -126,7 +129,19 @@ class ClientCore:
         if rank is not None and not (isinstance(rank, int) and 0 <= rank < 2**63):
             raise UsageError("data_parallel_rank: give a whole number from 0")
         [row] = self.live_rows(prompt, params, options)
+        gate, timeout_s, began_at = self.connection.gate, options.get("timeout"), time.monotonic()
+        line = Line(options.get("model") or self.model, options.get("priority") or 0, rank)
+        try:
+            async with asyncio.timeout(timeout_s):
+                may_go = await gate.enter(line, request_id)
+        except TimeoutError:
+            raise WaitTimeoutError(f"the request had not started after {timeout_s:g} s") from None
+        if not may_go:
+            yield aborted_answer(), True
+            return
         call = self.live_call(options)
+        call.has_waited(time.monotonic() - began_at)
+        call.when_ended(partial(gate.leave, line))
         call.record.rank, self.request_ids[call] = rank, request_id
         try:
             async for part in call.parts(row):

@@ -5,7 +5,7 @@ import contextlib
 import threading
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 
 from promptmill.errors import PoolError, UsageError, WaitTimeoutError
 from promptmill.protocol import limits
@@ -59,6 +59,22 @@ class LiveCall:
                 yield
         except TimeoutError:
             raise WaitTimeoutError(f"no worker had answered after {self._timeout_s:g} s") from None
+
+    def has_waited(self, seconds: float) -> None:
+        """For a call that was held back before it was made. That time counts against its timeout."""
+        if self._deadline:
+            self._deadline -= seconds
+
+    def when_ended(self, callback: Callable[[], None]) -> None:
+        """Once it has all its outputs or has failed, whether or not its reader has come for them."""
+
+        def on_change() -> None:
+            self._changed.set()
+            if self.record.is_complete or self.record.error:
+                self.record.on_change = self._changed.set
+                callback()
+
+        self.record.on_change = on_change
 
     def abort(self, tickets: list[int]) -> None:
         self._connection.abort(self.record, tickets)

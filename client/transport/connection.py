@@ -14,6 +14,7 @@ from promptmill.protocol import messages as m
 from promptmill.protocol.broker_socket import BrokerSocket, Endpoint
 from promptmill.protocol.keys import Key
 
+from .call_gate import CallGate
 from .inbox import Inbox
 from .live_job_state import LiveJobState
 from .pending_calls import PendingCalls
@@ -31,6 +32,7 @@ class Connection:
         self._context = zmq.Context[sockets.Socket]()
         self._socket = BrokerSocket(self._context, address, key)
         self._pending = PendingCalls(self._socket.send)
+        self.gate = CallGate(self._pending.most_calls)
         self._inbox = Inbox(self._context, self._pending, self._socket.flush_soon, has_keys=key is not None)
         self._absent_s = self._unserved_s = 0.0
         self.error: PromptmillError | None = None  # once set, for good
@@ -80,6 +82,7 @@ class Connection:
 
     def fail(self, error: PromptmillError) -> None:
         self.error = self.error or error
+        self.gate.fail(self.error)
         self._pending.fail(self.error)
 
     async def close(self) -> None:
@@ -109,6 +112,7 @@ class Connection:
         while not self.error:
             self._socket.look_after(time.monotonic())
             session.send(m.Ping())
+            self.gate.use_new_room()
             self._socket.flush_soon()
             # Counted in naps, so that a loop that was blocked does not take its own silence for the broker's.
             nap_s = limits.HEARTBEAT_S if session.is_open else _DIAL_S
@@ -121,6 +125,7 @@ class Connection:
         if self._absent_s > max(self._connect_timeout_s, nap_s * 4):
             reason = f"no broker answered at {self._address} within {self._connect_timeout_s:g} s"
             self.absence = PoolError(f"{reason}: is `promptmill serve` running there?", "no_broker")
+            self.gate.fail(self.absence)
             self._pending.fail(self.absence)
         elif _is_due(self._absent_s, nap_s):
             log.warning("Waiting for the broker at %s", self._address)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from itertools import count
 
 from promptmill.errors import PromptmillError, from_code
+from promptmill.protocol import limits
 from promptmill.protocol import messages as m
 from promptmill.protocol.codec import ProtocolError, decode
 from promptmill.protocol.session import DiallingSession
@@ -37,6 +38,10 @@ class PendingCalls:
     @property
     def is_waiting(self) -> bool:
         return bool(self.records or self._calls)
+
+    def most_calls(self) -> int:
+        """How many single requests the broker has a use for: as many as it wants of one job."""
+        return min(max(self._window, limits.LEAST_WINDOW_ROWS), limits.CALLS)
 
     def open(self, record: LiveJobState) -> None:
         self.records[record.id] = record
