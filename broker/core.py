@@ -27,7 +27,8 @@ from .models.worker_health import WorkerHealth
 from .models.worker_rpc import WorkerRpc
 from .peers.access import Access
 from .peers.sessions import Peers
-from .scheduling.scheduler import Blamed, Joined, Scheduler, Send, Struck, Throttled
+from .scheduling.instructions import Blamed, Joined, Send, Struck, Throttled
+from .scheduling.scheduler import Scheduler
 from .scheduling.state import Worker
 from .storage.store import Store
 
@@ -214,7 +215,7 @@ class Broker:
             if aborted := [output.ticket for output in outputs if output.outcome == ABORTED]:
                 scheduler.give_back(job, worker, aborted)
                 outputs = [output for output in outputs if output.outcome != ABORTED]
-        scheduler.finish_parts(job, worker, outputs)
+        scheduler.divisions.note_outputs(job, worker, outputs)
 
     def _compare(self, worker: Worker, reported: dict[str, str], now: float) -> None:
         worker.fingerprint, model = reported, worker.info.model

@@ -9,17 +9,17 @@ when the job's record says that it is done.
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from itertools import groupby
 
 from promptmill.protocol import limits, parts
 from promptmill.protocol import messages as m
-from promptmill.protocol.rows import Output, Request, body_size
+from promptmill.protocol.rows import Request, body_size
 
 from . import dividing, recalls, shares, side_workers
 from .crash_isolation import IN_A_GROUP, POISON, CrashIsolation, strikes_after
+from .divisions import Divisions
+from .instructions import Blamed, Instruction, Send, Struck, Throttled
 from .job_queue import JobQueue
-from .joined_output import join
 from .resting_rows import RestingRows
 from .state import Job, Leases, Worker
 from .urgent_calls import SMALL_CALL, UrgentCalls
@@ -28,42 +28,6 @@ from .worker_speed import WorkerSpeeds
 
 # A vanished worker was probably pre-empted. But a request may also crash or freeze the worker's own process.
 LOSSES_A_STRIKE = 3
-
-
-@dataclass
-class Send:
-    worker: Worker
-    message: m.Message
-
-
-@dataclass
-class Struck:
-    job: Job
-    strikes: dict[int, int]
-
-
-@dataclass
-class Blamed:
-    job: Job
-    ticket: int
-    cause: str
-
-
-@dataclass
-class Throttled:
-    job: Job
-
-
-@dataclass
-class Joined:
-    """All the parts of a request have finished."""
-
-    job: Job
-    output: Output
-    is_repeat: bool = False
-
-
-Instruction = Send | Struck | Blamed | Throttled | Joined
 
 
 class Scheduler:
@@ -75,6 +39,7 @@ class Scheduler:
         self.leases = Leases()
         self.instructions: list[Instruction] = []
         self.isolation = CrashIsolation()
+        self.divisions = Divisions(self, self.leases)
         self.ready: Counter[bool] = Counter()  # main workers under False, side workers under True
         self.has_credit: dict[Worker, None] = {}  # the ready workers that have room for more requests
         self.retries = 0  # requests that were taken back from a worker
@@ -87,7 +52,6 @@ class Scheduler:
         self._speeds = WorkerSpeeds()
         self._urgent_calls = UrgentCalls(self.jobs, self.leases)
         self._crowded: dict[Worker, None] = {}  # the ready workers in whose engines requests wait
-        self._unclaimed_parts: dict[str, set[int]] = {}  # by job: held by a worker, of requests that were not yet fed
 
     # Jobs
 
@@ -112,7 +76,7 @@ class Scheduler:
         for number, request in enumerate(requests):
             if request.ticket in job.entries:
                 # A client says everything again after a broken session, in which the output may have been lost.
-                self._join_if_complete(job, request.ticket, is_repeat=True)
+                self.divisions.join_if_complete(job, request.ticket, is_repeat=True)
                 continue
             entry = job.entries[request.ticket] = Entry(request, strikes.get(request.ticket, 0) if strikes else 0)
             job.size_bytes += len(request.body)
@@ -125,21 +89,20 @@ class Scheduler:
                 job.backlog.add(entry, owner if owner in self.workers else None, is_ahead=number < ahead)
                 if job.resting:
                     job.resting.note_request(owner if number < ahead else None)
-        self._claim_parts(job)
+        self.divisions.claim_parts(job)
         if requests:
             side_workers.note_sizes(job, requests)
         self.wake(job)
 
     def finish(self, job: Job, tickets: list[int], sender: Worker | None = None) -> None:
         """The record has these outputs. Their holders let go of them, and so does whoever sent them."""
-        its_parts = self._end_divisions(job, tickets) if job.divisions or self._unclaimed_parts else []
+        its_parts = self.divisions.end(job, tickets)
         for ticket in tickets:
             if entry := job.entries.pop(ticket, None):
                 job.size_bytes -= len(entry.request.body)
                 job.finished += 1
-                if entry.strikes and ticket in self.leases.of_job(job.id):
-                    self.isolation.has_cleared = True
-                self._withdraw(job, entry)
+                if entry.strikes or entry.waiting:
+                    self.note_finished(job, entry)
         holders = self.leases.end(job.id, tickets)
         if job.resting:
             for worker, held in holders.items():
@@ -151,7 +114,7 @@ class Scheduler:
 
     def give_back(self, job: Job, worker: Worker, tickets: list[int]) -> None:
         """The worker cut these short, and they must run again."""
-        self._requeue(job, self._take_for_retry(worker, {job.id: tickets}).get(job, []))
+        self.requeue(job, self._take_for_retry(worker, {job.id: tickets}).get(job, []))
         self._send(worker, m.Release(job.id, tickets))
 
     def abort(self, job: Job, tickets: list[int]) -> list[int]:
@@ -163,7 +126,7 @@ class Scheduler:
             self._send(worker, m.Abort(job.id, [ticket for ticket in held if holders[ticket] is worker]))
         for part in its_parts:
             if part not in holders:
-                self._keep_part(job, parts.aborted_part(part))
+                self.divisions.keep(job, parts.aborted_part(part))
         return [ticket for ticket in tickets if job.entry(ticket) and ticket not in holders]
 
     def drop_job(self, job_id: str) -> None:
@@ -171,7 +134,7 @@ class Scheduler:
             self.followed.pop(job_id, None)
             self._job_queue.leave(job)
             self.isolation.drop(job)
-        self._unclaimed_parts.pop(job_id, None)
+        self.divisions.forget(job_id)
         for worker in self.leases.end(job_id, list(self.leases.of_job(job_id))):
             self._send(worker, m.Forget(job_id))
 
@@ -188,13 +151,12 @@ class Scheduler:
                 self._send(worker, m.Release(job_id, sorted(moved)))
             kept = [ticket for ticket in tickets if ticket not in moved]
             self.leases.add(job_id, worker, kept)
-            if kept_parts := list(filter(parts.is_part, kept)):
-                self._unclaimed_parts.setdefault(job_id, set()).update(kept_parts)
+            self.divisions.note_held(job_id, kept)
             if job:
                 self.followed[job_id] = job
                 for ticket in job.entries.keys() & kept:
-                    self._withdraw(job, job.entries[ticket])
-                self._claim_parts(job)
+                    self.withdraw(job, job.entries[ticket])
+                self.divisions.claim_parts(job)
 
     def report(self, worker: Worker, report: m.Report) -> None:
         self._speeds.note(worker, min(report.left, worker.sent) - worker.left, self._active)
@@ -211,7 +173,7 @@ class Scheduler:
         worker.waiting, worker.owes_return = 0, False
         self._count(worker, +1)
         for job, entries in self._end_leases(worker, returned.tickets).items():
-            self._requeue(job, entries)
+            self.requeue(job, entries)
 
     def drop_worker(self, worker: Worker, now: float, *, vanished: bool) -> None:
         self._count(worker, -1)
@@ -226,7 +188,7 @@ class Scheduler:
                 # Once a request is to run singly, only what befalls it alone may count against it.
                 entry.losses += vanished and (total == 1 or entry.strikes < IN_A_GROUP)
             unlucky = [entry for entry in entries if entry.losses >= LOSSES_A_STRIKE]
-            self._requeue(job, [entry for entry in entries if entry.losses < LOSSES_A_STRIKE])
+            self.requeue(job, [entry for entry in entries if entry.losses < LOSSES_A_STRIKE])
             if unlucky:
                 self._strike(job, unlucky, total, "its worker's process died or froze", worker, now)
 
@@ -236,7 +198,7 @@ class Scheduler:
         for job, entries in self._take_for_retry(worker, died.running).items():
             if died.out_of_memory and len(entries) > 1:
                 self._throttle(job, len(entries))
-                self._requeue(job, entries)
+                self.requeue(job, entries)
             else:
                 self.isolation.batch_sizes[job] = max(len(entries), self.isolation.batch_sizes.get(job, 0))
                 self._strike(job, entries, total, died.cause, worker, now)
@@ -275,7 +237,7 @@ class Scheduler:
             peers = list(group)
             waiting = self._job_queue.waiting(priority, peers)
             if len(self.has_credit) > 1 and waiting.total() <= dividing.FEW_REQUESTS * len(self.has_credit):
-                self._divide(peers, waiting.total())
+                self.divisions.divide(peers, waiting.total(), self._main_workers(self.has_credit))
                 waiting = self._job_queue.waiting(priority, peers)
             self._outstanding, self._for_side_workers = self._active + waiting.total(), self._active + waiting[True]
             tenants: dict[str, list[Job]] = {}
@@ -400,90 +362,6 @@ class Scheduler:
         for batch in limits.batches(requests, body_size):
             self._send(worker, m.Assign(job.id, job.route, batch, job.tenant, is_urgent=is_urgent))
 
-    # Divided requests
-
-    def finish_parts(self, job: Job, sender: Worker, outputs: list[Output]) -> None:
-        """The first output for a part wins. Only a worker that has its lease goes on holding it."""
-        for output in [output for output in outputs if parts.is_part(output.ticket)]:
-            ticket, holder = output.ticket, self.leases.of_job(job.id).get(output.ticket)
-            if parts.whole_ticket(ticket) not in job.divisions and holder is sender:
-                self.leases.end(job.id, [ticket])  # The record had the whole output before the broker restarted.
-                self._unclaimed_parts.get(job.id, set()).discard(ticket)
-                holder = None
-            if holder is not sender:
-                self._send(sender, m.Release(job.id, [ticket]))
-            self._keep_part(job, output)
-
-    def _divide(self, jobs: list[Job], waiting: int) -> None:
-        idle = [worker for worker in self._main_workers(self.has_credit) if not worker.active]
-        # An API would charge for each part's prompt, and has its own way with seeds.
-        idle = [worker for worker in idle if worker.fingerprint.get("engine") != "api"]
-        if len(idle) < 2 or waiting > dividing.FEW_REQUESTS * len(idle):
-            return
-        free = [job for job in jobs if job.rank is None and not (job.concurrency or job.upstream)]
-        found = [(job, entry) for job in free for entry in job.backlog.entries()]
-        plan = dividing.plan([entry.request for _, entry in found], len(idle)) if found else []
-        for (job, entry), pieces in zip(found, plan, strict=False):
-            if len(pieces) > 1:
-                job.backlog.remove(entry)
-                for part, piece in zip(job.cut(entry, [piece.samples for piece in pieces]), pieces, strict=True):
-                    job.backlog.add_to_lane(part, idle[piece.worker].info.id)
-            else:
-                job.backlog.move_to_lane(entry, idle[pieces[0].worker].info.id)
-
-    def _keep_part(self, job: Job, output: Output) -> None:
-        whole = parts.whole_ticket(output.ticket)
-        division = job.divisions.get(whole)
-        if division and (entry := division.unanswered.pop(output.ticket, None)):
-            self.isolation.has_cleared |= entry.strikes > 0 and output.ticket in self.leases.of_job(job.id)
-            self._withdraw(job, entry)
-            division.outputs[output.ticket] = output
-            self._join_if_complete(job, whole)
-
-    def _join_if_complete(self, job: Job, ticket: int, *, is_repeat: bool = False) -> None:
-        if (division := job.divisions.get(ticket)) and not division.unanswered:
-            self.instructions.append(Joined(job, join(ticket, list(division.outputs.values())), is_repeat))
-
-    def _end_divisions(self, job: Job, tickets: list[int]) -> list[int]:
-        """Returns the tickets of these requests' parts."""
-        done, unclaimed = set(tickets), self._unclaimed_parts.get(job.id, set())
-        ended = sorted(part for part in unclaimed if parts.whole_ticket(part) in done)
-        unclaimed.difference_update(ended)
-        for ticket in sorted(done & job.divisions.keys()):
-            division = job.divisions.pop(ticket)
-            for entry in division.unanswered.values():
-                self._withdraw(job, entry)
-            ended += [*division.unanswered, *division.outputs]
-        return ended
-
-    def _claim_parts(self, job: Job) -> None:
-        """After a restart or a silence, a worker goes on with a part unless its samples have gone to another."""
-        for ticket in sorted(self._unclaimed_parts.pop(job.id, ())):
-            if ticket not in self.leases.of_job(job.id):
-                continue
-            if parts.whole_ticket(ticket) not in job.entries:
-                self._unclaimed_parts.setdefault(job.id, set()).add(ticket)
-            elif not self._claim_part(job, ticket):
-                for worker in self.leases.end(job.id, [ticket]):
-                    self._send(worker, m.Release(job.id, [ticket]))
-
-    def _claim_part(self, job: Job, ticket: int) -> bool:
-        whole, claimed = parts.whole_ticket(ticket), parts.samples_of(ticket)
-        if division := job.divisions.get(whole):
-            if ticket in division.outputs:
-                return True
-            candidates = {entry: parts.samples_of(part) for part, entry in division.unanswered.items()}
-        else:
-            candidates = {job.entries[whole]: range(parts.divisible_samples(job.entries[whole].request))}
-        for entry, samples in candidates.items():
-            is_free = entry.request.ticket == ticket or entry.request.ticket not in self.leases.of_job(job.id)
-            if is_free and samples.start <= claimed.start < claimed.stop <= samples.stop:
-                self._withdraw(job, entry)
-                new = job.cut(entry, [claimed, range(samples.start, claimed.start), range(claimed.stop, samples.stop)])
-                self._requeue(job, new[1:])
-                return True
-        return False
-
     # Crash isolation
 
     def _run_suspects(self, now: float) -> None:
@@ -551,14 +429,19 @@ class Scheduler:
                 ended[job] = entries
         return ended
 
-    def _requeue(self, job: Job, entries: list[Entry]) -> None:
+    def requeue(self, job: Job, entries: list[Entry]) -> None:
         job.backlog.put_back([entry for entry in entries if not entry.strikes])
         for entry in entries:
             if entry.strikes:
                 self.isolation.add(job, entry)
         self.wake(job)
 
-    def _withdraw(self, job: Job, entry: Entry) -> None:
+    def note_finished(self, job: Job, entry: Entry) -> None:
+        if entry.strikes and entry.request.ticket in self.leases.of_job(job.id):
+            self.isolation.has_cleared = True
+        self.withdraw(job, entry)
+
+    def withdraw(self, job: Job, entry: Entry) -> None:
         if entry.strikes:
             self.isolation.remove(job, entry.request.ticket)
         elif entry.waiting:
@@ -567,6 +450,9 @@ class Scheduler:
     def _close_lanes(self, worker: Worker) -> None:
         for job in self._job_queue:
             job.backlog.close_lane(worker.info.id)
+
+    def instruct(self, instruction: Instruction) -> None:
+        self.instructions.append(instruction)
 
     def _send(self, worker: Worker, message: m.Message) -> None:
         self.instructions.append(Send(worker, message))
