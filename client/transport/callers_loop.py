@@ -23,6 +23,7 @@ from promptmill.errors import Terminated
 from .background_loop import in_thread
 
 T = TypeVar("T")
+Drain = Callable[[BaseException], None]  # is told what has interrupted the work
 
 _POLL_S = 0.1
 _PATIENCE_S = 1.0  # with a function that keeps the run from stopping
@@ -46,10 +47,10 @@ class CallersLoop:
         self._lock = threading.Lock()
         self._is_busy = self._is_closed = False
 
-    def run(self, work: Coroutine[Any, Any, T], poll: Callable[[], None], drain: Callable[[], None]) -> T:
+    def run(self, work: Coroutine[Any, Any, T], poll: Callable[[], None], drain: Drain) -> T:
         """Return the work's result, and call `poll` on this thread meanwhile.
 
-        After Ctrl-C, the work is cancelled and waited for. After `Terminated`, it first goes on until `drain` returns.
+        After Ctrl-C or `Terminated`, the work goes on until `drain` returns. Then it is cancelled and waited for.
         """
         with self._borrowed() as loop:
             return _Run(loop, work, drain).to_its_end(poll)
@@ -90,7 +91,7 @@ class _Run(Generic[T]):
     A thread of its own stops the work, since a function may be holding up the loop.
     """
 
-    def __init__(self, loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T], drain: Callable[[], None]):
+    def __init__(self, loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T], drain: Drain):
         self._loop, self._drain, self._task = loop, drain, loop.create_task(work)
         self._ended = threading.Event()
         self._task.add_done_callback(lambda _: self._ended.set())
@@ -182,8 +183,9 @@ class _Run(Generic[T]):
 
     def _stop_when_told(self) -> None:
         try:
-            if isinstance(self._to_stopper.get(), Terminated):
-                self._drain()
+            interruption = self._to_stopper.get()
+            if isinstance(interruption, KeyboardInterrupt | Terminated):
+                self._drain(interruption)
         finally:
             if not self._ended.is_set():
                 self._cancel(_STOP_S)

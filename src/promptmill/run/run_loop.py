@@ -13,7 +13,7 @@ from promptmill.client.cache.fingerprints import PoolFingerprints
 from promptmill.client.cache.keys import AnswerKeys
 from promptmill.client.core import ClientCore
 from promptmill.client.progress import Progress
-from promptmill.client.transport.callers_loop import CallersLoop
+from promptmill.client.transport.callers_loop import CallersLoop, Drain
 from promptmill.client.transport.live_job_state import Counts
 from promptmill.errors import PromptmillError
 from promptmill.protocol.job_status import JobStatus
@@ -93,7 +93,7 @@ class RunLoop(ABC):
             raise failure
 
     def run_blocking(
-        self, loop: CallersLoop, poll: Callable[[], None] = lambda: None, drain: Callable[[], None] = lambda: None
+        self, loop: CallersLoop, poll: Callable[[], None] = lambda: None, drain: Drain = lambda interruption: None
     ) -> None:
         """Run every row on the client's loop for functions. `poll` and `drain` are as there."""
 

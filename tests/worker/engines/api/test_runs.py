@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import signal
 
 import pytest
 
@@ -10,7 +11,7 @@ from promptmill.worker.engines.api.address import ApiServer
 from promptmill.worker.engines.api.engine import ApiEngine
 from tests.gateway.rig import line
 from tests.gateway.rig import said as said_in_line
-from tests.support import ROOT, SIM, read_rows, sentences, write_rows
+from tests.support import ROOT, SIM, read_rows, sentences, wait_until, write_rows
 from tests.worker.engines.api.mock_server import HANG_UP, KEY, NAME, NO_QUOTA, Limit, MockServer, error
 
 ROWS = sentences(60)
@@ -51,6 +52,18 @@ def test_a_run_that_is_shut_out_stops_with_the_cause_and_no_row_is_paid_for_twic
     assert answers(shell) == ROWS and len(server.answered) == len(ROWS)
     stored = [path.read_bytes() for path in shell.folder.rglob("*") if path.is_file()]
     assert not any(KEY.encode() in each for each in [*stored, stopped.stderr.encode(), finished.stderr.encode()])
+
+
+def test_ctrl_c_keeps_the_answers_under_way_so_that_none_is_paid_for_twice(shell, server):
+    write_rows(shell.folder / "in.jsonl", ROWS)
+    server.latency_s = 2
+    running = shell.start("run", "in.jsonl", "-o", "out.jsonl", "--model", NAME, "--base-url", server.url, "--chat")
+    wait_until(lambda: server.answered)
+    running.stop(signal.SIGINT)
+    assert running.process.returncode == 130
+    server.latency_s = 0
+    run(shell, server)
+    assert answers(shell) == ROWS and len(server.answered) == len(ROWS)
 
 
 @pytest.mark.slow
