@@ -47,26 +47,29 @@ def uneven_tail(setup: Setup) -> Iterator[Figure]:
 
 
 def small_call(setup: Setup) -> Iterator[Figure]:
-    job = list(unrelated(setup.size(60_000, 10_000), 32, range(16, 257)))
     five = list(unrelated(5, 32, range(16, 17)))
     with virtual_pool([machine()] * 4) as pool:
         idle_s = pool.generate(five)
-    alone_s = run_job(job, [machine()] * 4).time_s
-    for priority, which in ((-1, "a higher"), (0, "the same")):
-        job_s, times_s = _call_during(job, five, priority)
+    jobs = {
+        "long answers": list(unrelated(setup.size(30_000, 8000), 32, range(16, 257))),
+        "long prompts": list(unrelated(setup.size(4000, 500), 1000, range(8, 17))),
+    }
+    for name, job in jobs.items():
+        alone_s = run_job(job, [machine()] * 4).time_s
+        job_s, times_s = _call_during(job, five)
         yield Figure(
-            f"Five prompts every second during a job of {len(job):,}, at {which} priority",
+            f"Five prompts at a higher priority, every second during {len(job):,} rows with {name}",
             f"median {median(times_s):.2f} s, longest {max(times_s):.2f} s; the job takes {job_s / alone_s:.3f}x",
             f"{idle_s:.2f} s on an idle pool; the job alone {alone_s:.1f} s",
         )
 
 
-def _call_during(job: list[Prompt], call: list[Prompt], priority: int) -> tuple[float, list[float]]:
+def _call_during(job: list[Prompt], call: list[Prompt]) -> tuple[float, list[float]]:
     """The job's time, and each call's."""
     with virtual_pool([machine()] * 4) as pool:
         record, times_s = pool.submit(job), []
         while record.unfinished:
             next_at = pool.clock.now + _CALL_EVERY_S
-            times_s.append(pool.generate(call, priority))
+            times_s.append(pool.generate(call, priority=-1))
             pool.clock.run_until(lambda: not record.unfinished or pool.clock.now >= next_at)  # noqa: B023
         return pool.finish(record).time_s, times_s

@@ -289,11 +289,12 @@ class Scheduler:
             is_meant = job.rank in (None, worker.info.rank) and (use_side_workers or not worker.info.side)
             return is_meant and worker.state == "ready" and worker.info.id != self.isolation.worker_id
 
-        if job.resting:
+        sharers = self.ready[False] + use_side_workers * self.ready[True]
+        # Side workers are there for their CPU cores, so the sizes of their caches must not decide their shares.
+        if job.resting and sharers == self.ready[False] > 1:
             job.resting.forget_old(self._dispatched_at)
             offers = shares.of_turns(job, job.resting, list(filter(may_run_it, self.workers.values())), self.leases)
         else:
-            sharers = self.ready[False] + use_side_workers * self.ready[True]
             workers = list(filter(may_run_it, self.has_credit))
             offers = shares.of_requests(job, workers, self._outstanding, sharers, self._speeds)
         unused = quota
