@@ -1,7 +1,9 @@
 """`promptmill run`."""
 
+import ctypes
 import gc
 import logging
+import platform
 from dataclasses import replace
 from typing import Any
 
@@ -38,6 +40,8 @@ log = logging.getLogger("promptmill")
 
 # Rows move in batches of thousands. At Python's own threshold, looking for cycles among them takes a fifth of the time.
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
+# Left to itself, glibc raises these two after the first large row, and then each thread keeps all that it has freed.
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 @click.command(context_settings=PASS_ON, epilog=EPILOG)
@@ -118,7 +122,7 @@ def run(words: tuple[str, ...], **options: Any) -> int:
     spec = as_sample(spec, options["sample"], readable=options["readable"] is not False)
     if options["dry_run"]:
         return SOME_ROWS_FAILED if dry_run(spec, say) else 0
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    _suit_memory_to_many_rows()
     summary = run_file(spec, terminal_progress(options["progress_interval"], readable=spec.output.readable))
     log.info("%s", summary.in_words(spec))
     if spec.sample:
@@ -159,3 +163,11 @@ def _refuse_contradictions(options: Options, output: OutputSpec) -> None:
             raise UsageError(f"give only one of {flag_of(first)} and {flag_of(second)}")
     if options["update"] and not (output.state_folder or options["cache"]):
         raise UsageError("--update reuses the answers in OUTPUT.state, so give the earlier run's -o")
+
+
+def _suit_memory_to_many_rows() -> None:
+    """These hold for the whole process, so `map` leaves them to its caller."""
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**22)
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**19)
