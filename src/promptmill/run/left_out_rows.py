@@ -32,11 +32,16 @@ def set_aside(state: State, old_rows: Iterable[OutputRow], new_keys: Iterable[by
                 if db.execute("select 1 from old where position = ?", (index_of(row),)).fetchone():
                     yield row
 
-        rows = left_out()
-        if (first := next(rows, None)) is None:
-            return
-        with state.writing(), (state.folder / _FILE).open("ab") as file:
-            file.writelines(map(dump_line, chain([first], rows)))
-            file.flush()
-            os.fsync(file.fileno())
+        add_left_out(state, left_out())
+
+
+def add_left_out(state: State, rows: Iterator[OutputRow]) -> None:
+    """Add these rows to the state's file, if there are any."""
+    assert state.folder
+    if (first := next(rows, None)) is None:
+        return
+    with state.writing(), (state.folder / _FILE).open("ab") as file:
+        file.writelines(map(dump_line, chain([first], rows)))
+        file.flush()
+        os.fsync(file.fileno())
     log.warning("The output was the only copy of rows that this input lacks. They are now in %s.", state.folder / _FILE)

@@ -81,6 +81,8 @@ def test_a_changed_input_is_refused_by_name_and_an_update_runs_only_its_new_rows
     assert "in/c.jsonl has changed since out/c.jsonl" in corpus.run(status=2)
     assert corpus.run("--update").tokens == 3
     assert corpus.column("text") == corpus.prompts
+    set_aside = [row["text"] for file in corpus.state.glob("left-out-rows.jsonl") for row in read_rows(file)]
+    assert set_aside == ([] if has_state else ["c-0 c-0 c-0"])
 
 
 def test_appended_rows_run_unasked_and_the_later_files_only_get_new_numbers(corpus):

@@ -11,6 +11,7 @@ from promptmill.data.read.damage import DamagedFileError
 from promptmill.data.strict_json import as_text
 from promptmill.errors import UsageError
 
+from ..left_out_rows import add_left_out
 from ..one_request import OneRequest
 from ..report import RunSummary, log_notes
 from ..result import MapResult
@@ -152,6 +153,7 @@ class FolderRunner(RunLoop):
         if 0 < (finished := sum(job.work is Work.NOTHING for job in survey.jobs)) < len(survey.jobs):
             log.info("Resuming: %s of %s files are already finished.", f"{finished:,}", f"{len(survey.jobs):,}")
         states.begin()
+        add_left_out(self.state, survey.rows_to_set_aside(states))
         self._cache.others = states.answers_of_others(
             [job.file.name for job in survey.jobs if job.work is not Work.NOTHING]
         )

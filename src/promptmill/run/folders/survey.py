@@ -1,22 +1,24 @@
 """Which of a task's files are finished, and what is to become of the others. A finished one is usually not read."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 
 from promptmill.data import storage
 from promptmill.data.stamps import Stamp, stamp_of, stamps_of
-from promptmill.data.write.reading_back import output_digest
+from promptmill.data.write.reading_back import index_of, output_digest, read_output
 from promptmill.errors import PromptmillError, UsageError
 from promptmill.repeats import digest_of
 
+from ..carrying import error_of
+from ..output_rows import OutputRow
 from ..share import FilePair, Share
 from ..spec import RunSpec
 from .agreement import Agreement
 from .file_rows import FileReader
 from .ledger import Ledger
-from .records import FileRecord
+from .records import KEY_BYTES, FileRecord
 from .task_states import TaskStates
 
 log = logging.getLogger("promptmill")
@@ -90,6 +92,18 @@ class Survey:
             if record != self._noted.get(record.name):
                 self._ledger.note_finished(record)
         self._noted.clear()
+
+    def rows_to_set_aside(self, states: TaskStates) -> Iterator[OutputRow]:
+        """Those that a changed input no longer has, and of which its output is the only copy."""
+        for job in () if self._spec.output.overwrite else self.jobs:
+            record = job.record
+            if not (record and job.has_other_rows) or states.have_answers(record.states):
+                continue
+            old_keys, new_keys = self._ledger.row_keys(record), set(self._reader.keys_of(job.file))
+            for row in read_output(self._ledger.path_of(record.name)):
+                start = (index_of(row) - record.first_index) * KEY_BYTES
+                if old_keys[start : start + KEY_BYTES] not in new_keys and not error_of(row):
+                    yield row
 
     def see_to_leftovers(self, task: str) -> None:
         """Name the outputs whose inputs this run lacks. `--overwrite` removes the task's own if those are gone."""
