@@ -103,7 +103,7 @@ class JobCost:
         if last.time - first.time < _LEAST_S or done.rows < max(started, LEAST_ROWS):
             return None
 
-        # Each of these says how many times the window's work remains. Of a function's rows, only the number is known.
+        # Each of these says how many times the window's work remains.
         by_rows = left.rows / done.rows
         by_size = _prompt_bytes(left) / _prompt_bytes(done)
         prompts = [multiple * (1 - started / left.rows) for multiple in (by_rows, by_size)]

@@ -10,7 +10,6 @@ from promptmill.protocol import messages as m
 from promptmill.protocol.bodies import aborted_output
 from promptmill.protocol.keys import ADMIN
 from promptmill.protocol.rows import Output
-from promptmill.protocol.work import Work
 
 from ..models.pool_state import on_workers
 from ..models.registry import ModelRegistry
@@ -97,8 +96,6 @@ class LiveJobs:
             case m.ReportRun():
                 run.report, run.reported_since = call, run.reported_since or now
                 self.runs[run.job.id] = run
-                if call.rows_are_work:
-                    run.job.work_left = Work(rows=max(0, call.total - call.completed - call.failed))
             case m.CancelJob() | m.DeleteJob():
                 self._stop(run.job, "cancelled", "the job was cancelled; the same command resumes it")
                 return m.Reply(call.call)

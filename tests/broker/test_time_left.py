@@ -108,19 +108,6 @@ def test_it_is_blank_while_more_rows_may_come_and_while_no_worker_makes_progress
     assert client.status(job)["seconds_left"] is None
 
 
-def test_a_function_s_rows_count_as_its_work_once_their_number_is_known(rig, client):
-    worker, record = rig.worker(), client.generate([])
-    record.closed = False
-    client.tracker.touch(record)
-    for done in range(0, 100, 5):
-        client.call(m.ReportRun(record.id, "pipeline", 1000, done, 0, 0, 0, rows_are_work=True))
-        record.add(rows(prompts("call", 10)))
-        client.tracker.touch(record)
-        rig.wait(0.5)
-        worker.finish_everything()
-    assert record.counts.seconds_left == pytest.approx(90, rel=0.05)
-
-
 def test_a_restarted_broker_counts_the_work_that_is_left_of_a_large_job(rig, client):
     worker, texts = rig.worker(), prompts("a", 4500)
     job = client.open_job()

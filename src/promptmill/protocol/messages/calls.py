@@ -135,7 +135,6 @@ class ReportRun(JobCall):
     failed: Count
     cut_off: Count
     prompt_tokens: Count
-    rows_are_work: bool = False  # the total is final, and its requests are not known before their rows run
 
 
 @dataclass
