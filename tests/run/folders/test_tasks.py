@@ -11,6 +11,7 @@ import promptmill
 from promptmill import UsageError
 from promptmill.data.stamps import Stamp
 from promptmill.protocol.bodies import read_body
+from promptmill.run.folders import open_files
 from promptmill.run.folders.publishing import Publisher
 from promptmill.run.one_request import OneRequest
 from promptmill.run.share import FilePair, divide
@@ -110,6 +111,17 @@ def test_tasks_with_a_function_must_have_the_same_one(corpus):
     edit("async def twice(llm, row):\n    pass\n")
     assert "Is a `return` missing?" in corpus.run(*words, status=2)
     assert corpus.column("said")["d.jsonl"] == ["d-0 d-0 d-0!!"] * 2
+
+
+@pytest.mark.parametrize("limit", ["_MOST_ROWS", "_MOST_FILES"])
+def test_the_next_file_waits_for_room_and_then_runs(corpus, pool, monkeypatch, limit):
+    async def echo(llm, row):
+        return {"text": (await llm.chat(row["prompt"])).text}
+
+    monkeypatch.setattr(open_files, limit, 1)
+    corpus.run()
+    pool.map(echo, corpus.source, output=f"{corpus.shell.folder}/mapped/", shard_files=(0, 1))
+    assert corpus.column("text") == corpus.column("text", "mapped") == corpus.prompts
 
 
 def test_map_takes_a_share_and_returns_its_rows(corpus, pool):
