@@ -45,6 +45,13 @@ def test_each_row_gets_its_answer_or_its_error_in_its_own_place(shell):
     assert done.stdout == ""
 
 
+def test_the_summary_does_not_pass_off_its_own_cut_rows_as_those_of_the_whole_output(shell):
+    write_rows(shell.folder / "in.jsonl", ["a b", "c d", "e f"])
+    command = ["run", "in.jsonl", "-o", "out.jsonl", *SIM, "--max-tokens", 1]
+    assert "2 rows done, 0 failed, 2 cut off by length." in shell.run(*command, "--limit", 2).stderr
+    assert "3 rows done, 0 failed, 1 cut off by length in this run." in shell.run(*command).stderr
+
+
 def test_a_pipe_gets_json_lines_and_progress_lines(shell):
     done = shell.run("run", "--prompt", "a b c", "--prompt", "d", *SIM, "--progress-interval", 0.1)
     assert [row["text"] for row in read_rows(done.stdout)] == ["a b c", "d"]

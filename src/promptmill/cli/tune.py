@@ -64,6 +64,8 @@ def tune(words: tuple[str, ...], **options: Any) -> int:
     paths, engine_words = split_words(_without_options_of_run(words), for_vllm=options["engine"] != "sim")
     if options["dry_run"]:
         raise UsageError("--dry-run is an option of `promptmill run`")
+    if options["base_url"]:
+        raise UsageError("--base-url: tune tries an engine's settings, and an API has none. `run` finds its pace")
     if options["only_baseline"] and (options["tries"] or options["draft"]):
         raise UsageError("--only-baseline tries nothing else; leave out --try and --draft")
     # What a function prints must not get into the report, which a program may read.

@@ -55,7 +55,9 @@ class Totals:
 
     rows_read: int = 0
     rows_finished: int = 0
+    rows_seen: int = 0  # of those, the ones whose outcome this run has seen, and not an earlier one
     cut_off: int = 0  # rows
+    first_failure: str | None = None  # its message
     reused: int = 0  # answers
     made: int = 0
     topped_up: int = 0  # of those, from kept samples

@@ -381,18 +381,24 @@ class OneRequest:
     def _finished(self, answer: Answer, start: OutputRow, where: str, keys: list[str]) -> tuple[OutputRow, bool]:
         """The output row, and whether it has failed."""
         outcome = outcome_of(answer)
-        self._totals.rows_finished += 1
         self._totals.cut_off += outcome == CUT
         self._coverage.note(answer)
         if not self._plain:
             self._sources.on_answer(self._spec.pool.model, self._spec.request.adapter, answer)
-        return output_row(answer, start, where, keys), outcome == FAILED
+        return self._counted(output_row(answer, start, where, keys), failed=outcome == FAILED)
 
     def _unusable(self, row: RunRow) -> tuple[OutputRow, bool]:
         if row.request:
             return self._finished(unpack(row.request.body), row.start, row.where, row.output_keys or [])
-        self._totals.rows_finished += 1
-        return row.start | {"error": row.error}, True
+        return self._counted(row.start | {"error": row.error}, failed=True)
+
+    def _counted(self, record: OutputRow, *, failed: bool) -> tuple[OutputRow, bool]:
+        totals = self._totals
+        totals.rows_finished += 1
+        totals.rows_seen += 1
+        if failed and not totals.first_failure and record.get("error"):
+            totals.first_failure = record["error"]["message"]
+        return record, failed
 
     def _luggage(self, row: RunRow) -> tuple[OutputRow, str, list[str]]:
         """What `_finished` needs of a row."""

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from promptmill.client.progress import Progress, QueueProgress
-from promptmill.terminal_text import counted
+from promptmill.terminal_text import counted, escape_controls, shortened
 from promptmill.worker.engines import EngineInfo
 
 from .answers import Totals
@@ -15,6 +15,7 @@ from .spec import RunSpec
 
 log = logging.getLogger("promptmill")
 
+_CAUSE_CHARS = 300
 _LIMITS = {
     "engines": "The engines set the pace.",
     "input": "Reading the input set the pace, and the engines had room.",
@@ -41,8 +42,7 @@ class RunSummary:
     def in_words(self, spec: RunSpec) -> str:
         """What the command says at its end."""
         totals = self.totals
-        cut_off = "counting any" if spec.request.cut_answers_fail else f"{totals.cut_off:,}"
-        others = f"{self.dropped:,} dropped" if spec.pipeline else f"{cut_off} cut off by length"
+        others = f"{self.dropped:,} dropped" if spec.pipeline else self._cut_off(spec)
         sentences = [f"{counted(self.done, 'row')} done, {self.failed:,} failed, {others}."]
         if self.files:
             sentences.append(self.files)
@@ -69,7 +69,16 @@ class RunSummary:
             sentences.append("Each failed row has its cause under `error`.")
         if self.failed and spec.output.state_folder and not spec.pipeline:
             sentences.append("--retry-failed runs them again, with any parameters.")
-        return "\n".join([" ".join(sentences), *(f"Not readable: {cause}" for cause in self.unreadable)])
+        lines = [" ".join(sentences), *(f"Not readable: {cause}" for cause in self.unreadable)]
+        if totals.first_failure and not self.done:  # The cause is then more likely in the command than in the rows.
+            lines.append(f"The first failure: {escape_controls(shortened(totals.first_failure, _CAUSE_CHARS))}")
+        return "\n".join(lines)
+
+    def _cut_off(self, spec: RunSpec) -> str:
+        if spec.request.cut_answers_fail:
+            return "counting any cut off by length"
+        has_earlier_rows = self.totals.rows_seen < self.done + self.failed
+        return f"{self.totals.cut_off:,} cut off by length{' in this run' if has_earlier_rows else ''}"
 
     def _speed(self) -> str:
         tokens, seconds = self.totals.output_tokens, self.seconds

@@ -52,7 +52,7 @@ class Agreement:
         names = {name for record in records if record.recipe == recipe for name in record.models}
         if settings.model_parts and not (self._may_change or reuse.allow_mixed):
             parts = await models.parts_from_files(self._spec.request.adapter)
-            self._refuse(fingerprint.differences(settings.model_parts, parts))
+            self._refuse_another_model(fingerprint.differences(settings.model_parts, parts))
         for name in sorted(names.union(settings.models)):
             identity = await models.identity_of(name, fresh=True)
             if not identity.fingerprints:
@@ -64,7 +64,7 @@ class Agreement:
                 settings.models[name] = [now]
             elif now not in settings.models.setdefault(name, [now]):
                 parts = identity.parts if name == models.own_name else {}
-                self._refuse(fingerprint.differences(settings.model_parts, parts) or [_UNNAMED_CHANGE])
+                self._refuse_another_model(fingerprint.differences(settings.model_parts, parts) or [_UNNAMED_CHANGE])
             if name == models.own_name:
                 settings.model_parts = identity.parts
 
@@ -122,6 +122,11 @@ class Agreement:
     def _refuse(self, changes: list[str]) -> None:
         if changes:
             raise UsageError(f"{self._ledger.output} was begun with other settings: {'; '.join(changes)}. {_WAYS_ON}")
+
+    def _refuse_another_model(self, changes: list[str]) -> None:
+        if changes:
+            ways_on = "--update makes its files again, and --allow-mixed keeps them beside the new ones"
+            raise UsageError(f"{self._ledger.output} was begun with another model: {'; '.join(changes)}. {ways_on}")
 
 
 def _changes(before: FolderSettings, now: FolderSettings) -> dict[str, str]:

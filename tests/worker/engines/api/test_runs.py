@@ -66,6 +66,18 @@ def test_ctrl_c_keeps_the_answers_under_way_so_that_none_is_paid_for_twice(shell
     assert answers(shell) == ROWS and len(server.answered) == len(ROWS)
 
 
+def test_a_run_whose_rows_all_fail_says_why(shell, server):
+    write_rows(shell.folder / "in.jsonl", ROWS)
+    said = shell.run("run", "in.jsonl", "--model", NAME, "--base-url", server.url, status=3).stderr
+    assert "The first failure: line " in said and "or else send a chat (--chat)" in said
+
+
+def test_tune_refuses_an_api_before_it_pays_for_anything(shell, server):
+    write_rows(shell.folder / "in.jsonl", ROWS)
+    refused = shell.run("tune", "in.jsonl", "--model", NAME, "--base-url", server.url, status=2)
+    assert "an API has none" in refused.stderr and not server.requests
+
+
 @pytest.mark.slow
 def test_a_rate_limit_fails_no_row(shell):
     with MockServer({"requests": Limit(2400, burst_s=0.5)}, states_limits=False, latency_s=0.01) as server:
@@ -94,6 +106,14 @@ def test_answers_are_reused_until_the_name_leads_to_another_model_or_server(shel
     server.version = f"{NAME}-2026-01-01"
     run(shell, server, "--cache", "cache", "-o", "newer.jsonl")
     assert len(server.answered) == 2 * len(ROWS)
+
+
+@pytest.mark.slow
+def test_a_folder_that_another_model_began_names_both_ways_on(shell, server):
+    run(shell, server, "-o", "out/")
+    server.version = f"{NAME}-2026-01-01"
+    said = run(shell, server, "-o", "out/", status=2).stderr
+    assert "begun with another model" in said and "--update" in said and "--allow-mixed" in said
 
 
 @pytest.mark.slow
