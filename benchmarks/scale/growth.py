@@ -51,7 +51,9 @@ def live_call(setup: Setup) -> Iterator[Figure]:
 
 def many_calls(setup: Setup) -> Iterator[Figure]:
     calls = setup.size(50_000, 5_000)
-    large, small = (in_fresh_process(_many_calls, count) for count in (calls, calls // 10))
+    # The small case is over in a second, so one run of it says little.
+    before, large, *after = (in_fresh_process(_many_calls, calls // each) for each in (10, 1, 10, 10))
+    small = sorted([before, *after])[1]
     yield _time(f"{calls:,} calls of one prompt, all at once: time", large, small, calls // 10)
 
 

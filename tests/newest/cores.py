@@ -93,12 +93,12 @@ class Core:
         self.acceptance = acceptance  # the chance of each draft, if those before it were accepted
         self.rows, self.steps, self.prompt_tokens = [], 0, 0
 
-    def add(self, prompt, max_tokens=1, samples=1, cache_salt=None, **params):
+    def add(self, prompt, max_tokens=1, samples=1, cache_salt=None, priority=0, **params):
         """Returns the request of its first sample."""
         number, params = next(self._numbers), SamplingParams(max_tokens=max_tokens, ignore_eos=True, **params)
         for sample in range(samples):
             hashing = {"cache_salt": cache_salt, "block_hasher": self._hasher}
-            self.rows.append(Request(f"{sample}_{number}", list(prompt), params, None, **hashing))
+            self.rows.append(Request(f"{sample}_{number}", list(prompt), params, None, priority=priority, **hashing))
             self.scheduler.add_request(self.rows[-1])
         return self.rows[-samples]
 
