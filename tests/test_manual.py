@@ -247,7 +247,7 @@ def test_a_row_that_was_cut_off_gets_more_tokens(shell, commands):
     assert answers(shell) == prompts
 
 
-@follows("reuse.md#reusing-answers")
+@follows("reuse.md#resuming-and-reusing-answers")
 def test_an_update_runs_only_the_new_row(shell, commands):
     (update,) = map(here, commands)
     shell.run(*[word for word in update if word != "--update"])
@@ -282,7 +282,9 @@ def test_a_run_writes_its_answer(shell, words):
         assert "output: Sum this up: a b" in printed
         return
     output = shell.folder / words[words.index("-o") + 1]
-    read = {".parquet": pandas.read_parquet, ".csv": pandas.read_csv}.get(output.suffix)
+    read = {".parquet": pandas.read_parquet, ".csv": pandas.read_csv}.get(
+        ".parquet" if "parquet" in words else output.suffix
+    )
     (row,) = read(output).to_dict("records") if read else read_rows(output)
     if "embed" in words:
         assert any(row["embedding"])

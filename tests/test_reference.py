@@ -15,9 +15,10 @@ from promptmill import cli, next_token
 from tests.support import ROOT
 
 SCRIPT = runpy.run_path(str(ROOT / "scripts/reference"))
-CLASSES = {name: getattr(promptmill, name) for name in promptmill.__all__}
+NAMES = {name: getattr(promptmill, name) for name in promptmill.__all__}
+CLASSES = {name: each for name, each in NAMES.items() if inspect.isclass(each)}
 PUBLIC = {
-    **CLASSES,
+    **NAMES,
     **{f"{name}.{each}": member for name, kind in CLASSES.items() for each, member in SCRIPT["members"](kind).items()},
     "next_token.setup_model": next_token.setup_model,
 }

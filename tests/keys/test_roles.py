@@ -10,6 +10,7 @@ from promptmill.protocol.codec import decode, encode
 from tests.protocol.samples import SAMPLES
 
 FROM_WORKERS = {"WorkerHello", "Loaded", "Report", "Heartbeat", "Died", "Applied", "RpcReply", "Outputs", "Bye"}
+FROM_WORKERS |= {"Returned", "PartOutputs"}
 FROM_CLIENTS = {
     *(
         "ClientHello",
@@ -34,7 +35,7 @@ FROM_CLIENTS = {
 }
 FROM_ADMINS = FROM_CLIENTS | {
     *("CheckToken", "ChangeState", "GetDocument", "PutDocument", "ListDocuments", "DeleteDocument"),
-    *("PutChunk", "GetChunk"),
+    *("PutChunk", "GetChunk", "GetDemand"),
 }
 ALLOWED = {"worker": FROM_WORKERS, "ann": FROM_CLIENTS, "admin": FROM_ADMINS}
 HELLOS = {"worker": m.WorkerHello(m.WorkerInfo("w", "host", 1, "model"), {}, 0, 0)}

@@ -21,6 +21,9 @@ SAMPLES = [
     m.Heartbeat(1, 0.5, {JOB: 7}, loading=m.Loading("downloading", 1, 2, 0.5)),
     m.Died("it died", False, {JOB: [1]}),
     m.Assign(JOB, ROUTE, [REQUEST]),
+    m.Recall([JOB], 2),
+    m.Returned({JOB: [1]}),
+    m.PartOutputs(JOB, [Output(3, OK, 5, 0, 2, b"answer")]),
     m.Release(JOB, [3]),
     m.Forget(JOB),
     m.WorkerPulse(False),
@@ -61,6 +64,7 @@ SAMPLES = [
     m.RpcRequest(1, "tokenize", b"arguments"),
     m.RpcReply(1, b"value", None),
     m.GetState("model"),
+    m.GetDemand(["model"], []),
     m.ChangeState("model", "wake", tags=["weights"]),
     m.AskWorkers("model", "tokenize", b"arguments", 0),
 ]

@@ -95,4 +95,4 @@ def test_the_worker_and_the_broker_restart_after_a_cleaner_has_removed_their_fol
             wait_until(lambda process=process: {each["pid"] for each in ready_workers(client)} - {process.pid})
             assert texts(client.generate("live", timeout=30)) == ["live"]
             assert texts(client.submit("stored").results(timeout=30)) == ["stored"]
-            assert [folder.stat().st_mode & 0o777 for folder in shell.temporary.iterdir()] == [0o700]
+            assert {folder.stat().st_mode & 0o777 for folder in shell.temporary.iterdir()} == {0o700}

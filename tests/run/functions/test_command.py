@@ -48,6 +48,7 @@ def test_a_rerun_loads_no_model_until_an_answer_is_missing(shell):
         "answers",
         "manifest.json",
         "output-contents.bin",
+        "output-tally.json",
         "sizes.txt",
     ]
     watched = shell.start(*RUN, "--step-ms", 1)

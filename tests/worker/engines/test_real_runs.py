@@ -74,7 +74,9 @@ def test_a_killed_run_leaves_no_process_and_the_same_command_finishes_it(shell):
 
     second = shell.run(*command)
     progress = read_rows("\n".join(line for line in second.stderr.splitlines() if line.startswith("{")))
-    assert first.completed() <= progress[0]["completed"] < 40
+    # The finished rows count again once the input has been read, which is before any token is generated.
+    before_any_token = [line["completed"] for line in progress if not line["generated_response_tokens"]]
+    assert first.completed() <= max(before_any_token) < 40
     assert [(row["index"], row["output_tokens"]) for row in read_rows(shell.folder / "out.jsonl")] == [
         (n, 8) for n in range(40)
     ]
