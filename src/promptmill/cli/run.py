@@ -66,7 +66,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 @function_options
 @add_model_option
 @click.option("--trace", type=PATH, help="With --fn: write each call and its answer here.")
-@click.option("--shard-files", type=shard, metavar="I/N", help="As task I of N, take a share of the files into DIR/.")
+@click.option("--shard-files", type=shard, metavar="I/N", help="Run task I of N's share of the files, into DIR/.")
 @click.option("--sample", type=int, metavar="N", help="Show N rows from all over the input, and write no output.")
 @click.option("--flat", is_flag=True, help="Write the input's columns and the answer's side by side.")
 @click.option(
