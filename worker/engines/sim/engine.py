@@ -73,6 +73,7 @@ class _Request:
     stream: bool
     parts: Sequence[str] = ()  # of a streamed HTTP response
     samples: int = 1  # that are unfinished
+    has_ended_sample: bool = False
 
 
 class SimEngine:
@@ -139,7 +140,8 @@ class SimEngine:
         for sequence in self._core.end_step():
             request = self._requests[sequence.id]
             request.samples -= 1
-            request.answer.setdefault("cached_tokens", sequence.cached_tokens)
+            if not request.has_ended_sample:
+                request.has_ended_sample, request.answer["cached_tokens"] = True, sequence.cached_tokens
             if not request.samples:
                 listener.finished(sequence.id, self._requests.pop(sequence.id).answer)
         listener.stepped()
@@ -177,9 +179,7 @@ class SimEngine:
         return Load(self._steps, running + len(self._core.waiting), running, cache.in_use / cache.capacity)
 
     def started(self) -> set[int]:
-        partly_done = {
-            request_id for request_id, request in self._requests.items() if "cached_tokens" in request.answer
-        }
+        partly_done = {request_id for request_id, request in self._requests.items() if request.has_ended_sample}
         return partly_done | self.sample_lengths().keys()
 
     def generated(self) -> dict[int, int]:
