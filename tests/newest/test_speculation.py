@@ -151,6 +151,7 @@ def test_siblings_share_a_scope_and_tenants_share_none(plan):
     assert shared == [[False, True, True], [False, False, True], [False, False, False]]
 
 
+@pytest.mark.timeout(400)
 def test_greedy_and_seeded_rows_get_the_same_tokens_and_logprobs_whatever_is_drafted(models):
     command = [sys.executable, "-m", "tests.newest.interpreted_sampling", models["dense"]]
     interpreting = {"TRITON_INTERPRET": "1", "VLLM_USE_FLASHINFER_SAMPLER": "0"}
