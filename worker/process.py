@@ -146,6 +146,8 @@ class Worker:
         self._flush_soon()
 
     def stepped(self) -> None:
+        if self._working:
+            self._tracker.stepped(self._working[0].current_load(), time.monotonic())
         self._flush_soon()
 
     def noticed(self, text: str) -> None:
