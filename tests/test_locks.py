@@ -1,10 +1,14 @@
 """A state folder on a file system where each host has locks of its own."""
 
+import os
 import signal
+import subprocess
 import sys
 
 import pytest
+from filelock import SoftFileLease
 
+from promptmill import locks
 from tests.support import SIM, Running, read_rows, sentences, wait_until, write_rows
 
 # The command runs as on such a host: it has a name of its own, and every lock that it asks for is granted.
@@ -23,6 +27,18 @@ def start_on(shell, host, *words):
     running = Running([sys.executable, "-c", _ON_A_HOST, host, *words], shell.folder, shell.env)
     shell.callback(running.close)
     return running
+
+
+def test_a_killed_holder_that_nobody_has_waited_for_delays_no_one(tmp_path, monkeypatch):
+    code = "import os, pathlib; from promptmill import locks\n"
+    code += "with locks.holding_against_all_hosts(pathlib.Path('a.lock')): os.kill(os.getpid(), 9)"
+    with subprocess.Popen([sys.executable, "-c", code], cwd=tmp_path) as killed:
+        os.waitid(os.P_PID, killed.pid, os.WEXITED | os.WNOWAIT)
+        assert (tmp_path / "a.lease").exists()
+        acquire = SoftFileLease.acquire
+        monkeypatch.setattr(SoftFileLease, "acquire", lambda lease, timeout: acquire(lease, timeout=0))
+        with locks.holding_against_all_hosts(tmp_path / "a.lock") as is_ours:
+            assert is_ours
 
 
 @pytest.mark.slow

@@ -1,11 +1,13 @@
 """Locks on files, which keep other processes and threads away and end with the process that holds them."""
 
 import errno
+import socket
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import psutil
 from filelock import BaseFileLock, FileLock, SoftFileLease, Timeout
 
 NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)  # what a file system without locks answers
@@ -56,6 +58,7 @@ def holding_against_all_hosts(path: Path) -> Iterator[bool]:
                 # On a full disk the library cannot remove a dead holder's file, and would only time out.
                 with tempfile.TemporaryFile(dir=path.parent, buffering=0) as probe:
                     probe.write(b"room")
+                _break_if_a_zombie_holds(lease)
                 lease.acquire(timeout=_LEASE_S + 3 * _RENEWAL_S)
         except Timeout:
             is_ours = False
@@ -67,3 +70,12 @@ def holding_against_all_hosts(path: Path) -> Iterator[bool]:
             yield is_ours
         finally:
             lease.release()
+
+
+def _break_if_a_zombie_holds(lease: SoftFileLease) -> None:
+    """The library takes a killed process for alive until its parent has waited for it, which may be never."""
+    owner = lease.owner
+    with suppress(psutil.Error):
+        is_here = owner and owner.hostname.startswith(socket.gethostname())
+        if owner and is_here and psutil.Process(owner.pid).status() == psutil.STATUS_ZOMBIE:
+            lease.force_break()

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import pytest
 
-from promptmill import Client
+from promptmill import Client, locks
 from promptmill.client.jobs.encoding import row_seed
 from promptmill.protocol.bodies import read_body
 from promptmill.run.one_request import OneRequest
-from tests.support import SIM, Shell, read_rows, write_rows
+from tests.support import SIM, Shell, read_rows, wait_until, write_rows
 
 HALF_DONE = ["run", "in.jsonl", "-o", "out.jsonl", *SIM, "--seed", 1]
 NOT_AGAIN = ("--crash-on", "first")  # the row that the old run finished
@@ -58,6 +58,11 @@ def answers(shell, name="out.jsonl"):
     return [row["text"] for row in read_rows(shell.folder / name)]
 
 
+def is_unlocked(path):
+    with locks.holding(path) as is_ours:
+        return is_ours
+
+
 def stored_format(shell):
     return json.loads((shell.folder / "out.jsonl.state/manifest.json").read_text())["format"]
 
@@ -76,6 +81,8 @@ def test_a_migration_that_is_killed_at_any_step_loses_nothing_and_leaves_nothing
             killed = [sys.executable, "-c", KILLED_AT_A_STEP, *map(str, [step, *command])]
             status = subprocess.run(killed, cwd=copy_of(sample, shell).folder, env=shell.env).returncode
             assert status in (-9, 0)
+            # The killed run's broker outlives it by a moment.
+            wait_until(lambda shell=shell: is_unlocked(shell.folder / f"{command[3]}.state/broker.lock"))
             assert " 2 tokens in " in shell.call(*command, status=3).stderr
             assert answers(shell, command[3]) == TEXTS
             left = {path.name for path in (shell.folder / f"{command[3]}.state").glob("[!.]*")}

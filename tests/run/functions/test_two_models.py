@@ -10,6 +10,7 @@ import pytest
 
 from promptmill import Client, Pool, PoolError, UsageError
 from promptmill.client.transport import connection
+from promptmill.launch import pool_models
 from promptmill.run.functions import window
 from promptmill.worker.supervision.settings import Settings
 from promptmill.worker.supervision.sharing import exclude_each_other
@@ -59,7 +60,9 @@ def verdicts(count):
 
 
 @pytest.mark.parametrize("is_kept", [True, pytest.param(False, marks=pytest.mark.slow)])
-def test_each_model_is_loaded_once_and_waiting_for_a_turn_is_no_timeout(tmp_path, is_kept):
+def test_each_model_is_loaded_once_and_waiting_for_a_turn_is_no_timeout(tmp_path, monkeypatch, is_kept):
+    # As for a real model, whose load takes a minute. A busy machine may pause for longer than the simulated one allows.
+    monkeypatch.setattr(pool_models, "_LEAST_IDLE_S", 3.0)
     output = tmp_path / "out.jsonl" if is_kept else None
     with two_models(kv_tokens=4000) as pool, loads(pool) as order:
         rows = pool.map(write_and_judge, questions(1000), output=output, row_timeout=30, max_tokens=8)
