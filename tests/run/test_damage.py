@@ -84,8 +84,7 @@ def test_a_file_of_a_folder_that_is_removed_before_the_last_is_written_keeps_its
     words = [RUN[0], "a.jsonl", *RUN[1:], "-o", "out/"]
     running = shell.start(*words, *SLOWLY)
     wait_until((first := shell.folder / "out/a.jsonl").exists)
-    # The run notices only if it has not yet noted the file as finished.
-    assert harm_meanwhile(running, first.unlink) in (0, 1)
+    assert harm_meanwhile(running, first.unlink) == 1
     shell.call(*words, "--crash-on", "a")
     assert answers(first) + answers(shell.folder / "out/in.jsonl") == ["a", *ROWS]
 

@@ -112,6 +112,8 @@ class Publisher:
         try:
             write(when_ready)
             record.stamp = stamp_of(path)
+            if record.stamp is None:  # It was removed just as it appeared.
+                raise changed_meanwhile(path)
         except _AlreadyThereError as there:
             record = there.record
         self.ledger.note_finished(record)
