@@ -48,11 +48,18 @@ def test_so_do_the_engines_variables_and_the_installed_versions(monkeypatch, tmp
     assert len({first, second, conditions()}) == 3
 
 
+def test_packages_that_a_library_has_brought_along_do_not(monkeypatch, tmp_path):
+    first = conditions()
+    (tmp_path / "site-packages/setuptools/_vendor/wheel-1.0.dist-info").mkdir(parents=True)
+    monkeypatch.syspath_prepend(tmp_path / "site-packages/setuptools/_vendor")
+    assert conditions() == first
+
+
 @pytest.mark.slow
 def test_a_script_that_imports_vllm_has_the_conditions_of_one_that_does_not(shell):
     show = "print(conditions_of(Settings('m')))"
     imports = "from promptmill.launch.warm.conditions import Settings, conditions_of"
-    printed = shell.python("-c", f"{imports}; {show}; from vllm import SamplingParams; {show}").stdout.split()
+    printed = shell.python("-c", f"{imports}; {show}; from vllm import LLM; import setuptools; {show}").stdout.split()
     assert printed[0] == printed[-1]
 
 

@@ -25,6 +25,7 @@ _VARIABLES = (
 # Importing vLLM sets these, so they would tell a script from a command, and every engine has them anyway.
 _SET_BY_VLLM = ("PYTORCH_NVML_BASED_CUDA_CHECK", "TRITON_CACHE_AUTOTUNING")
 _NAMES_CODE = re.compile(r"logits-processors|.*-cls")  # The values of these options are classes, by their modules.
+_INSIDE_A_PACKAGE = re.compile(r"/(site|dist)-packages/.")
 _OUR_CODE = ("promptmill.worker", "promptmill.protocol")  # In a checkout it changes without a new version.
 
 
@@ -92,5 +93,7 @@ def _source_files(name: str) -> list[Path]:
 
 def _versions() -> list[str]:
     """Each package's folder of metadata has its version in its name, which is far quicker than reading them all."""
-    installed = {each.name for entry in sys.path for each in Path(entry).glob("*.dist-info")}
+    # Importing setuptools or Ray puts the packages that they bring along on the path. Those count by their owner.
+    folders = [Path(entry) for entry in sys.path if not _INSIDE_A_PACKAGE.search(entry)]
+    installed = {each.name for folder in folders for each in folder.glob("*.dist-info")}
     return [sys.prefix, sys.version, *sorted(installed)]
