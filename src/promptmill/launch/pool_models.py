@@ -38,6 +38,7 @@ class _Model:
     load_s: float = 0.0
     started_at: float | None = None  # while it loads
     busy_at: float = 0.0
+    begun: int = 0  # the requests that its workers had been given at the last look
     wanted_since: float = math.inf
     is_leaving: bool = False
 
@@ -145,7 +146,7 @@ class PoolModels:
                 with self._lock:
                     may_change = any(rivals or not self._models[name].launch for name, rivals in self._rivals.items())
                     if may_change and not self._stopping.is_set():
-                        self._act_on(self._ask_for_demand(), time.monotonic())
+                        self._act_on(**self._ask_for_demand(), now=time.monotonic())
             except PromptmillError as error:
                 if error.code != "no_broker":  # A broker that was killed is being restarted.
                     self._on_error(error)
@@ -154,18 +155,19 @@ class PoolModels:
                 self._on_error(PoolError(f"cannot start a model's workers: {error}"))
                 return
 
-    def _ask_for_demand(self) -> dict[str, int]:
+    def _ask_for_demand(self) -> dict[str, dict[str, int]]:
         taking_turns = [name for name, rivals in self._rivals.items() if rivals]
         return dict(self._call(m.GetDemand(list(self._rivals), taking_turns)))
 
-    def _act_on(self, demand: dict[str, int], now: float) -> None:
-        models = [self._models[name] for name in demand]
+    def _act_on(self, waiting: dict[str, int], begun: dict[str, int], now: float) -> None:
+        models = [self._models[name] for name in waiting]
         for model in models:
             if model.started_at and model.is_ready:
                 model.load_s, model.started_at = now - model.started_at, None
-            if demand[model.name] or model.started_at:
-                model.busy_at = now
-            is_wanted = demand[model.name] and not model.launch
+            # A short call may have begun and ended since the last look.
+            if waiting[model.name] or begun[model.name] != model.begun or model.started_at:
+                model.busy_at, model.begun = now, begun[model.name]
+            is_wanted = waiting[model.name] and not model.launch
             model.wanted_since = min(model.wanted_since, now) if is_wanted else math.inf
         # The one that has waited longest goes first, so that two cannot keep a third from its turn.
         for model in sorted(models, key=lambda each: each.wanted_since):

@@ -71,6 +71,20 @@ def test_each_model_is_loaded_once_and_waiting_for_a_turn_is_no_timeout(tmp_path
     assert order == ["writer", "judge"]
 
 
+def test_calls_that_end_between_two_looks_at_the_demand_keep_their_model_loaded(monkeypatch):
+    monkeypatch.setattr(pool_models, "_LEAST_IDLE_S", 60.0)
+    monkeypatch.setattr(pool_models, "_POLL_S", 0.3)
+    looks = []
+    ask_for_demand = pool_models.PoolModels._ask_for_demand
+    monkeypatch.setattr(pool_models.PoolModels, "_ask_for_demand", lambda self: looks.append(1) or ask_for_demand(self))
+    with two_models() as pool, Client(pool.address, "judge") as other, other.session() as session:
+        pool.generate("a")
+        session.add("b")
+        looks.clear()
+        wait_until(lambda: len(looks) > 2)
+        assert [worker["model"] for worker in pool.status()["workers"]] == ["writer"]
+
+
 def test_a_row_may_ask_both_at_once_and_its_clock_stands_meanwhile():
     async def ask_both(llm, row):
         answers = await asyncio.gather(llm.chat(row["question"]), llm.chat("Judge", model="judge"))
