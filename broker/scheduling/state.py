@@ -119,6 +119,7 @@ class Leases:
     def __init__(self) -> None:
         self.holders: dict[str, dict[int, Worker]] = {}
         self._held: dict[Worker, dict[str, set[int]]] = {}
+        self.total = 0  # of all that were ever added
 
     def of_job(self, job_id: str) -> dict[int, Worker]:
         return self.holders.get(job_id, {})
@@ -128,6 +129,7 @@ class Leases:
 
     def add(self, job_id: str, worker: Worker, tickets: list[int]) -> None:
         if tickets:
+            self.total += len(tickets)
             self.holders.setdefault(job_id, {}).update(dict.fromkeys(tickets, worker))
             self._held.setdefault(worker, {}).setdefault(job_id, set()).update(tickets)
 

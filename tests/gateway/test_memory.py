@@ -14,6 +14,7 @@ MIB = 2**20
 def test_bodies_count_against_the_limit_as_they_arrive_and_so_do_transfers(shell):
     api = Parts(shell, "--max-held-bytes", 3 * MIB).api
     file = api.upload([b"x" * 5 * MIB])
+    wait_until(lambda: api.metric("held_bytes") == 0)  # A request gives its room back just after it has replied.
     unfinished = http.client.HTTPConnection(api.url.removeprefix("http://"))
     shell.callback(unfinished.close)
     unfinished.request("POST", CHAT, b" " * (3 * MIB - 100), {"Content-Length": str(4 * MIB)})

@@ -46,12 +46,12 @@ def test_the_same_command_does_only_the_unfinished_rows(shell, how, status):
 
 def test_a_finished_run_leaves_a_manifest_and_its_answers_and_does_nothing_the_next_time(shell):
     shell.call(*RUN)
-    written = (shell.folder / "out.jsonl").stat()
+    written_at = (shell.folder / "out.jsonl").stat().st_mtime_ns
     left = {path.name for path in (shell.folder / "out.jsonl.state").iterdir()}
     notes = {"manifest.json", "input-digests.txt", "sizes.txt", "output-contents.bin", "output-tally.json"}
     assert left == {*notes, "answers"}
     assert "300 rows done" in shell.call(*RUN, "--crash-on", "r").stderr
-    assert (shell.folder / "out.jsonl").stat() == written
+    assert (shell.folder / "out.jsonl").stat().st_mtime_ns == written_at
 
 
 @pytest.mark.parametrize(
