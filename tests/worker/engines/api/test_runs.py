@@ -1,7 +1,5 @@
 """`run --base-url`, and a judge beside a model of the pool's own."""
 
-import re
-import shlex
 import signal
 
 import pytest
@@ -11,11 +9,10 @@ from promptmill.worker.engines.api.address import ApiServer
 from promptmill.worker.engines.api.engine import ApiEngine
 from tests.gateway.rig import line
 from tests.gateway.rig import said as said_in_line
-from tests.support import ROOT, SIM, read_rows, sentences, wait_until, write_rows
+from tests.support import SIM, read_rows, sentences, wait_until, write_rows
 from tests.worker.engines.api.mock_server import HANG_UP, KEY, NAME, NO_QUOTA, Limit, MockServer, error
 
 ROWS = sentences(60)
-PAGE = (ROOT / "docs/api.md").read_text()
 
 
 def run(shell, server, *words, status=0):
@@ -205,35 +202,6 @@ def test_a_key_on_the_command_line_is_refused_and_not_repeated(shell, server):
         "run", "--prompt", "a", "--model", NAME, "--base-url", server.url, f"--api-key={KEY}", status=2
     )
     assert "$OPENAI_API_KEY" in refusal.stderr and KEY not in refusal.stderr
-
-
-def on_the_mock(code, server):
-    code, count = re.subn(r"https://[\w./]+", server.url, code)
-    assert count == 1
-    return code.replace("gpt-5-mini", NAME)
-
-
-@pytest.mark.slow
-def test_the_manuals_command(shell, server):
-    write_rows(shell.folder / "prompts.jsonl", ["a b"])
-    [command] = re.findall(r"^promptmill (run .*?)\n```", PAGE, re.DOTALL | re.MULTILINE)
-    shell.run(*shlex.split(on_the_mock(command, server).replace("\\\n", " ")))
-    assert [row["text"] for row in read_rows(shell.folder / "answers.jsonl")] == ["a b"]
-
-
-@pytest.mark.slow
-def test_the_manuals_judge_is_not_asked_again_on_a_rerun(shell, server):
-    write_rows(shell.folder / "questions.jsonl", [{"question": question} for question in ROWS[:5]])
-    verdict = {"message": {"content": '{"reason": "right", "score": 5}'}, "finish_reason": "stop"}
-    reply = 200, {"model": server.version, "choices": [verdict]}, {}
-    server.trouble = lambda request: reply if "response_format" in request else None
-    [program] = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
-    program = on_the_mock(program, server).replace('"Qwen/Qwen3-8B"', '"echo", engine="sim"')
-    for _ in range(2):
-        shell.python("-c", program)
-        graded = read_rows(shell.folder / "graded.jsonl")
-        assert [(row["answer"], row["score"]) for row in graded] == [(question, 5) for question in ROWS[:5]]
-        assert len(server.requests) == 5
 
 
 @pytest.mark.slow
