@@ -11,6 +11,7 @@ from promptmill.locks import NO_LOCKS, holding_against_all_hosts
 from promptmill.protocol.rows import CUT, FAILED
 
 FILE = "broker.db"
+_LOCK = "broker.lock"
 FORMAT = 2
 _APPLICATION_ID = int.from_bytes(b"PMil")
 
@@ -87,12 +88,19 @@ def open_database(folder: Path) -> Iterator[sqlite3.Connection]:
         raise StateError(_explain(error, path)) from None
 
 
+def remove_database(folder: Path) -> None:
+    """With its log, and the locks that a killed broker has left."""
+    lock = folder / _LOCK
+    for path in [*folder.glob(f"{FILE}*"), lock, lock.with_suffix(".lease")]:
+        path.unlink(missing_ok=True)
+
+
 @contextlib.contextmanager
 def _owning(folder: Path) -> Iterator[None]:
     """SQLite's own lock does not reach other hosts on every network file system."""
     with contextlib.ExitStack() as stack:
         try:
-            is_ours = stack.enter_context(holding_against_all_hosts(folder / "broker.lock"))
+            is_ours = stack.enter_context(holding_against_all_hosts(folder / _LOCK))
         except OSError as error:
             reason = f"cannot write to {folder} ({error.strerror})"
             raise StateError(_cannot_lock(folder) if error.errno in NO_LOCKS else reason) from None

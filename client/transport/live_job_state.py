@@ -40,6 +40,7 @@ class LiveJobState:
         self.stream: Stream | None = None  # for a job of one streamed request
         self.counts = Counts()
         self.closed = False
+        self.is_held = False  # its caller is about to stop, and wants no more requests to start
         self.work_to_come: Work | None = None  # what the caller has yet to add, if it knows
         self._work = Work()  # of the requests that have no output
         self.error: PromptmillError | None = None
@@ -62,7 +63,7 @@ class LiveJobState:
 
     @property
     def paused(self) -> bool:
-        return self._unread_bytes > UNREAD_BYTES or len(self.unread) > UNREAD_ROWS
+        return self.is_held or self._unread_bytes > UNREAD_BYTES or len(self.unread) > UNREAD_ROWS
 
     @property
     def is_complete(self) -> bool:
