@@ -27,24 +27,26 @@ nav:
   - docs/tutorial.md
   - docs/recipes.md
   - Guides:
-      - docs/commands.md
+      - docs/run.md
       - docs/files.md
+      - docs/looking.md
+      - docs/keep-warm.md
+      - docs/reuse.md
       - docs/folders.md
       - docs/python.md
       - docs/pipelines.md
-      - docs/keep-warm.md
-      - docs/api.md
-      - docs/looking.md
-      - docs/reuse.md
       - docs/labels.md
-      - docs/speculation.md
+      - docs/api.md
+  - Engines:
+      - docs/engines.md
+      - docs/hardware.md
       - docs/tune.md
-      - docs/http.md
+      - docs/speculation.md
   - Operating:
+      - docs/pools.md
+      - docs/http.md
       - docs/deploy.md
       - docs/security.md
-      - docs/hardware.md
-      - docs/starting.md
       - docs/troubleshooting.md
   - Background:
       - docs/guarantees.md

@@ -120,7 +120,8 @@ class AsyncClient(Controls):
         - `request_id` is put on the outputs, and is what `abort` takes.
         - `prompt_text` becomes the outputs' `prompt`, for a prompt that is given as token ids.
         - `trace_headers` go to vLLM's tracing.
-        - `data_parallel_rank` sends the request to the worker of that rank.
+        - `data_parallel_rank` sends the request to the worker of that rank. A worker keeps its rank across restarts,
+          and a request for one that has been gone for 5 s fails.
 
         The `options` are `model`, `priority`, `lora_request`, `truncate_prompt_tokens`, `tokenization_kwargs`,
         `mm_processor_kwargs` and `timeout`, which `Client.generate` explains.
@@ -283,7 +284,8 @@ class AsyncClient(Controls):
         - `prompts` and `sampling_params` are as in `Client.generate`.
         - `name` finds the job again, and is made up if you give none. The same name with the same content is the same
           job, so a program that is started again stores nothing twice. With other content, it raises a `JobError`.
-        - `metadata` comes back on the outputs. Give a value for each prompt, or one dict or string for all.
+        - `metadata` comes back on the outputs. Give a value for each prompt, or one dict or string for all. A lone
+          prompt that is not in a list gets it whole.
         - `ttl` is seconds or a `timedelta`, after which the job is deleted.
 
         The `options` are `model`, `priority`, `lora_request`, `truncate_prompt_tokens`, `tokenization_kwargs` and

@@ -37,7 +37,37 @@ class Controls:
         self._core, self._tokenizers = core, dict[str | None, Any]()
 
     async def status(self) -> dict[str, Any]:
-        """Return a dict with the pool's `models`, `workers` and `jobs`, as `promptmill status --json` prints it."""
+        """Return a dict with the pool's `models`, `workers` and `jobs`, as `promptmill status --json` prints it.
+
+        `jobs` has a dict for each job, which `Job.status` describes. A live call has None for what only its client
+        knows. Times are seconds since 1970.
+
+        `workers` has these for each worker, and `lost_workers` the same for those that have not come back:
+
+        - `id`, `host`, `pid`, `model`, `gpus` and `rank` say which it is. `side` is whether it is a side worker, and
+          `capacity` how many workers its supervisor's GPUs hold.
+        - `state` is "loading", "ready", "updating" during a control, "paused", "asleep", "draining" before it leaves,
+          "dead", or "failed" if it could not carry out a control that others did. `error` then says why.
+        - `loading` is None, or has its start's `phase`, `downloaded_bytes`, `total_bytes`, and `idle_s` since its last
+          progress.
+        - `requests` is how many it holds, and `running` how many sequences its engine has started, on all ranks.
+          `max_num_seqs` is the most that it runs, which for a hybrid model is no more than its cache has states for.
+        - `cache_tokens` is how many tokens its cache holds in all attention layers, and `cache_usage` the share in use.
+        - `cache_costs` has the `windowed_share` of those layers that keep only a `window` of tokens, and the
+          `state_tokens` that a sequence's recurrent state takes. All are 0 for a model that keeps every token.
+        - `trouble` is None, or has its `kind` ("lost", "restarting" or "stuck"), `since` and `cause`.
+        - `losses` is how often it was lost since the broker started, and `last_loss` is None, or has `at` and `cause`.
+          Only an admin sees a loss's cause, since an engine's last words may quote another tenant's prompt.
+
+        `models` has each one's `name`, what the controls have set (`paused`, `sleeping`, `weight_version` and `loras`),
+        and whether it `takes_turns` with another on its GPUs.
+
+        `totals` has the pool's `completed`, `failed`, `retries`, `prompt_tokens`, `cached_tokens` and `output_tokens`,
+        since the broker started.
+
+        `broker` has its `load`, which is the share of its time that it is busy, `started_at`, its clock's `time`, and
+        the `relayed_outputs` that could not go straight to their client.
+        """
         return await self._core.status()
 
     # State that the pool keeps, and that a worker takes on when it joins
@@ -78,7 +108,8 @@ class Controls:
         Level 0 only pauses. Level 1 frees the cache and moves the weights to main memory. Level 2 discards both, so
         that waking loads the weights again. On a GPU, 1 and 2 need the engine option `enable_sleep_mode=True`.
 
-        `mode` says what becomes of running requests, as in `pause_generation`. Requests that are sent meanwhile wait.
+        `mode` says what becomes of running requests, as in `pause_generation`. Requests that are sent meanwhile wait,
+        and no engine starts.
         """
         if level not in (0, 1, 2):
             raise UsageError("level: give 0, 1 or 2")
@@ -104,13 +135,17 @@ class Controls:
     ) -> None:
         """Load another checkpoint of the same model into every engine, without restarting them.
 
-        - `path` is a folder that the workers can read, or a name on the Hub. Keep it there, since a worker that
-          restarts reads it again.
+        - `path` is a folder that the workers can read, or a name on the Hub. Keep it there, since a restart and a
+          wake from level 2 read it again. If it is gone, loading another mends the pool.
         - `version` is your label for these weights. Outputs carry it as `weight_version`.
-        - `mode` says what becomes of running requests, as in `pause_generation`.
+        - `mode` says what becomes of running requests, as in `pause_generation`. With "keep" they go on with the new
+          weights, and a sample's `weight_versions` say which tokens came from which.
 
-        Adapters are restored, and caches are cleared. Raises a `PoolError` if a worker cannot load the weights. If none
-        can, the pool keeps those that it has.
+        Adapters are restored, and caches are cleared. During a sleep, it wakes only the weights.
+
+        A checkpoint that lacks a tensor is refused, unless that is tied to another, or belongs to a draft head, which
+        then stays as it was. Raises a `PoolError` if a worker cannot load the weights. If none can, the pool keeps
+        those that it has. A load that fails halfway may cost each engine a restart.
         """
         check_text("version", version or "", limits.NAME_CHARS)
         change = m.ChangeState(

@@ -59,7 +59,8 @@ class AsyncJob:
         - `prompts` and `params` are as in `Client.generate`.
         - `key` makes the call safe to repeat. A key that the job has seen adds nothing, and returns the first call's
           indices.
-        - `metadata` comes back on the outputs. Give a value for each prompt, or one dict or string for all.
+        - `metadata` comes back on the outputs. Give a value for each prompt, or one dict or string for all. A lone
+          prompt that is not in a list gets it whole.
 
         The `options` are `lora_request`, `truncate_prompt_tokens`, `tokenization_kwargs` and `mm_processor_kwargs`,
         which `Client.generate` explains. Raises a `JobError` if the job is closed or cancelled.

@@ -113,7 +113,8 @@ class Client:
                 print(output.error or output.text)
 
         `prompts` is one prompt, or an iterable of them, such as a list or a table's column. A prompt is text, token
-        ids, or a dict with `prompt`, `prompt_token_ids` or `messages`, and perhaps `multi_modal_data` and `cache_salt`.
+        ids, or a dict with `prompt`, `prompt_token_ids` or `messages`, and perhaps `multi_modal_data`, `cache_salt`
+        and the options of `chat`. Chats, tools and parameters from a table lose the nulls that it padded them with.
 
         `sampling_params` is a `SamplingParams`, vLLM's own, or a dict: one for all prompts, or one for each. A dict or
         None starts from the model's generation config.
@@ -175,7 +176,7 @@ class Client:
                 print(index, output.text)
 
         The arguments are as in `generate`. A lazy or endless iterable is read as there is room, on another thread.
-        Leaving the loop cancels the rest.
+        Leaving the loop cancels the rest. With `PoolingParams` it embeds or classifies, as sessions and stored jobs do.
 
         The `options` are `schema`, `model`, `priority`, `lora_request`, `truncate_prompt_tokens`,
         `tokenization_kwargs`, `mm_processor_kwargs`, `timeout`, `cache`, `use_tqdm`, `on_progress` and
@@ -367,7 +368,8 @@ class Client:
         - `prompts` and `sampling_params` are as in `Client.generate`.
         - `name` finds the job again, and is made up if you give none. The same name with the same content is the same
           job, so a program that is started again stores nothing twice. With other content, it raises a `JobError`.
-        - `metadata` comes back on the outputs. Give a value for each prompt, or one dict or string for all.
+        - `metadata` comes back on the outputs. Give a value for each prompt, or one dict or string for all. A lone
+          prompt that is not in a list gets it whole.
         - `ttl` is seconds or a `timedelta`, after which the job is deleted.
 
         The `options` are `model`, `priority`, `lora_request`, `truncate_prompt_tokens`, `tokenization_kwargs` and

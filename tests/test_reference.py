@@ -108,7 +108,7 @@ def test_the_references_are_current_in_any_terminal_and_environment(monkeypatch)
 def test_the_site_builds_with_no_broken_link_and_loads_nothing_from_other_hosts(shell):
     site = shell.folder / "site"
     shell.python("-m", "mkdocs", "build", "--strict", "--config-file", ROOT / "mkdocs.yml", "--site-dir", site)
-    assert 'href="docs/commands.html"' in (site / "index.html").read_text()
+    assert 'href="docs/run.html"' in (site / "index.html").read_text()
     assert "best_of_n.py.html" in (site / "examples/index.html").read_text()
     assert "promptmill" in (site / "examples/best_of_n.py.html").read_text()
     loads = re.compile(r"""(?:<link[^>]* href=|<\w+[^>]* src=|url\(|@import )["']?((?:https?:)?//[^"')]*)""")

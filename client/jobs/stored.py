@@ -92,8 +92,18 @@ class StoredJob:
     async def status(self) -> JobStatus:
         """Return a dict with the job's state and counts, as in `promptmill status --json`.
 
-        `state` is "waiting", "running", "finished", "cancelled" or "stopped". Of the `total` rows, `completed` have
-        succeeded and `failed` have failed. It also counts `prompt_tokens` and `output_tokens`.
+        - `id`, `name`, `tenant`, `model`, `priority`, `created_at` and `expires_at` are what it was made with.
+        - `kind` is "live" or "stored", and `origin` is "submit", "open_job", "submit_file", "run" or "http".
+        - `state` is "waiting", "running", "finished", "cancelled" or "stopped". `waiting_for` says why it waits. A
+          batch that has "expired" or "failed" has that as `ended_as`, and the state "cancelled".
+        - Of the `total` rows, `completed` have succeeded, `failed` have failed, and workers hold those `running`.
+          `cut_off` counts the completed ones that ended by length. `closed` says that no more will come.
+        - `prompt_tokens`, `cached_tokens` and `output_tokens` count finished rows, and `unfinished_tokens` those
+          that are running.
+        - `seconds_left` is an estimate, or None. `limited_by` is "engines", "input", "reader" or "broker".
+        - `weights` is a digest of the weights that its workers started with, once a row has succeeded.
+        - After an engine's death, `suspects` counts the rows still to be tried apart, and `concurrency` is the most
+          that a worker may hold.
         """
         return cast(JobStatus, await self._ask(m.GetJob(self._id)))
 
@@ -124,7 +134,7 @@ class StoredJob:
     async def trim(self, cursor: int) -> None:
         """Free every finished row whose `cursor` is at most this one, so that an endless job does not fill the disk.
 
-        Those rows can no longer be read.
+        Those rows can no longer be read. The `key` of each `add` is remembered for as long as the job.
         """
         while await self._ask(m.TrimJob(self._id, _check_position("cursor", cursor))):
             pass

@@ -45,12 +45,16 @@ class Client(sync_client.Client):
           strings, or an earlier result.
         - `output` is a file to write the rows to. Every answer is then kept in `OUTPUT.state`, and a later `map` makes
           only the calls that are new.
-        - `id` names the column that identifies a row. Without it, a row is known by all its cells.
+        - `id` names the column that identifies a row, in which a repeated value is refused. Without it, a row is known
+          by all its cells, apart from the `index` and `error` of an earlier result.
         - `concurrency` is the most rows under way. The default keeps the engines full.
-        - `row_timeout` is the seconds after which a row fails.
+        - `row_timeout` is the seconds after which a row fails. Waiting for its turn, or its model's, does not count.
         - `limit` takes only so many rows from the start of the input.
         - `sample=N` runs only N rows from all over the input, the same ones each time. The result prints them all,
           readably. `output` is left alone, and the same `map` without `sample` reuses the answers.
+
+        The function runs on the caller's thread, unless that has a running event loop, as a notebook's has. All of a
+        client's maps share one loop.
 
         A row whose function raises fails alone, and has the cause in its `error`. If the first 20 rows all raise, the
         whole call raises a `JobError`. These are the `options`:

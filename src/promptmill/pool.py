@@ -119,8 +119,10 @@ class Pool(Client):
 
         Models that have a GPU in common take turns on it, unless each has a `gpu_memory_utilization` and these fit
         together. One then runs until it has no calls left, while the other's calls gather. Such a model, like any of a
-        lazy pool, is loaded by its first call, so this returns at once. Raises a `UsageError` if the pool already has
-        a model of this name.
+        lazy pool, is loaded by its first call, so this returns at once. Models that take turns refuse
+        `collective_rpc`.
+
+        Raises a `UsageError` if the pool already has a model of this name.
         """
         first = self._first
         own = {name: engine_options.pop(name) for name in ("tensor_parallel_size", "engine") if name in engine_options}

@@ -67,7 +67,12 @@ engine_options = together(
         help="The number of workers, unless expert parallelism is on.",
     ),
     _option("--workers", type=_workers, metavar="N|auto", help="How many workers to start. [default: auto]"),
-    _option("--nnodes", type=int, metavar="N", help="Machines that one worker's --tp GPUs are spread over."),
+    _option(
+        "--nnodes",
+        type=int,
+        metavar="N",
+        help="Machines that one worker's --tp GPUs are spread over. Give it here, and not in a --config file.",
+    ),
     _option("--node-rank", type=int, metavar="N", help="Which of the --nnodes this machine is. [default: 0]"),
     _option("--master-addr", metavar="HOST", help="Where the other nodes reach node 0."),
     _option(
@@ -117,7 +122,9 @@ engine_options = together(
     ),
 )
 keep_warm_option = click.option(
-    "--keep-warm", metavar="TIME", help="Leave the model loaded for the next command, until it is idle this long: 15m."
+    "--keep-warm",
+    metavar="TIME",
+    help="Leave the model loaded for the next command, until it is idle this long: 15m. 0 uses warm engines once more.",
 )
 _OURS = (
     *("served_model_name", "gpus", "tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"),

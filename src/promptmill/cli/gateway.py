@@ -30,7 +30,11 @@ def _limit(name: str, meaning: str, most: int | None = None) -> Any:
 gateway_options = together(
     _limit("max-body-bytes", "The largest HTTP request or batch line.", limits.REQUEST_BYTES),
     _limit("max-upload-bytes", "The largest upload."),
-    _limit("max-held-bytes", "What all HTTP requests may hold in memory together; more get 429."),
+    _limit(
+        "max-held-bytes",
+        "What all HTTP requests may hold in memory together; more get 429. An upload or a download counts as "
+        "1 MiB, or from the dashboard as 4 MiB.",
+    ),
     _limit("max-live-requests", "Live HTTP requests at once; more get 429."),
     _limit("max-active-batches", "Batches that have yet to end; more get 429."),
     click.option("--allow-media-urls", is_flag=True, help="Let HTTP requests have workers fetch media from the web."),

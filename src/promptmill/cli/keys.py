@@ -28,12 +28,17 @@ log = logging.getLogger("promptmill")
     multiple=True,
     help="What the tenant's requests may make a worker open. Repeat it for several.",
 )
-@click.option("--revoke", metavar="NAME", help="Shut this key out. A running broker follows within a second.")
+@click.option(
+    "--revoke",
+    metavar="NAME",
+    help="Shut this key out, with its token, within a second. Its live calls end, a worker's rows run "
+    "elsewhere, and stored jobs stay.",
+)
 @click.option("--token", metavar="NAME", help="Print this key's bearer token, for the gateway.")
 def keys(folder: Path, add: str, tenant: str, role: Any, allow: tuple[Any, ...], revoke: str, token: str) -> None:
     """Make a pool's keys, change them, and list them.
 
-    A new folder gets broker.key, worker.key, admin.key and client.key.
+    A new folder gets broker.key, worker.key, admin.key and client.key, whose tenant is `default`.
 
     \b
     Example:

@@ -23,9 +23,16 @@ _NOT_WITH_A_FUNCTION = (
 
 function_options = together(
     click.option("--fn", metavar="FILE.py:NAME", help="Run `async def NAME(llm, row)` for each row."),
-    click.option("--id", metavar="NAME", help="With --fn: the column that identifies a row."),
-    click.option("--concurrency", type=int, metavar="N", help="With --fn: the most rows under way."),
-    click.option("--row-timeout", type=float, metavar="S", help="With --fn: a row fails after this long."),
+    click.option(
+        "--id", metavar="NAME", help="With --fn: the column that identifies a row. A repeated value is refused."
+    ),
+    click.option("--concurrency", type=int, metavar="N", help="With --fn or --turns-column: the most rows under way."),
+    click.option(
+        "--row-timeout",
+        type=float,
+        metavar="S",
+        help="With --fn or --turns-column: a row fails after this long. Waiting for its turn does not count.",
+    ),
 )
 
 

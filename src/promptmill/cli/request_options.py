@@ -54,43 +54,87 @@ request_options = together(
     ),
     option("--prompt", "prompts", multiple=True, metavar="TEXT", help="A prompt, in place of a file. Repeatable."),
     option("--limit", type=int, metavar="N", help="Only the first N rows."),
-    option("--shard", type=shard, metavar="I/N", help="Only the rows whose index modulo N is I."),
+    option("--shard", type=shard, metavar="I/N", help="Only the rows whose index modulo N is I, within any --limit."),
     option("--dry-run", is_flag=True, help="Show what would be sent, and which rows would fail."),
     option("--format", type=click.Choice(data.FORMATS), help="The input's format. [default: guessed]"),
     option("--encoding", metavar="NAME", help="The input's text encoding, such as cp1252. [default: guessed]"),
     option("--delimiter", metavar="CHAR", help="The character between a table's cells. [default: guessed]"),
     option("--quoting", type=click.Choice(data.QUOTINGS), help="Whether quotes enclose cells, or are text (none)."),
-    option("--no-header", is_flag=True, help="The table's first row is data. Its columns are 1, 2 and so on."),
-    option("--sheet", metavar="NAME", help="Which sheet of a workbook, by its name or its number from 1."),
+    option(
+        "--no-header",
+        is_flag=True,
+        help="The table's first row is data. Its columns are 1, 2 and so on, and if only one has words, that is "
+        "the prompt. A row with another number of cells than most fails.",
+    ),
+    option(
+        "--sheet",
+        metavar="NAME",
+        help="Which sheet of a workbook, by its name or its number from 1. [default: the only visible one that has "
+        "something on it]",
+    ),
     option("--column", metavar="NAME", help="The column that holds the prompt, or a part of one, as in a.b[0]."),
     option("--messages-column", metavar="NAME", help="The column that holds a chat, also if it is written as text."),
-    option("--turns-column", metavar="NAME", help="The column that lists a user's turns, to run as one conversation."),
+    option(
+        "--turns-column",
+        metavar="NAME",
+        help="The column that lists a user's turns, to run as one conversation. The parameters apply to every "
+        "turn, and an image goes with the first. Not for submit, or with -n above 1.",
+    ),
     option("--template", metavar="TEXT", help='The prompt, with columns in braces: "Summarise: {text}".'),
     option("--template-file", type=PATH, help="A file that holds the --template."),
     option("--image-column", metavar="NAME", help="The column that holds an image, its path or its URL."),
     option("--no-images", is_flag=True, help="Go on without the images that the input has."),
     option("--chat/--raw", default=None, help="Send text as a user's turn, or as it is. [default: raw]"),
     option("--system", metavar="TEXT", help="A system message. Implies --chat."),
-    option("--system-column", metavar="NAME", help="The column that holds each row's system message."),
+    option(
+        "--system-column",
+        metavar="NAME",
+        help="The column that holds each row's system message. An empty cell gives none.",
+    ),
     option("--system-template", metavar="TEXT", help='A system message with columns in braces: "You are a {role}".'),
-    option("--drop-last-answer", is_flag=True, help="Leave out the assistant's answer at the end of a chat."),
-    option("--continue-last-answer", is_flag=True, help="Have the model go on with the answer at the end of a chat."),
+    option(
+        "--drop-last-answer",
+        is_flag=True,
+        help="Leave out the assistant's answer at the end of a chat. It stays in the output's `input`.",
+    ),
+    option(
+        "--continue-last-answer",
+        is_flag=True,
+        help="Have the model go on with the answer at the end of a chat. `text` has only what it adds.",
+    ),
     option("--tools", type=PATH, help="A JSON file with a list of tools."),
-    option("--tools-column", metavar="NAME", help="The column that lists each row's tools. [default: tools]"),
+    option(
+        "--tools-column",
+        metavar="NAME",
+        help="The column that lists each row's tools, which may be bare functions. [default: tools]",
+    ),
     option("--choices", metavar="A,B,C", help="Give each row the likeliest of these answers, and their probabilities."),
     option("--choices-column", metavar="NAME", help="The column that lists each row's own --choices."),
     option(
         "--task",
         type=click.Choice(data.TASKS),
         default="generate",
-        help="What to do with each row. score reads `query` and `document(s)`. [default: generate]",
+        help="What to do with each row, which gets `text`, an `embedding`, `probs` or a `score`. score reads "
+        "`query` and `document(s)`. [default: generate]",
     ),
-    option("--lora", metavar="PATH", help="Run every row with this LoRA adapter."),
-    option("--truncate-prompt-tokens", type=int, metavar="N", help="Cut prompts to N tokens; -1 is what fits."),
+    option(
+        "--lora",
+        metavar="PATH",
+        help="Run every row with this LoRA adapter. It is refused if it matches none of the model's layers. From "
+        "vLLM 0.35, one for the embeddings or lm_head needs --enable-lora-embedding-modules.",
+    ),
+    option(
+        "--truncate-prompt-tokens",
+        type=int,
+        metavar="N",
+        help="Keep a prompt's last N tokens. -1 keeps what fits beside --max-tokens, or three quarters of the "
+        "context if that is missing or does not fit.",
+    ),
     option(
         "--add-special-tokens/--no-add-special-tokens",
         default=None,
-        help="Let the tokenizer add its BOS token. [default: to raw text, but not to chats]",
+        help="Let the tokenizer add its BOS token. Turn it off if your prompts already start with one. [default: "
+        "to raw text, but not to chats]",
     ),
     option(
         "--max-tokens",
@@ -103,9 +147,19 @@ request_options = together(
         "--top-p", type=float, help="Sample from the likeliest tokens up to this probability. [default: the model's]"
     ),
     option("--seed", type=int, help="Each row gets its own seed, from this and its request."),
-    option("-n", type=int, help="Samples for each prompt."),
+    option(
+        "-n",
+        type=int,
+        help="Samples for each prompt. `text` is the first, and `output_tokens` their sum. If one fails, the row "
+        "fails, but keeps them all.",
+    ),
     option("--stop", multiple=True, metavar="TEXT", help="Stop at this text. Repeatable."),
-    option("--json-schema", type=PATH, help="Answers follow this schema, and are parsed. Or FILE.py:CLASS."),
+    option(
+        "--json-schema",
+        type=PATH,
+        help="Answers follow this schema, and are parsed. Or FILE.py:CLASS for a pydantic class, whose validators "
+        "run too, except under submit.",
+    ),
     option(
         "--param",
         "params",

@@ -65,9 +65,17 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 )
 @function_options
 @add_model_option
-@click.option("--trace", type=PATH, help="With --fn: write each call and its answer here.")
+@click.option(
+    "--trace", type=PATH, help="With --fn or --turns-column: write each call and its answer here, as JSON Lines."
+)
 @click.option("--shard-files", type=shard, metavar="I/N", help="Run task I of N's share of the files, into DIR/.")
-@click.option("--sample", type=int, metavar="N", help="Show N rows from all over the input, and write no output.")
+@click.option(
+    "--sample",
+    type=int,
+    metavar="N",
+    help="Show N rows from all over the input, within any --limit and --shard, and write no output. A larger "
+    "sample has the rows of a smaller one. The input is read twice.",
+)
 @click.option("--flat", is_flag=True, help="Write the input's columns and the answer's side by side.")
 @click.option(
     "--readable/--json",

@@ -9,7 +9,7 @@ from .terminal import say
 
 @click.command()
 def stop() -> None:
-    """Stop the engines that --keep-warm has left running on this machine.
+    """Stop the engines that --keep-warm has left running on this machine. Those in use stop with their command.
 
     \b
     Example:

@@ -37,7 +37,7 @@ from .terminal import say
     type=click.FloatRange(0, 1e6, min_open=True),
     default=20.0,
     metavar="MINUTES",
-    help="Stop after this long. [default: 20]",
+    help="Stop after this long. Ctrl-C also prints what there is so far. [default: 20]",
 )
 @click.option(
     "--price-per-gpu-hour",

@@ -1,4 +1,4 @@
-"""What the broker says about one job. docs/commands.md explains each key."""
+"""What the broker says about one job. The docstring of `AsyncJob.status` explains each key."""
 
 from typing import Literal, TypedDict
 

@@ -109,7 +109,11 @@ class SamplingParams(Params):
     Unlike in vLLM, `max_tokens` defaults to None, so an answer runs to its end or to the end of the context.
 
     It needs no vLLM in this process. An unknown field or a wrong value raises a `UsageError`. A request fails if it
-    sets a field that the pool's version of vLLM lacks.
+    sets a field that the pool's version of vLLM lacks. It has the fields of vLLM 0.26 to 0.36. For newer ones, pass
+    vLLM's own class.
+
+    Before vLLM 0.35, `prompt_logprobs` with `skip_reading_prefix_cache=False` is refused, since its numbers would be
+    arbitrary.
     """
 
     n: Annotated[int, Field(ge=1, le=limits.SAMPLES)] = 1

@@ -19,7 +19,8 @@ def diff(old: Place, new: Place, *, id: str | None = None, examples: int = 5) ->
     """Compare two outputs row by row, in any formats, finished or not.
 
     Printing the result gives the text of `promptmill diff`. Rows are joined by their input's cells, and those that are
-    left by `index`. `id` names a column to join them by instead.
+    left by `index`. `id` names a column to join them by instead. Flat rows go by `index` if neither output has its
+    state, since nothing else tells which columns are the input's.
     """
     if type(examples) is not int or examples < 0:
         raise UsageError(f"examples must be a whole number of rows, 0 or more, and not {examples!r}")
@@ -54,7 +55,12 @@ class OutputDiff:
         return columns
 
     def to_dict(self) -> dict[str, Any]:
-        """Return the object that `promptmill diff --json` prints."""
+        """Return the object that `promptmill diff --json` prints.
+
+        - `rows`, `changed` and `columns` are these attributes. A column's `labels` lists `old`, `new` and `rows`.
+        - `only_in_old` and `only_in_new` say how many `rows`, and which `columns`, the other output lacks.
+        - `examples` has the `old` and the `new` form of a few of the rows in which the most columns have changed.
+        """
         found = self._found
         old_columns = [name for name in found.old_columns if name not in found.new_columns]
         new_columns = [name for name in found.new_columns if name not in found.old_columns]

@@ -57,7 +57,7 @@ class PipelineLLM:
     option that a call leaves out has the value that `map` was given, where that applies. Every call to the model also
     takes these:
 
-    - `model` names another of the pool's models.
+    - `model` names another of the pool's models. An unknown name ends the whole run.
     - `key` is a name that tells equal requests of a row apart, in place of the order in which the row makes them.
     - `cache=False` lets the answer be reused only to resume a run that was cut short.
     - `echo=False` leaves the prompt and its token ids out of the output.
@@ -218,11 +218,20 @@ class PipelineLLM:
         A function that is not async runs in another process, on its main thread. Its arguments and its result must be
         plain data. Tuples come back as lists, and models as dicts. After a kill, a step may run twice.
 
-        A step is known by its arguments and by all the code and data that it can reach, so an edit runs it again.
+        There is a process for each core, and up to 64 while steps wait, as for a server.
+
+        A step is known by its arguments and by all that it can reach: its code as it was imported, its defaults, the
+        values that it names or has captured, and in the same way your own functions and classes that it uses. An
+        installed package counts by its version, and a connection, a lock or a client by its type. Whatever else cannot
+        be hashed, such as a generator or a call of `import_module`, is refused unless the step has a `version`.
+
+        A text for `eval` or `exec` sees what the file imports from packages. For your own functions and values, give
+        it a namespace, as in `eval(text, {"lookup": lookup})`.
 
         - `version` stands for what lies outside the program, such as a file that the step reads.
-        - `timeout` is the seconds after which the step is killed. It then raises a `TimeoutError`, which is also a
-          `RequestError` with the code "timeout".
+        - `timeout` is the seconds after which the step is killed, with all that it has started. It then raises a
+          `TimeoutError`, which is also a `RequestError` with the code "timeout". Waiting for a process does not count.
+          `row_timeout` and the run's end kill it too.
         - `thread=True` runs it on a thread of this process, where it can use a connection or change a global. A thread
           cannot be killed, so after a `timeout` it is left behind.
         """
