@@ -33,6 +33,10 @@ KNOWN = {
     "PoolingIOProcessor.chat_template": "we use this name only on objects of our own",
     "PoolingIOProcessor.chat_template_content_format": "we use this name only among the options",
     "PoolingIOProcessor.template_kwargs": "we use this name only on objects of our own",
+    "SpeculativeConfig.num_lookahead_tokens": "we read this name only on the scheduler",
+    "SpeculativeConfig.vocab_size": "we read this name only on the runner's rows",
+    "SpeculativeConfig.hf_config": "we read this name only on the model's configuration",
+    "RejectionSampler._verify()": "we override this only from 0.36 on, where tests/newest runs it",
     "KVCacheBlock.block_hash()": "the property has become an attribute, which reads the same",
 }
 
