@@ -1,4 +1,7 @@
-"""Opening a path, a URL or standard input as bytes, with errors that name it."""
+"""Opening a path, a URL or standard input as bytes, with errors that name it.
+
+Local paths do not go through fsspec, which would make them absolute. A row's `source` shows them as they were typed.
+"""
 
 import importlib
 import io

@@ -3,6 +3,7 @@
 The run appends each row to one file, and its place there to an index. A small note, which is replaced whole, names the
 two and says how many rows they have. Once the output is written, a note with the output's tally replaces all three.
 None of this is a record: the next try makes the rows again from the kept answers.
+No lock is needed, so this also works over NFS.
 """
 
 import fcntl

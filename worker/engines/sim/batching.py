@@ -8,7 +8,7 @@ from .. import PROMPT_TOKENS_BESIDE_URGENT
 
 BLOCK_TOKENS = 16
 
-# Fitted to vLLM with an 8B model in bfloat16 on an H100; docs/performance.md has the fit.
+# Fitted to vLLM with an 8B model in bfloat16 on an H100; docs/scale.md has the fit.
 STEP_S = 5e-3
 TOKEN_S = 25e-6
 CACHE_READ_S = 45e-9  # for each token of context, for each token generated

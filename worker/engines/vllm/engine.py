@@ -1,4 +1,8 @@
-"""vLLM behind the `Engine` protocol, through `AsyncLLM`, whose core runs the step loop in its own process."""
+"""vLLM behind the `Engine` protocol, through `AsyncLLM`, whose core runs the step loop in its own process.
+
+`LLMEngine.step()` would be simpler, but it hangs when the core dies, cannot pause, and loses the tokens of an aborted
+request.
+"""
 
 import asyncio
 import traceback

@@ -2,6 +2,7 @@
 
 A step's cost depends on the card, the model, the rows' contexts and what they share. So it is not modelled but
 measured, by trying another count for a few steps now and then. Trials may waste a hundredth of the engine's time.
+vLLM's own adaptive count would not do, since it assumes one length of context and refuses LoRA.
 """
 
 import statistics
