@@ -50,9 +50,9 @@ class Progress:
             return min(self._interval_s, 0.25)
         return 0.25 if self._wants_bar else None
 
-    def update(self, counts: Counts, label: str = "") -> None:
+    def update(self, counts: Counts, label: str = "", *, only_the_bar: bool = False) -> None:
         now = time.monotonic()
-        if self._on_progress and now >= self._due_at:
+        if self._on_progress and now >= self._due_at and not only_the_bar:
             self._due_at = now + self._interval_s
             self._on_progress(self._record(counts))
         # A quick call shows no bar at all.

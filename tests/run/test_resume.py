@@ -1,10 +1,12 @@
 import json
 import resource
 import signal
+import time
 
 import pandas
 import pytest
 
+from promptmill.run.history import facts_of
 from tests.support import SIM, descendants, is_alive, read_rows, sentences, wait_until, write_rows
 
 ROWS = sentences(300)
@@ -42,6 +44,17 @@ def test_the_same_command_does_only_the_unfinished_rows(shell, how, status):
     done = shell.call(*RUN, "--workers", 2)  # the hardware may change
     assert answers(shell) == ROWS
     assert 0 < tokens_made(done) <= 5 * (300 - counted)
+
+
+def test_the_progress_of_a_resumed_run_goes_on_from_where_it_was(shell, monkeypatch):
+    def slow_facts_of(row):
+        time.sleep(0.002)  # as if the input were large
+        return facts_of(row)
+
+    _, counted = interrupt(shell)
+    monkeypatch.setattr("promptmill.run.history.facts_of", slow_facts_of)
+    lines = [line for line in shell.call(*RUN, "--progress-interval", 0).stderr.splitlines() if line.startswith("{")]
+    assert counted <= json.loads(lines[0])["completed"]
 
 
 def test_a_finished_run_leaves_a_manifest_and_its_answers_and_does_nothing_the_next_time(shell):

@@ -37,6 +37,8 @@ class RunLoop(ABC):
 
     _manifest: Manifest
     _store: RowSink
+    # A resumed run counts its finished rows again. Whoever follows its progress lines should not see the count fall.
+    _is_recounting = False
 
     def __init__(self, spec: RunSpec, progress: Progress, total_rows: int | None = None) -> None:
         self._spec, self._progress, self._total_rows = spec, progress, total_rows
@@ -177,7 +179,8 @@ class RunLoop(ABC):
     def _show_progress(self) -> None:
         log_notes(self._spec.source.notes)
         waiting_for = self._job and self._job["waiting_for"]
-        self._progress.update(self._counts(self._total_rows), f"waiting for {waiting_for}" if waiting_for else "")
+        label = f"waiting for {waiting_for}" if waiting_for else ""
+        self._progress.update(self._counts(self._total_rows), label, only_the_bar=self._is_recounting)
 
     def _counts(self, total_rows: int | None) -> Counts:
         """Without a total, the rows that have been read stand for it."""

@@ -88,6 +88,7 @@ class Runner(RunLoop):
         self._open_cache_and_trace()
         self._history = None if spec.pipeline or spec.sample else History(spec, state, self._manifest)
         if self._history:
+            self._is_recounting = self._history.known_rows > 0
             self._rows = RunRows(replace(spec, request=self._history.first_request), state.folder)
             if self._history.images:
                 self._rows.noted_id = self._history.images.noted_id
@@ -202,6 +203,7 @@ class Runner(RunLoop):
 
     def _on_input_checked(self) -> None:
         history, spec = self._history, self._spec
+        self._is_recounting = False
         if history and history.known_rows and (done := self._totals.rows_finished):
             log.info("Resuming: %s already finished.", "1 row is" if done == 1 else f"{done:,} rows are")
         if history and spec.output.order == "finished" and spec.output.output:
