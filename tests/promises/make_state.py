@@ -1,6 +1,7 @@
 """Makes a sample of all that users store, with unfinished work: `python -m tests.promises.make_state FOLDER`.
 
 Make one for each new format. Never make a released format's again, since it stands for what users have.
+The sample records where it was made, so make it in a folder such as /srv/sample, and then move it here.
 """
 
 import shutil
@@ -46,6 +47,14 @@ def make_finished_runs(shell):
         shell.run("run", "in.jsonl", "-o", *output, *SIM, "--limit", 1, "--template", "Say {text}", "-n", 2)
 
 
+def make_shared_folder(shell):
+    """One of two tasks has finished."""
+    (shell.folder / "corpus").mkdir()
+    for name in ("a", "b"):
+        write_rows(shell.folder / f"corpus/{name}.jsonl", [{"text": f"file_{name}"}])
+    shell.run("run", "corpus", "-o", "parts/", *SIM, "--template", "Say {text}", "--shard-files", "0/2")
+
+
 def make_kept_answers(shell):
     (shell.folder / "pipeline.py").write_text(PIPELINE)
     shell.run("run", "in.jsonl", "-o", "mapped.jsonl", *SIM, "--fn", "pipeline.py:steps", "--seed", 1)
@@ -77,9 +86,10 @@ if __name__ == "__main__":
     with Shell(folder) as shell:
         make_run(shell)
         make_finished_runs(shell)
+        make_shared_folder(shell)
         make_kept_answers(shell)
         make_pool(shell)
     for unwanted in [*folder.rglob("logs"), *folder.rglob("__pycache__")]:
         shutil.rmtree(unwanted)
-    for name in ("address", "keys/.lock", "pool/broker.db.reserve", *folder.glob("*.state/lock")):
+    for name in ("address", "keys/.lock", "pool/broker.db.reserve", *folder.glob("*.state/**/lock")):
         (folder / name).unlink()

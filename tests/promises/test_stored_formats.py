@@ -4,6 +4,7 @@ The keys in these folders are samples, and guard nothing.
 """
 
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -14,12 +15,13 @@ from tests.gateway.rig import Api, said, serve
 from tests.support import SIM, read_rows, texts
 
 before_answers_were_kept = pytest.mark.parametrize("stored", ["format1"], indirect=True)
-with_kept_answers = pytest.mark.parametrize("stored", ["format2"], indirect=True)
+with_kept_answers = pytest.mark.parametrize("stored", ["format2", "format3"], indirect=True)
+with_a_shared_folder = pytest.mark.parametrize("stored", ["format3"], indirect=True)
 # Every prompt in the samples' kept answers has this word, so an answer that is asked for again fails.
 NO_NEW_ANSWER = ("--crash-on", "Say")
 
 
-@pytest.fixture(params=["format1", "format2"])
+@pytest.fixture(params=["format1", "format2", "format3"])
 def stored(request, shell):
     shutil.copytree(Path(__file__).with_name(request.param), shell.folder, dirs_exist_ok=True)
     for key in (shell.folder / "keys").iterdir():
@@ -61,12 +63,32 @@ def test_an_update_of_a_finished_run_reuses_its_answer(stored):
     assert "Say first row" in [row["text"] for row in read_rows(stored.folder / "done.jsonl")]
 
 
-@with_kept_answers
-def test_a_pipeline_makes_no_call_again_and_runs_its_steps_anew(stored):
+@pytest.mark.parametrize(
+    ("stored", "runs_steps"),
+    [
+        ("format2", True),  # 0.2.0 knew a step only by its own source, so its results cannot be trusted.
+        ("format3", sys.version_info[:2] != (3, 11)),  # A step's result holds for the version of Python that made it.
+    ],
+    indirect=["stored"],
+)
+def test_a_pipeline_makes_no_call_again(stored, runs_steps):
     stored.call("run", "in.jsonl", "-o", "mapped.jsonl", *SIM, "--fn", "pipeline.py:steps", "--seed", 1, *NO_NEW_ANSWER)
     rows = read_rows(stored.folder / "mapped.jsonl")
     assert [row["loud"] for row in rows] == ["SAY FIRST ROW", "SAY", "SAY SECOND ROW"]
-    assert (stored.folder / "a-step-ran").exists(), "0.2.0 knew a step only by its own source"
+    assert (stored.folder / "a-step-ran").exists() == runs_steps
+
+
+@with_a_shared_folder
+@pytest.mark.parametrize("lost", ["parts", "parts.state"])
+def test_a_shared_folder_needs_either_its_finished_file_or_the_state_that_made_it(stored, lost):
+    shutil.rmtree(stored.folder / lost)
+    command = ["run", "corpus", "-o", "parts/", *SIM, "--template", "Say {text}", "--crash-on", "file_a"]
+    for task in ("0/2", "1/2"):
+        stored.call(*command, "--shard-files", task)
+    assert [row["text"] for name in "ab" for row in read_rows(stored.folder / f"parts/{name}.jsonl")] == [
+        "Say file_a",
+        "Say file_b",
+    ]
 
 
 @with_kept_answers
