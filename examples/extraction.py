@@ -1,18 +1,12 @@
-"""Extract fields from text into a typed Parquet table. Start `promptmill serve --model ...` first."""
+"""Extract fields from text into a typed Parquet table."""
 
 from typing import Literal
 
-import pandas
 from pydantic import BaseModel
 
-from promptmill import Client
+from promptmill import Pool
 
-REVIEWS = pandas.DataFrame(
-    {
-        "product": ["kettle", "lamp"],
-        "review": ["Boils in a minute, and I would buy it again. Five stars.", "It broke in a week. One star."],
-    }
-)
+REVIEWS = [{"review": "It broke in a week. One star."}]
 
 
 class Review(BaseModel):
@@ -21,14 +15,7 @@ class Review(BaseModel):
     would_buy_again: bool
 
 
-with Client() as client:
-    table = client.map(
-        "Describe this review of a {product} in JSON: {review}",
-        REVIEWS,
-        output="reviews.parquet",
-        chat=True,
-        schema=Review,
-        temperature=0,
-        max_tokens=100,
-    )
-print(table.to_pandas()[["product", *Review.model_fields]])
+with Pool("Qwen/Qwen2.5-7B-Instruct") as pool:
+    template = "Describe this review in JSON: {review}"
+    table = pool.map(template, REVIEWS, output="reviews.parquet", chat=True, schema=Review, temperature=0)
+print(table.to_pandas())

@@ -1,29 +1,24 @@
-"""Samples answers to maths problems, and keeps those that math-verify accepts."""
-
-from collections.abc import AsyncIterator
-from typing import Any
+"""Sample reasoning on maths problems, and keep the samples whose answers math-verify accepts."""
 
 from math_verify import parse, verify
 
-from promptmill import Client, PipelineLLM
+from promptmill import Pool
 
-PROBLEMS = [
-    {"problem": "What is 1/2 + 1/4?", "solution": r"$\frac{3}{4}$"},
-    {"problem": "Which is greater, 9 or 12?", "solution": "12"},
-]
+PROBLEMS = [{"problem": "What is 1/2 + 1/4?", "solution": r"$\frac{3}{4}$"}]
 
 
-def is_right(answer: str, solution: str) -> bool:
-    return bool(verify(parse(solution), parse(answer)))
+def is_right(answer, solution):
+    return verify(parse(solution), parse(answer))
 
 
-async def right_answers(llm: PipelineLLM, row: dict[str, Any]) -> AsyncIterator[dict[str, str]]:
-    samples = await llm.chat(row["problem"], n=4, temperature=0.8, max_tokens=200)
+async def right_samples(llm, row):
+    samples = await llm.chat(row["problem"], system=r"Put your answer in \boxed{}.", n=4)
     for sample in samples.outputs:
-        if await llm.step(is_right, sample.text, row["solution"], timeout=30):
-            yield {"answer": sample.text}
+        is_whole = sample.finish_reason == "stop" and sample.content
+        if is_whole and await llm.step(is_right, sample.content, row["solution"], timeout=30):
+            yield {"reasoning": sample.reasoning, "answer": sample.content}
 
 
-with Client() as client:
-    kept = client.map(right_answers, PROBLEMS, output="verified.jsonl")
-print(f"{len(kept)} rows, {len(kept.failed)} failed")
+with Pool("Qwen/Qwen3-8B", reasoning_parser="qwen3") as pool:
+    kept = pool.map(right_samples, PROBLEMS, output="verified.jsonl", max_tokens=16_000)
+print(kept)

@@ -1,11 +1,15 @@
+"""The programs in examples/, but for the recipes, which `test_recipes.py` runs."""
+
+import json
 import subprocess
 import sys
 
-import pyarrow.parquet
 import pytest
 
 from promptmill import Pool
+from tests.manual.scripted import scripted_server
 from tests.support import EXACT, MODEL, ROOT, read_rows
+from tests.worker.engines.api.mock_server import KEY, NAME
 
 EXAMPLES = ROOT / "examples"
 REAL = [pytest.mark.vllm, pytest.mark.slow]
@@ -22,13 +26,6 @@ def served(request):
 def example(shell, served):
     shell.env["PROMPTMILL_BROKER"] = served.address
     return lambda name, *words: shell.python(EXAMPLES / name, *words).stdout.splitlines()
-
-
-@pytest.fixture
-def schema_example(example, served):
-    if not served.model_info()["tokenizer"]:
-        pytest.skip("the simulated engine follows no schema")
-    return example
 
 
 def labels(lines):
@@ -55,35 +52,23 @@ def test_producer_and_consumer(example, shell):
     assert consumer.returncode == 0
 
 
-def test_best_of_n(schema_example, shell):
-    first, again = schema_example("best_of_n.py"), schema_example("best_of_n.py")
-    assert [row["score"] in range(1, 6) for row in read_rows(shell.folder / "best.jsonl")] == [True] * 3
-    assert first[:3] == again[:3] and first[3] == "reused: 0" and int(again[3].split()[1]) >= 15
-
-
-def test_verified_answers(example, shell):
-    [summary] = example("verified_answers.py")
-    rows = read_rows(shell.folder / "verified.jsonl")
-    assert summary == f"{len(rows)} rows, 0 failed"
-    assert all("12" in row["answer"] for row in rows if row["index"] == 1)
-
-
-def test_extraction(schema_example, shell):
-    schema_example("extraction.py")
-    table = pyarrow.parquet.read_table(shell.folder / "reviews.parquet")
-    assert table["error"].null_count == len(table) == 2
-    assert [str(table[name].type) for name in ("mood", "stars", "would_buy_again")] == ["string", "int64", "bool"]
-
-
-def test_tool_loop(schema_example, shell):
-    schema_example("tool_loop.py")
+@pytest.mark.parametrize("served", [pytest.param("vllm", marks=REAL)], indirect=True)
+def test_tool_loop(example, shell):
+    example("tool_loop.py")
     rows = read_rows(shell.folder / "shop.jsonl")
     assert [row["error"] for row in rows] == [None, None] and any(row["looked_up"] for row in rows)
 
 
-def test_rl_loop(example, served, shell):
-    checkpoint = MODEL if served.model_info()["tokenizer"] else shell.folder
-    assert example("rl_loop.py", checkpoint) == ["8 rollouts from {'default'}", "8 rollouts from {'step-1'}"]
+def test_tool_loop_tells_the_model_what_it_has_looked_up(shell):
+    def say(request):
+        if "response_format" not in request:
+            return [{"content": request["messages"][-2]["content"]}]
+        return [{"content": json.dumps({"look_up": "apples" if len(request["messages"]) == 2 else "ready"})}]
+
+    with scripted_server(say) as server, Pool(NAME, base_url=server.url, api_key=KEY) as pool:
+        shell.env["PROMPTMILL_BROKER"] = pool.address
+        printed = shell.python(EXAMPLES / "tool_loop.py").stdout
+    assert printed.splitlines() == [f"{index}: (['apples'], 'There are 12 apples.')" for index in (0, 1)]
 
 
 @pytest.mark.vllm

@@ -8,6 +8,7 @@ import sys
 import pytest
 import yaml
 
+from tests.manual.pages import runs
 from tests.support import MODEL, read_rows, write_rows
 from tests.worker.engines.reference import ENV
 
@@ -39,23 +40,26 @@ TASKS = {
 METADATA = "Metadata-Version: 2.1\nName: vllm\nVersion: 0.32.0+cpu\n"
 
 
-def evaluate(folder, module, backend):
-    options = f"pretrained={MODEL},dtype=float32,enforce_eager=True,max_model_len=128,kv_cache_memory_bytes={2**28}"
-    words = ["--model", backend, "--model_args", options, "--tasks", ",".join(TASKS), "--include_path", "tasks"]
-    words += ["--num_fewshot", "1", "--log_samples", "--output_path", backend, "--batch_size", "auto"]
+def evaluate(folder, command):
+    small = f"{MODEL},dtype=float32,enforce_eager=True,max_model_len=128,kv_cache_memory_bytes={2**28}"
+    [[_python, *words]] = command.replace("Qwen/Qwen3-8B", small).replace("mmlu,gsm8k", ",".join(TASKS)).commands
+    backend = words[words.index("--model") + 1]
+    words += ["--include_path", "tasks", "--num_fewshot", "1", "--batch_size", "auto"]
+    words += ["--log_samples", "--output_path", backend]
     env = os.environ | {"HF_DATASETS_CACHE": str(folder / "cache"), "TMPDIR": str(folder)}
     if backend == "vllm":
         (folder / "vllm-0.32.0.dist-info").mkdir()
         (folder / "vllm-0.32.0.dist-info/METADATA").write_text(METADATA)
         env |= ENV
-    done = subprocess.run([sys.executable, "-m", module, *words], cwd=folder, env=env, capture_output=True, text=True)
+    done = subprocess.run([sys.executable, *words], cwd=folder, env=env, capture_output=True, text=True)
     assert done.returncode == 0, (done.stdout + done.stderr)[-5000:]
     [results] = (folder / backend).rglob("results_*.json")
     samples = {task: read_rows(*(folder / backend).rglob(f"samples_{task}_*.jsonl")) for task in TASKS}
     return json.loads(results.read_text())["results"], samples
 
 
-def test_a_generation_task_and_a_multiple_choice_task_get_the_same_scores(tmp_path):
+@runs("labels.md#lm-evaluation-harness", "command")
+def test_a_generation_task_and_a_multiple_choice_task_get_the_same_scores(tmp_path, command):
     cities = list(CAPITALS.values())
     rows = [{"intro": "", "country": country, "city": city, "cities": cities} for country, city in CAPITALS.items()]
     rows[0]["intro"] = "This sentence makes the question too long. " * 30
@@ -67,8 +71,9 @@ def test_a_generation_task_and_a_multiple_choice_task_get_the_same_scores(tmp_pa
         question = {"doc_to_text": "{{intro}}The capital of {{country}} is", "fewshot_split": "test"}
         (tmp_path / f"tasks/{name}.yaml").write_text(yaml.safe_dump(common | question | task))
 
-    ours, our_samples = evaluate(tmp_path, "promptmill.lm_eval", "promptmill")
-    theirs, their_samples = evaluate(tmp_path, "lm_eval", "vllm")
+    ours, our_samples = evaluate(tmp_path, command)
+    plain = command.replace("promptmill.lm_eval --model promptmill", "lm_eval --model vllm")
+    theirs, their_samples = evaluate(tmp_path, plain.replace(",workers=auto", ""))
 
     assert ours == theirs
     assert ours["choices"]["acc,none"] > 0.5

@@ -5,8 +5,11 @@ A section is named as a link would name it, as in "deploy.md#slurm", and ends at
 
 import ast
 import functools
+import os
 import re
 import shlex
+import subprocess
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -38,6 +41,27 @@ class Block:
         """Fails if the page no longer says `old`, so that no test goes on with a swap that does nothing."""
         assert old in self.code, f"{self.section} does not say {old!r}"
         return Block(self.section, self.language, self.code.replace(old, str(new)))
+
+    def simulated(self):
+        """With the simulated engine in place of the model's."""
+        code = re.sub(r"--model \S+", r"\g<0> --engine sim --step-ms 1", self.code)
+        code = re.sub(r'\bPool\("[^"]*"', r'\g<0>, engine="sim", step_ms=1', code)
+        assert code != self.code, f"{self.section} names no model"
+        return Block(self.section, self.language, code)
+
+    def run(self, shell, *arguments, before="", **variables):
+        """Runs it in the shell's folder, after the code in `before`, and returns what it printed."""
+        program = [sys.executable, "-c"] if self.language == "python" else ["bash", "-euo", "pipefail", "-c"]
+        path = os.pathsep.join([str(Path(sys.executable).parent), shell.env["PATH"]])
+        done = subprocess.run(
+            [*program, before + self.code, *map(str, arguments)],
+            cwd=shell.folder,
+            env=shell.env | {"PATH": path} | variables,
+            capture_output=True,
+            text=True,
+        )
+        assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
+        return done.stdout
 
 
 def anchor_of(title):
