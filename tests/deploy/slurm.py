@@ -1,4 +1,4 @@
-"""A real Slurm with three nodes, each with a host name of its own."""
+"""A real Slurm with several nodes, each with a host name of its own."""
 
 import contextlib
 import os
@@ -14,7 +14,7 @@ from tests.deploy.sandbox import daemon
 from tests.support import ROOT, wait_until
 
 # A host name that is an address needs no entry in /etc/hosts.
-HOSTS = {"node1": "127.0.0.11", "node2": "127.0.0.12", "node3": "127.0.0.13"}
+HOSTS = {f"node{number}": f"127.0.0.1{number}" for number in (1, 2, 3, 4)}
 
 _CONFIG = """
 ClusterName=test
@@ -29,6 +29,7 @@ ProctrackType=proctrack/linuxproc
 SelectType=select/cons_tres
 SlurmdParameters=config_overrides
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
+GresTypes=gpu
 MpiDefault=none
 MailProg=/bin/true
 ReturnToService=2
@@ -38,9 +39,9 @@ PartitionName=all Nodes=ALL Default=YES State=UP
 
 
 class Slurm(contextlib.ExitStack):
-    def __init__(self, folder):
+    def __init__(self, folder, nodes=3, gpus=0):
         super().__init__()
-        self._folder = folder
+        self._folder, self._hosts, self._gpus = folder, dict(list(HOSTS.items())[:nodes]), gpus
         path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"], "/usr/sbin"])
         self.env = os.environ | {"SLURM_CONF": str(folder / "slurm.conf"), "HOME": str(folder), "PATH": path}
         if missing := [
@@ -50,9 +51,13 @@ class Slurm(contextlib.ExitStack):
 
     def start(self):
         folder = self._folder
+        resources = "CPUs=2 RealMemory=1000"
+        if self._gpus:
+            resources += f" Gres=gpu:{self._gpus}"
+            self._declare_gpus()
         nodes = [
-            f"NodeName={name} NodeHostname={host} NodeAddr={host} Port={17001 + number} CPUs=2 RealMemory=1000"
-            for number, (name, host) in enumerate(HOSTS.items())
+            f"NodeName={name} NodeHostname={host} NodeAddr={host} Port={17001 + number} {resources}"
+            for number, (name, host) in enumerate(self._hosts.items())
         ]
         (folder / "slurm.conf").write_text(_CONFIG.format(folder=folder, nodes="\n".join(nodes)))
         (folder / "munge.key").write_bytes(os.urandom(128))
@@ -61,9 +66,10 @@ class Slurm(contextlib.ExitStack):
         self._daemon("munged", ["munged", "--foreground", "--force", f"--socket={folder}/munge", *files])
         wait_until((folder / "munge").exists)
         self._daemon("slurmctld", ["slurmctld", "-D"])
-        for name, host in HOSTS.items():
+        for name, host in self._hosts.items():
             self._daemon(name, ["unshare", "--uts", "sh", "-c", f"hostname {host} && exec slurmd -D -N {name}"])
-        wait_until(lambda: self.call("sinfo", "--noheader", "--Node", "--format=%t").split() == ["idle"] * 3, 60)
+        idle = ["idle"] * len(nodes)
+        wait_until(lambda: self.call("sinfo", "--noheader", "--Node", "--format=%t").split() == idle, 60)
 
     def call(self, *words, cwd=None, env={}):  # noqa: B006
         done = subprocess.run(map(str, words), cwd=cwd, env=self.env | env, capture_output=True, text=True)
@@ -73,6 +79,12 @@ class Slurm(contextlib.ExitStack):
     def submit(self, folder, slurm_options, words, **env):
         script = ROOT / "deploy" / "slurm.sh"
         return Job(self, folder, self.call("sbatch", "--parsable", *slurm_options, script, *words, cwd=folder, env=env))
+
+    def _declare_gpus(self):
+        """Slurm wants a file for each GPU, and does not mind that it is no device."""
+        for number in range(self._gpus):
+            (self._folder / f"gpu{number}").touch()
+        (self._folder / "gres.conf").write_text(f"Name=gpu File={self._folder}/gpu[0-{self._gpus - 1}]\n")
 
     def _daemon(self, name, command):
         self.enter_context(daemon(command, self._folder / f"{name}.out", self.env))

@@ -1,7 +1,8 @@
 """deploy/kubernetes, against Kubernetes' schemas and against itself. No cluster is needed."""
 
-import re
+import base64
 import shutil
+import socket
 
 import httpx
 import kubernetes_validate
@@ -10,9 +11,11 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from promptmill import Client
+from promptmill.protocol.addresses import DEFAULT_BROKER
 from promptmill.worker.process import HAND_OVER_S
 from tests.deploy.containers import Container, Host, docker_targets, stop_in_mid_job
-from tests.support import ROOT, sentences, wait_until
+from tests.manual.pages import runs
+from tests.support import ROOT, sentences, wait_until, write_rows
 
 FOLDER = ROOT / "deploy" / "kubernetes"
 KUSTOMIZATION = yaml.safe_load((FOLDER / "kustomization.yaml").read_text())
@@ -27,13 +30,59 @@ WORKLOADS = of_kind("Deployment", "StatefulSet")
 PODS = {name: workload["template"]["spec"] for name, workload in WORKLOADS.items()}
 CONTAINERS = {name: pod["containers"][0] for name, pod in PODS.items()}
 (TRIGGER,) = of_kind("ScaledObject")["worker"]["triggers"]
+(TOKEN,) = of_kind("TriggerAuthentication")[TRIGGER["authenticationRef"]["name"]]["secretTargetRef"]
+
+# These programs need a daemon and a cluster. So each checks its words with --help, or prints what it would have sent.
+WITHOUT_A_CLUSTER = """
+docker() { command docker "$@" --help > /dev/null && echo "$@" >> docker.txt; }
+kubectl() {
+    case " $* " in
+    *" create "*) command kubectl "$@" --dry-run=client --output=yaml ;;
+    " apply -k "*) command kubectl kustomize "${@:3}" ;;
+    *) command kubectl "$@" --help > /dev/null ;;
+    esac
+    echo ---
+}
+"""
+
+
+@pytest.fixture
+def offline(shell):
+    """A checkout in which docker and kubectl know only of addresses that are this test's, where nothing listens."""
+    if not (shutil.which("docker") and shutil.which("kubectl")):
+        pytest.skip("needs the programs docker and kubectl")
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        config = {
+            "clusters": [{"name": "none", "cluster": {"server": f"http://127.0.0.1:{closed.getsockname()[1]}"}}],
+            "contexts": [{"name": "none", "context": {"cluster": "none"}}],
+            "current-context": "none",
+        }
+        (shell.folder / "kubeconfig").write_text(yaml.safe_dump(config))
+        shutil.copytree(FOLDER, shell.folder / "deploy/kubernetes")
+        shell.env |= {"KUBECONFIG": str(shell.folder / "kubeconfig"), "DOCKER_HOST": f"unix://{shell.folder}/none"}
+        shell.env |= {"HOME": str(shell.folder), "REGISTRY": "registry.example.com"}
+        yield shell
+
+
+def objects_made(shell, block):
+    printed = block.run(shell, before=WITHOUT_A_CLUSTER)
+    return [each for each in yaml.safe_load_all(printed[printed.index("apiVersion") :]) if each]
+
+
+def secrets_in(objects):
+    return {
+        each["metadata"]["name"]: {name: base64.b64decode(value) for name, value in each["data"].items()}
+        for each in objects
+        if each["kind"] == "Secret"
+    }
 
 
 def port_named(name, container):
     return {port["name"]: port["containerPort"] for port in container["ports"]}[name]
 
 
-def container(name, folder):
+def container(name, folder, secrets):
     """A secret's volume has only the listed items, with the mode that the pod asks for."""
     volumes = {volume["name"]: volume for volume in PODS[name]["volumes"]}
     volumes |= {claim["metadata"]["name"]: {} for claim in WORKLOADS[name].get("volumeClaimTemplates", [])}
@@ -44,7 +93,7 @@ def container(name, folder):
         mounted.mkdir()
         secret = volumes[mount["name"]].get("secret", {"items": []})
         for item in secret["items"]:
-            shutil.copy(folder / secret["secretName"] / item["key"], mounted / item["path"])
+            (mounted / item["path"]).write_bytes(secrets[secret["secretName"]][item["key"]])
             (mounted / item["path"]).chmod(secret["defaultMode"])
     probe = CONTAINERS[name].get("readinessProbe", {}).get("exec", {}).get("command")
     return Container(CONTAINERS[name]["args"], mounts, probe)
@@ -89,23 +138,38 @@ def test_the_images_are_the_dockerfiles():
     assert {image.removeprefix("promptmill-") for image in images} <= set(docker_targets())
 
 
-def test_the_recipe_makes_every_secret_and_each_pod_gets_only_its_own_key():
-    recipe = (ROOT / "docs" / "deploy.md").read_text()
-    made = dict(re.findall(rf"-n {KUSTOMIZATION['namespace']} create secret generic (\S+) --from-file=(\w+)", recipe))
-    (token,) = of_kind("TriggerAuthentication")[TRIGGER["authenticationRef"]["name"]]["secretTargetRef"]
-    assert made[token["name"]] == token["key"]
+@runs("deploy.md#kubernetes", "install", None)
+def test_the_manual_makes_the_namespace_the_images_and_the_secrets_that_the_pods_name(offline, install):
+    namespace, *made = objects_made(offline, install)
+    assert {each["metadata"]["namespace"] for each in made} == {namespace["metadata"]["name"]}
+    pods = [each["spec"]["template"]["spec"] for each in made if "template" in each.get("spec", ())]
+    assert len(pods) == len(PODS)
+
+    images = {pod["containers"][0]["image"] for pod in pods}
+    targets = {image: image.rpartition("promptmill-")[2].partition(":")[0] for image in images}
+    builds = {f"build --target {target} --tag {image} ." for image, target in targets.items()}
+    assert {*(offline.folder / "docker.txt").read_text().splitlines()} == builds | {f"push {each}" for each in images}
+
+    secrets = secrets_in(made)
+    assert secrets[TOKEN["name"]][TOKEN["key"]].decode().isprintable()  # A newline would spoil KEDA's header.
+    for secret in [volume["secret"] for pod in pods for volume in pod["volumes"] if "secret" in volume]:
+        assert {item["key"] for item in secret["items"]} <= secrets[secret["secretName"]].keys()
+
+
+def test_each_pod_gets_only_its_own_key():
     for name, role in (("broker", "broker"), ("gateway", "admin"), ("worker", "worker")):
         (secret,) = [volume["secret"] for volume in PODS[name]["volumes"] if "secret" in volume]
-        assert secret["secretName"] in made and [item["key"] for item in secret["items"]] == [f"{role}.key"]
+        assert [item["key"] for item in secret["items"]] == [f"{role}.key"]
         assert "fsGroup" in PODS[name]["securityContext"]  # or else only root could read it
         assert not any("subPath" in mount for mount in CONTAINERS[name]["volumeMounts"])
 
 
 @pytest.mark.slow
-def test_the_commands_make_a_pool_whose_backlog_calls_for_the_first_worker(shell):
-    shell.run("keys", "keys")
-    keys, token = shell.folder / "keys", shell.run("keys", "keys", "--token", "admin").stdout.strip()
-    broker, gateway, worker = (container(name, shell.folder) for name in ("broker", "gateway", "worker"))
+@runs("deploy.md#kubernetes", "install", "use")
+def test_the_commands_make_a_pool_whose_backlog_calls_for_the_first_worker(offline, install, use):
+    shell, secrets = offline, secrets_in(objects_made(offline, install))
+    keys, token = shell.folder / "keys", secrets[TOKEN["name"]][TOKEN["key"]].decode()
+    broker, gateway, worker = (container(name, shell.folder, secrets) for name in ("broker", "gateway", "worker"))
     services = {
         f"{name}:{port['port']}": port_named(port["targetPort"], CONTAINERS[name])
         for name, service in of_kind("Service").items()
@@ -125,8 +189,14 @@ def test_the_commands_make_a_pool_whose_backlog_calls_for_the_first_worker(shell
     health = str(httpx.URL(url).join(CONTAINERS["gateway"]["readinessProbe"]["httpGet"]["path"]))
     wait_until(lambda: (response := host.get(health)) is not None and response.is_success)
     assert backlog() == 0
-    with Client(f"tcp://{host.address('broker:5557')}", key=keys / "client.key") as client:
-        job = client.submit(sentences(30))
+    # The forwarded port is where `submit` looks by default. Here a variable leads it to the service instead.
+    [_kubectl, _n, namespace, _forward, service, port, _background], _submit = use.commands
+    assert (namespace, f"tcp://127.0.0.1:{port}") == (KUSTOMIZATION["namespace"], DEFAULT_BROKER)
+    address = "tcp://" + host.address(f"{service.removeprefix('service/')}:{port}")
+    write_rows(shell.folder / "prompts.jsonl", sentences(30))
+    name = use.replace(" &\n", " > /dev/null\n").run(shell, before=WITHOUT_A_CLUSTER, PROMPTMILL_BROKER=address)
+    with Client(address, key=keys / "client.key") as client:
+        job = client.job(name.strip())
         wait_until(lambda: backlog() == 30)
         assert not host.passes_probe(worker)
         running = host.start(worker, "--engine=sim", "--step-ms=5")

@@ -15,6 +15,7 @@ import pytest
 
 from promptmill import Client, PromptmillError, SamplingParams
 from tests.deploy.sandbox import SMALL_ENGINE, daemon, kill_tree, our_processes
+from tests.manual.pages import runs
 from tests.support import (
     SIM,
     descendants,
@@ -105,6 +106,20 @@ def wait_for_successor(client, worker, timeout_s=90):
         return [each for each in ready_workers(client) if each["id"] == worker["id"] and each["pid"] != worker["pid"]]
 
     return wait_until(successors, timeout_s)[0]
+
+
+@runs("deploy.md#ray", "command", None)
+def test_the_manuals_command_runs_a_file(shell, command):
+    write_rows(shell.folder / "prompts.jsonl", prompts := sentences(8))
+    command.simulated().run(shell)
+    assert [row["text"] for row in read_rows(shell.folder / "answers.jsonl")] == prompts
+
+
+@runs("deploy.md#ray", None, "program")
+def test_the_manuals_program_grows_its_pool_to_every_gpu(shell, program):
+    with_gpus = '[0].text)\n    print(sorted(worker["gpus"] for worker in pool.status()["workers"]))'
+    printed = program.simulated().replace("[0].text)", with_gpus).run(shell)
+    assert printed.splitlines() == ["The capital of France is", str([["0"], ["0"], ["1"], ["1"]])]
 
 
 def test_a_pool_takes_the_clusters_gpus_behind_keys_and_gives_them_back(shell):
