@@ -66,7 +66,7 @@ def test_a_task_rewrites_its_share_of_the_corpus(shell, command):
     (shell.folder / "corpus").mkdir()
     for number in range(16):
         write_rows(shell.folder / f"corpus/{number}.jsonl", [{"id": f"d{number}", "text": "a b", "url": "c"}])
-    command.simulated().run(shell, TASK="7")
+    command.simulated().run(shell)
     one, _other = (shell.folder / "rewritten").glob("*.jsonl")
     [row] = read_rows(one)
     assert (row["id"], row["text"], "url" in row) == (f"d{one.stem}", "Rewrite this for a textbook: a b", False)

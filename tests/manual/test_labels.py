@@ -1,5 +1,7 @@
 """docs/labels.md. To the simulated engine, a word is as likely as it is common in the prompt."""
 
+import re
+
 import pandas
 import pytest
 
@@ -18,10 +20,10 @@ def test_each_row_gets_its_likeliest_label(shell, command):
 
 
 @runs("labels.md#in-python", "program")
-def test_the_program_prints_a_label_and_two_scores(shell, program):
-    label, scores = program.simulated().run(shell).splitlines()
+def test_the_program_prints_a_label_and_a_score(shell, program):
+    label, score = program.simulated().run(shell).splitlines()
     assert label.startswith("Yes {'Yes': 0.5, 'No': 0.5} ")
-    assert [float(score) < 0 for score in scores.split()] == [True, True]
+    assert re.fullmatch(r"-[\d.]+ False 1", score)
 
 
 @runs("labels.md#ranking-documents", "command")
