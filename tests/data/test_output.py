@@ -38,6 +38,25 @@ def write(path, records, layout=None, **options):
     return output.rows
 
 
+@pytest.mark.parametrize(
+    ("last", "read"), [(5e-324, 5e-324), (-1.5e300, -1.5e300), (math.nan, None), (math.inf, 1e308), ("a,b", "a,b")]
+)
+def test_a_long_list_of_numbers_is_read_back_exactly(last, read):
+    numbers = [(-1.7) ** power for power in range(-40, 40)]
+    write("o.jsonl", [GOOD | {"input": {"\u2028": "é,\ud800"}, "embedding": [*numbers, last]}], Layout(embedding=True))
+    [row] = map(json.loads, Path("o.jsonl").read_text().splitlines())
+    assert (row["input"], row["embedding"]) == ({"\u2028": "é,\ud800"}, [*numbers, read])
+
+
+def test_a_list_of_floats_widens_its_parquet_column_as_any_other_list_does():
+    rows = [{"a": [0.5, 1.5], "b": [0.5, 1.5], "c": [0.5]}, {"a": [2], "b": ["x"], "c": [1.5, True]}]
+    write("o.parquet", [GOOD | {"input": row} for row in rows])
+    assert pq.read_table("o.parquet")["input"].to_pylist() == [
+        {"a": [0.5, 1.5], "b": ["0.5", "1.5"], "c": ["0.5"]},
+        {"a": [2.0], "b": ["x"], "c": ["1.5", "true"]},
+    ]
+
+
 def test_failed_and_good_rows_have_the_same_keys_in_the_same_order():
     write("o.jsonl", [GOOD, FAILED])
     good, failed = map(json.loads, Path("o.jsonl").read_text().splitlines())

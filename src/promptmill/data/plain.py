@@ -34,6 +34,8 @@ def plain(value: Any, depth: int = 0) -> Any:
     if isinstance(value, Mapping):
         return {_name(key): plain(item, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple):
+        if _AS_THEY_ARE.issuperset(map(type, value)):  # such as an embedding
+            return list(value)
         return [plain(item, depth + 1) for item in value]
     return plain(_simpler(value), depth + 1)
 

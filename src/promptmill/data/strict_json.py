@@ -7,7 +7,10 @@ import re
 from datetime import date
 from typing import Any
 
+import pydantic_core
+
 _INFINITY = 1e308
+_VECTOR_LENGTH = 64
 _UNSAFE = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
@@ -29,6 +32,9 @@ def dumps(value: Any) -> str:
 
 
 def dump_line(value: Any) -> bytes:
+    if isinstance(value, dict) and any(map(_is_vector, value.values())):
+        members = (f"{dumps(str(key))}: {_dump_member(item)}" for key, item in value.items())
+        return f"{{{', '.join(members)}}}\n".encode()
     return f"{dumps(value)}\n".encode()
 
 
@@ -37,6 +43,17 @@ def as_text(value: Any) -> str:
     if not isinstance(value, str):
         return _spelt(value) if isinstance(value, date | bytes) else dumps(value)
     return value if value.isascii() else value.encode(errors="backslashreplace").decode()
+
+
+def _dump_member(value: Any) -> str:
+    """Python's own encoder takes longer to write an embedding than a GPU takes to compute it."""
+    return pydantic_core.to_json(value).decode().replace(",", ", ") if _is_vector(value) else dumps(value)
+
+
+def _is_vector(value: Any) -> bool:
+    """Whether it is a long list of finite floats."""
+    is_long = type(value) is list and len(value) >= _VECTOR_LENGTH
+    return is_long and set(map(type, value)) == {float} and math.isfinite(sum(value))
 
 
 def _finite(value: Any) -> Any:

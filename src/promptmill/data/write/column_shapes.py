@@ -54,7 +54,7 @@ def widened(shape: Shape, value: Any, depth: int = 0) -> Shape:
         return fields if len(fields) <= _MAX_FIELDS else "string"
     if isinstance(value, list) and isinstance(shape, list | None):
         inner = shape[0] if shape else None
-        for item in value:
+        for item in value[:1] if _has_only_floats(value) else value:
             inner = widened(inner, item, depth + 1)
         return [inner]
     own = _simple_type(value)
@@ -113,4 +113,11 @@ def fitted(value: Any, shape: Shape) -> Any:
         return strict_json.as_text(value)
     if isinstance(shape, dict):
         return {strict_json.as_text(name): fitted(item, shape[name]) for name, item in value.items()}
-    return [fitted(item, shape[0]) for item in value] if isinstance(shape, list) else value
+    if not isinstance(shape, list) or (shape[0] in ("float32", "double") and _has_only_floats(value)):
+        return value
+    return [fitted(item, shape[0]) for item in value]
+
+
+def _has_only_floats(values: list[Any]) -> bool:
+    """As an embedding does, whose items would take longer to go through one by one than a GPU took for them."""
+    return set(map(type, values)) == {float}
