@@ -116,6 +116,15 @@ def test_a_batch_of_embeddings(api):
     assert len(CreateEmbeddingResponse.model_validate(output["response"]["body"]).data) == 2
 
 
+def test_the_lines_of_embeddings_keep_their_numbers_and_stay_on_one_line(api):
+    request = {"custom_id": "é\u2028", "method": "POST", "url": "/v1/embeddings", "body": {"input": "a b c"}}
+    batch = api.ended(api.submit([request, request | {"body": {"input": "\ud800"}}], "/v1/embeddings"))
+    [output] = map(json.loads, api.openai.files.content(batch.output_file_id).text.splitlines())
+    [live] = api.openai.embeddings.create(model="echo", input="a b c", encoding_format="float").data
+    assert (output["custom_id"], output["response"]["body"]["data"][0]["embedding"]) == ("é\u2028", live.embedding)
+    assert [each["response"]["status_code"] for each in api.lines(batch.error_file_id)] == [400]
+
+
 def test_azures_routes_and_mistrals_lines_without_one_make_a_batch(api):
     azure, mistral = line("a", "from azure") | {"url": "/chat/completions"}, line("m", "from mistral", random_seed=1)
     batch = api.ended(api.submit([azure, {key: mistral[key] for key in ("custom_id", "body")}], "/chat/completions"))

@@ -6,7 +6,7 @@ from typing import Any
 
 from promptmill.errors import RequestError
 from promptmill.protocol.bodies import Answer, Body, check_nesting
-from promptmill.protocol.openai import ROUTES, TOKENIZE
+from promptmill.protocol.openai import ROUTES, TOKENIZE, read_response
 
 from .request_checks import truncation_length
 
@@ -51,7 +51,7 @@ def to_answer(status: int, text: str) -> Answer:
     answer = Answer(response=(status, text))
     last_event = text.removesuffix(DONE).rpartition("\ndata: ")[2]
     with contextlib.suppress(ValueError, KeyError, TypeError):
-        response = json.loads(text if text.startswith("{") else last_event)
+        response = read_response(text if text.startswith("{") else last_event)
         reasons = [choice["finish_reason"] for choice in response.get("choices", ())]
         whole = response.get("response", response)  # in a stream of the Responses API, it is inside the last event
         answer["cut"] = "length" in reasons or whole.get("status") == "incomplete"

@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import json
 
+import pydantic_core
+
 from promptmill.client.jobs.stored import StoredJob
 from promptmill.client.jobs.stored_result import FinishedRow
 
@@ -39,8 +41,15 @@ class Results:
         lines: dict[str, list[str]] = {"output": [], "error": []}
         for line in map(self._line, rows):
             succeeded = line["response"] and line["response"]["status_code"] < 400
-            lines["output" if succeeded else "error"].append(json.dumps(line) + "\n")
+            lines["output" if succeeded else "error"].append(self._as_json(line) + "\n")
         return {kind: "".join(its).encode() for kind, its in lines.items()}
+
+    def _as_json(self, line: Json) -> str:
+        """Python's own encoder takes longer to write an embedding than a GPU takes to compute it."""
+        if self._batch.value["endpoint"] == "/v1/embeddings":
+            with contextlib.suppress(ValueError):  # for a lone surrogate
+                return pydantic_core.to_json(line, ensure_ascii=True).decode()
+        return json.dumps(line)
 
     def _line(self, row: FinishedRow) -> Json:
         if "error" in (answer := row.answer()) and answer["error"][0] == "cancelled":
