@@ -74,7 +74,7 @@ class VirtualPool:
         began_at, prompt_tokens, cached_tokens = self.clock.now, 0, 0
         while (read := list(islice(rows, round(rows_a_second * TURN_S)))) or not record.is_over:
             waiting.add(read, [b""] * len(read))
-            if not read or self.clock.now - began_at > GATHER_S:
+            if not read or waiting.first_rows.need_no_sorting or self.clock.now - began_at > GATHER_S:
                 out = record.counts.queued - record.counts.finished
                 room = rows_to_have_out(record.window, is_reading=bool(read)) - out
                 record.add([row for _, row in waiting.take(room, limits.WINDOW_BYTES)])

@@ -6,7 +6,7 @@ rows which sort last are never starved. The exception is the rest of a list or a
 whatever of it sorts ahead of the cursor joins the running pass, where it meets the rows that share its prefix.
 """
 
-from promptmill.protocol.order import FAMILY_KEY_BYTES, RANKS, ranks
+from promptmill.protocol.order import FAMILY_KEY_BYTES, RANKS, FirstRows, ranks
 from promptmill.protocol.rows import INDEX_MASK, Output, Request, Row
 from promptmill.protocol.work import Work, work_of
 
@@ -34,6 +34,7 @@ class Feeder:
         self.damaged: list[int] = []  # tickets in the window that must fail before they are dispatched
         self._strikes = store.strikes(record)
         self._first_added_at: float | None = None
+        self._first_rows = FirstRows()
         self._gather_until = 0.0
         self._counted_rows, self._work = 0, Work()  # the unfinished work among the first rows
         registry.add_job(self.job)
@@ -48,6 +49,7 @@ class Feeder:
         """Where new rows join the queue. Their families may move forward with them."""
         if len(self._families) > _FAMILIES:
             self._families.clear()
+        self._first_rows.add(rows)
         next_pass, segments, seen = self.next_segment, [], set()
         may_join, cursor = bulk and self._started, self._cursor[:2]
         for row, rank in zip(rows, ranks(rows), strict=True):
@@ -79,7 +81,7 @@ class Feeder:
             self._first_added_at = now
         if self._record.closed:
             self._families.clear()
-        gathering = more_coming and not self._started
+        gathering = more_coming and not (self._started or self._first_rows.need_no_sorting)
         self._gather_until = min(now + PAUSE_S, self._first_added_at + GATHER_S) if gathering else 0.0
         self.recount()
 

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from promptmill import JobError, Pool
+from promptmill.run import one_request
 from tests.support import read_rows, sentences, wait_until, write_rows
 
 ROWS = sentences(200)
@@ -43,6 +44,18 @@ def test_a_run_is_listed_with_its_progress_and_can_be_cancelled_and_resumed(shel
     slow_pool.resume_generation()
     assert " 1,000 tokens in " not in shell.call(*command, *function).stderr
     assert texts(shell) == ROWS and slow_pool.jobs() == []
+
+
+def test_short_rows_start_without_waiting_for_the_rest_of_the_input(monkeypatch):
+    monkeypatch.setattr(one_request, "GATHER_S", 3600)
+    with Pool("echo", engine="sim", workers=1, step_ms=0) as pool:
+
+        def rows():
+            yield from ({"word": str(number)} for number in range(1024))
+            wait_until(lambda: any(job["completed"] for job in pool.status()["jobs"]))
+            yield {"word": "1024"}
+
+        assert [row["text"] for row in pool.map("{word}", rows())] == [str(number) for number in range(1025)]
 
 
 def test_rows_that_a_pause_aborts_run_again(shell, slow_pool, command):

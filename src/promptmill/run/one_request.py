@@ -131,7 +131,7 @@ class OneRequest:
         while is_reading and not self._waiting.count:
             is_reading = await self._read(reader)
         gather_until = time.monotonic() + GATHER_S
-        while is_reading and time.monotonic() < gather_until:
+        while is_reading and time.monotonic() < gather_until and self._gains_by_gathering():
             is_reading = await self._read(reader)
         if self._waiting.count:
             await asyncio.to_thread(self._sources.start_workers, None if is_reading else self._tokens)
@@ -143,6 +143,10 @@ class OneRequest:
             requests = await self._on_disk(self._take_requests, is_reading)
             if requests or not self._live.record.closed:
                 await self._sources.on_connection(self._send(requests, is_reading))
+
+    def _gains_by_gathering(self) -> bool:
+        """Engines that are still to be started must be told whether the job is small."""
+        return self._spec.pool.settings is not None or not self._waiting.first_rows.need_no_sorting
 
     async def _keep_answers(self) -> None:
         """This is never cancelled, and ends once the live job is closed and its last answers are kept."""

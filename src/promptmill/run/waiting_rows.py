@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from promptmill.protocol import limits
-from promptmill.protocol.order import FAMILY_KEY_BYTES, RANKS, ranks
+from promptmill.protocol.order import FAMILY_KEY_BYTES, RANKS, FirstRows, ranks
 from promptmill.protocol.rows import Row
 from promptmill.protocol.work import Work, work_of
 from promptmill.scratch_db import insert_rows, scratch_db
@@ -35,6 +35,7 @@ class WaitingRows:
         self._db = scratch_db(_SCHEMA, folder)
         self._added = self.count = 0
         self.work = Work()  # of those that wait
+        self.first_rows = FirstRows()
         self._cursor, self._group = _START, 0
         self._limits: set[int] = set()  # Families matter only once the requests differ in their `max_tokens`.
         self._families: dict[bytes, int] = {}
@@ -48,6 +49,7 @@ class WaitingRows:
             self._families.clear()
         if len(self._limits) < 2:
             self._limits.update(request.max_tokens for request in requests)
+        self.first_rows.add(requests)
         rows, places = [], []
         for request, rank, its_luggage in zip(requests, ranks(requests), luggage, strict=True):
             self._added += 1

@@ -51,6 +51,18 @@ def test_questions_on_a_document_stay_together_and_go_by_their_longest_answer(ki
     assert [name for name, _ in groupby(text[0] for text in started(kind, batches))] == ["b", "c", "a"]
 
 
+@pytest.mark.parametrize(
+    ("count", "words", "limits", "starts"),
+    [(1024, 5, [9], True), (1000, 5, [9], False), (1024, 200, [9], False), (1024, 5, [9, 500], False)],
+)
+def test_a_stored_job_waits_for_more_rows_only_if_sorting_may_help(count, words, limits, starts):
+    rig = Rig()
+    worker, client = rig.worker(), rig.client()
+    batch = [(f"{row}{' word' * words}", limits[row % len(limits)]) for row in range(count)]
+    add(client, client.open_job(), batch, bulk=True)
+    assert bool(worker.started) == starts
+
+
 requests = st.tuples(st.sampled_from("abcd"), st.sampled_from([3, 100, 400, 2000]), st.sampled_from([0, 5, 6, 900]))
 
 

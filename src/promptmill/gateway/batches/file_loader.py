@@ -73,7 +73,7 @@ class BatchFileLoader:
         named: list[str | None] = []
         errors: list[Json] = []
         async for lines in self._lines():
-            for request in await asyncio.to_thread(list, map(self._read, lines)):
+            async for request in self._requests(lines):
                 if fault := request.fault:
                     errors.append({"code": fault.code, "message": fault.message, "line": request.line})
                 elif (model := self._backend.model_for(request.body.get("model"))) in known or not known:
@@ -86,6 +86,12 @@ class BatchFileLoader:
         if not named:
             raise UnusableFileError(errors)
         return named[0]
+
+    async def _requests(self, lines: list[Line]) -> AsyncIterator[_Request]:
+        """The first line is read alone, since it nearly always settles the model, and the engines are waiting."""
+        for some in (lines[:1], lines[1:]):
+            for request in await asyncio.to_thread(list, map(self._read, some)):
+                yield request
 
     def _row(self, line: Line, model: str | None) -> Row:
         request = self._read(line)
