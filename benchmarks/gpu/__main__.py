@@ -14,27 +14,43 @@ from pathlib import Path
 from typing import Any
 
 from .measure import SYSTEMS
-from .results import read, table
+from .results import WAYS_IN, read, table
 
 EXAMPLE = """
-A turn is SYSTEM[,OPTION=JSON...]/CASE[,CASE...]. The systems are llm, expert, pool, run, serve and run-batch.
-The cases are judge, samples, reason, uncapped, docs, docs-chat, chat, short, label, long, long-900,
-top-p, and for llm and pool choices-1, choices-8, turns and best-of-8; name one twice to repeat it.
-labels, judge-500, docs-50, samples-40, reason-256, reason-1k, chat-250, short-prefix and pairs are smaller, and
-for llm, expert and pool.
-reason-real and judge-real replay real answers, given -e enable_trace_replay=true -e max_model_len=16384.
-`pool,speculate=auto` drafts, and with `acceptance=[0.8,0.6,0.45]` so many of each draft's tokens are accepted.
+A turn is SYSTEM[,OPTION=JSON...]/CASE[,CASE...], and starts one engine. A case is WORKLOAD[@ROWS][:WAY].
+Name a case twice to repeat it. `short@20` is the first 20 rows of `short`.
+
+systems, and their ways:
+  llm        vLLM's `LLM`. `:sorted` sorts the rows by hand.
+  expert     `LLM` with its best options and sorted rows. `:primed` also runs each shared prefix first.
+  sglang     SGLang's offline engine, likewise. It needs an environment of its own, and can add to the same --out.
+  pool       promptmill's `generate`. The other ways in are `:file` (promptmill run), `:map`, `:drop-in`
+             (promptmill.LLM), `:job` (a stored job) and `:batch` (OpenAI's). `:all` is `generate` and those five.
+  run        `promptmill run` with its own engines. Like llm, it takes `:first`, a start with empty caches,
+             which must be its turn's first case.
+  serve      `vllm serve`
+  run-batch  `vllm run-batch`. It takes `:cold`, which includes its start.
+
+workloads:
+  text       judge, judge-200, samples, reason, uncapped, docs, chat, short, label, long, long-900, top-p
+  chats      docs-chat, mixed
+  token ids  labels, judge-500, docs-50, samples-40, reason-256, reason-1k, chat-250, short-prefix, pairs
+  replayed   reason-real, judge-real, given -e enable_trace_replay=true -e max_model_len=16384
+  pipelines  turns, best-of-8
+  choices    choices-1, choices-8, choices-1-500, choices-8-500
+  schema     given -e 'structured_outputs_config={"backend":"xgrammar","disable_any_whitespace":true}',
+             without which random weights write white space until they are cut off
+  images     with the model `vision`
+  embed      given -e runner=pooling, in a turn that has no other workload
+
 `python -m benchmarks.gpu.shapes` writes models of each kind, for -e load_format=dummy.
-`choices-1-500` and `choices-8-500` are the first 500 questions.
-`docs:sorted` sorts by hand (llm). `docs:file` goes through `promptmill run` (pool), and
-`top-p:seeded` does so with --seed.
-`judge-200:first` (llm, run) includes a start with empty caches, and must be its turn's first case.
-run-batch takes `ten:cold` and `short:cold`, which include its start.
-`docs:profiled` (llm, pool) leaves a trace and a table of kernels in FOLDER, given
+`pool,speculate=auto` drafts, and with `acceptance=[0.8,0.6,0.45]` so many of each draft's tokens are accepted.
+`:profiled` (llm, pool) leaves a trace and a table of kernels in FOLDER, given
   -e 'profiler_config={"profiler":"torch","torch_profiler_dir":"FOLDER","torch_profiler_with_stack":false}'
 
-example:
+examples:
   python -m benchmarks.gpu --data DATA --model Qwen/Qwen3-0.6B llm/short,long pool/short,long pool,workers=3/short
+  python -m benchmarks.gpu --data DATA --model echo pool,engine=sim,workers=1/mixed:all,mixed@20:all
 """
 CACHES = ("VLLM_CACHE_ROOT", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
 
@@ -49,8 +65,16 @@ def options_of(pairs: list[str]) -> dict[str, Any]:
     return {name: value_of(value) for name, _, value in (pair.partition("=") for pair in pairs)}
 
 
+def cases_of(text: str) -> list[str]:
+    cases = []
+    for case in filter(None, text.split(",")):
+        name, _, way = case.partition(":")
+        cases += [name, *(f"{name}:{each}" for each in WAYS_IN)] if way == "all" else [case]
+    return cases
+
+
 def finishes(turn: dict[str, Any], log: Path, timeout_s: float | None, scratch: str) -> bool:
-    env = os.environ | {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+    env = os.environ | {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "SGLANG_HOST_IP": "127.0.0.1"}
     if any(case.endswith(":first") for case in turn["cases"]):
         env |= {name: f"{scratch}/{name}" for name in CACHES}
     command = [sys.executable, "-m", "benchmarks.gpu.measure", json.dumps(turn)]
@@ -100,7 +124,7 @@ def main() -> None:
         turn = {
             "label": label,
             "system": system,
-            "cases": cases.split(",") if cases else [],
+            "cases": cases_of(cases),
             "model": arguments.model,
             "options": options_of(arguments.options + own),
             "results": str(results),

@@ -13,8 +13,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from .stopwatch import Stopwatch
-from .systems import Options, Runner, Timing, flags, sampling
+from .calls import Options, Runner, flags, sampling
+from .stopwatch import Stopwatch, Timing
 from .workloads import Item
 
 CONNECTIONS = 1024

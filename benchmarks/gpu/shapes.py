@@ -2,7 +2,7 @@
 
     python -m benchmarks.gpu.shapes FOLDER    # writes FOLDER/dense, FOLDER/hybrid and so on
 
-They run as fast as the real models, and write noise. All have SmolLM2's tokenizer.
+They run as fast as the real models, and write noise. All have SmolLM2's tokenizer. `vision` takes images.
 """
 
 import json
@@ -11,9 +11,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download
+from huggingface_hub import hf_hub_download, snapshot_download
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VISION = "HuggingFaceTB/SmolVLM-256M-Instruct"
 Config = dict[str, Any]
 
 
@@ -44,6 +45,7 @@ QWEN3_5_9B |= {
     "intermediate_size": 12_288,
     "vocab_size": 248_320,
     "layer_types": _full_attention_after(3, "linear_attention", 8),
+    "full_attention_interval": 4,
     "attn_output_gate": True,
     "linear_conv_kernel_dim": 4,
     "linear_num_key_heads": 16,
@@ -111,6 +113,14 @@ def write(folder: Path, config: Config) -> str:
     return str(folder)
 
 
+def write_vision(folder: Path) -> str:
+    """A model for images also needs its processor's files, so these are the real model's."""
+    weights = shutil.ignore_patterns("*.safetensors", "onnx")  # which the Hub's cache may hold as well
+    shutil.copytree(snapshot_download(VISION, allow_patterns="*.json"), folder, ignore=weights, dirs_exist_ok=True)
+    return str(folder)
+
+
 if __name__ == "__main__":
     for name, config in MODELS.items():
         print(write(Path(sys.argv[1], name), config))
+    print(write_vision(Path(sys.argv[1], "vision")))

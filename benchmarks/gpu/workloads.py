@@ -1,6 +1,8 @@
 """The workloads: seeded, and built from public data."""
 
+import base64
 import csv
+import io
 import json
 import random
 from collections.abc import Callable, Sequence
@@ -12,6 +14,20 @@ from ..drafts import read_problems
 TOKENS_A_WORD = 1.05
 VOCABULARY = 49_152  # of the models that the stop tokens are counted for
 VERDICT_TOKENS = 100
+# Every value is bounded, so that random weights come to the answer's end too.
+FIELDS = {
+    "topic": ["money", "time", "distance", "food", "other"],
+    "difficulty": ["easy", "medium", "hard"],
+    "steps": list(range(1, 10)),
+    "has_fractions": [True, False],
+    "is_well_posed": [True, False],
+}
+SCHEMA = {
+    "type": "object",
+    "properties": {name: {"enum": values} for name, values in FIELDS.items()},
+    "required": list(FIELDS),
+    "additionalProperties": False,
+}
 
 
 class Item(NamedTuple):
@@ -23,6 +39,16 @@ class Item(NamedTuple):
     rubric: str = ""  # by which each sample is then judged
     choices: tuple[str, ...] = ()  # which are scored, in place of generating
     shared_tokens: int = 0  # how many of its first token ids other rows have too
+    schema: dict[str, Any] | None = None  # which its answer follows
+    is_embedded: bool = False
+
+    @property
+    def is_pipeline(self) -> bool:
+        return bool(self.later_turns or self.rubric)
+
+    @property
+    def has_fixed_length(self) -> bool:
+        return not (self.schema or "stop_token_ids" in self.params)
 
     @property
     def total_tokens(self) -> int:
@@ -32,7 +58,7 @@ class Item(NamedTuple):
 
     @property
     def text(self) -> str:
-        return self.prompt if isinstance(self.prompt, str) else "\n".join(turn["content"] for turn in self.prompt)
+        return self.prompt if isinstance(self.prompt, str) else "\n".join(str(turn["content"]) for turn in self.prompt)
 
 
 class Workloads:
@@ -44,6 +70,8 @@ class Workloads:
         self._words = [word for question in self._questions for word in question.split() if word.isalpha()]
 
     def get(self, name: str) -> list[Item]:
+        """`NAME@N` is the first N rows of a workload."""
+        name, _, rows = name.partition("@")
         makers: dict[str, Callable[[], list[Item]]] = {
             "short": lambda: self._short(6000, 64),
             "label": lambda: self._short(12_000, 1),
@@ -58,6 +86,10 @@ class Workloads:
             "reason": self._reason,
             "uncapped": self._uncapped,
             "top-p": lambda: [item._replace(params={"top_p": 0.95, "top_k": 20}) for item in self._short(3000, 64)],
+            "mixed": self._mixed,
+            "schema": self._with_a_schema,
+            "images": self._questions_on_images,
+            "embed": self._passages,
             "turns": self._turns,
             "best-of-8": self._best_of_eight,
             "choices-1": lambda: self._questions_with_choices(lambda rng: (" A", " B", " C", " D")),
@@ -79,9 +111,9 @@ class Workloads:
                 item._replace(samples=1 + number % 2)
                 for number, item in enumerate(self._behind_one_prefix(150, 700, range(5, 200), 12))
             ],
-            "ten": lambda: self._short(6000, 64)[:10],
+            "ten": lambda: self.get("short@10"),
         }
-        return makers[name]()
+        return makers[name]()[: int(rows) if rows else None]
 
     def _count(self, count: int) -> int:
         return max(1, round(count * self._scale))
@@ -160,6 +192,33 @@ class Workloads:
         rng = random.Random(8)
         return [Item(self._text(rng, 500), None, 4, _ends_by_chance(400, seed)) for seed in range(self._count(400))]
 
+    def _mixed(self) -> list[Item]:
+        """Chats under 100 system prompts, of which a few are common and most are rare. All lengths have long tails."""
+        rng = random.Random(18)
+        systems = [self._text(rng, _long_tailed(rng, 800, 4000)) for _ in range(self._count(100))]
+        chosen = rng.choices(systems, [1 / rank for rank in range(1, len(systems) + 1)], k=self._count(1500))
+        chats = [_chat(system, self._text(rng, _long_tailed(rng, 100, 2000))) for system in chosen]
+        return [Item(chat, _long_tailed(rng, 50, 400)) for chat in chats]
+
+    def _with_a_schema(self) -> list[Item]:
+        """Five fields for each question. The last turn is an example, which is also the simulated engine's answer."""
+        rng = random.Random(19)
+        system, example = self._text(rng, 300), json.dumps({name: values[0] for name, values in FIELDS.items()})
+        return [Item(_chat(system, item.text, example), 500, schema=SCHEMA) for item in self._short(3000, 0)]
+
+    def _questions_on_images(self) -> list[Item]:
+        """Two questions on each of 200 images, shuffled."""
+        rng = random.Random(20)
+        images = [{"type": "image_url", "image_url": {"url": _new_image()}} for _ in range(self._count(200))] * 2
+        rng.shuffle(images)
+        contents = [[image, {"type": "text", "text": rng.choice(self._questions)}] for image in images]
+        return [Item([{"role": "user", "content": content}], 32) for content in contents]
+
+    def _passages(self) -> list[Item]:
+        rng = random.Random(21)
+        texts = (self._text(rng, _long_tailed(rng, 120, 500)) for _ in range(self._count(20_000)))
+        return [Item(text, 0, is_embedded=True) for text in texts]
+
     # The rest are smaller, so that one turn on a GPU can take several models. They are given as token ids.
 
     def _behind_one_prefix(self, count: int, shared: int, own: range, answer: int) -> list[Item]:
@@ -206,6 +265,21 @@ class Workloads:
         return [Item(_ids(rng, prompt), answer) for prompt, answer in self._trace()[5000 : 5000 + self._count(250)]]
 
 
+def in_best_order(items: list[Item]) -> list[Item]:
+    """As a careful user would sort them: rows that share a prefix together, and otherwise the longest answers first."""
+    if isinstance(items[0].prompt, tuple):
+        return sorted(items, key=lambda item: (item.prompt[: item.shared_tokens], -(item.output_tokens or 0)))
+    by_text = sorted(items, key=lambda item: item.text)
+    shares_prefixes = len({item.text[:300] for item in items}) < len(items)
+    return by_text if shares_prefixes else sorted(by_text, key=lambda item: -(item.output_tokens or 0))
+
+
+def primers_of(items: list[Item]) -> list[list[int]]:
+    """Each shared prefix with one more token. An engine that has run these has a state or a window at each branch."""
+    prefixes = {item.prompt[: item.shared_tokens] for item in items if item.shared_tokens}
+    return [[*prefix, 7] for prefix in sorted(prefixes)]
+
+
 def steps_of_every_size() -> list[list[Item]]:
     """Calls of one prompt each. The kernels of experts are compiled anew for each size of step, at its first use."""
     rng = random.Random(17)
@@ -215,6 +289,23 @@ def steps_of_every_size() -> list[list[Item]]:
 
 def _ids(rng: random.Random, count: int) -> tuple[int, ...]:
     return tuple(rng.choices(range(100, 49_000), k=count))
+
+
+def _long_tailed(rng: random.Random, median: int, most: int) -> int:
+    return min(most, 1 + int(median * rng.lognormvariate(0, 0.8)))
+
+
+def _chat(system: str, *turns: str) -> list[dict[str, Any]]:
+    return [{"role": "system", "content": system}, *({"role": "user", "content": turn} for turn in turns)]
+
+
+def _new_image() -> str:
+    """A JPEG of a photograph's size, as a URL. It has no seed, since no salt keeps it out of the caches for images."""
+    from PIL import Image
+
+    file = io.BytesIO()
+    Image.frombytes("RGB", (80, 60), random.randbytes(80 * 60 * 3)).resize((640, 480)).save(file, "JPEG")
+    return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
 def _ends_by_chance(mean_tokens: int, number: int) -> dict[str, Any]:
