@@ -7,9 +7,8 @@ import msgpack
 
 from promptmill.protocol import limits, parts
 from promptmill.protocol.bodies import error_output, pack, unpack
-from promptmill.protocol.rows import ABORTED, CUT, FAILED, OK, Output
+from promptmill.protocol.rows import ABORTED, CUT, FAILED, MOST_TOKENS, OK, Output
 
-_MOST_TOKENS = 2**31 - 1
 _DEFAULT_WEIGHTS = pack("default")
 
 _Fields = dict[str, bytes]  # an answer, with each field still packed
@@ -33,7 +32,7 @@ def join(ticket: int, outputs: Sequence[Output]) -> Output:
         return error_output(ticket, "too_large", reason)
     # The prompt counts once, although each part's worker has read it.
     counted = next((output for output in in_order if output.prompt_tokens), in_order[0])
-    output_tokens = min(sum(output.output_tokens for output in outputs), _MOST_TOKENS)
+    output_tokens = min(sum(output.output_tokens for output in outputs), MOST_TOKENS)
     return Output(ticket, outcome, counted.prompt_tokens, counted.cached_tokens, output_tokens, body)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from promptmill.errors import RequestError
 from promptmill.protocol.bodies import Answer, Body, check_nesting
 from promptmill.protocol.openai import ROUTES, TOKENIZE, read_response
+from promptmill.protocol.rows import MOST_TOKENS
 
 from .request_checks import truncation_length
 
@@ -47,17 +48,29 @@ def fit_to_context(request: dict[str, Any], body: Body, max_model_len: int) -> A
 
 
 def to_answer(status: int, text: str) -> Answer:
-    """With the token counts of its usage, if it has one."""
+    """With the token counts of its usage, if it has one. Another's server may have sent any text."""
     answer = Answer(response=(status, text))
     last_event = text.removesuffix(DONE).rpartition("\ndata: ")[2]
-    with contextlib.suppress(ValueError, KeyError, TypeError):
+    with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError):
         response = read_response(text if text.startswith("{") else last_event)
         reasons = [choice["finish_reason"] for choice in response.get("choices", ())]
         whole = response.get("response", response)  # in a stream of the Responses API, it is inside the last event
         answer["cut"] = "length" in reasons or whole.get("status") == "incomplete"
         usage = whole["usage"]
-        answer["prompt_tokens"] = usage["input_tokens" if "input_tokens" in usage else "prompt_tokens"]
-        answer["output_tokens"] = usage.get("completion_tokens") or usage.get("output_tokens") or 0
-        details = usage.get("prompt_tokens_details") or usage.get("input_tokens_details") or {}
-        answer["cached_tokens"] = details.get("cached_tokens") or 0
+        answer["prompt_tokens"], answer["cached_tokens"], answer["output_tokens"] = token_counts(usage)
     return answer
+
+
+def token_counts(usage: dict[str, Any]) -> tuple[int, int, int]:
+    """Those of the prompt, of its cached part and of the output. The Responses API has other names for them."""
+    details = usage.get("prompt_tokens_details") or usage.get("input_tokens_details") or {}
+    return (
+        _as_count(usage.get("prompt_tokens") or usage.get("input_tokens")),
+        _as_count(details.get("cached_tokens")),
+        _as_count(usage.get("completion_tokens") or usage.get("output_tokens")),
+    )
+
+
+def _as_count(value: object) -> int:
+    """Anything that a message could not carry counts as none."""
+    return int(value) if isinstance(value, int | float) and 0 <= value <= MOST_TOKENS else 0

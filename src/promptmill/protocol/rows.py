@@ -6,8 +6,10 @@ from pydantic import Field
 
 from . import limits
 
+MOST_TOKENS = 2**31 - 1
+
 Count = Annotated[int, Field(ge=0, lt=2**63, strict=True)]
-Tokens = Annotated[int, Field(ge=0, lt=2**31, strict=True)]
+Tokens = Annotated[int, Field(ge=0, le=MOST_TOKENS, strict=True)]
 Blob = Annotated[bytes, Field(strict=True)]
 PrefixKey = Annotated[bytes, Field(max_length=256, strict=True)]
 

@@ -21,17 +21,16 @@ def to_answer(body: Body, call: Call, reply: Reply) -> Answer:
         if call.route == COMPLETIONS and error.code == "unsupported":
             raise RequestError(f"{error.message} If the model only chats, use --chat or `chat`.", error.code)
         raise error
+    if "content_filter" in reply.finish_reasons:
+        raise RequestError("the server's content filter has withheld some or all of the answer", "forbidden")
     try:
-        usage = reply.body.get("usage") or {}
-        answer = Answer(
-            prompt_tokens=int(usage.get("prompt_tokens") or 0),
-            cached_tokens=int((usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0),
-        )
+        prompt_tokens, cached_tokens, output_tokens = openai_shapes.token_counts(reply.body.get("usage") or {})
+        answer = Answer(prompt_tokens=prompt_tokens, cached_tokens=cached_tokens)
         if call.route == EMBEDDINGS:
             vector = reply.body["data"][0]["embedding"]
             answer["task"], answer["data"] = "embed", ([len(vector)], struct.pack(f"<{len(vector)}f", *vector))
         else:
-            _add_samples(answer, reply.body, call, int(usage.get("completion_tokens") or 0))
+            _add_samples(answer, reply.body, call, output_tokens)
     except (LookupError, TypeError, ValueError, AttributeError, struct.error):
         raise RequestError(f"the server's reply is not in OpenAI's form: {reply.text[:200]}", "engine_error") from None
     return answer | prompt_of(body) if body.echo else answer

@@ -23,6 +23,8 @@ Verdict = Literal[
     "failed",  # the server is at fault, or else the request makes it fail
     "fatal",  # no request can succeed until someone acts
 ]
+# The finish reasons of a sample that the server gave up on. These are vLLM's and SGLang's, a proxy's, and DeepSeek's.
+_BROKEN_OFF = frozenset({"abort", "error", "insufficient_system_resource"})
 
 
 @dataclass(frozen=True)
@@ -39,8 +41,9 @@ class Reply:
         if text.startswith(("data:", "event:", ":")):
             text = text.rstrip().removesuffix(DONE.rstrip()).rpartition("\ndata:")[2].removeprefix("data:")
         with contextlib.suppress(ValueError, RecursionError):
-            if isinstance(body := json.loads(text), dict):
-                return body
+            match json.loads(text):
+                case dict(body) | [dict(body)]:  # Gemini puts an error into a list.
+                    return body
         return {}
 
     @property
@@ -48,8 +51,16 @@ class Reply:
         error = self.body.get("error") or self.body
         return error if isinstance(error, dict) else {"message": error}
 
+    @cached_property
+    def finish_reasons(self) -> set[str]:
+        with contextlib.suppress(LookupError, TypeError, AttributeError):
+            return {choice.get("finish_reason") for choice in self.body["choices"]}
+        return set()
+
     @property
     def message(self) -> str:
+        if reasons := self.finish_reasons & _BROKEN_OFF:
+            return f"its answer was broken off, with the finish reason {min(reasons)}"
         return " ".join(str(self.error.get("message") or self.text).split())[:1000]
 
     @property
@@ -66,7 +77,8 @@ class Reply:
             return "fatal"
         if self.status == 200:
             # A server that has begun its response can report a failure only inside it.
-            return "answered" if self.body and not self.body.get("error") else "failed"
+            has_failed = not self.body or self.body.get("error") or self.finish_reasons & _BROKEN_OFF
+            return "failed" if has_failed else "answered"
         if self.status == 429:
             # No wait helps a request that is over the limit by itself.
             return "rejected" if self.message.startswith("Request too large") else "limited"
@@ -81,7 +93,7 @@ class Reply:
     @property
     def tokens(self) -> int | None:
         """All that the request used, if the server says."""
-        with contextlib.suppress(LookupError, TypeError, ValueError):
+        with contextlib.suppress(LookupError, TypeError, ValueError, OverflowError):
             return int(self.body.get("response", self.body)["usage"]["total_tokens"])
         return None
 

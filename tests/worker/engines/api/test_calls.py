@@ -122,11 +122,14 @@ def test_a_row_that_the_server_rejects_fails_alone(server, pool):
         "huge": error(429, "Request too large for judge on tokens per min (TPM).", "tokens", "rate_limit_exceeded"),
         "flagged": error(403, f"The input was flagged for {KEY}."),
         "odd": (200, {"choices": [{}]}, {}),
+        "listed": (400, [{"error": {"code": 400, "message": "Unknown name."}}], {}),
     }
     server.trouble = lambda request: replies.get(said(request))
     *failed, good = pool.chat(chats([*replies, "good"]))
-    assert [each.error.code for each in failed] == ["context_length_exceeded", "too_large", "forbidden", "engine_error"]
-    assert (good.text, len(server.requests)) == ("good", 5)
+    codes = ["context_length_exceeded", "too_large", "forbidden", "engine_error", "invalid_request"]
+    assert [each.error.code for each in failed] == codes
+    assert (good.text, len(server.requests)) == ("good", 6)
+    assert failed[4].error.message.endswith("the server refused it: Unknown name.")
     assert "flagged for [the key]" in failed[2].error.message
 
 
@@ -137,6 +140,24 @@ def test_an_outage_of_any_kind_fails_no_row_and_restarts_no_worker(server, pool)
     server.trouble = lambda request: next(kinds) if time.monotonic() < until else None
     assert texts(pool.chat(chats(sentences(20)))) == sentences(20)
     assert [each["pid"] for each in pool.status()["workers"]] == [worker["pid"]]
+
+
+def ending_with(server, reason):
+    choice = {"message": {"content": "half of"}, "finish_reason": reason}
+    return 200, {"model": server.version, "choices": [choice]}, {}
+
+
+@pytest.mark.parametrize("reason", ["abort", "error", "insufficient_system_resource"])
+def test_an_answer_that_the_server_broke_off_is_asked_for_again(server, pool, reason):
+    server.trouble = lambda request: ending_with(server, reason) if len(server.requests) == 1 else None
+    assert texts(pool.chat(chats(["half of it"]))) == ["half of it"]
+
+
+def test_an_answer_that_the_servers_filter_cut_fails_its_row(server, pool):
+    server.trouble = lambda request: ending_with(server, "content_filter")
+    [output] = pool.chat(chats(["half of it"]))
+    assert (output.error.code, len(server.requests)) == ("forbidden", 1)
+    assert "content filter" in output.error.message
 
 
 def test_a_row_that_alone_makes_the_server_fail_is_given_up(server, pool):

@@ -10,7 +10,7 @@ from promptmill.worker.engines.api.engine import ApiEngine
 from tests.gateway.rig import line
 from tests.gateway.rig import said as said_in_line
 from tests.support import SIM, read_rows, sentences, wait_until, write_rows
-from tests.worker.engines.api.mock_server import HANG_UP, KEY, NAME, NO_QUOTA, Limit, MockServer, error
+from tests.worker.engines.api.mock_server import HANG_UP, KEY, NAME, NO_QUOTA, Limit, MockServer, error, said
 
 ROWS = sentences(60)
 
@@ -166,6 +166,21 @@ def test_batch_lines_go_as_they_are(shell, server):
     good, bad = read_rows(shell.folder / "out.jsonl")
     assert said_in_line(good) == "a b" and server.requests[0]["logprobs"]
     assert bad["response"]["status_code"] == 400 and "top_k" in bad["response"]["body"]["error"]["message"]
+
+
+@pytest.mark.slow
+def test_a_reply_to_a_batch_line_in_another_form_than_openais_ends_no_worker(shell, server):
+    choices = [{"message": {"content": "b"}, "finish_reason": "stop"}]
+    replies = {
+        "a list": (400, [{"error": {"code": 400, "message": "Unknown name."}}], {}),
+        "no counts": (200, {"choices": choices, "usage": {"prompt_tokens": None, "completion_tokens": 1.0}}, {}),
+    }
+    server.trouble = lambda request: replies.get(said(request))
+    write_rows(shell.folder / "in.jsonl", [line(text, text) for text in replies])
+    done = shell.run("run", "in.jsonl", "-o", "out.jsonl", "--model", NAME, "--base-url", server.url, status=3)
+    responses = [row["response"] for row in read_rows(shell.folder / "out.jsonl")]
+    assert [(each["status_code"], each["body"], {}) for each in responses] == list(replies.values())
+    assert len(server.requests) == 2 and "Restarting" not in done.stderr
 
 
 @pytest.mark.parametrize(
