@@ -7,7 +7,7 @@ from promptmill.protocol import parts
 from promptmill.protocol.messages import Release
 from promptmill.protocol.rows import Output
 
-from . import dividing
+from . import division_plan
 from .instructions import Instruction, Joined, Send
 from .joined_output import join
 from .state import Job, Leases, Worker
@@ -55,11 +55,11 @@ class Divisions:
         """Put the jobs' few waiting requests, or parts of them, in the lanes of the idle workers."""
         # An API would charge for each part's prompt, and has its own way with seeds.
         idle = [worker for worker in with_room if not worker.active and worker.fingerprint.get("engine") != "api"]
-        if len(idle) < 2 or waiting > dividing.FEW_REQUESTS * len(idle):
+        if len(idle) < 2 or waiting > division_plan.FEW_REQUESTS * len(idle):
             return
         free = [job for job in jobs if job.rank is None and not (job.concurrency or job.upstream)]
         found = [(job, entry) for job in free for entry in job.backlog.entries()]
-        plan = dividing.plan([entry.request for _, entry in found], len(idle)) if found else []
+        plan = division_plan.plan([entry.request for _, entry in found], len(idle)) if found else []
         for (job, entry), pieces in zip(found, plan, strict=False):
             if len(pieces) > 1:
                 job.backlog.remove(entry)

@@ -15,19 +15,17 @@ from promptmill.protocol import limits, parts
 from promptmill.protocol import messages as m
 from promptmill.protocol.rows import Request, body_size
 
-from . import dividing, recalls, shares, side_workers
-from .crash_isolation import IN_A_GROUP, POISON, CrashIsolation, strikes_after
+from . import division_plan, fair_share, recalls, shares, side_workers
+from .crash_isolation import CrashIsolation
+from .crashes import Crashes
 from .divisions import Divisions
-from .instructions import Blamed, Instruction, Send, Struck, Throttled
+from .instructions import Instruction, Send
 from .job_queue import JobQueue
 from .resting_rows import RestingRows
 from .state import Job, Leases, Worker
 from .urgent_calls import SMALL_CALL, UrgentCalls
 from .waiting_requests import Affinity, Entry
 from .worker_speed import WorkerSpeeds
-
-# A vanished worker was probably pre-empted. But a request may also crash or freeze the worker's own process.
-LOSSES_A_STRIKE = 3
 
 
 class Scheduler:
@@ -38,7 +36,7 @@ class Scheduler:
         self.workers: dict[str, Worker] = {}
         self.leases = Leases()
         self.instructions: list[Instruction] = []
-        self.isolation = CrashIsolation()
+        self.crashes = Crashes(self)
         self.divisions = Divisions(self, self.leases)
         self.ready: Counter[bool] = Counter()  # main workers under False, side workers under True
         self.has_credit: dict[Worker, None] = {}  # the ready workers that have room for more requests
@@ -52,6 +50,10 @@ class Scheduler:
         self._speeds = WorkerSpeeds()
         self._urgent_calls = UrgentCalls(self.jobs, self.leases)
         self._crowded: dict[Worker, None] = {}  # the ready workers in whose engines requests wait
+
+    @property
+    def isolation(self) -> CrashIsolation:
+        return self.crashes.isolation
 
     # Jobs
 
@@ -180,28 +182,13 @@ class Scheduler:
         worker.state = "dead"
         del self.workers[worker.info.id]
         self._speeds.forget(worker)
-        self._close_lanes(worker)
+        self.close_lanes(worker)
         held = self._take_for_retry(worker, self.leases.of_worker(worker))
-        total = sum(map(len, held.values()))
-        for job, entries in held.items():
-            for entry in entries:
-                # Once a request is to run singly, only what befalls it alone may count against it.
-                entry.losses += vanished and (total == 1 or entry.strikes < IN_A_GROUP)
-            unlucky = [entry for entry in entries if entry.losses >= LOSSES_A_STRIKE]
-            self.requeue(job, [entry for entry in entries if entry.losses < LOSSES_A_STRIKE])
-            if unlucky:
-                self._strike(job, unlucky, total, "its worker's process died or froze", worker, now)
+        self.crashes.worker_left(worker, held, now, vanished=vanished)
 
     def engine_died(self, worker: Worker, died: m.Died, now: float) -> None:
         self.report(worker, m.Report("dead", 0, worker.sent, worker.sent_bytes))
-        total = sum(map(len, died.running.values()))
-        for job, entries in self._take_for_retry(worker, died.running).items():
-            if died.out_of_memory and len(entries) > 1:
-                self._throttle(job, len(entries))
-                self.requeue(job, entries)
-            else:
-                self.isolation.batch_sizes[job] = max(len(entries), self.isolation.batch_sizes.get(job, 0))
-                self._strike(job, entries, total, died.cause, worker, now)
+        self.crashes.engine_died(worker, self._take_for_retry(worker, died.running), died, now)
 
     # Dispatch
 
@@ -224,7 +211,7 @@ class Scheduler:
 
     def dispatch(self, now: float) -> None:
         self._dispatched_at = now
-        self._run_suspects(now)
+        self.crashes.run_suspects(now)
         for job, rooms in self._urgent():
             self._serve_at_once(job, rooms)
         if self.has_credit:
@@ -236,7 +223,7 @@ class Scheduler:
         for priority, group in groupby(self.in_turn(), key=lambda job: job.priority):
             peers = list(group)
             waiting = self._job_queue.waiting(priority, peers)
-            if len(self.has_credit) > 1 and waiting.total() <= dividing.FEW_REQUESTS * len(self.has_credit):
+            if len(self.has_credit) > 1 and waiting.total() <= division_plan.FEW_REQUESTS * len(self.has_credit):
                 self.divisions.divide(peers, waiting.total(), self._main_workers(self.has_credit))
                 waiting = self._job_queue.waiting(priority, peers)
             self._outstanding, self._for_side_workers = self._active + waiting.total(), self._active + waiting[True]
@@ -244,33 +231,7 @@ class Scheduler:
             for job in peers:
                 if job.backlog.size:
                     tenants.setdefault(job.tenant, []).append(job)
-            self._share_among_tenants(tenants)
-
-    def _share_among_tenants(self, tenants: dict[str, list[Job]]) -> None:
-        """Level what they hold, however many jobs each has."""
-        held = self._held_by_tenant(tenants.keys())
-        while tenants and self.has_credit:
-            tenant, room = min(tenants, key=lambda each: held[each]), self.room()
-            level = -(-(room + sum(held[each] for each in tenants)) // len(tenants))
-            quota = min(room, level - held[tenant])
-            given = self._share_among_jobs(tenants[tenant], quota)
-            held[tenant] += given
-            if given < quota:
-                del tenants[tenant]
-
-    def _share_among_jobs(self, jobs: list[Job], quota: int) -> int:
-        unused = quota
-        while jobs and unused and self.has_credit:
-            each, wanting = -(-unused // len(jobs)), []
-            for job in jobs:
-                given = self._serve(job, min(each, unused))
-                unused -= given
-                if given and job.backlog.size:
-                    wanting.append(job)
-                if not unused:
-                    break
-            jobs = wanting
-        return quota - unused
+            fair_share.among_tenants(tenants, self._held_by_tenant(tenants), self.room, self._serve)
 
     def _held_by_tenant(self, rivals: Collection[str]) -> Counter[str]:
         held: Counter[str] = Counter()
@@ -287,7 +248,7 @@ class Scheduler:
 
         def may_run_it(worker: Worker) -> bool:
             is_meant = job.rank in (None, worker.info.rank) and (use_side_workers or not worker.info.side)
-            return is_meant and worker.state == "ready" and worker.info.id != self.isolation.worker_id
+            return is_meant and worker.state == "ready" and not self.crashes.isolates(worker)
 
         sharers = self.ready[False] + use_side_workers * self.ready[True]
         # Side workers are there for their CPU cores, so the sizes of their caches must not decide their shares.
@@ -306,7 +267,7 @@ class Scheduler:
                 count = min(count, job.concurrency - len(self.leases.of_worker(worker).get(job.id, ())))
             room_bytes = limits.WINDOW_BYTES - worker.active_bytes
             entries = job.backlog.take(worker.info.id, count, room_bytes, fresh=fresh, steal=steal)
-            self._assign(worker, job, entries)
+            self.assign(worker, job, entries)
             unused -= len(entries)
         self._job_queue.note_served(job, quota - unused)
         return quota - unused
@@ -326,12 +287,12 @@ class Scheduler:
             for worker in sorted(rooms, key=lambda worker: worker.active):
                 room_bytes = limits.WINDOW_BYTES - worker.active_bytes
                 entries = job.backlog.take(worker.info.id, rooms[worker], room_bytes, fresh=fresh, steal=fresh)
-                self._assign(worker, job, entries)
+                self.assign(worker, job, entries)
                 rooms[worker] -= len(entries)
 
     def _recall_waiting_requests(self) -> None:
         """A worker returns only what it has not started, and those go out again once it has said so."""
-        crowded = [worker for worker in self._crowded if worker.info.id != self.isolation.worker_id]
+        crowded = [worker for worker in self._crowded if not self.crashes.isolates(worker)]
         if not crowded or any(worker.owes_return for worker in crowded):
             return
         with_room = self._main_workers(self.has_credit)
@@ -345,9 +306,11 @@ class Scheduler:
     def _main_workers(self, workers: Iterable[Worker]) -> list[Worker]:
         """Those of them that could be given any request now."""
         taking = [worker for worker in workers if worker.state == "ready" and worker.limit]
-        return [worker for worker in taking if not worker.info.side and worker.info.id != self.isolation.worker_id]
+        return [worker for worker in taking if not worker.info.side and not self.crashes.isolates(worker)]
 
-    def _assign(self, worker: Worker, job: Job, entries: list[Entry]) -> None:
+    # Moving requests, also for `Divisions` and `Crashes`
+
+    def assign(self, worker: Worker, job: Job, entries: list[Entry]) -> None:
         if not entries:
             return
         requests = [entry.request for entry in entries]
@@ -363,42 +326,30 @@ class Scheduler:
         for batch in limits.batches(requests, body_size):
             self._send(worker, m.Assign(job.id, job.route, batch, job.tenant, is_urgent=is_urgent))
 
-    # Crash isolation
+    def requeue(self, job: Job, entries: list[Entry]) -> None:
+        job.backlog.put_back([entry for entry in entries if not entry.strikes])
+        for entry in entries:
+            if entry.strikes:
+                self.isolation.add(job, entry)
+        self.wake(job)
 
-    def _run_suspects(self, now: float) -> None:
-        isolation = self.isolation
-        if not (isolation.waiting or isolation.worker_id or isolation.preferred):
-            return
-        earlier, isolation_worker = isolation.worker_id, isolation.choose_worker(self.workers, now)
-        if isolation_worker and isolation_worker.info.id != earlier:
-            self._close_lanes(isolation_worker)
-        if isolation_worker and isolation_worker.active:
-            return
-        if not isolation.waiting:
-            for job, batch_size in isolation.fatal_batch_sizes().items():
-                self._throttle(job, batch_size)
-            self.isolation = CrashIsolation()
-        elif isolation_worker:
-            self._assign(isolation_worker, *isolation.next_group())
+    def note_finished(self, job: Job, entry: Entry) -> None:
+        if entry.strikes and entry.request.ticket in self.leases.of_job(job.id):
+            self.isolation.has_cleared = True
+        self.withdraw(job, entry)
 
-    def _strike(self, job: Job, entries: list[Entry], held: int, cause: str, crashed: Worker, now: float) -> None:
-        self.isolation.note_death(crashed.info, now)
-        # What one part has done counts against its whole request, or each part would have to be found out in turn.
-        wholes = [job.entries[parts.whole_ticket(entry.request.ticket)] for entry in entries]
-        for entry, whole in zip(entries, wholes, strict=True):
-            entry.strikes = whole.strikes = strikes_after(whole.strikes, held)
-            entry.losses = 0
-            self.isolation.add(job, entry)
-        self.instructions.append(Struck(job, {whole.request.ticket: whole.strikes for whole in wholes}))
-        for whole in dict.fromkeys(wholes):
-            if whole.strikes >= POISON:
-                self.isolation.explained = True
-                self.instructions.append(Blamed(job, whole.request.ticket, cause))
+    def withdraw(self, job: Job, entry: Entry) -> None:
+        if entry.strikes:
+            self.isolation.remove(job, entry.request.ticket)
+        elif entry.waiting:
+            job.backlog.remove(entry)
 
-    def _throttle(self, job: Job, batch_size: int) -> None:
-        if batch_size > 1:
-            job.concurrency = min(batch_size, job.concurrency or batch_size) // 2 or 1
-            self.instructions.append(Throttled(job))
+    def close_lanes(self, worker: Worker) -> None:
+        for job in self._job_queue:
+            job.backlog.close_lane(worker.info.id)
+
+    def instruct(self, instruction: Instruction) -> None:
+        self.instructions.append(instruction)
 
     # Bookkeeping
 
@@ -429,31 +380,6 @@ class Scheduler:
             if (job := self.jobs.get(job_id)) and (entries := list(filter(None, map(job.entry, held)))):
                 ended[job] = entries
         return ended
-
-    def requeue(self, job: Job, entries: list[Entry]) -> None:
-        job.backlog.put_back([entry for entry in entries if not entry.strikes])
-        for entry in entries:
-            if entry.strikes:
-                self.isolation.add(job, entry)
-        self.wake(job)
-
-    def note_finished(self, job: Job, entry: Entry) -> None:
-        if entry.strikes and entry.request.ticket in self.leases.of_job(job.id):
-            self.isolation.has_cleared = True
-        self.withdraw(job, entry)
-
-    def withdraw(self, job: Job, entry: Entry) -> None:
-        if entry.strikes:
-            self.isolation.remove(job, entry.request.ticket)
-        elif entry.waiting:
-            job.backlog.remove(entry)
-
-    def _close_lanes(self, worker: Worker) -> None:
-        for job in self._job_queue:
-            job.backlog.close_lane(worker.info.id)
-
-    def instruct(self, instruction: Instruction) -> None:
-        self.instructions.append(instruction)
 
     def _send(self, worker: Worker, message: m.Message) -> None:
         self.instructions.append(Send(worker, message))

@@ -11,7 +11,14 @@ import pytest
 
 from promptmill.broker import core
 from promptmill.broker.jobs import feeder, stored
-from promptmill.broker.scheduling import crash_isolation, dividing, job_queue, recalls, urgent_calls, waiting_requests
+from promptmill.broker.scheduling import (
+    crash_isolation,
+    division_plan,
+    job_queue,
+    recalls,
+    urgent_calls,
+    waiting_requests,
+)
 from promptmill.broker.storage import store
 from promptmill.client.transport import live_job_state
 from promptmill.protocol import limits
@@ -39,8 +46,8 @@ KNOBS = [
     ([feeder], "PAUSE_S", [0.0, feeder.PAUSE_S]),
     ([job_queue], "FRONT", [1, 2, job_queue.FRONT]),
     ([job_queue], "TURN", [1, 3, job_queue.TURN]),
-    ([dividing], "LEAST_PART", [1, 2]),
-    ([dividing], "FEW_REQUESTS", [dividing.FEW_REQUESTS, 100]),
+    ([division_plan], "LEAST_PART", [1, 2]),
+    ([division_plan], "FEW_REQUESTS", [division_plan.FEW_REQUESTS, 100]),
     ([recalls], "NEARLY_IDLE", [1, recalls.NEARLY_IDLE]),
     ([urgent_calls], "SMALL_CALL", [2, 6, urgent_calls.SMALL_CALL]),
 ]

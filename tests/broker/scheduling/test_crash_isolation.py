@@ -2,7 +2,7 @@ import pytest
 
 from promptmill.broker.core import ROLL_CALL_S
 from promptmill.broker.scheduling.crash_isolation import LOAD_WAIT_S, RESTART_WAIT_S, CrashIsolation
-from promptmill.broker.scheduling.scheduler import LOSSES_A_STRIKE
+from promptmill.broker.scheduling.crashes import LOSSES_A_STRIKE
 from promptmill.errors import JobError
 from promptmill.protocol import messages as m
 from tests.broker.rig import Worker, prompts, text_of
