@@ -11,7 +11,6 @@ from promptmill.protocol import limits
 from promptmill.protocol import messages as m
 from promptmill.protocol.bodies import error_output
 from promptmill.protocol.parts import whole_ticket
-from promptmill.protocol.rows import ABORTED
 from promptmill.protocol.session import SessionCounters
 
 from . import status
@@ -211,10 +210,7 @@ class Broker:
         if job.id in self.stored.feeders:
             if self._store.disk_is_full:
                 return
-            # Text that a pause or a sleep cut short is never a row's output.
-            if aborted := [output.ticket for output in outputs if output.outcome == ABORTED]:
-                scheduler.give_back(job, worker, aborted)
-                outputs = [output for output in outputs if output.outcome != ABORTED]
+            outputs = self.stored.rerun_aborted(job, outputs, worker)
         scheduler.divisions.note_outputs(job, worker, outputs)
 
     def _compare(self, worker: Worker, reported: dict[str, str], now: float) -> None:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from promptmill.errors import RequestError
 from promptmill.fingerprint import CHANGED, FILE_FIELDS, REUSE, UNSET, ModelIdentity, select
-from promptmill.protocol.bodies import Answer, Body
+from promptmill.protocol.bodies import Answer, Body, has_failed
 
 from .engines import EngineInfo
 from .engines.adapter_files import adapter_version, known_adapter
@@ -72,7 +72,7 @@ class AnswerFingerprints:
 
     def add_to(self, answer: Answer, facts: RequestFacts, *, pool_has_adapters: bool) -> None:
         """An answer gets none, and so is never reused, if it is not whole or if no one model made all of it."""
-        is_whole = not ("error" in answer or answer.get("aborted") or answer.get("response", (200,))[0] >= 400)
+        is_whole = not (has_failed(answer) or answer.get("aborted"))
         if not is_whole or answer.get("earlier_weights") or (facts.may_name_an_adapter and pool_has_adapters):
             return
         adapter = _digest_of_adapter(facts.lora, answer.get("lora")) if facts.lora else None

@@ -14,7 +14,7 @@ from promptmill.errors import RequestError
 from promptmill.fingerprint import OLD_WEIGHTS
 from promptmill.protocol import limits, parts
 from promptmill.protocol import messages as m
-from promptmill.protocol.bodies import PROMPT_ONLY, Answer, Body, error_output, pack, read_body
+from promptmill.protocol.bodies import PROMPT_ONLY, Answer, Body, error_output, has_failed, is_cut, pack, read_body
 from promptmill.protocol.cache_costs import CacheCosts
 from promptmill.protocol.keys import ADMIN
 from promptmill.protocol.rows import ABORTED, CUT, FAILED, OK, Delta, Output, body_size
@@ -355,10 +355,9 @@ def to_output(ticket: int, answer: Answer, worker: str, rules: AnswerRules) -> O
     """An answer that breaks a rule fails, and keeps its samples."""
     if "error" in answer:
         return error_output(ticket, *answer["error"], worker)
-    tokens, cut = answer.get("output_tokens", 0) - answer.get("kept_tokens", 0), answer.get("cut", False)
+    tokens = answer.get("output_tokens", 0) - answer.get("kept_tokens", 0)
     for completion in answer.get("outputs", ()):
         tokens += len(completion["token_ids"])
-        cut |= completion["finish_reason"] == "length"
     try:
         rules.check(answer)
     except RequestError as error:
@@ -371,6 +370,13 @@ def to_output(ticket: int, answer: Answer, worker: str, rules: AnswerRules) -> O
     if len(body) > limits.OUTPUT_BYTES:
         reason = f"the output has {len(body):,} bytes, over the limit of {limits.OUTPUT_BYTES:,}"
         return error_output(ticket, "too_large", reason, worker)
-    failed = "error" in answer or ("response" in answer and answer["response"][0] >= 400)
-    outcome = ABORTED if answer.get("aborted") else FAILED if failed else CUT if cut else OK
-    return Output(ticket, outcome, answer.get("prompt_tokens", 0), answer.get("cached_tokens", 0), tokens, body)
+    prompt_tokens, cached_tokens = answer.get("prompt_tokens", 0), answer.get("cached_tokens", 0)
+    return Output(ticket, _outcome(answer), prompt_tokens, cached_tokens, tokens, body)
+
+
+def _outcome(answer: Answer) -> int:
+    if answer.get("aborted"):
+        return ABORTED
+    if has_failed(answer):
+        return FAILED
+    return CUT if is_cut(answer) else OK

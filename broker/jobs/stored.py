@@ -234,15 +234,19 @@ class StoredJobs:
                 self.finish(feeder.job, [Output(ticket, FAILED, 0, 0, 0, DAMAGED) for ticket in damaged])
 
     def finish(self, job: Job, outputs: list[Output], sender: Worker | None = None) -> None:
-        # Text that a pause or a sleep cut short is never a row's output.
-        if sender and (aborted := [output.ticket for output in outputs if output.outcome == ABORTED]):
-            self._registry.of(job).give_back(job, sender, aborted)
-            outputs = [output for output in outputs if output.outcome != ABORTED]
+        if sender:
+            outputs = self.rerun_aborted(job, outputs, sender)
         self.feeders[job.id].keep(outputs)
         if (record := self.records[job.id]).completed:
             record.weights = self._registry.weights.get(job.model)
         self._registry.of(job).finish(job, [output.ticket for output in outputs], sender)
         self._update(record, [output.ticket & INDEX_MASK for output in outputs])
+
+    def rerun_aborted(self, job: Job, outputs: list[Output], sender: Worker) -> list[Output]:
+        """Text that a pause or a sleep cut short is never a row's output. Returns the other outputs."""
+        if aborted := [output.ticket for output in outputs if output.outcome == ABORTED]:
+            self._registry.of(job).give_back(job, sender, aborted)
+        return [output for output in outputs if output.outcome != ABORTED]
 
     def blame(self, job: Job, output: Output) -> None:
         record = self.records[job.id]

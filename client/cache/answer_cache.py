@@ -7,7 +7,7 @@ from itertools import product
 from pathlib import Path
 
 from promptmill.errors import UsageError
-from promptmill.protocol.bodies import Answer, unpack
+from promptmill.protocol.bodies import Answer, has_failed, is_cut, unpack
 from promptmill.protocol.rows import CUT, FAILED, OK
 
 from .answer_file import CacheEntry
@@ -123,10 +123,9 @@ def stripped(entry: CacheEntry) -> CacheEntry:
 
 def outcome_of(answer: Answer) -> int:
     """Whether the answer has failed, was cut off by length, or is whole."""
-    if "error" in answer or answer.get("response", (200,))[0] >= 400:
+    if has_failed(answer):
         return FAILED
-    is_cut = answer.get("cut") or any(sample["finish_reason"] == "length" for sample in answer.get("outputs", ()))
-    return CUT if is_cut else OK
+    return CUT if is_cut(answer) else OK
 
 
 def cache_folder(name: str, given: object) -> AnswerFolder | None:

@@ -181,6 +181,16 @@ def check_nesting(values: list[Any]) -> None:
     raise RequestError(f"the request is nested more than {limits.NESTING} levels deep")
 
 
+def has_failed(answer: Answer) -> bool:
+    """An OpenAI body that the server refused has a response, and no `error`."""
+    return "error" in answer or answer.get("response", (200,))[0] >= 400
+
+
+def is_cut(answer: Answer) -> bool:
+    """Whether any of its samples was cut off by length."""
+    return answer.get("cut") or any(sample["finish_reason"] == "length" for sample in answer.get("outputs", ()))
+
+
 def error_body(code: str, message: str, worker: str | None = None) -> bytes:
     # The message may quote a user's text, of any length and with lone surrogates.
     answer = Answer(error=(code, message[:2000].encode(errors="backslashreplace").decode()))

@@ -61,19 +61,24 @@ def narrow(body: Body, ticket: int) -> tuple[int, int]:
     """Make the body ask only for the part's samples. Returns the number of the first, and the request's own `n`."""
     samples = samples_of(ticket)
     try:
-        params = unpack(body.params)
-        total = _divisible_samples(params, body.seed)
+        total = _divisible_samples(unpack(body.params), body.seed)
     except UNREADABLE:
         total = 1
     if total == 1 or not samples or samples.stop > total:
         raise RequestError("the request does not have the samples that its ticket names")
+    ask_only_for(body, samples)
+    return samples.start, total
+
+
+def ask_only_for(body: Body, samples: range) -> None:
+    """Change the body's `n` and its seed, so that it gives these of its samples."""
+    params = unpack(body.params)
     params["n"] = len(samples)
     if params.get("seed") is not None:
         params["seed"] += samples.start
     if body.seed is not None:
         body.seed += samples.start
     body.params = pack(params)
-    return samples.start, total
 
 
 def number_samples(answer: Answer, ticket: int) -> None:

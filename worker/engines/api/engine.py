@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 from promptmill.errors import PoolError, RequestError
 from promptmill.protocol.bodies import PROMPT_ONLY, Answer, Body, aborted_answer, pack
 from promptmill.protocol.kept_samples import KeptSamples
+from promptmill.protocol.parts import ask_only_for
 
 from .. import REFUSED, EngineInfo, Listener, Load
 from ..request_checks import read_params
@@ -137,11 +138,8 @@ class ApiEngine:
         top_up = TopUp(kept, params.get("n", 1), can_continue=False)
         if not top_up.new:
             return top_up.answer([])
-        params["n"] = len(top_up.new)
-        if params.get("seed") is not None:
-            params["seed"] += top_up.new.start
-        seed = None if body.seed is None else body.seed + top_up.new.start
-        rest = body.model_copy(update={"params": pack(params), "seed": seed, "kept": None})
+        rest = body.model_copy(update={"params": pack(params), "kept": None})
+        ask_only_for(rest, top_up.new)
         return top_up.answer([await self._answer(rest)])
 
     async def _check_the_model(self, call: Call, reply: Reply) -> None:

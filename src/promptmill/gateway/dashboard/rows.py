@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from promptmill.client.jobs.stored_result import BrowsedRow
-from promptmill.protocol.bodies import Answer
+from promptmill.protocol.bodies import Answer, is_cut
 
 from ..json_checks import Json
 
@@ -40,8 +40,8 @@ def describe(row: BrowsedRow, unfinished: Failure | None) -> Json:
     if not row.has_finished:
         return described | {"outcome": "unfinished", "code": None, "answer": ""}
     answer = stored.answer()
-    is_cut = answer.get("cut") or any(sample["finish_reason"] == "length" for sample in answer.get("outputs", ()))
-    return described | {"outcome": "cut_off" if is_cut else "answered", "code": None, "answer": _as_text(_said(answer))}
+    outcome = "cut_off" if is_cut(answer) else "answered"
+    return described | {"outcome": outcome, "code": None, "answer": _as_text(_said(answer))}
 
 
 def group_by_cause(rows: list[BrowsedRow]) -> list[Json]:
