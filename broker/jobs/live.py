@@ -9,6 +9,7 @@ from promptmill.protocol import limits
 from promptmill.protocol import messages as m
 from promptmill.protocol.bodies import aborted_output
 from promptmill.protocol.keys import ADMIN
+from promptmill.protocol.parts import is_part
 from promptmill.protocol.rows import Output
 
 from ..models.pool_state import on_workers
@@ -65,6 +66,9 @@ class LiveJobs:
     def feed(self, client: bytes, feed: m.Feed) -> None:
         job = self._by_client.get(client, {}).get(feed.job)
         if job is None:
+            return
+        if any(is_part(request.ticket) for request in feed.requests):
+            self._stop(job, "protocol_error", "a request has a ticket that only the broker may give")
             return
         job.upstream, job.output_tokens, job.paused = feed.unsent, feed.output_tokens, feed.paused
         job.expects_more = feed.unsent > 0 or not feed.closed

@@ -16,7 +16,9 @@ from promptmill.errors import JobError
 from promptmill.protocol import limits
 from promptmill.protocol import messages as m
 from promptmill.protocol.codec import VERSION, decode, encode
-from tests.broker.rig import Rig, prompts, text_of
+from promptmill.protocol.parts import part_ticket
+from promptmill.protocol.rows import Request
+from tests.broker.rig import Rig, prompts, rows, text_of
 from tests.protocol.strategies import instances, seeded
 from tests.simulation.invariants import check_broker
 
@@ -128,6 +130,16 @@ def test_a_live_job_cannot_take_the_id_of_a_stored_job_that_is_at_rest():
         owner.call(m.CancelJob(THEIR_STORED))
         say(rig, [m.ClientHello([]), m.Open(THEIR_STORED, None, 0, None)])
         owner.call(m.RetryRows(THEIR_STORED, []))
+
+
+def test_a_client_cannot_pass_a_request_off_as_a_part_of_another():
+    rig = Rig()
+    with contextlib.closing(rig.database):
+        worker, [row] = rig.worker(), rows(["odd"], params={"n": 2})
+        feed = m.Feed(OWN_LIVE, [Request(part_ticket(7, range(1)), row.key, 0, row.body)], [], 0, 0, False, True)
+        say(rig, [m.ClientHello([]), m.Open(OWN_LIVE, None, 0, None), feed])
+        worker.die()
+        assert not (worker.started or rig.broker.live.jobs)
 
 
 def test_a_message_too_large_to_send_fails_only_its_call(monkeypatch):
