@@ -3,6 +3,7 @@
 One rule: push each output to its job's record, and hold it until the broker says that it has arrived.
 """
 
+import secrets
 import uuid
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -92,6 +93,7 @@ class RequestTracker:
         self._tally = m.Tally()
         self.fingerprints: AnswerFingerprints | None = None
         self._loaded: m.Loaded | None = None
+        self._engine_is_seeded = False
         self.adapter_paths: set[str] = set()
         self._jobs: dict[str, _Job] = {}
         self._due: dict[str, None] = {}  # those that may have something to send
@@ -126,6 +128,7 @@ class RequestTracker:
 
     def loaded(self, info: EngineInfo) -> None:
         self.fingerprints = AnswerFingerprints(info)
+        self._engine_is_seeded = info.is_seeded
         reported = info.fingerprint | {OLD_WEIGHTS: self.fingerprints.weights.old_digest}
         self._loaded = m.Loaded(reported, info.cache_tokens, info.max_num_seqs, CacheCosts(**info.cache_costs))
         self.session.send(self._loaded)
@@ -238,7 +241,7 @@ class RequestTracker:
                 body = read_body(packed)
                 rules = AnswerRules.of(body)
                 if is_part:
-                    rules = rules._replace(among=parts.narrow(body, ticket))
+                    rules = rules._replace(among=self._narrow(body, ticket))
                 if assign.tenant != ADMIN:
                     confine(body, assign.tenant, assign.grants, self.adapter_paths)
             except RequestError as error:
@@ -252,6 +255,12 @@ class RequestTracker:
         self.runner.add(accepted)
         if assign.is_urgent:
             self.runner.hurry([request_id for request_id, _ in accepted])
+
+    def _narrow(self, body: Body, ticket: int) -> tuple[int, int]:
+        """As `parts.narrow`. A part with no seed would repeat the samples of any engine that has this one's seed."""
+        if self._engine_is_seeded and body.seed is None:
+            body.seed = secrets.randbits(62)
+        return parts.narrow(body, ticket)
 
     def _give_back(self, recall: m.Recall) -> None:
         """An engine starts its requests in the order in which they came, so the newest are those that wait."""

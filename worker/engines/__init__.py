@@ -101,6 +101,7 @@ class EngineInfo:
     speculation: str | None = None  # what drafts its tokens
     speculation_reason: str | None = "the engine is not vLLM"  # why nothing does
     is_quick_start: bool = False
+    is_seeded: bool = False  # by the user, who may have given another machine's engine the same seed
 
 
 class Load(NamedTuple):

@@ -7,6 +7,7 @@ from promptmill.protocol import messages as m
 from promptmill.protocol import parts
 from promptmill.protocol.bodies import pack, unpack
 from promptmill.protocol.rows import OK, Output
+from promptmill.worker.engines import EngineInfo
 from tests.broker.rig import prompts
 
 both_kinds = pytest.mark.parametrize("kind", ["generate", "submit"])
@@ -55,6 +56,18 @@ def test_the_seed_that_a_client_gave_a_row_moves_on_too(rig, client, workers):
     for worker in workers:
         worker.finish()
     assert seeds(*answers(client, job)) == SEEDS
+
+
+@pytest.mark.parametrize("params", [{"n": 64}, SEEDED], ids=["no seed", "its own seed"])
+def test_engines_that_were_given_one_seed_draw_different_samples_of_a_request(rig, client, workers, params):
+    for worker in workers:
+        worker.tracker.loaded(EngineInfo(1024, 64, 1024, False, {}, is_seeded=True))
+    job = client.generate(["row"], params=params)
+    for worker in workers:
+        assert worker.samples_started == 16
+        worker.finish()
+    drawn_with = seeds(*answers(client, job))
+    assert drawn_with == SEEDS if "seed" in params else len(set(drawn_with)) == 64
 
 
 @pytest.mark.parametrize(

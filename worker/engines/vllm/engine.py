@@ -121,6 +121,7 @@ class VllmEngine(Controls):
             speculation=setup.speculation,
             speculation_reason=setup.speculation_reason,
             is_quick_start=setup.is_quick_start,
+            is_seeded=given.has_seed,
         )
         return self._info
 

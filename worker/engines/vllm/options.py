@@ -54,8 +54,9 @@ class Options:
         self.chat_template: str | None = given.get("chat_template")
         self.chat_template_kwargs: dict[str, Any] = given.get("default_chat_template_kwargs") or {}
         # With vLLM's fixed seed, every worker would draw the same samples.
-        seed = given["seed"] + spec.number if given.get("seed") else secrets.randbits(31)
-        if spec.nodes and not given.get("seed"):
+        self.has_seed = bool(given.get("seed"))
+        seed = given["seed"] + spec.number if self.has_seed else secrets.randbits(31)
+        if spec.nodes and not self.has_seed:
             seed = spec.nodes.seed
         engine = {name: _as_config(value, types[name]) for name, value in given.items() if name in types}
         # This is a copy, since vLLM fills in the dicts and configurations that it is handed.
