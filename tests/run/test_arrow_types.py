@@ -123,6 +123,18 @@ def test_cells_stay_with_their_rows_where_rows_are_dropped_repeated_and_sharded(
     assert set(written["small"].to_pylist()) == {"mine"}
 
 
+@pytest.mark.parametrize("shard", [(0, 1), (0, 2), (1, 2)])
+def test_cells_stay_with_their_rows_after_a_damaged_file(pool, tmp_path, shard):
+    paths = [tmp_path / f"{name}.parquet" for name in "abcde"]
+    for path in paths:
+        path.write_bytes(b"PAR1 and no more")
+    pq.write_table(numbered(1, 2), paths[1])
+    pq.write_table(numbered(4, 3), paths[3])
+    pool.map("{prompt}", paths, output=tmp_path / "out.parquet", shard=shard)
+    blobs = [None if index in (0, 3, 7) else b"\xff%d" % index for index in range(8)]
+    assert pq.read_table(tmp_path / "out.parquet")["blob"].to_pylist() == blobs[shard[0] :: shard[1]]
+
+
 @pytest.mark.parametrize("flags", [[], ["--flat"]])
 def test_a_run_keeps_them_too_when_it_is_continued(pool, shell, flags):
     for count in (2, 4):

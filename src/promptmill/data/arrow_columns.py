@@ -55,8 +55,30 @@ class ArrowColumns:
         """Copy a batch whose first row has this position in the input, unless an earlier reading has."""
         if position < self._rows_seen or not self.copied.names:
             return
-        self._rows_seen = position + batch.num_rows
-        batch = self._arrow.record_batch([batch.column(name) for name in self.copied.names], schema=self.copied)
+        if position > self._rows_seen:
+            self._append(self._nulls(position - self._rows_seen))
+        self._append([batch.column(name) for name in self.copied.names])
+
+    def locate(self, position: int) -> tuple[Any, int]:
+        """The batch that has this row's cells, and the row's place in it. It is quick if the positions rise."""
+        if position - self.first_index >= self._rows_seen:
+            return self._arrow.record_batch(self._nulls(1), schema=self.copied), 0
+        number = (position - self.first_index) // self._shards
+        if self._batch is None or number < self._start:
+            self._later, self._start = self._batches(), 0
+            self._batch = next(self._later)
+        while number >= self._start + self._batch.num_rows:
+            self._start += self._batch.num_rows
+            self._batch = next(self._later)
+        return self._batch, number - self._start
+
+    def _nulls(self, rows: int) -> list[Any]:
+        """The cells of the rows that stand for damaged files, which come in no batch."""
+        return [self._arrow.nulls(rows, field.type) for field in self.copied]
+
+    def _append(self, columns: list[Any]) -> None:
+        batch, position = self._arrow.record_batch(columns, schema=self.copied), self._rows_seen
+        self._rows_seen += batch.num_rows
         if self._shards > 1:
             own = range((self._shard - position) % self._shards, batch.num_rows, self._shards)
             batch = self._arrow.concat_batches([batch.slice(0, 0), *(batch.slice(row, 1) for row in own)])
@@ -69,17 +91,6 @@ class ArrowColumns:
                 weakref.finalize(self, self._file.close)
                 self._writer = self._arrow.ipc.new_stream(self._file, self.copied)
             self._writer.write_batch(batch)
-
-    def locate(self, position: int) -> tuple[Any, int]:
-        """The batch that has this row's cells, and the row's place in it. It is quick if the positions rise."""
-        number = (position - self.first_index) // self._shards
-        if self._batch is None or number < self._start:
-            self._later, self._start = self._batches(), 0
-            self._batch = next(self._later)
-        while number >= self._start + self._batch.num_rows:
-            self._start += self._batch.num_rows
-            self._batch = next(self._later)
-        return self._batch, number - self._start
 
     def _batches(self) -> Iterator[Any]:
         if self._file is None:
