@@ -72,7 +72,10 @@ def test_json_is_read_in_each_of_its_forms(results, content):
     assert results("a.json", content) == PROMPTS
 
 
-@pytest.mark.parametrize("content", [json.dumps(ROWS), json.dumps(PROMPTS, indent=2), json.dumps(ROWS[0], indent=2)])
+@pytest.mark.parametrize(
+    "content",
+    [json.dumps(ROWS), json.dumps(PROMPTS, indent=2), json.dumps(ROWS[0], indent=2), json.dumps({"data": ROWS})],
+)
 def test_a_document_that_is_named_as_json_lines_is_refused_with_the_option_that_reads_it(results, content):
     with pytest.raises(UsageError, match="one JSON document, and not JSON Lines; give --format json"):
         results("a.jsonl", content)
@@ -153,6 +156,11 @@ def test_a_table_from_a_spreadsheet_keeps_its_prompts_and_its_ids(open_input, co
 def test_an_encoding_other_than_utf8_is_announced_and_can_be_named(open_input, results):
     assert "--encoding" in open_input("a.csv", TABLE.encode("cp1252")).notes[-1]
     assert results("a.txt", "привет".encode("cp1251"), encoding="cp1251") == ["привет"]
+
+
+def test_a_bad_byte_among_utf8_fails_its_row_and_garbles_no_other(results):
+    found = results("a.csv", b"text\n" + b"plain words\n" * 50 + b"caf\xc3\xa9 au lait\nbad \xe9 byte\n")
+    assert found[-2] == "caf\xe9 au lait" and found[-1].startswith("line 53: some bytes")
 
 
 def test_a_bad_byte_after_the_head_fails_its_row(results):

@@ -101,7 +101,7 @@ def _text_table(stream: io.BufferedReader, format: str | None, options: ReadOpti
     lines = read_lines(stream, encoding)
     if format != "text" and head.startswith(b"```"):
         raise UsageError("it starts with a Markdown fence (```); remove that line, and the one at the end")
-    if format == "jsonl" and options.format is None and starts_a_document(sample):
+    if format == "jsonl" and options.format is None and starts_a_document(sample, wanted):
         raise UsageError("this is one JSON document, and not JSON Lines; give --format json, or name it .json")
     if format in ("json", "jsonl"):
         table = read_json_lines(lines) if format == "jsonl" else read_json(lines, wanted)

@@ -28,9 +28,12 @@ def looks_like_json(head: str) -> bool:
     )
 
 
-def starts_a_document(head: str) -> bool:
-    """Whether it begins as an array of rows or as an indented object does, which no line of JSON Lines can."""
-    return re.match(r'\s*(\[\s*[{"]|\{\n +")', head) is not None
+def starts_a_document(head: str, wanted: Collection[str]) -> bool:
+    """Whether it begins as an array of rows or as an indented object does, or is only `{"data": [...]}`."""
+    if re.match(r'\s*(\[\s*[{"]|\{\n +")', head):
+        return True
+    whole = _sole_value(head)
+    return isinstance(whole, dict) and len(whole) == 1 and _rows_in(whole, wanted) != [whole]
 
 
 def read_json_lines(lines: Iterable[str]) -> Table:

@@ -3,6 +3,7 @@
 import codecs
 import csv
 import io
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -27,12 +28,18 @@ def detect_encoding(head: bytes, is_json: bool) -> str:
     from charset_normalizer import from_bytes
 
     # JSON is Unicode by its standard, so one bad byte in it does not make it Windows-1252.
-    candidates = _UNICODE if is_json else [*_UNICODE, "cp1252"]
+    candidates = _UNICODE if is_json or _is_mostly_utf8(head) else [*_UNICODE, "cp1252"]
     # A charset that the text declares belongs to some prompt's HTML, and not to the file.
     matches = from_bytes(_whole_characters(head), cp_isolation=candidates, preemptive_behaviour=False)
     # The library ranks Windows-1252 above UTF-8 for a text such as "5 €", although both fit.
     fitting = [match.encoding for match in matches]
     return "utf-8" if not fitting or "utf_8" in fitting else codecs.lookup(fitting[0]).name
+
+
+def _is_mostly_utf8(head: bytes) -> bool:
+    """Windows-1252 seldom spells a character of UTF-8 by chance, and reading those as it would garble good rows."""
+    beyond_ascii = re.findall(r"[^\x00-\x7f]", head.decode("utf-8", "promptmill.mark"))
+    return 2 * beyond_ascii.count(UNDECODABLE) <= len(beyond_ascii)
 
 
 def _whole_characters(head: bytes) -> bytes:
