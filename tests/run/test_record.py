@@ -1,6 +1,7 @@
 """The answers are the record and the output is a view of them, unless it is all that is left."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -50,7 +51,8 @@ def texts(path):
 
 
 def tokens_made(said):
-    return int(said.partition(" tokens in ")[0].split()[-1]) if " tokens in " in said else 0
+    found = re.search(r"(\d+) tokens? in ", said)
+    return int(found[1]) if found else 0
 
 
 @plain_and_function

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Coroutine
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from promptmill.client.cache.answer_cache import AnswerCache
@@ -13,7 +13,7 @@ from promptmill.client.cache.old_keys import old_seed
 from promptmill.client.core import ClientCore
 from promptmill.client.transport.live_job_state import LiveJobState
 from promptmill.errors import PoolError
-from promptmill.protocol.bodies import Answer, unpack
+from promptmill.protocol.bodies import Answer
 from promptmill.protocol.rows import Output, Row
 
 T = TypeVar("T")
@@ -68,16 +68,15 @@ class Totals:
     output_tokens: int = 0
     accepted_drafts: int = 0
     running_since: float | None = None  # when a worker was first there to take a request
-    live_job: LiveJobState | None = None  # the first that was opened, which stands for the run in the pool's lists
+    # There is one for each model. The first stands for the run in the pool's lists.
+    live_jobs: list[LiveJobState] = field(default_factory=list)
 
-    def count_made(self, output: Output) -> None:
-        """Count an answer from the pool."""
+    def count_made(self, output: Output, answer: Answer) -> None:
+        """Count an output from the pool. `answer` is its body."""
         self.made += 1
-        # Searching the bytes first saves unpacking nearly every answer.
-        self.topped_up += b"kept_tokens" in output.body and "kept_tokens" in unpack(output.body)
-        self.not_continued += b"cannot_continue" in output.body and "cannot_continue" in unpack(output.body)
-        if b"accepted_drafts" in output.body:
-            self.accepted_drafts += unpack(output.body).get("accepted_drafts", 0)
+        self.topped_up += "kept_tokens" in answer
+        self.not_continued += "cannot_continue" in answer
+        self.accepted_drafts += answer.get("accepted_drafts", 0)
         self.running_since = self.running_since or time.monotonic()
         self.prompt_tokens += output.prompt_tokens
         self.cached_tokens += output.cached_tokens

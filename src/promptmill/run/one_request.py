@@ -227,7 +227,7 @@ class OneRequest:
     async def _send(self, requests: list[Row], is_reading: bool) -> None:
         self._live.record.work_to_come = None if is_reading else self._waiting.work
         self._live.add(requests, last=not (is_reading or self._waiting.count))
-        self._totals.live_job = self._live.record
+        self._totals.live_jobs = [self._live.record]
 
     async def _take_outputs(self) -> list[Output]:
         return await self._live.next_outputs(0) or []
@@ -334,7 +334,7 @@ class OneRequest:
         request = seeded(request, search.answer_id, self._keys_of(search))
         if self._history and self._history.seeds_by_position and not search.is_retry:
             request = with_seed(request, row_seed(self._first.seed, row.index))
-        if not self._totals.live_job:
+        if not self._totals.live_jobs:
             self._tokens += len(request.body) // _BYTES_A_TOKEN + self._answer_tokens(search)
         keys = self._key(search), self._first_key(search) if search.is_retry else None
         return Row(request.key, request.max_tokens, with_kept_samples(request, search.kept).body, pack(keys))
@@ -378,9 +378,9 @@ class OneRequest:
 
     def _rows_of(self, arrivals: dict[int, _Arrival]) -> Iterator[tuple[OutputRow, bool]]:
         for number, luggage in self._waiting.luggage_of(list(arrivals)):
-            arrival = arrivals[number]
-            self._totals.count_made(arrival.output)
-            yield self._finished(unpack(arrival.checked_body), *unpack_plain(luggage))
+            answer = unpack(arrivals[number].checked_body)
+            self._totals.count_made(arrivals[number].output, answer)
+            yield self._finished(answer, *unpack_plain(luggage))
 
     def _finished(self, answer: Answer, start: OutputRow, where: str, keys: list[str]) -> tuple[OutputRow, bool]:
         """The output row, and whether it has failed."""

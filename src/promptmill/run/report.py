@@ -82,7 +82,7 @@ class RunSummary:
 
     def _speed(self) -> str:
         tokens, seconds = self.totals.output_tokens, self.seconds
-        made = f"{tokens:,} tokens in {seconds:.1f} s ({tokens / max(seconds, 1e-3):,.0f} tokens/s)"
+        made = f"{counted(tokens, 'token')} in {seconds:.1f} s ({tokens / max(seconds, 1e-3):,.0f} tokens/s)"
         if not tokens:  # Scoring and pooling make none.
             made = f"It took {seconds:.1f} s"
         return (

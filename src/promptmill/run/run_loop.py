@@ -14,12 +14,14 @@ from promptmill.client.cache.keys import AnswerKeys
 from promptmill.client.core import ClientCore
 from promptmill.client.progress import Progress
 from promptmill.client.transport.callers_loop import CallersLoop, Drain
-from promptmill.client.transport.live_job_state import Counts
+from promptmill.client.transport.live_job_state import Counts, LiveJobState
 from promptmill.errors import PromptmillError
 from promptmill.protocol.job_status import JobStatus
 from promptmill.protocol.messages import ReportRun
+from promptmill.worker.supervision.settings import Settings
 
 from .answers import AnswerSources, Totals
+from .api_requests import wait_for_apis
 from .functions.trace import Trace
 from .models import RunModels
 from .report import RunSummary, log_notes
@@ -88,6 +90,9 @@ class RunLoop(ABC):
         try:
             while not (await asyncio.wait([work], timeout=_POLL_S))[0]:
                 self._show_progress()
+        except asyncio.CancelledError:
+            await self._sources.on_connection(self._wait_for_apis())
+            raise
         finally:
             if work.cancel():
                 await asyncio.wait([work])
@@ -103,7 +108,11 @@ class RunLoop(ABC):
             poll()
             self._show_progress()
 
-        if failure := loop.run(self._run_rows(), look_after, drain):
+        def before_stopping(interruption: BaseException) -> None:
+            drain(interruption)
+            asyncio.run(self._sources.on_connection(self._wait_for_apis()))
+
+        if failure := loop.run(self._run_rows(), look_after, before_stopping):
             raise failure
 
     def close(self) -> None:
@@ -162,19 +171,29 @@ class RunLoop(ABC):
 
     async def _report_to_the_pool(self) -> None:
         """The pool lists the run with these counts, and answers with what holds it back."""
-        totals, store, core = self._totals, self._store, self._sources.core
+        totals = self._totals
         while True:
-            if totals.live_job:
-                failed = min(store.failed, totals.rows_finished)
-                counts = self._counts(self._total_rows).queued, totals.rows_finished - failed, failed, totals.cut_off
-                report = ReportRun(totals.live_job.id, self._manifest.name, *counts, totals.prompt_tokens)
+            if totals.live_jobs:
                 # Whatever is wrong with the job or the pool also reaches the task, which raises it.
                 with contextlib.suppress(PromptmillError):
-                    self._job = job = await self._sources.on_connection(core.call(report))
+                    self._job = job = await self._sources.on_connection(self._report_on(totals.live_jobs[0]))
                     if job["limited_by"]:
                         totals.running_since = totals.running_since or time.monotonic()
                         self._limited_by[job["limited_by"]] += 1
             await asyncio.sleep(_POLL_S)
+
+    async def _report_on(self, live_job: LiveJobState) -> JobStatus:
+        totals = self._totals
+        failed = min(self._store.failed, totals.rows_finished)
+        counts = self._counts(self._total_rows).queued, totals.rows_finished - failed, failed, totals.cut_off
+        report = ReportRun(live_job.id, self._manifest.name, *counts, totals.prompt_tokens)
+        status: JobStatus = await self._sources.core.call(report)
+        return status
+
+    async def _wait_for_apis(self) -> None:
+        settings = self._spec.pool.settings
+        timeout_s = settings.drain_timeout if settings else Settings.drain_timeout
+        await wait_for_apis(self._sources.core.connection, self._totals, self._report_on, timeout_s)
 
     def _show_progress(self) -> None:
         log_notes(self._spec.source.notes)
@@ -185,5 +204,6 @@ class RunLoop(ABC):
     def _counts(self, total_rows: int | None) -> Counts:
         """Without a total, the rows that have been read stand for it."""
         totals = self._totals
-        live, queued = totals.live_job.counts if totals.live_job else Counts(), max(total_rows or 0, totals.rows_read)
+        live = next((job.counts for job in totals.live_jobs), Counts())
+        queued = max(total_rows or 0, totals.rows_read)
         return Counts(queued, totals.rows_finished, totals.output_tokens, live.unfinished_tokens, live.seconds_left)

@@ -110,15 +110,16 @@ class RunPool:
         return RememberedFingerprints(self.core.connection, self._spec, cache, self.start_workers, has_loaded)
 
     def drain(self, interruption: BaseException) -> None:
-        """Ctrl-C waits only for an API, which charges for the requests under way whether or not we take the answers."""
+        """Let the workers finish what fits their grace time. Whoever presses Ctrl-C does not want to wait for that."""
+        if isinstance(interruption, KeyboardInterrupt):
+            return
         settings, started = self._spec.settings, time.monotonic()
-        only_apis = isinstance(interruption, KeyboardInterrupt)
         if self._models:
-            self._models.drain(only_apis=only_apis)
-        elif self._launch and settings and (settings.api or not only_apis):
+            self._models.drain()
+        elif self._launch and settings:
             self._launch.drain()
         # A cluster manager stops every node at once, and their workers need this broker for their last rows.
-        if only_apis or not (self._bind and settings):
+        if not (self._bind and settings):
             return
         while (elapsed := time.monotonic() - started) < settings.drain_timeout + HAND_OVER_S:
             states = {worker["state"] for worker in self.core.background.run(self.core.overview())["workers"]}

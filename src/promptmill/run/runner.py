@@ -168,7 +168,7 @@ class Runner(RunLoop):
             await asyncio.to_thread(self._stop_writing)
             totals, self._store = self._totals, self._new_store()
             totals.rows_read = totals.rows_finished = totals.cut_off = totals.reused = 0
-            totals.live_job = None
+            totals.live_jobs = []
 
     def _pipeline_task(self) -> RowTask:
         rows, carried = self._ending.noting_keys(self._rows), self._opened.carried

@@ -48,5 +48,5 @@ class Said(str):
     @property
     def tokens(self):
         """The simulated engine repeats the prompt, so each row that has run adds its words."""
-        found = re.search(r"([\d,]+) tokens in", self)
+        found = re.search(r"([\d,]+) tokens? in", self)
         return int(found[1].replace(",", "")) if found else 0

@@ -157,7 +157,7 @@ class Admission:
     def _model(self, name: str | None) -> _Model:
         if name not in self._models:
             channel = Channel(self._sources, name, self._priority, self._finish)
-            self._totals.live_job = self._totals.live_job or channel.record
+            self._totals.live_jobs.append(channel.record)
             self._models[name] = _Model(channel)
             self._carriers.append(self._background.start(channel.carry()))
             self._background.start(self._follow_workers(name, self._models[name]))

@@ -88,7 +88,7 @@ class Calls:
             self._sources.on_answer(question.model, answer_id.content.lora, last)
             if self._trace:
                 request = seeded(question.request, answer_id, self._sources.keys)
-                self._trace.write(row.row.index, question.model, request, attempt, last, is_reused)
+                self._trace.write(row.row.start["index"], question.model, request, attempt, last, is_reused)
             if await accept(last):
                 return last
             was_sampled = "outputs" in last and not last.get("aborted")
@@ -113,8 +113,9 @@ class Calls:
         model, key = question.model or sources.core.model, sources.keys.key(answer_id)
         future = asyncio.get_running_loop().create_future()
         output = await self._admission.run(Call(row, model, request, question.samples, key, fingerprints, future))
-        self._totals.count_made(output)
-        return unpack(output.body), False
+        answer = unpack(output.body)
+        self._totals.count_made(output, answer)
+        return answer, False
 
     async def _look_up(self, row: RowState, question: Question, answer_id: AnswerId) -> _Lookup:
         keys, model = self._sources.keys, question.model or self._sources.core.model
