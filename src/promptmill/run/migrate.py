@@ -95,8 +95,8 @@ def migrate(spec: RunSpec, state: State) -> None:
             _convert(spec, state)
     # The lock's file goes last, so it also shows that a migration was killed before it had tidied up.
     if (state.folder / _OLD_LOCK).exists():
-        of_the_broker = [path.name for path in state.folder.glob(f"{database.FILE}*")] + ["broker.lock", "broker.lease"]
-        for name in [*of_the_broker, _OLD_CHUNKS, _OLD_LOCK]:
+        database.remove_database(state.folder)
+        for name in (_OLD_CHUNKS, _OLD_LOCK):
             (state.folder / name).unlink(missing_ok=True)
 
 
