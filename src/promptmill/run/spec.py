@@ -134,6 +134,11 @@ class RunSpec:
         return self.pipeline is not None and self.pipeline.function is not None
 
     @property
+    def follows_changes(self) -> bool:
+        """Whether the rows that have changed run again, and those that failed without an answer."""
+        return self.pipeline is not None or self.reuse.update
+
+    @property
     def pool_to_start(self) -> PoolSpec:
         """Without drafts where they cannot gain, unless the engines stay for a later job.
 

@@ -12,6 +12,7 @@ import pytest
 import promptmill
 from promptmill.data.read import formats
 from tests.run.folders.corpus import prompts_of
+from tests.run.test_record import FUNCTION, FUNCTIONS
 from tests.support import SIM, read_rows, wait_until, write_rows
 
 
@@ -118,6 +119,18 @@ def test_another_model_is_refused_also_by_a_task_that_has_no_state(corpus):
     corpus.shell.call(*words, "--dtype", "half", "--update", "--overwrite")
     assert len(before.items() & corpus.versions().items()) == 4  # Their rows have come out the same.
     assert "--dtype was half and is now auto" in corpus.shell.call(*words, status=2).stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [["--update"], FUNCTION], ids=["plain", "function"])
+def test_rows_that_the_context_cut_off_or_refused_go_on_in_a_longer_one(corpus, kind):
+    (corpus.shell.folder / "f.py").write_text(FUNCTIONS)
+    corpus.write("b.jsonl", ["1 2 3 4 5 6"])
+    corpus.write("c.jsonl", ["1 2 3 4 5 6 7 8 9"])
+    corpus.shell.call("run", "in", "-o", "out/", *SIM, "--max-model-len", 8, *kind, status=3)
+    assert corpus.run(*kind).tokens == 4 + 9
+    assert corpus.column("text") == corpus.prompts
+    assert "4 of them before this run" in corpus.run(*kind)
 
 
 def test_a_missing_output_is_written_from_the_answers_and_an_edited_one_needs_overwrite(corpus):

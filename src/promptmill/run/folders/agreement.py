@@ -40,6 +40,7 @@ class Agreement:
         follows = spec.pipeline is not None and spec.output.shard_files is None and bool(found and found.is_pipeline)
         self._may_change = reuse.update or reuse.restart or follows
         self.retry_changes: list[str] = []  # the parameters that are only for the failed rows
+        self._fingerprints: set[str] = set()  # that the models have now
         self.settings = own.model_copy()
         if found and found.started:
             self._go_on_from(found)
@@ -57,6 +58,7 @@ class Agreement:
             identity = await models.identity_of(name, fresh=True)
             if not identity.fingerprints:
                 raise UsageError(f"an adapter that {self._ledger.output} was made with cannot be read")
+            self._fingerprints.update(identity.fingerprints)
             now, known = identity.fingerprints[0], settings.models.get(name, [])
             if reuse.allow_mixed:
                 settings.models[name] = [*dict.fromkeys([*known, now])]
@@ -67,6 +69,10 @@ class Agreement:
                 self._refuse_another_model(fingerprint.differences(settings.model_parts, parts) or [_UNNAMED_CHANGE])
             if name == models.own_name:
                 settings.model_parts = identity.parts
+
+    def had_another_context(self, record: FileRecord) -> bool:
+        """Whether a file may have answers that met the end of the context, which is now of another length."""
+        return any(model_of(each) in self._fingerprints for each in {*record.with_context} - self._fingerprints)
 
     def save(self) -> None:
         """Say what this task goes by. If another has written meanwhile, `confirm` compares the two."""

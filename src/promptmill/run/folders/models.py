@@ -8,7 +8,7 @@ from promptmill.fingerprint import CHANGED, ModelIdentity
 from promptmill.protocol.bodies import Answer
 
 from ..contents import Maker
-from ..models import RunModels
+from ..models import RunModels, model_of
 from ..spec import RunSpec
 from ..state import Manifest, State
 from .records import Fingerprints
@@ -28,6 +28,7 @@ class FolderModels(RunModels):
         self.starts_afresh = False  # There is no answer to look for, so the first rows need not wait for the model.
         self.own_name = name_of(spec, None, spec.request.adapter)
         self.used: Fingerprints = {}  # It is replaced and never changed, since another thread reads it.
+        self.with_context: frozenset[str] = frozenset()  # as in `FileRecord`
 
     async def identity_of(self, name: str, *, fresh: bool = False) -> ModelIdentity:
         """What a name stands for now."""
@@ -44,4 +45,6 @@ class FolderModels(RunModels):
         if made_by and (model, lora, made_by) not in self._noted:
             self._noted.add((model, lora, made_by))
             name = name_of(self._spec, model, lora)
+            if made_by != model_of(made_by):
+                self.with_context |= {made_by}
             self.used = self.used | {name: [*dict.fromkeys([*self.used.get(name, ()), self._as_of_today(made_by)])]}

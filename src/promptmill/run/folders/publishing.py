@@ -1,6 +1,6 @@
 """Putting a complete file in its place, whole, and noting it in the ledger."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from dataclasses import dataclass
 from functools import partial
 
@@ -45,7 +45,7 @@ class Publisher:
     state: str
     task: str
 
-    def publish(self, file: OpenFile, files: OpenFiles, models: Fingerprints) -> FileRecord:
+    def publish(self, file: OpenFile, files: OpenFiles, models: Fingerprints, with_context: Set[str]) -> FileRecord:
         """Returns the record of the file that is there in the end, which may be another task's."""
         job, layout, columns = file.job, file.columns.layout, file.input_columns
 
@@ -55,9 +55,8 @@ class Publisher:
                 for row in files.rows_of(file):
                     output.write(row)
 
-        record = self._replace(
-            self._record_of(file, layout, models), bytes(file.row_keys), job.stamp, job.record, write
-        )
+        record = self._record_of(file, layout, models, with_context)
+        record = self._replace(record, bytes(file.row_keys), job.stamp, job.record, write)
         job.stamp = record.stamp
         return record
 
@@ -128,10 +127,13 @@ class Publisher:
             raise changed_meanwhile(self.ledger.path_of(ours.name))
         return theirs
 
-    def _record_of(self, file: OpenFile, layout: data.Layout, models: Fingerprints) -> FileRecord:
+    def _record_of(
+        self, file: OpenFile, layout: data.Layout, models: Fingerprints, with_context: Set[str]
+    ) -> FileRecord:
         states = {"" if self.spec.reuse.no_cache else self.state}
         if (earlier := file.job.record) and file.has_carried_rows:
             states.update(earlier.states)
+            with_context = {*with_context, *earlier.with_context}
             names = models.keys() | earlier.models.keys()
             models = {name: sorted({*models.get(name, ()), *earlier.models.get(name, ())}) for name in names}
         answer_keys, returned = result_columns(layout)
@@ -140,6 +142,7 @@ class Publisher:
             digest="",
             recipe=self.agreement.settings.recipe,
             models=models,
+            with_context=sorted(with_context),
             states=sorted(states),
             task=self.task,
             source=file.job.file.full_source,

@@ -110,7 +110,7 @@ class Reading:
             self._files.end_reading(file)
 
     def _rows_to_run(self, file: OpenFile, spec: RunSpec, rows: RunRows, scratch: Path | None) -> Iterator[RunRow]:
-        job, retries = file.job, spec.reuse.retry_failed or spec.pipeline is not None
+        job, retries = file.job, spec.reuse.retry_failed or spec.follows_changes
         with failing_as_state_error(), ExitStack() as stack:
             old = None
             if job.record and job.work is Work.OTHER_ROWS:

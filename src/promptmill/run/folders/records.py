@@ -46,6 +46,7 @@ class FileRecord(BaseModel):
     digest: str  # of its bytes
     recipe: str
     models: Fingerprints
+    with_context: list[str] = []  # the whole fingerprints of those answers that another length of context would change
     states: list[str]  # the names of the states that between them have its answers; "" is one that is gone
     task: str  # who made it: "I/N", or else its state's folder
 

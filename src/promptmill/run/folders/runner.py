@@ -219,7 +219,7 @@ class FolderRunner(RunLoop):
             self._written.add(filter(None, records))
 
     def _publish_one(self, file: OpenFile, used: Fingerprints) -> FileRecord | None:
-        record = None if file.job.fault else self._publisher.publish(file, self._files, used)
+        record = None if file.job.fault else self._publisher.publish(file, self._files, used, self._models.with_context)
         self._files.close(file)
         return record
 

@@ -162,7 +162,7 @@ class Survey:
             return
         job.has_other_rows, reuse = True, self._spec.reuse
         may_have_mended_images = reuse.retry_failed and record.failed and record.source_stamp is None
-        may_change = self._spec.pipeline or reuse.update or may_have_mended_images
+        may_change = self._spec.follows_changes or may_have_mended_images
         if not (may_change or keys.startswith(self._ledger.row_keys(record))):
             raise UsageError(
                 f"{job.file.source} has changed since {self._ledger.path_of(record.name)} was made of it. Only "
@@ -183,8 +183,10 @@ class Survey:
                     "replace it"
                 )
             return Work.ALL_ROWS
-        # A pipeline tries its failed rows again unasked, and `--update` is for what it reads while it runs.
-        is_retried = record.failed and (reuse.retry_failed or spec.pipeline)
+        if spec.follows_changes and self._agreement.had_another_context(record) and states.have_answers(record.states):
+            return Work.ALL_ROWS
+        is_retried = record.failed and (reuse.retry_failed or spec.follows_changes)
+        # For a pipeline, `--update` is for what it reads while it runs.
         if not (job.has_other_rows or is_retried or (spec.pipeline and reuse.update)):
             return Work.NOTHING
         return Work.ALL_ROWS if spec.pipeline and states.have_answers(record.states) else Work.OTHER_ROWS
