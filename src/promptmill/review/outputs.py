@@ -53,6 +53,8 @@ class Output:
         self._note = journal.read_output_note(folder, self.files) if folder and self.files else None
         names = (file.removeprefix(f"{self.path.rstrip('/')}/") for file in self.files)
         self.folder = progress_of_folder(self.path, names) if data.is_output_folder(self.path) else None
+        if self.folder:
+            self._journal = None  # It is that of a trial which stopped before the tasks began.
         self._check_the_state(has_rows=bool(self._journal or self.files or self.folder))
 
     def _check_the_state(self, *, has_rows: bool) -> None:

@@ -150,9 +150,10 @@ class RunRows:
         packed = pack_plain(sorted(own.items()))
         prepared.size_bytes, counted_in = len(packed), prepared.counted_in
         if self._id:
-            prepared.identity = _digest_of_id(self._id.of(values))
+            digest = _digest_of_id(self._id.of(values))
+            prepared.identity = digest + counted_in
             if self._finds_old_answers:
-                prepared.old_place = OldPlace(0, prepared.identity, gives_the_seed=self._has_old_seeds)
+                prepared.old_place = OldPlace(0, digest, gives_the_seed=self._has_old_seeds)
             return
         digest = digest_of(packed)
         prepared.equal_rows_before = earlier = repeats.count(digest + counted_in)
@@ -208,11 +209,13 @@ class RunRows:
         return values
 
     def _refusing_repeats(self, rows: Iterator[data.InputRow]) -> Iterator[data.InputRow]:
+        """From a folder to a folder, each file may have the same ids as another."""
         assert self._id
         repeats = Repeats(self._scratch)
         for row in rows:
             value = self._id.of(self._plain_cells({self._id.column: row.cells.get(self._id.column)}))
-            if not is_unset(value) and (first := repeats.earlier_place(str(value), row.where)):
+            file = self._spec.counted_names.get(row.source, "")
+            if not is_unset(value) and (first := repeats.earlier_place(f"{file}\0{value}", row.where)):
                 raise UsageError(
                     f"{first} and {row.where} have the same {self._id.name!r}, {str(value)[:200]!r}; ids must differ"
                 )

@@ -99,7 +99,7 @@ class RowRunner(ABC):
             records = await self._work_in_time(row)
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             # A function may also get a CancelledError from a task of its own.
-            if self._is_stopping or self._background.failure.done():
+            if self._has_stopped:
                 return
             records = [{"error": self._error_of(row, error)}]
         except BaseException as error:
@@ -109,7 +109,13 @@ class RowRunner(ABC):
             self._admission.end(row)
             self._window.end(row)
             self._under_way.remove(row)
-        self._keep(row.row, records)
+        # A function that catches everything takes the run's end for a failed call, and returns its fallback.
+        if not self._has_stopped:
+            self._keep(row.row, records)
+
+    @property
+    def _has_stopped(self) -> bool:
+        return self._is_stopping or self._background.failure.done()
 
     async def _work_in_time(self, row: RowState) -> list[OutputRow]:
         if self.pipeline.row_timeout is None:
