@@ -2,7 +2,6 @@
 
 import json
 import re
-import shlex
 import signal
 
 import psutil
@@ -11,7 +10,8 @@ import pytest
 from promptmill import Pool, PoolError
 from promptmill.launch.key_folder import KeyFolder
 from promptmill.launch.warm import keepers
-from tests.support import ROOT, SIM, descendants, is_alive, read_rows, ready_workers, wait_until, write_rows
+from tests.manual.pages import runs
+from tests.support import SIM, descendants, is_alive, read_rows, ready_workers, wait_until, write_rows
 
 
 def sim(model="echo", **options):
@@ -45,11 +45,11 @@ def start_a_long_run(shell, *words):
     return running
 
 
-def test_the_manuals_commands(shell):
+@runs("keep-warm.md#keeping-a-model-loaded", "example")
+def test_the_manuals_commands(shell, example):
     write_rows(shell.folder / "reviews.jsonl", [{"text": "good"}])
-    page = (ROOT / "docs/keep-warm.md").read_text().replace("--model Qwen/Qwen3-8B", " ".join(SIM))
-    commands = [shlex.split(line, comments=True) for line in re.findall(r"^promptmill (.*)", page, re.MULTILINE)]
-    first, second, status, stop = commands
+    commands = example.replace("--model Qwen/Qwen3-8B", " ".join(SIM)).commands
+    first, second, status, stop = (words[1:] for words in commands)
 
     assert "stays loaded for 15m" in shell.run(*first).stderr
     processes = warm_processes()
