@@ -108,21 +108,20 @@ class PoolModels:
             if self._thread.ident is None:
                 self._thread.start()
 
-    def drain(self, *, only_apis: bool = False) -> None:
+    def drain(self) -> None:
         """Start no more workers, and let all that run finish what fits their grace time."""
         with ThreadPoolExecutor() as threads:
-            list(threads.map(Launch.drain, self._last_launches(only_apis=only_apis)))
+            list(threads.map(Launch.drain, self._last_launches()))
 
     def stop(self) -> None:
         """End every model's workers."""
         for launch in self._last_launches():
             launch.stop()
 
-    def _last_launches(self, *, only_apis: bool = False) -> list[Launch]:
+    def _last_launches(self) -> list[Launch]:
         self._stopping.set()
         with self._lock:
-            models = [model for model in self._models.values() if model.settings.api or not only_apis]
-            return [model.launch for model in models if model.launch]
+            return [model.launch for model in self._models.values() if model.launch]
 
     def _load_now(self, model: _Model) -> None:
         launch, started = Launch(logs=model.logs), time.monotonic()
