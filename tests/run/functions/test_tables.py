@@ -52,7 +52,7 @@ def test_strings_are_rows_with_a_prompt(pool, kind):
         (5, "give a path, a table"),
         ({"question": "one row"}, "columns of one length"),
         ([1, 2], "a row is a dict or a string"),
-        (pandas.DataFrame({"mixed": [1, "a"]}), "list of dicts"),
+        (pandas.DataFrame({"n": [1, 2]}, index=[1, "a"]), "list of dicts"),
         (datasets.DatasetDict(train=datasets.Dataset.from_list(ROWS)), "give one of 'train'"),
         ("missing.jsonl", "missing.jsonl"),
     ],
@@ -194,3 +194,23 @@ def test_a_cell_that_is_no_data_reaches_the_function_and_not_the_output(pool):
     assert list(pool.map(look, [{"thing": object()}])) == [
         {"index": 0, "thing": None, "result": "object", "error": None}
     ]
+
+
+@pytest.mark.parametrize("fn", [echo, "{question} {zip}"], ids=["function", "template"])
+def test_a_frame_may_have_a_column_of_mixed_types_as_a_spreadsheet_gives_it(pool, tmp_path, fn):
+    cells = {"zip": [numpy.int64(123), "N1", numpy.nan, 2**70], "question": list("abcd")}
+    frame = pandas.DataFrame(cells, index=[7, 3, 9, 7]).assign(small=numpy.int8(1))
+    before = frame.copy()
+    result = pool.map(fn, frame, output=tmp_path / "out.parquet")
+    assert column(result, "zip") == [123, "N1", None, 2**70] and frame.equals(before)
+    if isinstance(fn, str):
+        assert column(result, "text") == ["a 123", "b N1", None, f"d {2**70}"]
+    written = pyarrow.parquet.read_table(tmp_path / "out.parquet")
+    assert written.column_names[:4] == ["index", "zip", "question", "small"] and written["small"].type == "int8"
+    assert written["zip"].to_pylist() == ["123", '"N1"', None, str(2**70)]
+    assert list(result.to_pandas().index) == [7, 3, 9, 7]
+
+
+@pytest.mark.parametrize("kind", [list, pandas.Series, polars.Series, pyarrow.array])
+def test_a_gap_in_a_column_is_called_missing(pool, kind):
+    assert column(pool.map("{prompt}", kind(["a", None])), "error")[1]["message"] == "row 2: the value is missing"

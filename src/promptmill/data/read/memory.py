@@ -1,5 +1,6 @@
 """Rows that a program has: a frame, an Arrow table, a mapping of columns, or any iterable of dicts or strings."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -51,10 +52,12 @@ def labels_of(rows: Any) -> Any:
 def _arrow_table(given: Any, typed: bool) -> Table:
     arrow = require("pyarrow", "parquet", f"A {type(given).__name__}")
     labels = labels_of(given)
+    mixed: dict[str, Iterable[Any]] = {}
     try:
         if labels is None:
             reader = arrow.RecordBatchReader.from_stream(given)
         else:
+            given, mixed = _without_mixed_columns(given, arrow)
             reader = arrow.Table.from_pandas(given, preserve_index=_are_data(labels)).to_reader()
     except (ValueError, TypeError, OverflowError, arrow.ArrowException) as error:
         raise UsageError(f"input: Arrow cannot hold this table ({error}); give its rows as a list of dicts") from None
@@ -65,7 +68,30 @@ def _arrow_table(given: Any, typed: bool) -> Table:
     table = table_of("a table", schema, (part.select(names) for part in parts), typed=typed)
     is_range = type(labels).__name__ == "RangeIndex" and _are_data(labels)
     table.label_columns = frozenset(names[-1:] if is_range else unnamed)
+    if mixed:
+        table.records = _with_columns(table.records, mixed)
+        table.arrow_types = {name: kind for name, kind in table.arrow_types.items() if name not in mixed}
     return table
+
+
+def _without_mixed_columns(frame: Any, arrow: Any) -> tuple[Any, dict[str, Iterable[Any]]]:
+    """The frame with nulls in each column that has no one type, such as numbers among texts, and those columns."""
+    emptied, mixed = frame.copy(deep=False), {}
+    for place, (name, column) in enumerate(frame.items()):
+        try:
+            if column.dtype == object:
+                arrow.array(column, from_pandas=True)
+        except (ValueError, TypeError, OverflowError, arrow.ArrowException):
+            mixed[str(name)] = column.where(column.notna(), None)
+            emptied.isetitem(place, None)
+    return emptied, mixed
+
+
+def _with_columns(records: Iterator[NumberedCells], columns: dict[str, Iterable[Any]]) -> Iterator[NumberedCells]:
+    for (number, cells), others in zip(records, _across(columns), strict=True):
+        assert isinstance(cells, dict)
+        cells.update(_without_numpy(others))
+        yield number, cells
 
 
 def _are_data(labels: Any) -> bool:
@@ -123,6 +149,8 @@ def _numbered(number: int, row: Any, typed: bool) -> NumberedCells:
         return number, {"prompt": str(row)}
     if isinstance(row, Mapping):
         return number, {str(name): value if typed else _without_numpy(value) for name, value in row.items()}
+    if row is None or is_missing(row) or (isinstance(row, float) and math.isnan(row)):
+        return number, "the value is missing"
     return number, f"a row is a dict or a string, not {type(row).__name__}"
 
 
