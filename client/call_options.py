@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypedDict
 
 from promptmill.errors import UsageError
+from promptmill.protocol.params import SamplingParams
 
 from .progress import QueueProgress
 
@@ -61,7 +62,10 @@ CHAT_OPTIONS = ChatOptions.__optional_keys__ - GenerateOptions.__optional_keys__
 
 def check_options(options: Mapping[str, Any], allowed: Any) -> None:
     if unknown := options.keys() - allowed.__optional_keys__:
-        raise UsageError(f"{min(unknown)}: this call has no such option")
+        name = min(unknown)
+        is_parameter = allowed in (GenerateOptions, ChatOptions, StreamOptions) and name in SamplingParams.model_fields
+        advice = f". Give it in `sampling_params`, as in {{{name!r}: ...}}" if is_parameter else ""
+        raise UsageError(f"{name}: this call has no such option{advice}")
     priority = options.get("priority")
     if priority is not None and not (isinstance(priority, int) and abs(priority) < 2**63):
         raise UsageError("priority: give one whole number for the call; lower goes first")

@@ -99,3 +99,17 @@ def test_every_option_of_the_simulated_engine_takes_a_value(shell):
     write_rows(shell.folder / "in.jsonl", ["a b"])
     [row] = read_rows(shell.run("run", *SIM, "--crash-on", "other.jsonl", "in.jsonl").stdout)
     assert row["text"] == "a b"
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ([*SIM, "--keep-warm", "15"], "--keep-warm: '15' is not a time"),
+        ([*SIM, "--max_tokens=0"], "--max-tokens: "),
+        ([*SIM, "--param", "max_tokens=0"], "max_tokens: "),
+        (["--model", "m", "--base-url", "127.0.0.1:1"], "--base-url: give the server's URL"),
+        (["--base-url", "http://127.0.0.1:1/v1"], "give --model: its name on that server"),
+    ],
+)
+def test_an_error_names_the_option_that_was_typed(shell, words, message):
+    assert f"Error: {message}" in shell.call("run", "--prompt", "a", *words, status=2).stderr

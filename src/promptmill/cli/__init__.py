@@ -100,12 +100,20 @@ def exit_status_of(words: list[str]) -> int:
         error.show()
         return error.exit_code
     except PromptmillError as error:
-        log.error("Error: %s", error.message)
+        log.error("Error: %s", _naming_the_option(error.message, words))
         return 2 if isinstance(error, UsageError) else 1
     except (click.Abort, KeyboardInterrupt):
         return 130
     except Terminated:
         return 143
+
+
+def _naming_the_option(message: str, words: list[str]) -> str:
+    """A message that the command shares with Python leads with an argument, and the user has typed an option."""
+    argument, colon, rest = message.partition(":")
+    typed = {word.partition("=")[0].replace("_", "-") for word in words}
+    option = f"--{argument.replace('_', '-')}"
+    return f"{option}{colon}{rest}" if option in typed else message
 
 
 def _flush() -> int:

@@ -154,7 +154,8 @@ def split_words(words: Sequence[str], *, for_vllm: bool = True) -> tuple[list[st
 
 def settings_from(options: Options, words: list[str], *, will_start: bool = True) -> Settings:
     if not options["model"]:
-        raise UsageError("give --model: a name on the Hugging Face Hub, or a folder")
+        which = "its name on that server" if options["base_url"] else "a name on the Hugging Face Hub, or a folder"
+        raise UsageError(f"give --model: {which}")
     _refuse_misspellings(words)
     given = {name: options[name] for name in _OURS if options.get(name) is not None}
     settings = Settings.of(options["model"], given, words)

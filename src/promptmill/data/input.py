@@ -254,7 +254,8 @@ class Input:
         if options.makes_prompts:
             self._notices.see_options(seen)
         if not previews:
-            notes.append("the input has no rows")
+            is_one_of_many = self._columns_elsewhere is not None
+            notes.append(f"{sources[0].label if is_one_of_many else 'the input'} has no rows")
 
     def _plan(self, preview: "_Preview") -> _Plan:
         source, table, options = preview.source, preview.table, self.prompt_options

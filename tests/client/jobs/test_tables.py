@@ -55,3 +55,8 @@ def test_an_arrow_column_may_hold_conversations_and_nulls(pool):
     assert texts(pool.chat(pyarrow.array([[{"role": "user", "content": "a b"}]]))) == ["a b"]
     good, null = pool.generate(pyarrow.array(["a", None]))
     assert (texts([good]), null.error.code) == (["a"], "invalid_request")
+
+
+def test_a_parameter_beside_the_prompts_is_told_its_place(pool):
+    with pytest.raises(UsageError, match=r"max_tokens: .* Give it in `sampling_params`"):
+        pool.generate(PROMPTS, max_tokens=3)

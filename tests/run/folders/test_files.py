@@ -215,3 +215,9 @@ def test_parquet_keeps_its_types_in_every_file_and_an_empty_file_gets_an_empty_o
     corpus.run("--flat")
     assert pq.read_table(corpus.out / "q.parquet")["tags"].equals(table["tags"])
     assert read_rows(corpus.out / "0.jsonl") == []
+
+
+def test_an_empty_file_among_others_is_named(corpus):
+    corpus.write("c.jsonl", [])
+    said = corpus.run()
+    assert "c.jsonl has no rows" in said and "the input has no rows" not in said
