@@ -150,3 +150,16 @@ def test_the_order_of_the_columns_is_no_difference(shell):
 def test_a_name_that_is_not_text_is_refused_for_an_output_folder(shell):
     write_rows(shell.folder / os.fsdecode(b"caf\xe9.jsonl"), ["a"])
     assert "not UTF-8" in shell.call(*RUN, "caf*.jsonl", "-o", "out/", status=2).stderr
+
+
+def test_a_run_says_how_to_go_on_with_an_output_that_has_moved(shell, pool):
+    words = ["run", "in.jsonl", "--broker", pool.address, "--limit", 5]
+    shell.call(*words, "-o", "out.jsonl")
+    (shell.folder / "out.jsonl").rename(shell.folder / "new.jsonl")
+    assert "out.jsonl was written, and has been moved or removed" in shell.call("show", "out.jsonl").stdout
+    said = shell.call(*words, "-o", "new.jsonl", status=2).stderr
+    assert "move that run's state to" in said and "new.jsonl.state" in said
+
+    (shell.folder / "out.jsonl.state").rename(shell.folder / "new.jsonl.state")
+    assert "its kept answers are then reused" in shell.call(*words, "-o", "new.jsonl", status=2).stderr
+    assert "5 answers were reused" in shell.call(*words, "-o", "new.jsonl", "--overwrite").stderr

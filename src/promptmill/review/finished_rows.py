@@ -117,7 +117,11 @@ def progress_of(output: Output) -> str:
         causes = [f"Not readable: {escape_controls(cause)}" for cause in folder.unreadable]
         return "\n".join([f"{path} has {folder.finished.files:,} of {counted(folder.files, 'file')}.", *causes])
     if note is None:
-        return f"{path} is written." if output.files else f"{path} is not written, and its state lists no row yet."
+        if output.files:
+            return f"{path} is written."
+        if output.was_written:
+            return f"{path} was written, and has been moved or removed. The same command writes it again."
+        return f"{path} is not written, and its state lists no row yet."
     progress = f"{note.input_rows_finished:,} of the {counted(note.input_rows_read, 'input row')} that it has read"
     if output.status == "running":
         return f"The run of {path} goes on, and has finished {progress}."

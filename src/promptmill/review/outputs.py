@@ -55,6 +55,7 @@ class Output:
         self.folder = progress_of_folder(self.path, names) if data.is_output_folder(self.path) else None
         if self.folder:
             self._journal = None  # It is that of a trial which stopped before the tasks began.
+        self.was_written = False  # as the state remembers it, whether or not the files are still there
         self._check_the_state(has_rows=bool(self._journal or self.files or self.folder))
 
     def _check_the_state(self, *, has_rows: bool) -> None:
@@ -70,6 +71,7 @@ class Output:
             return
         if manifest and manifest["format"] < FORMAT and not has_rows:
             raise UsageError(f"an earlier release began {self.path}. Its rows can be shown once the run is resumed")
+        self.was_written = bool(manifest and manifest.get("written"))
 
     @property
     def unfinished(self) -> journal.UnfinishedNote | None:

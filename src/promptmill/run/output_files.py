@@ -127,9 +127,19 @@ class OutputFiles(FileWatcher):
                 self.own[name] = last
                 return
         if not self._spec.output.overwrite:
-            was_ours = notes and notes[-1].place == self._state.place_of(path)
-            reason = "has changed since this run wrote it" if was_ours else "exists"
-            raise UsageError(f"{path} {reason}; --overwrite replaces it")
+            raise UsageError(self._why_it_is_refused(path, notes))
+
+    def _why_it_is_refused(self, path: str, notes: list[FileNote]) -> str:
+        if notes and notes[-1].place == self._state.place_of(path):
+            return f"{path} has changed since this run wrote it; --overwrite replaces it"
+        refusal, folder = f"{path} exists; --overwrite replaces it", self._state.folder
+        if not self._last_notes:
+            advice = f". If a run wrote it somewhere else, move that run's state to {folder}, which has its answers"
+            return refusal + advice if folder else refusal
+        digests = {note.digest for note in self._last_notes.values()}
+        if output_digest(path) in digests and self._state.cache().has_answers():
+            return f"{refusal}. This run wrote it under another name, so its kept answers are then reused"
+        return refusal
 
     def _was_appending(self, path: str, note: FileNote, written: WrittenRows | None) -> bool:
         """Whether it looks like a file that a run was adding to when it was killed."""
