@@ -95,3 +95,9 @@ def test_the_examples_are_the_rows_in_which_most_has_changed(shell):
         write_rows(shell.folder / name, [{"index": n, "score": n + shift, "high": n + shift > 50} for n in range(100)])
     [example] = found(shell, "a.jsonl", "b.jsonl", "--examples", 1)["examples"]
     assert example["new"]["index"] == 50
+
+
+def test_a_mended_cell_of_the_input_gets_no_table_of_old_against_new(shell):
+    files = outputs(shell, zip("aaabbb", "xxxyyy", strict=True), zip("aaabba", "xxxyyx", strict=True))
+    text = shell.call("diff", *files).stdout
+    assert "text: old \\ new" in text and "input.prompt: old" not in text and "input.prompt:\n  b " in text

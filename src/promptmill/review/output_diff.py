@@ -79,7 +79,8 @@ class OutputDiff:
         counts = [(name, f"{rows:,}", f"{rows / self.rows:.1%}") for name, rows in changed.items()]
         paragraphs = ["\n".join(self._sentences()), table(("COLUMN", "CHANGED", "SHARE"), counts)]
         for name in filter(changed.get, changed):
-            if name not in TOKEN_COUNTS and (labels := found.changes[name].labels()):
+            # A few mended rows would give a table for each column of the input, ahead of those of the answers.
+            if name not in (*TOKEN_COUNTS, *found.inputs) and (labels := found.changes[name].labels()):
                 paragraphs.append(old_against_new(name, labels))
         paragraphs += ["\n".join(self._example(old, new)) for old, new in found.examples]
         return escape_controls("\n\n".join(paragraphs))
