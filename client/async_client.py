@@ -163,11 +163,11 @@ class AsyncClient(Controls):
         )
         check_options(options, StreamOptions)
         own = {**options, "task": "encode", "trace_headers": trace_headers}
-        async with aclosing(
-            self._core.one_request(prompt, pooling_params, request_id, data_parallel_rank, own)
-        ) as answers:
-            async for answer, _ in answers:
-                output = PoolingRequestOutput(0, answer)
+        outputs = self._core.one_request(
+            prompt, pooling_params, request_id, data_parallel_rank, own, lambda part, _: PoolingRequestOutput(0, part)
+        )
+        async with aclosing(outputs):
+            async for output in outputs:
                 output.request_id = request_id
                 if output.error:
                     raise output.error

@@ -5,11 +5,10 @@ import math
 import os
 import time
 import uuid
-from collections.abc import AsyncGenerator, Iterator, Mapping
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
 from datetime import timedelta
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from promptmill.errors import JobError, PromptmillError, UsageError, WaitTimeoutError
 from promptmill.protocol import addresses, keys, limits
@@ -31,6 +30,7 @@ from .jobs.stored import StoredJob
 from .transport.call_gate import Line
 from .transport.connection import Connection
 
+T = TypeVar("T")
 Ttl = float | timedelta | None
 
 
@@ -121,9 +121,18 @@ class ClientCore:
         return rows if self.seed is None else (drawn.seeded(self._keys, model, row) for row in rows)
 
     async def one_request(
-        self, prompt: Prompt, params: Any, request_id: str, rank: int | None, options: Mapping[str, Any]
-    ) -> AsyncGenerator[tuple[Answer, bool], None]:
-        """The request's answer each time that it has grown, with whether it is whole."""
+        self,
+        prompt: Prompt,
+        params: Any,
+        request_id: str,
+        rank: int | None,
+        options: Mapping[str, Any],
+        to_output: Callable[[Answer, bool], T],
+    ) -> AsyncGenerator[T, None]:
+        """An output each time that the answer has grown. `to_output` gets the answer, and whether it is whole.
+
+        A second generator around this one would add to what the garbage collector has to visit for each waiting call.
+        """
         if not is_one_prompt(prompt):
             raise UsageError("prompt: give one prompt")
         if rank is not None and not (isinstance(rank, int) and 0 <= rank < 2**63):
@@ -137,33 +146,27 @@ class ClientCore:
         except TimeoutError:
             raise WaitTimeoutError(f"the request had not started after {timeout_s:g} s") from None
         if not may_go:
-            yield aborted_answer(), True
+            yield to_output(aborted_answer(), True)
             return
         call = self.live_call(options)
         call.has_waited(time.monotonic() - began_at)
         call.when_ended(partial(gate.leave, line))
         call.record.rank, self.request_ids[call] = rank, request_id
         try:
-            async for part in call.parts(row):
-                yield part
+            async for answer, is_whole in call.parts(row):
+                yield to_output(answer, is_whole)
         finally:
             del self.request_ids[call]
             call.close()
 
-    async def stream(
+    def stream(
         self, prompt: Prompt, params: Any, request_id: str, kind: str, rank: int | None, options: Mapping[str, Any]
     ) -> AsyncGenerator[RequestOutput, None]:
         """One request's outputs as it runs. `kind` is the name of a `RequestOutputKind`."""
-        reading, own = Reading(), {**options, "stream": kind != "FINAL_ONLY"}
-        async with aclosing(self.one_request(prompt, params, request_id, rank, own)) as answers:
-            async for answer, finished in answers:
-                # A new `Reading` copies the answer, which goes on growing.
-                output = RequestOutput(0, (reading if kind == "DELTA" else Reading()).news(answer))
-                output.request_id, output.finished = request_id, finished
-                output.prompt = options.get("prompt_text") or output.prompt
-                if output.error:
-                    raise output.error
-                yield output
+        reading = Reading() if kind == "DELTA" else None
+        to_output = partial(_streamed_output, request_id, options.get("prompt_text"), reading)
+        own = {**options, "stream": kind != "FINAL_ONLY"}
+        return self.one_request(prompt, params, request_id, rank, own, to_output)
 
     # Stored jobs
 
@@ -233,3 +236,16 @@ class ClientCore:
             raise
         await job.close()
         return job
+
+
+def _streamed_output(
+    request_id: str, prompt_text: str | None, reading: Reading | None, answer: Answer, is_whole: bool
+) -> RequestOutput:
+    """With a `reading`, it has only what is new. Raises the error of a request that has failed."""
+    # A new `Reading` copies the whole answer, which goes on growing.
+    output = RequestOutput(0, (reading or Reading()).news(answer))
+    output.request_id, output.finished = request_id, is_whole
+    output.prompt = prompt_text or output.prompt
+    if output.error:
+        raise output.error
+    return output
