@@ -113,7 +113,7 @@ def test_only_whole_samples_with_the_right_answer_are_kept(shell, program):
 
 @real_vllm
 @runs("recipes.md#verified-reasoning-data", "program")
-def test_real_vllms_reasoning_is_kept_apart_and_more_samples_leave_the_first_as_they_were(shell, program):
+def test_real_vllms_reasoning_is_kept_apart_from_its_answer(shell, program):
     """The weights are random, and a processor of logits makes them say the answer."""
     from transformers import AutoTokenizer
 
@@ -124,10 +124,19 @@ def test_real_vllms_reasoning_is_kept_apart_and_more_samples_leave_the_first_as_
     program = program.replace('"Qwen/Qwen3-8B"', f"'./model', logits_processors=['puppet:Puppet'], {SMALL_ENGINE}")
     program = program.replace("max_tokens=16_000", f"max_tokens=16_000, extra_args={script}")
     shell.env["PYTHONPATH"] = f"{shell.folder}:{shell.env.get('PYTHONPATH', '')}"
-    for n in (4, 6):
-        program.replace("n=4", f"n={n}").run(shell)
-        rows = read_rows(shell.folder / "verified.jsonl")
-        assert [(row["reasoning"], row["answer"]) for row in rows] == [("Hm.", r"\boxed{0.75}")] * n
+    program.run(shell)
+    rows = read_rows(shell.folder / "verified.jsonl")
+    assert [(row["reasoning"], row["answer"]) for row in rows] == [("Hm.", r"\boxed{0.75}")] * 4
+
+
+@pytest.mark.slow
+@runs("recipes.md#verified-reasoning-data", "program")
+def test_raising_n_makes_only_the_new_samples(shell, program):
+    with scripted_server(lambda request: [{"reasoning": "Hm.", "content": r"\boxed{0.75}"}] * request["n"]) as server:
+        for n in (4, 6):
+            on_server(program.replace("n=4", f"n={n}"), server).run(shell)
+    assert [request["n"] for request in server.requests] == [4, 2]
+    assert [row["reasoning"] for row in read_rows(shell.folder / "verified.jsonl")] == ["Hm."] * 6
 
 
 @runs("recipes.md#best-of-n", "program")
