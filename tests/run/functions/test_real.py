@@ -1,10 +1,15 @@
-"""A pipeline of three steps on real vLLM: killed, resumed, edited, and given one more row."""
+"""A pipeline of three steps on real vLLM: killed, resumed, edited, and given one more row.
+
+The manual's examples with a schema need real vLLM too, and share this engine.
+"""
 
 import signal
 
+import pandas
 import pytest
 
 from promptmill import Client, Pool
+from tests.manual.pages import runs
 from tests.run.functions.rig import column
 from tests.support import EXACT, MODEL, read_rows, wait_until, write_rows
 
@@ -88,3 +93,29 @@ def test_a_cache_replays_a_series_of_samples(real, tmp_path):
 
     first, second = series(), series()
     assert first[:2] == second[:2] and len({*first, *second}) == 4
+
+
+@runs("run.md#schemas", "module", "command")
+def test_the_manuals_command_parses_its_answer(shell, real, module, command):
+    (shell.folder / "review.py").write_text(module.code)
+    (shell.folder / "reviews.csv").write_text("review\nI love it.\n")
+    (words,) = command.replace("--model Qwen/Qwen3-8B", f"--broker {real.address}").commands
+    shell.run(*words[1:])
+    (row,) = read_rows(shell.folder / "moods.jsonl")
+    assert row["parsed"] in ({"mood": "happy"}, {"mood": "unhappy"})
+
+
+@runs("python.md#typed-answers", "example")
+def test_the_manuals_call_parses_its_answer(real, example, capsys):
+    exec(example.code, {"pool": real})
+    assert capsys.readouterr().out in ("red\n", "green\n", "blue\n")
+
+
+@runs("recipes.md#extract-to-a-typed-table", "example")
+def test_the_recipe_for_extraction_fills_typed_columns(shell, real, example):
+    example = example.replace('Pool("Qwen/Qwen2.5-7B-Instruct")', f'Client("{real.address}")')
+    shell.python("-c", example.replace("import Pool", "import Client").code)
+    table = pandas.read_parquet(shell.folder / "reviews.parquet")
+    assert table["error"].isna().all()
+    assert set(table["mood"]) <= {"pleased", "displeased"}
+    assert (table["stars"].dtype, table["would_buy_again"].dtype) == ("int64", "bool")
