@@ -1,4 +1,4 @@
-"""A run that is interrupted keeps the answers that an API is working on, so that none is paid for twice."""
+"""A run that stops early keeps the answers that an API is working on, so that none is paid for twice."""
 
 import asyncio
 import signal
@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from promptmill import AsyncClient, Pool
+from promptmill import AsyncClient, JobError, Pool
 from tests.support import read_rows, sentences, wait_until, write_rows
 from tests.worker.engines.api.mock_server import KEY, NAME, MockServer
 
@@ -54,6 +54,34 @@ def test_ctrl_c_during_a_map(pool, server, tmp_path, fn, options):
     server.latency_s = 0
     assert [row["text"] for row in pool.map(fn, ROWS, output=tmp_path / "out.jsonl", **options)] == ROWS
     assert len(server.requests) == len(ROWS)
+
+
+def test_a_function_that_stops_the_run(pool, server, tmp_path):
+    async def stops(llm, row):
+        if row["prompt"] == ROWS[-1]:
+            await asyncio.to_thread(wait_until, lambda: server.requests)
+            await llm.chat("a", model="absent")
+        return await judged(llm, row)
+
+    with pytest.raises(JobError, match="absent"):
+        pool.map(stops, ROWS, output=tmp_path / "out.jsonl")
+    server.latency_s = 0
+    assert [row["text"] for row in pool.map(judged, ROWS, output=tmp_path / "out.jsonl")] == ROWS
+    assert len(server.requests) == len(ROWS)
+
+
+def test_an_input_that_breaks_off(pool, server, tmp_path):
+    def rows():
+        yield from many
+        wait_until(lambda: server.requests)
+        raise OSError("the disk has gone")
+
+    many, options = sentences(101), {"output": tmp_path / "out.jsonl", "model": NAME, "chat": True}
+    with pytest.raises(OSError, match="the disk has gone"):
+        pool.map("{prompt}", rows(), **options)
+    server.latency_s = 0
+    assert [row["text"] for row in pool.map("{prompt}", many, **options)] == many
+    assert len(server.requests) == len(many)
 
 
 def test_a_map_that_is_cancelled(pool, server, tmp_path):

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -31,6 +31,8 @@ class AnswerSources:
     start_workers: Callable[[int | None], None] = lambda tokens: None
     # It is told of each answer that a row's call gets, kept or new, with the call's model and adapter.
     on_answer: Callable[[str | None, Lora | None, Answer], None] = lambda model, lora, answer: None
+    # A task that stops early awaits it first, since an API charges for the requests under way.
+    wait_for_apis: Callable[[], Awaitable[None]] = lambda: asyncio.sleep(0)
 
     async def on_connection(self, work: Coroutine[Any, Any, T]) -> T:
         """Run it on the connection's loop, which may be another thread's."""

@@ -1,4 +1,4 @@
-"""A run that is interrupted waits for its requests to an API, which charges whether or not we take the answers."""
+"""A run that stops early waits for its requests to an API, which charges whether or not we take the answers."""
 
 import asyncio
 import logging

@@ -115,10 +115,14 @@ class OneRequest:
         keeping = asyncio.create_task(self._keep_answers())
         try:
             await self._send_rows(reader, keeping)
+        except Exception:
+            await self._sources.wait_for_apis()
+            raise
         finally:
             reader.stop()
             self._is_stopping = True
             await keeping
+            self._disk.submit(self._waiting.close)
             self._disk.shutdown(wait=False)
             self._committer.shutdown(wait=False)
         self._coverage.finish()

@@ -35,7 +35,8 @@ class MapResult:
         """How many answers had been kept, and were not asked for again."""
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        return map(self._layout.fill, chain.from_iterable(self._store.in_input_order()))
+        # A generator keeps the result alive, and with it the files that have its rows.
+        yield from map(self._layout.fill, chain.from_iterable(self._store.in_input_order()))
 
     def __len__(self) -> int:
         return self._store.rows

@@ -121,6 +121,11 @@ class RowStore:
             self._is_closed = True
             self._changed.notify_all()
 
+    def discard(self) -> None:
+        """Nobody will read the rows again, so their files and their space on the disk are given back."""
+        self._db.close()
+        self._file.close()
+
     def in_input_order(self, *, only_failed: bool = False) -> Iterator[list[OutputRow]]:
         """Pages of records, once no more will come."""
         query = "where (position, number) > (?, ?) and failed >= ?"

@@ -15,7 +15,7 @@ from promptmill.client.core import ClientCore
 from promptmill.client.progress import Progress
 from promptmill.client.transport.callers_loop import CallersLoop, Drain
 from promptmill.client.transport.live_job_state import Counts, LiveJobState
-from promptmill.errors import PromptmillError
+from promptmill.errors import PoolError, PromptmillError
 from promptmill.protocol.job_status import JobStatus
 from promptmill.protocol.messages import ReportRun
 from promptmill.worker.supervision.settings import Settings
@@ -48,6 +48,8 @@ class RunLoop(ABC):
         self.state = SampleState(spec.sample) if spec.sample else State(spec.output.state_folder)
         self._stack = contextlib.ExitStack()
         self._stack.callback(progress.close)
+        if spec.reuse.shared_cache:
+            self._stack.callback(spec.reuse.shared_cache.close)
         self._totals = Totals()
         self._job: JobStatus | None = None  # as the pool last described it
         self._limited_by: Counter[str] = Counter()
@@ -82,7 +84,9 @@ class RunLoop(ABC):
         keys = AnswerKeys(core.own_tenant, self._spec.request.seed, self._manifest.run_id)
         models = self._watch_models(fingerprints or PoolFingerprints(core.connection))
         self._cache.admits = models.admits
-        self._sources = AnswerSources(core, self._cache, models, keys, start_workers, models.note_answer)
+        self._sources = AnswerSources(
+            core, self._cache, models, keys, start_workers, models.note_answer, self._wait_for_apis
+        )
 
     async def run(self) -> None:
         """Run every row on the caller's loop."""
@@ -91,7 +95,7 @@ class RunLoop(ABC):
             while not (await asyncio.wait([work], timeout=_POLL_S))[0]:
                 self._show_progress()
         except asyncio.CancelledError:
-            await self._sources.on_connection(self._wait_for_apis())
+            await self._wait_for_apis()
             raise
         finally:
             if work.cancel():
@@ -110,7 +114,7 @@ class RunLoop(ABC):
 
         def before_stopping(interruption: BaseException) -> None:
             drain(interruption)
-            asyncio.run(self._sources.on_connection(self._wait_for_apis()))
+            asyncio.run(self._wait_for_apis())
 
         if failure := loop.run(self._run_rows(), look_after, before_stopping):
             raise failure
@@ -193,7 +197,9 @@ class RunLoop(ABC):
     async def _wait_for_apis(self) -> None:
         settings = self._spec.pool.settings
         timeout_s = settings.drain_timeout if settings else Settings.drain_timeout
-        await wait_for_apis(self._sources.core.connection, self._totals, self._report_on, timeout_s)
+        waiting = wait_for_apis(self._sources.core.connection, self._totals, self._report_on, timeout_s)
+        with contextlib.suppress(PoolError):  # The client may be closed already.
+            await self._sources.on_connection(waiting)
 
     def _show_progress(self) -> None:
         log_notes(self._spec.source.notes)

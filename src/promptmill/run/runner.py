@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import weakref
 from collections.abc import Callable, Iterator
 from concurrent import futures
 from dataclasses import replace
@@ -113,7 +114,10 @@ class Runner(RunLoop):
         self._progress.close()
         self._done, self._failed = self._ending.count_rows(store)
         self._ending.note(writer, store, self._failed, self._models.makers())
-        return MapResult(store, self._totals.reused, self._spec.source.labels, is_sample=bool(self._spec.sample))
+        result = MapResult(store, self._totals.reused, self._spec.source.labels, is_sample=bool(self._spec.sample))
+        # The store itself is freed only by a full garbage collection, which a large program seldom has.
+        weakref.finalize(result, store.discard)
+        return result
 
     def summary(self) -> RunSummary:
         """As `RunLoop.summary`."""

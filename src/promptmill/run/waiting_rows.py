@@ -88,6 +88,10 @@ class WaitingRows:
             yield from self._db.execute(query)
             self._db.execute(f"delete from rows where number in (values {listed})")
 
+    def close(self) -> None:
+        """Give the disk's space back."""
+        self._db.close()
+
     def _rank_of_family(self, key: bytes, rank: int) -> int:
         """A family stays together, and moves forward if it gains a longer answer before the cursor is there."""
         if len(self._limits) < 2 or not (family := key[:FAMILY_KEY_BYTES]):

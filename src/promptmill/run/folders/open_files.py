@@ -119,6 +119,12 @@ class OpenFiles:
             self._is_abandoned = True
             self._changed.notify_all()
 
+    def discard(self) -> None:
+        """Nothing more is published, so the rows' space on the disk is given back."""
+        self.abandon()
+        with self._changed:
+            self._db.close()
+
     def _has_room(self) -> bool:
         has_few_files = len(self._files) < _MOST_FILES and self._files_with_copies < _MOST_FILES_WITH_COPIES
         return has_few_files and self._rows_under_way < _MOST_ROWS

@@ -63,7 +63,7 @@ class FolderRunner(RunLoop):
         self._manifest = self._states.manifest
         self._open_cache_and_trace()
         self._files = self._store = OpenFiles(state.folder)
-        stack.callback(self._files.abandon)
+        stack.callback(self._files.discard)
         self._threads = stack.enter_context(ThreadPoolExecutor(_PUBLISHERS, "promptmill-output"))
         self._written, self._held = FileTotals(), list[OpenFile]()
         shard = spec.output.shard_files

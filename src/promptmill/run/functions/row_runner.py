@@ -40,7 +40,7 @@ class RowRunner(ABC):
     ) -> None:
         assert spec.pipeline
         self.spec, self.pipeline = spec, spec.pipeline
-        self._rows, self._store, self._totals = rows, store, totals
+        self._rows, self._sources, self._store, self._totals = rows, sources, store, totals
         self._background, self._window = BackgroundWork(), Window(self.pipeline.concurrency)
         self._admission = Admission(sources, spec.pool.priority, self._window, self._background, totals)
         retry_failed = spec.reuse.retry_failed
@@ -62,6 +62,9 @@ class RowRunner(ABC):
         try:
             every_row = self._background.start(self._run_rows(reader))
             await asyncio.wait([every_row, failure], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
+            if failure.done():
+                every_row.cancel()
+                await self._sources.wait_for_apis()
         finally:
             self._is_stopping = True
             reader.stop()
