@@ -49,7 +49,7 @@ class CarriedRows:
         self.recipe = recipe_of(spec) if state.folder and outputs.paths else None
         self.contents = None if spec.reuse.restart else read_contents(state)  # of the output that was last finished
         self._cache = AnswerCache(state.carried)
-        self._has_ids = bool(spec.pipeline and spec.pipeline.id)
+        self._has_ids = spec.has_ids
         self._is_needed = self._is_same_run = self._would_lose = self.is_ready = False
         self._has_same_recipe = bool(self.contents and self.recipe and self.contents.recipe == self.recipe)
         self._prefix = b""  # of the keys in the folder, which may also have rows of an earlier output

@@ -12,11 +12,19 @@ from .continuing import Opened
 from .history import History
 from .row_store import RowStore
 from .rows import RunRow
-from .spec import RunSpec
+from .spec import OutputSpec, RunSpec
 from .state import State
 from .writing import Writer
 
 log = logging.getLogger("promptmill")
+
+
+def ask_about_a_missing_return(output: OutputSpec, *, replaces_rows: bool) -> None:
+    """For a function that has dropped every row. Only with `--overwrite` may that take the place of good rows."""
+    question = "function has dropped every row. Is a `return` missing?"
+    if replaces_rows and not output.overwrite:
+        raise UsageError(f"the {question} {output.output} is as it was, and --overwrite replaces it all the same")
+    log.warning("The %s", question)
 
 
 class Ending:
@@ -37,14 +45,9 @@ class Ending:
 
     def question_dropped_rows(self, store: RowStore) -> None:
         """Call this before the output is replaced. A function that forgets to return drops every row."""
-        if store.rows > store.failed or store.dropped <= store.failed:
-            return
-        question = "function has dropped every row. Is a `return` missing?"
-        is_replaced = not (self._spec.output.overwrite or self._opened.leaves_output)
-        if is_replaced and self._outputs.have_answers():
-            output = self._spec.output.output
-            raise UsageError(f"the {question} {output} is as it was, and --overwrite replaces it all the same")
-        log.warning("The %s", question)
+        if store.rows == store.failed and store.dropped > store.failed:
+            replaces_rows = not self._opened.leaves_output and self._outputs.have_answers()
+            ask_about_a_missing_return(self._spec.output, replaces_rows=replaces_rows)
 
     def count_rows(self, store: RowStore) -> tuple[int, int]:
         """How many rows are done and how many have failed, with those that the output had already."""
@@ -81,7 +84,7 @@ class Ending:
 
     def _noting_keys(self, rows: Iterable[RunRow], contents: NewContents) -> Iterator[RunRow]:
         history, earlier = self._history, self._carried.contents
-        has_ids = bool(self._spec.pipeline and self._spec.pipeline.id)
+        has_ids = self._spec.has_ids
         is_same_input = earlier and earlier.run == self._manifest.name and not self._manifest.is_update
         finished_keys = (key for _, key in read_keys(self._state)) if is_same_input else iter(())
         for row in rows:

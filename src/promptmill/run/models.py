@@ -16,6 +16,7 @@ from .contents import Maker
 from .spec import RunSpec
 from .state import Manifest, State
 
+UNNAMED_CHANGE = "its weights, its adapter or an option that changes an answer has changed"
 NEWER_FILES = (
     "an earlier release kept these answers, and the model's files are newer than they are. It read only samples of "
     "the weights, so nothing shows that they are the same. If they are, --allow-mixed adopts the answers; or else "

@@ -10,7 +10,7 @@ from promptmill.client.cache.fingerprints import weights_of
 from promptmill.errors import JobError, PoolError, UsageError
 from promptmill.fingerprint import ModelIdentity, differences
 
-from .models import NEWER_FILES, RunModels, model_of
+from .models import NEWER_FILES, UNNAMED_CHANGE, RunModels, model_of
 from .spec import RunSpec
 from .state import Manifest, State, new_run_name
 
@@ -123,8 +123,7 @@ class OneModel:
         return not {*map(model_of, self._manifest.fingerprints)}.isdisjoint(map(model_of, identity.fingerprints))
 
     def _changes(self, parts: dict[str, str]) -> list[str]:
-        unnamed = "its weights, its adapter or an option that changes an answer has changed"
-        return differences(self._manifest.parts, parts) or [unnamed]
+        return differences(self._manifest.parts, parts) or [UNNAMED_CHANGE]
 
     def _refuse(self, changes: list[str]) -> None:
         if changes:

@@ -134,6 +134,11 @@ class RunSpec:
         return self.pipeline is not None and self.pipeline.function is not None
 
     @property
+    def has_ids(self) -> bool:
+        """Whether a column identifies each row."""
+        return bool(self.pipeline and self.pipeline.id)
+
+    @property
     def follows_changes(self) -> bool:
         """Whether the rows that have changed run again, and those that failed without an answer."""
         return self.pipeline is not None or self.reuse.update

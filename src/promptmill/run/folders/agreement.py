@@ -12,7 +12,7 @@ from promptmill.errors import JobError, PoolError, UsageError
 
 from ..contents import function_digest
 from ..continuing import differences
-from ..models import model_of
+from ..models import UNNAMED_CHANGE, model_of
 from ..request_spec import RequestSpec
 from ..spec import RunSpec
 from ..state import Manifest
@@ -21,7 +21,6 @@ from .models import FolderModels, name_of
 from .records import FileRecord, Fingerprints, FolderSettings
 
 _WAYS_ON = "--update makes its files again, reusing the kept answers that fit, and another -o keeps both"
-_UNNAMED_CHANGE = "its weights, its adapter or an option that changes an answer has changed"
 _ASK_S = 2.0
 
 
@@ -66,7 +65,7 @@ class Agreement:
                 settings.models[name] = [now]
             elif now not in settings.models.setdefault(name, [now]):
                 parts = identity.parts if name == models.own_name else {}
-                self._refuse_another_model(fingerprint.differences(settings.model_parts, parts) or [_UNNAMED_CHANGE])
+                self._refuse_another_model(fingerprint.differences(settings.model_parts, parts) or [UNNAMED_CHANGE])
             if name == models.own_name:
                 settings.model_parts = identity.parts
 
@@ -103,7 +102,7 @@ class Agreement:
                 changes_of_parts = "; ".join(fingerprint.differences(settings.model_parts, own.model_parts))
                 raise JobError(
                     f"an answer has come from another model than that of {self._ledger.output}: "
-                    f"{changes_of_parts or _UNNAMED_CHANGE}. Run it again with the earlier model, or with --update "
+                    f"{changes_of_parts or UNNAMED_CHANGE}. Run it again with the earlier model, or with --update "
                     "to make the files again, or with --allow-mixed to keep them",
                     "conflict",
                 )

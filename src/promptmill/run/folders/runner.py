@@ -11,6 +11,7 @@ from promptmill.data.read.damage import DamagedFileError
 from promptmill.data.strict_json import as_text
 from promptmill.errors import UsageError
 
+from ..ending import ask_about_a_missing_return
 from ..left_out_rows import add_left_out
 from ..one_request import OneRequest
 from ..report import RunSummary, log_notes
@@ -227,9 +228,5 @@ class FolderRunner(RunLoop):
         """A function that forgets to return drops every row."""
         dropped = self._written.dropped + sum(file.dropped for file in self._held)
         if dropped > self._files.failed and not self._files.succeeded:
-            question = "function has dropped every row. Is a `return` missing?"
-            if self._held and not self._spec.output.overwrite:
-                output = self._spec.output.output
-                raise UsageError(f"the {question} {output} is as it was, and --overwrite replaces it all the same")
-            log.warning("The %s", question)
+            ask_about_a_missing_return(self._spec.output, replaces_rows=bool(self._held))
         self._written.add(filter(None, (self._publish_one(file, self._models.used) for file in self._held)))

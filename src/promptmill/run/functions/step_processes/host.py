@@ -19,23 +19,17 @@ import psutil
 
 from promptmill.processes.death_signal import adopt_orphans, signal_when_gone
 
+from .line import serve
 from .serving import Server
 from .shipping import let_multiprocessing_send_definitions
 
 
 class Host:
-    """A request is the name of one of its methods, with the arguments. The run gives each process a number."""
+    """The run calls its methods, and gives each process a number."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._processes: dict[int, BaseProcess] = {}
-
-    def serve(self) -> None:
-        """Returns once the run has hung up."""
-        with suppress(EOFError, ConnectionError):
-            while True:
-                method, *arguments = self._connection.recv()
-                self._connection.send(getattr(self, method)(*arguments))
 
     def prepare(self, path: list[str], argv: list[str], libraries: list[str]) -> None:
         """Import the libraries, so that no process has to."""
@@ -80,7 +74,7 @@ class Host:
             if name in sys.modules:
                 sys.modules[name].seed()
         let_multiprocessing_send_definitions()
-        Server().serve(connection)
+        serve(connection, Server())
 
 
 def _kill_children(but: set[int | None]) -> None:
@@ -105,7 +99,8 @@ def main() -> None:
     adopt_orphans()
     signal.signal(signal.SIGTERM, _end)
     signal_when_gone(run, signal.SIGTERM)
-    Host(Connection(descriptor)).serve()
+    connection = Connection(descriptor)
+    serve(connection, Host(connection))
     _end()
 
 

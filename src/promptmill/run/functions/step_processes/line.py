@@ -1,4 +1,4 @@
-"""The run's end of a connection to the host or to a process."""
+"""The two ends of a connection from the run to the host or to a process."""
 
 import asyncio
 from collections import deque
@@ -8,8 +8,16 @@ from multiprocessing.reduction import send_handle
 from typing import Any
 
 
+def serve(connection: Connection, server: object) -> None:
+    """A request is the name of one of the server's methods, with the arguments. Returns once the run has hung up."""
+    with suppress(EOFError, ConnectionError):
+        while True:
+            method, *arguments = connection.recv()
+            connection.send(getattr(server, method)(*arguments))
+
+
 class Line:
-    """Each request gets one reply, in order. If the other end has gone, the reply is an `EOFError`."""
+    """The run's end. Each request gets one reply, in order. If the other end has gone, the reply is an `EOFError`."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection, self._loop = connection, asyncio.get_running_loop()

@@ -111,9 +111,8 @@ class ProcessPool:
         """The first reply also says that the process has started."""
         while process.parcels < len(self._sender.parcels):
             parcels, process.parcels = self._sender.parcels[process.parcels :], len(self._sender.parcels)
-            await process.line.ask(
-                "load", []
-            )  # Sending much to a process that is not reading yet would block the loop.
+            # Sending much to a process that is not reading yet would block the loop.
+            await process.line.ask("load", [])
             _checked(await process.line.ask("load", parcels))
 
     async def _call(self, process: _Process, name: str, call: bytes, timeout: float | None) -> Reply:

@@ -6,7 +6,6 @@ import os
 import sys
 import traceback
 from contextlib import suppress
-from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 from promptmill.errors import RequestError
@@ -29,18 +28,11 @@ class Reply(NamedTuple):
 
 
 class Server:
-    """A request is the name of one of its methods, with the arguments."""
+    """The run calls its methods."""
 
     def __init__(self) -> None:
         self._receiver, self._reach, self._watch = Receiver(), Reach(for_changes=True), Watch()
         self._large: list[tuple[str, Node]] = []
-
-    def serve(self, connection: Connection) -> None:
-        """Returns once the run has hung up."""
-        with suppress(EOFError, ConnectionError):
-            while True:
-                method, *arguments = connection.recv()
-                connection.send(getattr(self, method)(*arguments))
 
     def load(self, parcels: list[bytes]) -> Reply:
         """What they hold is hashed now, since later it would count against a step's `timeout`."""
