@@ -147,7 +147,7 @@ def test_other_workers_may_join_a_run(shell):
         (["in.jsonl", "--frobnicate"], "--frobnicate"),
         (["in.jsonl", "-cc.mode=3"], "no option --compilation-config.mode=3"),
         (["in.jsonl", "-o", "/dev/null", "--order", "finished"], "one local .jsonl file"),
-        (["in.jsonl", "--max-tokens", "0"], "max_tokens"),
+        (["in.jsonl", "--max-tokens", "0"], "--max-tokens: "),
         (["in.jsonl", "--param", "tpo_k=1"], "tpo_k"),
         (["in.jsonl", "--bind", "tcp://0.0.0.0:5557"], "--insecure"),
         (["in.jsonl", "--broker", "tcp://127.0.0.1:1"], "own engines"),

@@ -207,7 +207,7 @@ def test_a_frame_may_have_a_column_of_mixed_types_as_a_spreadsheet_gives_it(pool
         assert column(result, "text") == ["a 123", "b N1", None, f"d {2**70}"]
     written = pyarrow.parquet.read_table(tmp_path / "out.parquet")
     assert written.column_names[:4] == ["index", "zip", "question", "small"] and written["small"].type == "int8"
-    assert written["zip"].to_pylist() == ["123", '"N1"', None, str(2**70)]
+    assert written["zip"].to_pylist() == ["123", "N1", None, str(2**70)]
     assert list(result.to_pandas().index) == [7, 3, 9, 7]
 
 
