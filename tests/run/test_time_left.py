@@ -12,7 +12,7 @@ from tests.support import SIM, sentences, write_rows
 
 @pytest.mark.slow
 def test_the_bar_of_a_run_gets_a_time_left_that_counts_the_rows_which_wait_on_the_disk(shell, monkeypatch):
-    def stop_at_an_estimate(_, counts, label=""):
+    def stop_at_an_estimate(_, counts, *args, **kwargs):
         if counts.seconds_left:
             seen.append(counts)
             raise Terminated
