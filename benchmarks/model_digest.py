@@ -3,7 +3,7 @@
     python -m benchmarks.model_digest MODEL [--gb 16] [--rounds 3] [--folder DIR] [OPTION=JSON ...]
 
 The model is copied to a temporary folder. A smaller one is filled up with a file of weights that its index does not
-name. That file is hashed but never loaded, so there is less loading for the hashing to hide behind.
+name. vLLM does not load that file, so each start reads it once, which is the least that loading it would take.
 """
 
 import argparse
@@ -14,6 +14,7 @@ import shutil
 import statistics
 import tempfile
 import time
+from collections.abc import Iterable
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
@@ -23,6 +24,8 @@ from promptmill import Pool
 from promptmill.worker.engines import file_digests
 from promptmill.worker.engines.model_files import ModelFiles
 from promptmill.worker.machine import usable_cores
+
+FILLER = "filler.safetensors"
 
 
 def copy_model(model: str, folder: Path, size_bytes: int) -> None:
@@ -39,7 +42,7 @@ def copy_model(model: str, folder: Path, size_bytes: int) -> None:
         blocks = math.ceil(missing_bytes / len(block))
         tensor = {"dtype": "U8", "shape": [blocks * len(block)], "data_offsets": [0, blocks * len(block)]}
         header = json.dumps({"filler": tensor}).encode()
-        with (folder / "filler.safetensors").open("wb") as filler:
+        with (folder / FILLER).open("wb") as filler:
             filler.write(len(header).to_bytes(8, "little") + header)
             for _ in range(blocks):
                 filler.write(block)
@@ -49,6 +52,24 @@ def copy_model(model: str, folder: Path, size_bytes: int) -> None:
 def make_unknown(folder: Path) -> None:
     for file in folder.glob("*.safetensors"):
         file.touch()
+
+
+def read_through(files: Iterable[Path]) -> None:
+    buffer = bytearray(2**24)
+    for path in files:
+        with path.open("rb") as file:
+            while file.readinto(buffer):
+                pass
+
+
+def put_in_page_cache(folder: Path) -> None:
+    read_through(folder.glob("*.safetensors"))
+
+
+def drop_from_page_cache(folder: Path) -> None:
+    for path in folder.glob("*.safetensors"):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def seconds_to_hash(folder: Path) -> float:
@@ -61,6 +82,7 @@ def seconds_to_hash(folder: Path) -> float:
 def seconds_to_start(folder: Path, options: dict[str, object]) -> float:
     started = time.perf_counter()
     with Pool(str(folder), **options) as pool:
+        read_through(folder.glob(FILLER))
         pool.generate("Hello", {"max_tokens": 1})
         return time.perf_counter() - started
 
@@ -80,15 +102,19 @@ def main() -> None:
         copy_model(given.model, folder, int(given.gb * 1e9))
         size_gb = sum(file.stat().st_size for file in folder.glob("*.safetensors")) / 1e9
         print(f"{size_gb:.1f} GB, {usable_cores()} cores")
+        put_in_page_cache(folder)
         print(f"Hashing alone: {seconds_to_hash(folder):.2f} s. Once remembered: {seconds_to_hash(folder):.3f} s")
         seconds_to_start(folder, options)  # vLLM compiles the model, and keeps that.
-        first, later = [], []
-        for _ in range(given.rounds):
-            make_unknown(folder)
-            first.append(seconds_to_start(folder, options))
-            later.append(seconds_to_start(folder, options))
-            print(f"First start: {first[-1]:.1f} s. Later start: {later[-1]:.1f} s", flush=True)
-        print(f"Hashing adds {statistics.median(first) - statistics.median(later):.1f} s to the first start")
+        for place, prepare in {"memory": put_in_page_cache, "the disk": drop_from_page_cache}.items():
+            first, later = [], []
+            for _ in range(given.rounds):
+                make_unknown(folder)
+                for times in (first, later):
+                    prepare(folder)
+                    times.append(seconds_to_start(folder, options))
+                print(f"First start: {first[-1]:.1f} s. Later start: {later[-1]:.1f} s", flush=True)
+            added_s = statistics.median(first) - statistics.median(later)
+            print(f"From {place}, hashing adds {added_s:.1f} s to the first start")
 
 
 if __name__ == "__main__":
