@@ -6,6 +6,7 @@ from unittest import mock
 
 import boto3
 import fsspec
+import httpx
 from moto.server import ThreadedMotoServer
 
 
@@ -31,6 +32,8 @@ def s3_server():
             yield client
             client.close()
     finally:
+        # All servers of one process have the same buckets.
+        httpx.post(f"{endpoint}/moto-api/reset", trust_env=False).raise_for_status()
         server.stop()
 
 

@@ -9,25 +9,16 @@ import fsspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from moto.server import ThreadedMotoServer
 
 from promptmill.data import Input, Layout, PromptOptions, ReadOptions, check_output, open_output, output_signature
 from promptmill.errors import UsageError
+from tests.s3 import s3_server
 
 
 @pytest.fixture(scope="module")
 def s3():
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    endpoint = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-        patch.setenv("no_proxy", "127.0.0.1")
-        patch.setitem(fsspec.config.conf, "s3", {"endpoint_url": endpoint, "key": "test", "secret": "test"})
-        store = fsspec.filesystem("s3")
-        store.mkdir("bucket")
-        yield store
-    server.stop()
+    with s3_server():
+        yield fsspec.filesystem("s3")
 
 
 @pytest.fixture
