@@ -44,11 +44,7 @@ class Background:
         return not self._stopped and os.getpid() == self._pid
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
-        try:
-            future = self.submit(work)
-        except PromptmillError:
-            work.close()
-            raise
+        future = self._submit(work)
         try:
             return future.result()
         except CancelledError:
@@ -56,6 +52,14 @@ class Background:
         finally:
             if future.cancel():  # after Ctrl-C
                 _wait_until_over(work)
+
+    async def run_from_another_loop(self, work: Coroutine[Any, Any, T]) -> T:
+        try:
+            return await asyncio.wrap_future(self._submit(work))
+        except asyncio.CancelledError:
+            if (caller := asyncio.current_task()) and caller.cancelling():
+                raise
+            raise PoolError("the client is closed", "closed") from None
 
     def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         """Start it, and do not wait."""
@@ -99,6 +103,21 @@ class Background:
             self._stopped = True
         self.call_soon(self._loop.stop)
         self._thread.join(_STOP_S)  # it also waits for a caller's iterable, which may be blocked for good
+
+    def _submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        try:
+            # Before the lock, which another thread may have held at the fork.
+            if os.getpid() != self._pid:
+                raise PoolError("the client belongs to the process that made it: make a new Client", "closed")
+            if threading.current_thread() is self._thread:
+                raise UsageError("an argument of a call may not itself call this client; give it as a list")
+            with self._lock:
+                if self._stopped:
+                    raise PoolError("the client is closed", "closed")
+                return asyncio.run_coroutine_threadsafe(work, self._loop)
+        except PromptmillError:
+            work.close()
+            raise
 
     def _serve(self) -> None:
         # On leaving, the runner cancels what is still waiting.

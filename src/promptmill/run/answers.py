@@ -6,13 +6,13 @@ from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from promptmill.client.blocking_core import BlockingCore
 from promptmill.client.cache.answer_cache import AnswerCache
 from promptmill.client.cache.fingerprints import PoolFingerprints
 from promptmill.client.cache.keys import AnswerId, AnswerKeys, Lora, redrawn, with_seed
 from promptmill.client.cache.old_keys import old_seed
 from promptmill.client.core import ClientCore
 from promptmill.client.transport.live_job_state import LiveJobState
-from promptmill.errors import PoolError
 from promptmill.protocol.bodies import Answer
 from promptmill.protocol.rows import Output, Row
 
@@ -36,13 +36,9 @@ class AnswerSources:
 
     async def on_connection(self, work: Coroutine[Any, Any, T]) -> T:
         """Run it on the connection's loop, which may be another thread's."""
-        loop = self.core.connection.loop
-        if loop is asyncio.get_running_loop():
-            return await work
-        if loop.is_closed():
-            work.close()
-            raise PoolError("the client is closed", "closed")
-        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, loop))
+        if isinstance(self.core, BlockingCore) and self.core.connection.loop is not asyncio.get_running_loop():
+            return await self.core.background.run_from_another_loop(work)
+        return await work
 
 
 def seeded(request: Row, answer_id: AnswerId, keys: AnswerKeys) -> Row:

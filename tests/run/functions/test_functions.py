@@ -10,6 +10,7 @@ import pytest
 from pydantic import BaseModel, field_validator
 
 from promptmill import AsyncClient, Client, JobError, Pool, PoolError, RequestError, UsageError
+from promptmill.client.cache.fingerprints import PoolFingerprints
 from tests.run.functions.rig import codes, column, echo, questions
 from tests.support import read_rows, wait_until
 
@@ -310,3 +311,13 @@ def test_closing_the_client_ends_a_map(pool):
 
     with Client(pool.address) as client, pytest.raises(PoolError, match="closed"):
         client.map(close, questions(1))
+
+
+def test_a_map_whose_client_closes_while_it_waits_on_the_connection_says_so(pool, tmp_path, monkeypatch):
+    async def close_and_wait(*_):
+        threading.Thread(target=client.close).start()
+        await asyncio.Future()
+
+    monkeypatch.setattr(PoolFingerprints, "confirm", close_and_wait)
+    with Client(pool.address) as client, pytest.raises(PoolError, match="closed"):
+        client.map(echo, questions(1), output=tmp_path / "out.jsonl")

@@ -4,7 +4,6 @@ Only a worker can make them. Few functions read them, and a rerun of the others 
 fetched when a function reads one, which holds up the rows' loop once. From then on each call fetches its own.
 """
 
-import asyncio
 import threading
 from collections import defaultdict
 from typing import Any, NamedTuple
@@ -68,9 +67,9 @@ class ReusedPrompts:
     def _fetch_blocking(self, asked: list[_Asked]) -> list[Answer]:
         core = self._sources.core
         self._sources.start_workers(None)
-        if not _is_running_here(core.connection.loop):
-            return asyncio.run_coroutine_threadsafe(_fetch(core, asked), core.connection.loop).result()
-        # The connection's own loop is the one that is waiting.
+        if isinstance(core, BlockingCore):
+            return core.background.run(_fetch(core, asked))
+        # The connection's own loop may be the one that is waiting.
         with BlockingCore(core.address, core.model, core.key) as second:
             return second.background.run(_fetch(second, asked))
 
@@ -86,10 +85,3 @@ async def _fetch(core: ClientCore, asked: list[_Asked]) -> list[Answer]:
     for model, its_requests in requests.items():
         prompts[model] = iter(await rebuilt_prompts(core.live_call({"model": model}), its_requests))
     return [next(prompts[each.model]) for each in asked]
-
-
-def _is_running_here(loop: asyncio.AbstractEventLoop) -> bool:
-    try:
-        return asyncio.get_running_loop() is loop
-    except RuntimeError:
-        return False
