@@ -97,8 +97,8 @@ def test_a_row_may_ask_both_at_once_and_its_clock_stands_meanwhile():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("limit", "value"), [("TURN_ROWS", 300), ("TURN_BYTES", 50_000)])
-def test_the_rows_that_gather_are_bounded(monkeypatch, limit, value):
+@pytest.mark.parametrize(("limit", "value", "most_rows"), [("TURN_ROWS", 300, 300), ("TURN_BYTES", 50_000, 400)])
+def test_the_rows_that_gather_are_bounded(monkeypatch, limit, value, most_rows):
     async def counting(llm, row):
         story = await llm.chat(row["question"])
         gathered.append(gathered[-1] + 1)
@@ -111,7 +111,7 @@ def test_the_rows_that_gather_are_bounded(monkeypatch, limit, value):
     monkeypatch.setattr(window, limit, value)
     with two_models(max_num_seqs=8) as pool, loads(pool) as order:
         assert column(pool.map(counting, questions(600)), "result") == verdicts(600)
-    assert max(gathered) < 400
+    assert max(gathered) <= most_rows
     assert order in (["writer", "judge"] * turns for turns in (2, 3, 4))
 
 

@@ -32,8 +32,9 @@ class Window:
         """Whether another row may start."""
         if self._concurrency:
             return self._started < self._concurrency and self._waiting_bytes < WINDOW_BYTES
-        most_rows = TURN_ROWS if self.has_turns else WINDOW_ROWS
-        has_rows = self._preparing < BUSY_ROWS and self._started - self.running_rows < most_rows
+        # With turns, running rows count too: a call may have been sent to a model that has just given up its GPUs.
+        is_full = self._started >= TURN_ROWS if self.has_turns else self._started - self.running_rows >= WINDOW_ROWS
+        has_rows = self._preparing < BUSY_ROWS and not is_full
         return has_rows and not self.has_gathered_enough and self._waiting_bytes < WINDOW_BYTES
 
     @property
