@@ -97,7 +97,7 @@ def test_a_row_may_ask_both_at_once_and_its_clock_stands_meanwhile():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("limit", "value", "most_rows"), [("TURN_ROWS", 300, 300), ("TURN_BYTES", 50_000, 400)])
+@pytest.mark.parametrize(("limit", "value", "most_rows"), [("TURN_ROWS", 300, 300), ("TURN_BYTES", 50_000, 399)])
 def test_the_rows_that_gather_are_bounded(monkeypatch, limit, value, most_rows):
     async def counting(llm, row):
         story = await llm.chat(row["question"])
