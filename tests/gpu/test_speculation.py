@@ -6,6 +6,8 @@ import random
 import re
 import statistics
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import ExitStack
 from itertools import takewhile
 
 import pytest
@@ -22,17 +24,28 @@ SCHEMA = {"type": "array", "items": {"enum": ANIMALS}, "minItems": 60, "maxItems
 
 
 @pytest.fixture(scope="module")
-def plain():
-    with Pool(MODEL, speculate="off", **SMALL) as pool:
-        yield pool
+def pools():
+    """They start side by side, since compiling takes longer than the tests."""
+    with ThreadPoolExecutor() as threads, ExitStack() as stack:
+
+        def start(speculate):
+            return stack.enter_context(Pool(MODEL, speculate=speculate, worker_extension_cls=extension.NAME, **SMALL))
+
+        starting = {choice: threads.submit(start, choice) for choice in ("off", "auto")}
+        wait(starting.values())
+        yield {choice: pool.result() for choice, pool in starting.items()}
 
 
-@pytest.fixture(scope="module")
-def drafting(plain):
-    with Pool(MODEL, speculate="auto", worker_extension_cls=extension.NAME, **SMALL) as pool:
-        assert pool.model_info()["speculation"] == "ngrams"
-        assert pool.model_info()["shared_attention"]
-        yield pool
+@pytest.fixture
+def plain(pools):
+    return pools["off"]
+
+
+@pytest.fixture
+def drafting(pools):
+    info = pools["auto"].model_info()
+    assert (info["speculation"], info["speculation_reason"], info["shared_attention"]) == ("ngrams", None, True)
+    return pools["auto"]
 
 
 @pytest.fixture(autouse=True)
