@@ -1,6 +1,7 @@
 """Each kind of request goes through our engine and the newest vLLM's frontend, to a stand-in for its core."""
 
 import asyncio
+import copy
 import json
 from types import SimpleNamespace
 from unittest import mock
@@ -72,3 +73,9 @@ def test_embeddings_are_answered():
     plain, served = answers(bodies, tasks=("embed",), runner="pooling")
     assert (plain.get("error") or plain["data"]) == ([2], torch.tensor([0.6, 0.8]).numpy().tobytes())
     assert json.loads(served["response"][1])["data"][0]["embedding"] == pytest.approx([0.6, 0.8])
+
+
+def test_a_start_copies_the_tokenizer_no_more_often_than_llm_does():
+    with mock.patch("vllm.tokenizers.hf.copy", wraps=copy) as copying:
+        assert answers([]) == []
+    assert copying.deepcopy.call_count == 2

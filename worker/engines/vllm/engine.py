@@ -38,7 +38,7 @@ from .requests.scoring import Scored
 from .requests.top_ups import TopUps
 from .scheduling.cache_layout import Layout
 from .scheduling.urgent_rows import URGENT
-from .startup import advice, attention_choice, configuration, core_start, memory
+from .startup import advice, attention_choice, configuration, core_start, memory, tokenizer_copies
 from .startup.follower import follow
 from .steps import Steps
 
@@ -150,9 +150,10 @@ class VllmEngine(Controls):
             def log_engine_initialized(self) -> None:
                 pass
 
-        llm = _Llm.from_vllm_config(
-            config, usage_context=options.USAGE_CONTEXT, stat_loggers=[StepLogger], disable_log_stats=True
-        )
+        with tokenizer_copies.made_when_needed():
+            llm = _Llm.from_vllm_config(
+                config, usage_context=options.USAGE_CONTEXT, stat_loggers=[StepLogger], disable_log_stats=True
+            )
         versions.stop_token_statistics(llm)
         return llm
 
