@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from vllm.config import CUDAGraphMode
 from vllm.v1.attention.backends import flash_attn
 
 from ..ranks.split_limit import SplitLimitBuilder
@@ -66,6 +67,10 @@ class SharedAttentionBuilder(SplitLimitBuilder):
             plan = None
         metadata = super().build(common_prefix_len, step, *args, **kwargs)
         metadata.plan, metadata.whole_table = plan, common_attn_metadata.block_table_tensor
+        # A graph is replayed for later steps, which may share something even though this one does not. But unless
+        # graphs take any mix of rows, one with several queries a row only ever verifies drafts.
+        takes_any_mix = self.vllm_config.compilation_config.cudagraph_mode.mixed_mode() == CUDAGraphMode.FULL
+        metadata.graph_may_share = plan and plan.goes_into_graphs and (step.max_query_len == 1 or takes_any_mix)
         return metadata
 
     def _plan_step(self, plan: Plan, table: torch.Tensor, step: Any) -> None:
@@ -110,8 +115,7 @@ class SharedAttentionImpl(flash_attn.FlashAttentionImpl):  # type: ignore[misc]
         """As FlashAttention's."""
         step = attn_metadata
         plan: Plan | None = getattr(step, "plan", None)
-        # A graph is replayed for later steps, which may share something even though this one does not.
-        if plan is None or not (plan.goes_into_graphs if torch.cuda.is_current_stream_capturing() else plan.is_sharing):
+        if plan is None or not (step.graph_may_share if torch.cuda.is_current_stream_capturing() else plan.is_sharing):
             return super().forward(layer, query, key, value, kv_cache, step, output, *args, **options)
         # vLLM prepares the call as it would for any layer, with its window, its sinks and its scales.
         flash_attention = flash_attn.flash_attn_varlen_func

@@ -34,36 +34,39 @@ class GraphPair(NamedTuple):
 
 def captured_too(runner: Any, plans: Sequence[Plan]) -> AbstractContextManager[Any]:
     """While this lasts, vLLM's capture of its graphs is followed by that of the plain ones."""
-    capture = runner.capture_model
-
-    def capture_both() -> Any:
-        size_bytes = capture()
-        _add_plain_graphs(runner, capture, plans)
-        return size_bytes
-
-    return patch.object(runner, "capture_model", capture_both) if plans else nullcontext()
-
-
-def _add_plain_graphs(runner: Any, capture: Callable[[], Any], plans: Sequence[Plan]) -> None:
-    """Only vLLM's second model runner can capture graphs again."""
     config, manager = runner.vllm_config, getattr(runner, "cudagraph_manager", None)
     # An all-reduce reads the other ranks' buffers at addresses of its own graph, so ranks must not choose apart.
     is_alone = config.parallel_config.world_size_across_dp == 1
     is_in_a_hurry = config.compilation_config.mode == CompilationMode.NONE
-    if is_in_a_hurry or not (is_alone and hasattr(manager, "_capture_descs") and hasattr(manager, "graphs")):
-        return
+    # Only vLLM's second model runner can capture graphs again.
+    if is_in_a_hurry or not (plans and is_alone and hasattr(manager, "_capture_descs") and hasattr(manager, "graphs")):
+        return nullcontext()
     assert manager is not None
+    capture = manager.capture
+
+    def capture_both(*args: Any, **kwargs: Any) -> None:
+        capture(*args, **kwargs)
+        _add_plain_graphs(manager, lambda: capture(*args, **kwargs), plans)
+
+    return patch.object(manager, "capture", capture_both)
+
+
+def _add_plain_graphs(manager: Any, capture: Callable[[], Any], plans: Sequence[Plan]) -> None:
     graphs, all_steps = manager.graphs, manager._capture_descs
     most_rows = MOST_ROWS_WITH_OWN_BLOCKS if all(plan.can_take_own_blocks for plan in plans) else MOST_ROWS
-    steps = [step for step in graphs if FEWEST_ROWS <= step.num_tokens <= most_rows]
+    # The graph of a step that verifies drafts is plain already.
+    steps = [step for step in graphs if FEWEST_ROWS <= step.num_tokens <= most_rows and not _verifies_drafts(step)]
     if steps:
         manager.graphs, manager._capture_descs = {}, {CUDAGraphMode.FULL: steps}
         _let_into_graphs(plans, False)
-        with patch.object(runner.speculator, "capture") if runner.speculator else nullcontext():  # It has its graphs.
-            capture()
+        capture()
         _let_into_graphs(plans, True)
         pairs = {step: GraphPair(plans, graphs[step], manager.graphs[step]) for step in steps}
         manager.graphs, manager._capture_descs = graphs | pairs, all_steps
+
+
+def _verifies_drafts(step: Any) -> bool:
+    return bool((step.uniform_token_count or 1) > 1)
 
 
 def _let_into_graphs(plans: Sequence[Plan], is_let: bool) -> None:
