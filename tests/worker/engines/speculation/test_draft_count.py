@@ -55,6 +55,15 @@ def test_it_comes_near_the_best_fixed_count(job, acceptance):
     assert min(fixed) / seconds > 0.88
 
 
+@pytest.mark.parametrize("acceptance", [0, 0.5])
+def test_a_short_job_does_as_well_after_another_as_on_a_new_engine(acceptance):
+    count, job = DraftCount(), ([60 + row for row in range(160)], 1200, lambda step: acceptance)
+    first, _ = run(count, *job)
+    for _ in range(5):
+        count.forget_costs()
+        assert run(count, *job)[0] < 1.03 * first
+
+
 def test_the_count_rises_in_the_tail_and_stays_within_the_graphs():
     _, steps = run(DraftCount(), *JOBS["a long tail"], lambda step: 0.5)
     assert Counter(drafts for rows, drafts in steps if rows > 400).most_common(1)[0][0] == 0

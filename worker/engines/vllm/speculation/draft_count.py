@@ -65,12 +65,12 @@ class DraftCount:
     def __init__(self) -> None:
         self.acceptance = Acceptance()
         self._allowance_s = FIRST_ALLOWANCE_S
-        self._turns = deque([1, MOST_DRAFTS, 0])  # The count that was tried longest ago is first.
         self.forget_costs()
 
     def forget_costs(self) -> None:
         """Draft nothing until a trial shows that it pays."""
         self._costs = {0: 1.0}  # A step's time with each count that has been tried, against that without drafts.
+        self._turns = deque([1, MOST_DRAFTS, 0])  # The count that was tried longest ago is first.
         self._measured_rows = 0
         self._usual = 0
         self._usual_times_s: deque[float] = deque(maxlen=TRIAL_STEPS)
@@ -127,7 +127,8 @@ class DraftCount:
         rivals = [drafts for drafts in self._turns if drafts != self._usual and drafts in _allowed(rows)]
         if rivals:
             trial = _Trial(rivals[0], rows, self._usual, statistics.median(self._usual_times_s))
-            if self._price_s(trial) <= self._allowance_s:
+            # A new load's first trial is on credit, since the trials before it have spent what was saved.
+            if (self._price_s(trial) if self._measured_rows else 0) <= self._allowance_s:
                 self._trial = trial
 
     def _end_trial(self, trial: _Trial) -> None:
