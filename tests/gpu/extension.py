@@ -1,5 +1,7 @@
 """A user's `worker_extension_cls`, through which the tests reach into a rank."""
 
+from itertools import cycle
+
 import torch
 
 NAME = "tests.gpu.extension.Extension"
@@ -35,6 +37,13 @@ class Extension:
 
     def run_out_of_memory_in_the_next_step(self):
         self.model_runner.execute_model = lambda *_, **__: torch.empty(2**42, dtype=torch.uint8, device="cuda")
+
+    def draft_by_turns(self):
+        """Every count then has its steps, however busy the machine is. One GPU's scheduler is in the rank's process."""
+        from promptmill.worker.engines.vllm.speculation.draft_count import DraftCount
+
+        counts = cycle([3] * 9 + [1] * 3 + [0] * 3 + [3, 0, 1])
+        DraftCount.choose = lambda self, rows: next(counts)
 
     def count_drafting_steps(self):
         return self.model_runner.speculator._table._stamp

@@ -45,6 +45,7 @@ def plain(pools):
 def drafting(pools):
     info = pools["auto"].model_info()
     assert (info["speculation"], info["speculation_reason"], info["shared_attention"]) == ("ngrams", None, True)
+    pools["auto"].collective_rpc("draft_by_turns")
     return pools["auto"]
 
 
@@ -104,7 +105,8 @@ def test_a_run_says_how_many_tokens_a_step_gave_and_keeps_to_a_schema_and_a_stop
     assert float(re.search(r"a step gave each row ([\d.]+) tokens", said)[1]) > 1.5
 
     params = SamplingParams(max_tokens=600, temperature=0, structured_outputs={"json": SCHEMA})
-    assert {len(json.loads(output.text)) for output in drafting.generate(lists_to_go_on_with(), params)} == {60}
+    many = lists_to_go_on_with() * 3  # vLLM makes the masks of more than 128 rows on several threads.
+    assert {len(json.loads(output.text)) for output in drafting.generate(many, params)} == {60}
     params = SamplingParams(max_tokens=600, min_tokens=300, ignore_eos=True, temperature=0, stop=",")
     stopped = [output.outputs[0] for output in drafting.generate(lists_to_go_on_with(), params)]
     last_tokens = {sample.token_ids[-1] for sample in stopped if sample.stop_reason == ","}

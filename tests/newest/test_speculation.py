@@ -13,6 +13,7 @@ import pytest
 import triton
 from safetensors.numpy import save_file
 from triton.backends.compiler import GPUTarget
+from vllm.sampling_params import StructuredOutputsParams
 from vllm.v1.worker.gpu import model_runner
 
 from benchmarks.gpu import shapes
@@ -22,6 +23,7 @@ from promptmill.worker.engines.vllm.scheduling import admission, shared_prefixes
 from promptmill.worker.engines.vllm.speculation import ngram_kernels, verification
 from tests.newest.cores import Core, Plan
 from tests.newest.starts import in_the_core, set_up
+from tests.support import wait_until
 
 AUTO = {"speculate": "auto"}
 
@@ -149,6 +151,24 @@ def test_siblings_share_a_scope_and_tenants_share_none(plan):
     first, *others = (new.draft_scopes for new in pickle.loads(pickle.dumps(core.step())).scheduled_new_reqs)
     shared = [[mine == its for mine, its in zip(first, other, strict=True)] for other in others]
     assert shared == [[False, True, True], [False, False, True], [False, False, False]]
+
+
+@pytest.mark.parametrize("rows", [3, 130])
+def test_a_schemas_rows_get_one_mask_in_a_step_without_drafts_and_four_in_one_with_them(plan, rows):
+    core = Core(plan("dense"), checks_contents=False)
+    scheduler, choice = core.scheduler, StructuredOutputsParams(regex="a{9}")
+    choice._backend = "xgrammar"
+    for _ in range(rows):
+        row = core.add([5, 6], max_tokens=9, structured_outputs=choice)
+        scheduler.structured_output_manager.grammar_init(row)
+    wait_until(lambda: all(row.structured_output_request.grammar for row in core.rows))
+    step = scheduler.schedule()
+    plain = scheduler.get_grammar_bitmask(step).grammar_bitmask
+    step.scheduled_spec_decode_tokens = {core.rows[0].request_id: [-1] * 3}
+    wide = scheduler.get_grammar_bitmask(step).grammar_bitmask
+    assert (len(plain), len(wide)) == (rows, 4 * rows)
+    assert (plain == wide[::4]).all()
+    assert 0 < np.unpackbits(plain[0].view(np.uint8)).sum() < 10
 
 
 @pytest.mark.timeout(400)

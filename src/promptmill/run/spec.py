@@ -145,15 +145,10 @@ class RunSpec:
 
     @property
     def pool_to_start(self) -> PoolSpec:
-        """Without drafts where they cannot gain, unless the engines stay for a later job.
-
-        Short answers never pay back their memory. And vLLM makes a schema's masks more slowly if it might draft.
-        """
-        settings, params = self.pool.settings, self.request.params_of(None)
-        max_tokens = params.get("max_tokens")
+        """Without drafts where they cannot gain, unless the engines stay for a later job."""
+        settings, max_tokens = self.pool.settings, self.request.params_of(None).get("max_tokens")
         are_short = self.request.task != "generate" or (max_tokens is not None and max_tokens <= SHORT_ANSWER_TOKENS)
-        may_gain = self.has_function or not (are_short or params.get("structured_outputs"))
-        if settings is None or settings.keep_warm or may_gain:
+        if settings is None or settings.keep_warm or self.has_function or not are_short:
             return self.pool
         return replace(self.pool, settings=replace(settings, speculate="off"))
 

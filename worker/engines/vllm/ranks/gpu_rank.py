@@ -27,10 +27,12 @@ class GpuRank(Worker):  # type: ignore[misc]
             self._prepare_speculation()
 
     def _prepare_speculation(self) -> None:
+        from ..speculation.masks import MaskApplier
         from ..speculation.verification import MatchingVerifier
 
         runner = self.model_runner
         runner.rejection_sampler = MatchingVerifier(runner.sampler, runner.speculative_config, runner.device)
+        runner.structured_outputs_worker = MaskApplier(runner.vocab_size, runner.decode_query_len)
         # The model's own steps describe only the blocks that a row does not share, and a draft head needs them all.
         runner.speculator.can_reuse_target_attn_metadata = False
 

@@ -6,10 +6,12 @@ module, and knows the drafter, with no plugin that every other use of vLLM would
 
 import time
 from typing import Any
+from unittest.mock import patch
 
 from vllm.v1.worker.gpu.spec_decode.speculator_config import SpeculatorConfig, register_speculative_method
 
 from ..scheduling.admission import AdmittingAsyncScheduler
+from . import masks
 from .draft_count import MOST_DRAFTS, DraftCount
 
 METHOD = "promptmill"
@@ -50,6 +52,7 @@ class DraftingScheduler(AdmittingAsyncScheduler):
         self._draft_count = DraftCount()
         self.dynamic_sd_lookup = _ChosenEachStep(self._draft_count)
         self._last_output_at: float | None = None
+        self._plain_grammars = masks.for_steps_without_drafts(self.structured_output_manager)
 
     def add_request(self, request: Any) -> None:
         """An engine that was idle is probably starting another job, whose steps have other costs."""
@@ -66,6 +69,13 @@ class DraftingScheduler(AdmittingAsyncScheduler):
             salt, prompt = request.cache_salt, tuple(request.prompt_token_ids or ())
             new.draft_scopes = hash(("row", salt, new.req_id)), hash(("prompt", salt, prompt)), hash(("salt", salt))
         return step
+
+    def get_grammar_bitmask(self, step: Any) -> Any:
+        """The masks for the step's rows that have a schema."""
+        if step.scheduled_spec_decode_tokens or not step.has_structured_output_requests:
+            return super().get_grammar_bitmask(step)
+        with patch.object(self, "structured_output_manager", self._plain_grammars):
+            return super().get_grammar_bitmask(step)
 
     def update_from_output(self, step: Any, output: Any) -> Any:
         """The next step is already under way, so the time between two outputs is what the later step has cost."""
