@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import random
 import subprocess
 import sys
 from functools import cache, partial
@@ -134,6 +135,28 @@ def test_drafts_save_steps_and_each_prefix_is_still_computed_once(plan, kind):
     assert [row.num_output_tokens for row in core.rows] == [900] * 12
     assert core.steps < 900 / 2
     assert core.prompt_tokens <= 3 * 1500 + 12 * (50 + 64)
+
+
+def blocks_of_each_step(plan, seed):
+    """Which blocks the ranks are told to use and to copy, and which prefixes are cached at the end."""
+    core, rng, told = Core(plan, checks_contents=False, acceptance=0.7), random.Random(seed), []
+    core.scheduler._draft_count.choose = lambda rows: rng.choice([0, 1, 3, 3])
+    for number in range(24):
+        length = rng.choice([64, 640, 704, 1408]) + rng.randrange(-5, 6)
+        core.add([100 + number // 3] * length + [200 + number] * rng.randrange(3), rng.randrange(1, 1600))
+    while core.scheduler.has_unfinished_requests():
+        step = core.step()
+        told.append((step.num_scheduled_tokens, step.scheduled_cached_reqs.new_block_ids, step.kv_cache_block_copies))
+    return told, [block.block_hash for block in core.scheduler.kv_cache_manager.block_pool.blocks]
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("kind", ["dense", "head"])
+def test_skipping_the_bookkeeping_inside_blocks_changes_no_step(plan, kind, seed):
+    with mock.patch.object(admission, "skip_bookkeeping") as skipping:
+        expected = blocks_of_each_step(plan(kind), seed)
+    assert skipping.called
+    assert blocks_of_each_step(plan(kind), seed) == expected
 
 
 def test_rows_that_outgrow_the_cache_all_end(plan):

@@ -71,10 +71,9 @@ class AdmittingScheduler(UrgentRowsScheduler):
         is_known = self._layout.is_understood and (len(groups) == 1 or is_new)
         self._full = next((each for each in managers if is_known and type(each) is FullAttentionManager), None)
         limit_cache_hits(cache)
-        # A model that drafts needs blocks for tokens that the row has not reached, in the middle of a block too.
-        drafts_from_text = speculation.is_ours(self.vllm_config) and not self.num_lookahead_tokens
-        if is_new and self._layout.is_understood and (drafts_from_text or not self.num_spec_tokens):
-            skip_bookkeeping(cache, math.gcd(*(group.block_size for group in groups)))
+        has_short_steps = speculation.is_ours(self.vllm_config) or not self.num_spec_tokens
+        if is_new and self._layout.is_understood and has_short_steps:
+            skip_bookkeeping(cache, math.gcd(*(group.block_size for group in groups)), self.num_lookahead_tokens)
         self._allocate = cache.allocate_slots
         cache.allocate_slots = self._allocate_if_admitted
 

@@ -10,17 +10,21 @@ from typing import Any
 _BUSY_TOKENS = 8
 
 
-def skip_bookkeeping(cache: Any, block_size: int) -> None:
-    """A step may add a few tokens to a row. Every group's blocks must end at multiples of `block_size`."""
+def skip_bookkeeping(cache: Any, block_size: int, lookahead_tokens: int) -> None:
+    """Every group's blocks must end at multiples of `block_size`.
+
+    A step may add a few tokens to a row, and a draft head writes `lookahead_tokens` past those.
+    """
+    busy_tokens = _BUSY_TOKENS + lookahead_tokens
     allocate, cache_blocks = cache.allocate_slots, cache.cache_blocks
 
     def is_quiet(request: Any, tokens: int) -> bool:
-        is_settled = tokens > request.num_prompt_tokens + _BUSY_TOKENS and not request.num_preemptions
-        return bool(is_settled and tokens % block_size > _BUSY_TOKENS)
+        is_settled = tokens > request.num_prompt_tokens + busy_tokens and not request.num_preemptions
+        return bool(is_settled and tokens % block_size > busy_tokens)
 
     def allocate_slots(request: Any, new_tokens: int, *args: Any, **kwargs: Any) -> Any:
         tokens = request.num_computed_tokens
-        if tokens % block_size + new_tokens <= block_size and is_quiet(request, tokens):
+        if tokens % block_size + new_tokens + lookahead_tokens <= block_size and is_quiet(request, tokens):
             return cache.empty_kv_cache_blocks
         return allocate(request, new_tokens, *args, **kwargs)
 
