@@ -12,6 +12,7 @@ from vllm.v1.worker.gpu_worker import Worker
 
 from .. import speculation, versions, weight_files
 from ..failure_causes import in_brief
+from . import expert_routing
 
 
 class GpuRank(Worker):  # type: ignore[misc]
@@ -23,6 +24,7 @@ class GpuRank(Worker):  # type: ignore[misc]
 
         register(self._attention_backend())
         super().load_model(*args, **kwargs)
+        expert_routing.compile_once()
         if speculation.is_ours(self.vllm_config):
             self._prepare_speculation()
 
