@@ -4,10 +4,12 @@ from itertools import cycle
 
 import torch
 
+from benchmarks.gpu.stated_acceptance import StatedAcceptance
+
 NAME = "tests.gpu.extension.Extension"
 
 
-class Extension:
+class Extension(StatedAcceptance):
     def spoil_weights(self):
         self.model_runner.get_model().model.norm.weight.data.neg_()
 

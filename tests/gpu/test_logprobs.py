@@ -26,6 +26,7 @@ FEW_GRAPHS = {"decode_cudagraph_capture_request_sizes": [4, 16, 48, 96], "prefil
 NOT_COMPILED = {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY", **FEW_GRAPHS}}
 # A watermark turns our admission off, so that vLLM overfills this small cache.
 CROWDED = {"block_size": 16, "num_gpu_blocks_override": 600, "watermark": 0.001}
+DRAFTS = {"speculate": "auto"}
 REFERENCE = {"enforce_eager": True, "enable_prefix_caching": False, "attention_backend": "TRITON_ATTN"}
 
 
@@ -46,6 +47,9 @@ CASES = {
     "sinks": case(models.SINKS),
     # Its cache has fewer blocks than that many sequences, with which `LLM` would not start.
     "hybrid": case(models.HYBRID, every=models.HYBRID_OPTIONS, ours={"max_num_seqs": 1024}),
+    "window-drafts": case(models.WINDOW, kinds=2, ours=DRAFTS),
+    "lora-drafts": case(models.dense(16, 2, 64), every={"enable_lora": True}, ours=DRAFTS),
+    "hybrid-drafts": case(models.HYBRID, every=models.HYBRID_OPTIONS, ours=DRAFTS),
 }
 
 
@@ -87,14 +91,22 @@ def distance(logprobs, exact):
 def run_ours(model, case, adapter, state):
     found, (prompts, params), lora = SimpleNamespace(), requests(), adapter and LoRARequest("a", 1, adapter)
     params = [SamplingParams(**each) for each in params]
-    with Pool(model, state, workers=1, **case.every | case.graphs | case.ours) as pool:
+    with Pool(model, state, workers=1, **{"speculate": "off"} | case.every | case.graphs | case.ours) as pool:
         assert pool.model_info()["shared_attention_reason"] is None
         pool.collective_rpc("share_eagerly_and_count_preemptions")
+        if case.ours == DRAFTS:
+            assert pool.model_info()["speculation_reason"] is None
+            pool.collective_rpc("draft_by_turns")
+            # These weights make no good drafts. Whichever token is accepted, the logprobs after it must be right.
+            pool.collective_rpc("accept_by_chance", args=([0.7, 0.5, 0.3],))
         # The second time, every prompt is in the cache already.
         ours = [
             each for _ in range(2) for each in samples_of(prompts, pool.generate(prompts, params, lora_request=lora))
         ]
-        found.samples = {"ours": ours, "likelihoods": scored_samples(pool, lora)}
+        # These start from what was cached while the answers were generated.
+        turns = [[*prompt, *answer, 5, 6] for prompt, answer, _ in ours[-3 * len(prompts) :: 3]]
+        next_turns = samples_of(turns, pool.generate(turns, params, lora_request=lora))
+        found.samples = {"ours": ours + next_turns, "likelihoods": scored_samples(pool, lora)}
         [found.steps], [found.preemptions] = map(pool.collective_rpc, ("shared_attention_steps", "count_preemptions"))
         [found.refusal] = pool.collective_rpc("check_with_a_merge_that_does_nothing")
     return found
@@ -135,7 +147,7 @@ def test_our_logprobs_are_as_close_to_those_without_a_cache_as_vllms_are(measure
     for label in mean:
         print(f"  {label}: {mean[label]:.4f}, {largest[label]:.4f}")
     assert len(found.steps) == CASES[name].kinds
-    assert min(found.steps) > 100
+    assert min(found.steps) > (20 if CASES[name].ours == DRAFTS else 100)  # A step with drafts shares nothing.
     assert found.preemptions > 5 or "watermark" not in CASES[name].ours
     assert mean["ours"] < 1.25 * mean["vllms"] < mean["with a wrong prefix"] / 4
     assert largest["ours"] < 2 * largest["vllms"]

@@ -44,7 +44,7 @@ class _Stream:
 
 
 @contextmanager
-def _one_rank_without_a_device():
+def one_rank_without_a_device():
     ranks = {"world_size": 1, "rank": 0, "rank_in_group": 0, "is_first_rank": True, "is_last_rank": True}
     group = mock.Mock(**ranks, **{"device_group.size.return_value": 1, "device_group.rank.return_value": 0})
     groups = dict.fromkeys(("_WORLD", "_TP", "_PP", "_DP", "_EP", "_DCP", "_PCP"), group)
@@ -65,7 +65,7 @@ class Plan:
         self.config = config = in_the_core(set_up(model, options, **spec).config)
         config.compilation_config.mode = 0
         with set_current_vllm_config(config):
-            with _one_rank_without_a_device(), set_default_torch_dtype(config.model_config.dtype):
+            with one_rank_without_a_device(), set_default_torch_dtype(config.model_config.dtype):
                 initialize_model(config)
             current_platform.update_block_size_for_backend(config)
             layers = get_kv_cache_layer_configs(config)

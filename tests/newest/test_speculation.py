@@ -14,15 +14,19 @@ import pytest
 import triton
 from safetensors.numpy import save_file
 from triton.backends.compiler import GPUTarget
+from vllm.config import CUDAGraphMode
+from vllm.platforms import current_platform
 from vllm.sampling_params import StructuredOutputsParams
-from vllm.v1.worker.gpu import model_runner
+from vllm.v1.worker.gpu import cudagraph_utils, model_runner
 
 from benchmarks.gpu import shapes
 from promptmill.worker.engines import Placement
 from promptmill.worker.engines.vllm.ranks.gpu_rank import GpuRank
 from promptmill.worker.engines.vllm.scheduling import admission, shared_prefixes
 from promptmill.worker.engines.vllm.speculation import ngram_kernels, verification
-from tests.newest.cores import Core, Plan
+from promptmill.worker.engines.vllm.speculation.graphs import capture_fewer
+from promptmill.worker.engines.vllm.speculation.resting_head import let_it_rest
+from tests.newest.cores import Core, Plan, one_rank_without_a_device
 from tests.newest.starts import in_the_core, set_up
 from tests.support import wait_until
 
@@ -62,6 +66,43 @@ def test_it_keeps_the_other_speed_ups_and_has_graphs_for_each_count(models, kind
     assert admission.is_chosen(config)
     assert config.scheduler_config.async_scheduling
     assert config.cache_config.use_replayssm == (kind == "head")
+
+
+def test_a_step_that_verifies_drafts_has_a_graph_that_pads_it_little(plan, monkeypatch):
+    config = plan("dense").config
+    monkeypatch.setattr(cudagraph_utils, "decode_cudagraph_capture_shapes", None)
+    capture_fewer()
+    lengths = config.get_decode_cudagraph_query_lens(4)
+    with one_rank_without_a_device(), mock.patch.object(current_platform, "get_global_graph_pool"):
+        manager = cudagraph_utils.ModelCudaGraphManager(config, "meta", CUDAGraphMode.FULL_AND_PIECEWISE, lengths)
+    manager._graphs_captured = True
+    assert len(manager._capture_descs[CUDAGraphMode.FULL]) < 105
+    for length, most_rows in graphs(config).items():
+        for rows in range(1, most_rows + 1):
+            graph = manager.dispatch(rows, rows * length, length, 0)
+            assert (graph.cg_mode, graph.uniform_token_count) == (CUDAGraphMode.FULL, length)
+            assert 0 <= graph.num_tokens - rows * length < max(32, rows * length / 4)
+
+
+def test_a_head_reads_nothing_while_all_answers_are_short(plan):
+    core, runner = Core(plan("head"), checks_contents=False), mock.MagicMock()
+    assert plan("head").cache.needs_kv_cache_zeroing  # What the head has not written is then no recurrent state.
+    propose = runner.speculator.propose
+    let_it_rest(runner)
+
+    def head_runs_in_the_next_step():
+        propose.reset_mock()
+        runner.execute_model(step := pickle.loads(pickle.dumps(core.step())))
+        runner.speculator.propose(mock.Mock(num_reqs=2))
+        assert propose.called or not step.num_spec_tokens_to_schedule
+        return propose.called
+
+    core.add([5] * 30, max_tokens=64)
+    assert not head_runs_in_the_next_step()
+    long_row = core.add([6] * 30, max_tokens=65)
+    assert head_runs_in_the_next_step()
+    core.abort(long_row)
+    assert not head_runs_in_the_next_step()
 
 
 def test_a_small_batch_still_has_graphs_for_steps_without_drafts(models):

@@ -17,13 +17,12 @@ from promptmill.checked_options import CheckedOptions, Resume
 from promptmill.client.cache.answer_folder import AnswerFolder
 from promptmill.client.jobs.stored import Order
 from promptmill.errors import UsageError
+from promptmill.worker.engines import TOO_SHORT_FOR_DRAFTS
 from promptmill.worker.supervision.settings import Settings
 
 from .pipeline_spec import PipelineSpec
 from .request_spec import RequestSpec
 from .share import FilePair, Share
-
-SHORT_ANSWER_TOKENS = 64
 
 _ENGINE_FILES = ("chat-template", "config")
 
@@ -147,7 +146,7 @@ class RunSpec:
     def pool_to_start(self) -> PoolSpec:
         """Without drafts where they cannot gain, unless the engines stay for a later job."""
         settings, max_tokens = self.pool.settings, self.request.params_of(None).get("max_tokens")
-        are_short = self.request.task != "generate" or (max_tokens is not None and max_tokens <= SHORT_ANSWER_TOKENS)
+        are_short = self.request.task != "generate" or (max_tokens is not None and max_tokens <= TOO_SHORT_FOR_DRAFTS)
         if settings is None or settings.keep_warm or self.has_function or not are_short:
             return self.pool
         return replace(self.pool, settings=replace(settings, speculate="off"))

@@ -12,7 +12,7 @@ from promptmill.worker.supervision.settings import Settings
         ({}, {}, True),
         ({"params": {"max_tokens": 65}}, {}, True),
         ({"params": {"max_tokens": 64}}, {}, False),
-        ({"params": {"structured_outputs": {"json_object": True}}}, {}, False),
+        ({"params": {"structured_outputs": {"json_object": True}}}, {}, True),
         ({"task": "embed"}, {}, False),
         ({"params": {"max_tokens": 5}}, {"keep_warm": "5m"}, True),
     ],

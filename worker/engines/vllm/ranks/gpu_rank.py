@@ -29,14 +29,18 @@ class GpuRank(Worker):  # type: ignore[misc]
             self._prepare_speculation()
 
     def _prepare_speculation(self) -> None:
+        from ..speculation import graphs, resting_head
         from ..speculation.masks import MaskApplier
         from ..speculation.verification import MatchingVerifier
 
+        graphs.capture_fewer()
         runner = self.model_runner
         runner.rejection_sampler = MatchingVerifier(runner.sampler, runner.speculative_config, runner.device)
         runner.structured_outputs_worker = MaskApplier(runner.vocab_size, runner.decode_query_len)
         # The model's own steps describe only the blocks that a row does not share, and a draft head needs them all.
         runner.speculator.can_reuse_target_attn_metadata = False
+        if runner.speculative_config.method == "mtp":
+            resting_head.let_it_rest(runner)
 
     def reload_weights(self, *args: Any, **kwargs: Any) -> None:
         """A checkpoint without a draft head leaves the old one in place, whose drafts are used while they pay."""

@@ -5,11 +5,13 @@ module, and knows the drafter, with no plugin that every other use of vLLM would
 """
 
 import time
+from collections.abc import Callable
 from typing import Any
 from unittest.mock import patch
 
 from vllm.v1.worker.gpu.spec_decode.speculator_config import SpeculatorConfig, register_speculative_method
 
+from ... import TOO_SHORT_FOR_DRAFTS
 from ..scheduling.admission import AdmittingAsyncScheduler
 from . import masks
 from .draft_count import MOST_DRAFTS, DraftCount
@@ -35,11 +37,11 @@ register_speculative_method(METHOD, DrafterConfig)
 class _ChosenEachStep:
     """Stands in for vLLM's fixed table from a step's rows to its count of drafts."""
 
-    def __init__(self, count: DraftCount) -> None:
-        self._count = count
+    def __init__(self, choose: Callable[[int], int]) -> None:
+        self._choose = choose
 
     def __getitem__(self, rows: int) -> int:
-        return self._count.choose(rows)
+        return self._choose(rows)
 
 
 class DraftingScheduler(AdmittingAsyncScheduler):
@@ -50,7 +52,8 @@ class DraftingScheduler(AdmittingAsyncScheduler):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._draft_count = DraftCount()
-        self.dynamic_sd_lookup = _ChosenEachStep(self._draft_count)
+        self.dynamic_sd_lookup = _ChosenEachStep(self._drafts_for)
+        self._has_head, self._head_rests = self.vllm_config.speculative_config.method != METHOD, False
         self._last_output_at: float | None = None
         self._plain_grammars = masks.for_steps_without_drafts(self.structured_output_manager)
 
@@ -64,11 +67,16 @@ class DraftingScheduler(AdmittingAsyncScheduler):
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
         """The ranks are not told of a row's salt, which is what keeps tenants apart."""
         step = super().schedule(*args, **kwargs)
+        step.head_rests = self._head_rests
         for new in step.scheduled_new_reqs:
             request = self.requests[new.req_id]
             salt, prompt = request.cache_salt, tuple(request.prompt_token_ids or ())
             new.draft_scopes = hash(("row", salt, new.req_id)), hash(("prompt", salt, prompt)), hash(("salt", salt))
         return step
+
+    def _drafts_for(self, rows: int) -> int:
+        self._head_rests = self._has_head and all(row.max_tokens <= TOO_SHORT_FOR_DRAFTS for row in self.running)
+        return 0 if self._head_rests else self._draft_count.choose(rows)
 
     def get_grammar_bitmask(self, step: Any) -> Any:
         """The masks for the step's rows that have a schema."""
