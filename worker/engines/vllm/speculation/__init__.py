@@ -2,6 +2,7 @@
 
 `choice.py` configures the engine. In vLLM's core, `scheduler.py` asks `draft_count.py` how many tokens to draft. Beside
 the model, the checkpoint's own draft head or `drafter.py` drafts them, and `verification.py` checks them.
+The other modules take away what an engine that may draft would cost while it does not.
 """
 
 from typing import Any
