@@ -99,6 +99,8 @@ def run_ours(model, case, adapter, state):
             pool.collective_rpc("draft_by_turns")
             # These weights make no good drafts. Whichever token is accepted, the logprobs after it must be right.
             pool.collective_rpc("accept_by_chance", args=([0.7, 0.5, 0.3],))
+            # A head rests during these, so it later drafts from cached blocks that it has not written.
+            pool.generate(prompts[:5], SamplingParams(max_tokens=8), lora_request=lora)
         # The second time, every prompt is in the cache already.
         ours = [
             each for _ in range(2) for each in samples_of(prompts, pool.generate(prompts, params, lora_request=lora))

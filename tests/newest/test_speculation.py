@@ -105,6 +105,13 @@ def test_a_head_reads_nothing_while_all_answers_are_short(plan):
     assert not head_runs_in_the_next_step()
 
 
+def test_short_answers_still_get_drafts_from_text(plan):
+    core = Core(plan("dense"), checks_contents=False)
+    core.scheduler._draft_count.choose = lambda rows: 3
+    core.add([5] * 30, max_tokens=64)
+    assert core.step().num_spec_tokens_to_schedule == 3
+
+
 def test_a_small_batch_still_has_graphs_for_steps_without_drafts(models):
     assert graphs(in_the_core(set_up(models["dense"], AUTO | {"max_num_seqs": 64}).config)) == {1: 64, 2: 63, 4: 62}
 

@@ -53,7 +53,7 @@ class DraftingScheduler(AdmittingAsyncScheduler):
         super().__init__(*args, **kwargs)
         self._draft_count = DraftCount()
         self.dynamic_sd_lookup = _ChosenEachStep(self._drafts_for)
-        self._has_head, self._head_rests = self.vllm_config.speculative_config.method != METHOD, False
+        self._has_head, self._head_rests = self.vllm_config.speculative_config.method == "mtp", False
         self._last_output_at: float | None = None
         self._plain_grammars = masks.for_steps_without_drafts(self.structured_output_manager)
 
