@@ -37,6 +37,7 @@ KNOWN = {
     "SpeculativeConfig.vocab_size": "we read this name only on the runner's rows",
     "SpeculativeConfig.hf_config": "we read this name only on the model's configuration",
     "RejectionSampler._verify()": "we override this only from 0.36 on, where tests/newest runs it",
+    "StructuredOutputsWorker.device": "we never read this name on that class",
     "KVCacheBlock.block_hash()": "the property has become an attribute, which reads the same",
 }
 
