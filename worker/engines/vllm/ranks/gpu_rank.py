@@ -39,13 +39,13 @@ class GpuRank(Worker):  # type: ignore[misc]
         runner.structured_outputs_worker = MaskApplier(runner.vocab_size, runner.decode_query_len)
         # The model's own steps describe only the blocks that a row does not share, and a draft head needs them all.
         runner.speculator.can_reuse_target_attn_metadata = False
-        if runner.speculative_config.method == "mtp":
+        if speculation.drafts_with_head(self.vllm_config):
             resting_head.let_it_rest(runner)
 
     def reload_weights(self, *args: Any, **kwargs: Any) -> None:
         """A checkpoint without a draft head leaves the old one in place, whose drafts are used while they pay."""
         config, path = self.vllm_config, kwargs.get("weights_path")
-        if path and speculation.is_ours(config) and config.speculative_config.method == "mtp":
+        if path and speculation.drafts_with_head(config):
             # vLLM loads the head too, and fails for want of its tensors, if it names the same checkpoint as the model.
             has_head = weight_files.holds_draft_head(Path(path), config)
             config.speculative_config.draft_model_config.model = config.model_config.model if has_head else ""

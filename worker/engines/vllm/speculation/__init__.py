@@ -11,3 +11,8 @@ from typing import Any
 def is_ours(config: Any) -> bool:
     """Whether the engine drafts as this package has set up, and not by the user's own `--speculative-config`."""
     return getattr(config.scheduler_config.scheduler_cls, "__module__", "") == f"{__name__}.scheduler"
+
+
+def drafts_with_head(config: Any) -> bool:
+    """Whether it does so with the checkpoint's own draft head, and not from text."""
+    return is_ours(config) and bool(config.speculative_config.method == "mtp")

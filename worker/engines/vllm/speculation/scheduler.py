@@ -13,7 +13,7 @@ from vllm.v1.worker.gpu.spec_decode.speculator_config import SpeculatorConfig, r
 
 from ... import TOO_SHORT_FOR_DRAFTS
 from ..scheduling.admission import AdmittingAsyncScheduler
-from . import masks
+from . import drafts_with_head, masks
 from .draft_count import MOST_DRAFTS, DraftCount
 
 METHOD = "promptmill"
@@ -53,7 +53,7 @@ class DraftingScheduler(AdmittingAsyncScheduler):
         super().__init__(*args, **kwargs)
         self._draft_count = DraftCount()
         self.dynamic_sd_lookup = _ChosenEachStep(self._drafts_for)
-        self._has_head, self._head_rests = self.vllm_config.speculative_config.method == "mtp", False
+        self._has_head, self._head_rests = drafts_with_head(self.vllm_config), False
         self._last_output_at: float | None = None
         self._plain_grammars = masks.for_steps_without_drafts(self.structured_output_manager)
 
