@@ -87,7 +87,14 @@ def pool(model: str, options: Options) -> Iterator[dict[str, Runner]]:
                 raise SystemExit("the engine was restarted, so its time means nothing")
             return timing
 
+        def with_every_draft_rejected(items: list[Item]) -> Timing:
+            engine.collective_rpc("accept_by_chance", args=([0.0] * len(acceptance),))
+            timing = time_call(engine, items)
+            engine.collective_rpc("accept_by_chance", args=(acceptance,))
+            return timing
+
         runners = {"": partial(time_call, engine), "profiled": partial(time_profiled, engine), **others}
+        runners |= {"rejected": with_every_draft_rejected} if acceptance else {}
         yield {way: partial(run_when_settled, run) for way, run in runners.items()}
 
 
