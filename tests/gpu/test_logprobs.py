@@ -64,6 +64,8 @@ def requests():
     documents = [system + tokens(rng, rng.randrange(150, 700)) for _ in range(10)]
     starts = documents * 3 + [system, tokens(rng, 400), []] * 2
     prompts = [start + tokens(rng, rng.randrange(1, 40)) for start in starts]
+    # Their later samples start from a cached state, with one token left.
+    prompts += [tokens(rng, length) for length in (65, 641, 897)]
     lengths = [rng.randrange(20, 200) for _ in prompts]
     return prompts, [{"n": 3, "max_tokens": each, "logprobs": 0, "ignore_eos": True, "seed": each} for each in lengths]
 

@@ -69,6 +69,7 @@ class Plan:
                 initialize_model(config)
             current_platform.update_block_size_for_backend(config)
             layers = get_kv_cache_layer_configs(config)
+        self.layers = config.compilation_config.static_forward_context
         resolve_kv_cache_layout(config, [["LBNHC"]], list(layers.values()))
         groups = kv_cache_planning.get_global_kv_cache_groups(config, [layers])
         self.cache, _ = kv_cache_planning.plan_kv_cache(config, [layers], [cache_bytes], groups)

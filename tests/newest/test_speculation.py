@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import random
+import statistics
 import subprocess
 import sys
 from functools import cache, partial
@@ -11,16 +12,20 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import torch
 import triton
 from safetensors.numpy import save_file
 from triton.backends.compiler import GPUTarget
 from vllm.config import CUDAGraphMode
+from vllm.model_executor.layers.mamba.abstract import MambaBase
+from vllm.model_executor.layers.mamba.checkpoint import align_mamba_prefill_checkpoints
 from vllm.platforms import current_platform
 from vllm.sampling_params import StructuredOutputsParams
 from vllm.v1.worker.gpu import cudagraph_utils, model_runner
 
 from benchmarks.gpu import shapes
 from promptmill.worker.engines import Placement
+from promptmill.worker.engines.vllm.ranks import recurrent_states
 from promptmill.worker.engines.vllm.ranks.gpu_rank import GpuRank
 from promptmill.worker.engines.vllm.scheduling import admission, shared_prefixes
 from promptmill.worker.engines.vllm.speculation import ngram_kernels, verification
@@ -103,6 +108,50 @@ def test_a_head_reads_nothing_while_all_answers_are_short(plan):
     assert head_runs_in_the_next_step()
     core.abort(long_row)
     assert not head_runs_in_the_next_step()
+
+
+def test_a_head_that_guesses_badly_rests_between_trials_until_it_guesses_well(plan):
+    core = Core(plan("head"), checks_contents=False)
+    core.scheduler.clock = lambda: 0.02 * core.steps
+    for number in range(50):
+        core.add([100 + number] * 30, max_tokens=5000)
+    steps = [core.step() for _ in range(300)]
+    assert not steps[0].head_rests
+    assert 0.7 < statistics.mean(step.head_rests for step in steps[100:]) < 1
+    assert not any(step.head_rests and step.num_spec_tokens_to_schedule for step in steps)
+    core.acceptance = 0.8
+    assert not any([core.step().head_rests for _ in range(300)][200:])
+
+
+def test_a_heads_blocks_are_no_larger_than_those_without_drafts(models, plan):
+    assert plan("head").block_size == Plan(models["head"], {"speculate": "off"}).block_size == 640
+
+
+def test_samples_that_start_one_token_before_their_prompts_end_find_an_empty_ring(plan, monkeypatch):
+    monkeypatch.setattr("vllm.utils.torch_utils.PIN_MEMORY", False)
+    core, layers = Core(plan("head"), blocks=40, checks_contents=False), plan("head").layers
+    recurrent = [layer for layer in layers.values() if isinstance(layer, MambaBase)]
+    for layer in recurrent:
+        layer.kv_cache = [torch.full((40, 2), 7)]  # This is what other rows have left in the blocks.
+    runner = mock.Mock(device="cpu", **{"compilation_config.static_forward_context": layers})
+    recurrent_states.empty_rings_of_checkpoints(runner)
+
+    core.add([5] * (18 * 64 + 1), max_tokens=9, samples=3)
+    first = core.step()
+    checkpoints = align_mamba_prefill_checkpoints(first.mamba_prefill_checkpoints, list(first.num_scheduled_tokens))
+    runner.model_state.preprocess_state(mock.Mock(mamba_prefill_checkpoints=checkpoints), (), plan("head").cache, None)
+    second = core.step()
+    assert [second.num_scheduled_tokens[row.req_id] for row in second.scheduled_new_reqs] == [1, 1]
+    sources = {target: source for source, target in second.kv_cache_block_copies}
+    found = [
+        layers[name].kv_cache[-1][sources[blocks[-1]]].tolist()
+        for row in second.scheduled_new_reqs
+        for group, blocks in zip(plan("head").cache.kv_cache_groups, row.block_ids, strict=True)
+        for name in group.layer_names
+        if layers[name] in recurrent
+    ]
+    assert found == [[0, 0]] * 2 * 24
+    assert sum(int((layer.kv_cache[-1] == 0).sum()) for layer in recurrent) == 2 * 24
 
 
 def test_short_answers_still_get_drafts_from_text(plan):

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+from vllm.platforms import current_platform
 from vllm.v1.worker.gpu_worker import Worker
 
 from .. import speculation, versions, weight_files
@@ -25,8 +26,17 @@ class GpuRank(Worker):  # type: ignore[misc]
         register(self._attention_backend())
         super().load_model(*args, **kwargs)
         expert_routing.compile_once()
+        if self.vllm_config.model_config.is_hybrid and versions.runs_every_kind_of_model_fast():
+            self._prepare_recurrent_states()
         if speculation.is_ours(self.vllm_config):
             self._prepare_speculation()
+
+    def _prepare_recurrent_states(self) -> None:
+        from . import recurrent_states
+
+        recurrent_states.copy_with_fewer_programs()
+        if self.vllm_config.use_replayssm_trackers:
+            recurrent_states.empty_rings_of_checkpoints(self.model_runner)
 
     def _prepare_speculation(self) -> None:
         from ..speculation import graphs, resting_head
@@ -41,6 +51,10 @@ class GpuRank(Worker):  # type: ignore[misc]
         runner.speculator.can_reuse_target_attn_metadata = False
         if speculation.drafts_with_head(self.vllm_config):
             resting_head.let_it_rest(runner)
+        if self.vllm_config.use_replayssm_trackers and current_platform.is_device_capability(90):
+            from ..speculation import delta_rule
+
+            delta_rule.replace_vllms()
 
     def reload_weights(self, *args: Any, **kwargs: Any) -> None:
         """A checkpoint without a draft head leaves the old one in place, whose drafts are used while they pay."""

@@ -2,6 +2,7 @@
 
 `choice.py` configures the engine. In vLLM's core, `scheduler.py` asks `draft_count.py` how many tokens to draft. Beside
 the model, the checkpoint's own draft head or `drafter.py` drafts them, and `verification.py` checks them.
+`delta_rule.py` makes that check cheaper on a hybrid model.
 The other modules take away what an engine that may draft would cost while it does not.
 """
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from vllm import envs
-from vllm.config import SpeculativeConfig
+from vllm.config import CacheConfig, SpeculativeConfig
 
 from ... import EngineSpec
 from .. import versions, weight_files
@@ -92,6 +92,9 @@ def options_for(source: str, arguments: Any, own: Any) -> dict[str, Any]:
     changes: dict[str, Any] = {"speculative_config": drafting}
     if arguments.per_request_spec_decode_metrics == "none":
         changes["per_request_spec_decode_metrics"] = "summary"
+    if own.model_config.is_hybrid and arguments.replayssm_buffer_len == CacheConfig.replayssm_buffer_len:
+        # vLLM would lengthen each state's ring by a step's tokens, and the larger blocks would hold a tenth fewer rows.
+        changes["replayssm_buffer_len"] = arguments.replayssm_buffer_len - (1 + MOST_DRAFTS)
     return changes
 
 

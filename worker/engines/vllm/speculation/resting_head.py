@@ -1,4 +1,4 @@
-"""Leaves a draft head out of the steps whose rows all have short answers.
+"""Leaves a draft head out of the steps whose rows all have short answers, and out of most if it guesses badly.
 
 Even in a step that drafts nothing, a head reads every token, so that it could draft later. That is one more layer for
 each prompt. A longer row that finds such a prompt in the cache may get worse drafts, but never another answer.

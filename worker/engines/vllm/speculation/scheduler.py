@@ -17,6 +17,7 @@ from . import drafts_with_head, masks
 from .draft_count import MOST_DRAFTS, DraftCount
 
 METHOD = "promptmill"
+_LEAST_USEFUL_TOKENS = 1.1  # of a step with one draft. A head that gives fewer, as one for other weights may, rests.
 
 
 class DrafterConfig(SpeculatorConfig):  # type: ignore[misc]
@@ -75,8 +76,11 @@ class DraftingScheduler(AdmittingAsyncScheduler):
         return step
 
     def _drafts_for(self, rows: int) -> int:
-        self._head_rests = self._has_head and all(row.max_tokens <= TOO_SHORT_FOR_DRAFTS for row in self.running)
-        return 0 if self._head_rests else self._draft_count.choose(rows)
+        are_all_short = self._has_head and all(row.max_tokens <= TOO_SHORT_FOR_DRAFTS for row in self.running)
+        drafts = 0 if are_all_short else self._draft_count.choose(rows)
+        guesses_badly = self._draft_count.acceptance.tokens_a_step(1) < _LEAST_USEFUL_TOKENS
+        self._head_rests = self._has_head and not drafts and (are_all_short or guesses_badly)
+        return drafts
 
     def get_grammar_bitmask(self, step: Any) -> Any:
         """The masks for the step's rows that have a schema."""
