@@ -26,7 +26,7 @@ class GpuRank(Worker):  # type: ignore[misc]
         register(self._attention_backend())
         super().load_model(*args, **kwargs)
         expert_routing.compile_once()
-        if self.vllm_config.model_config.is_hybrid and versions.runs_every_kind_of_model_fast():
+        if versions.runs_every_kind_of_model_fast() and self.vllm_config.use_replayssm_trackers:
             self._prepare_recurrent_states()
         if speculation.is_ours(self.vllm_config):
             self._prepare_speculation()
@@ -35,8 +35,7 @@ class GpuRank(Worker):  # type: ignore[misc]
         from . import recurrent_states
 
         recurrent_states.copy_with_fewer_programs()
-        if self.vllm_config.use_replayssm_trackers:
-            recurrent_states.empty_rings_of_checkpoints(self.model_runner)
+        recurrent_states.empty_rings_of_checkpoints(self.model_runner)
 
     def _prepare_speculation(self) -> None:
         from ..speculation import graphs, resting_head

@@ -1,4 +1,4 @@
-"""Two changes to how vLLM's model runner moves a hybrid model's recurrent states between the cache's blocks."""
+"""Two changes to how vLLM's model runner moves recurrent states between blocks, for a hybrid model with drafts."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ _PROGRAMS_A_STATE = 4
 
 
 def copy_with_fewer_programs() -> None:
-    """Each step launches 16 programs for each state of each row, in case it is to be copied, and nearly none is."""
+    """Twice in a step, vLLM launches 16 programs for each state in case it is to be copied, and nearly none is."""
     mamba_utils._TEMPORAL_TILES = _PROGRAMS_A_STATE  # noqa: SLF001
 
 
