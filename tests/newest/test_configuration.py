@@ -20,6 +20,9 @@ def test_a_full_start_has_every_speed_up(models, kind):
     config = in_the_core(setup.config)
     assert decode_sizes(config)[-1] == config.scheduler_config.max_num_seqs == 1024
     assert config.compilation_config.cudagraph_mode.name == "FULL_AND_PIECEWISE"
+    if kind != "sinks":  # It keeps vLLM's own graphs, which reach a full batch.
+        with_prompts = config.compilation_config.prefill_cudagraph_capture_token_sizes
+        assert with_prompts == [*range(32, 256, 32), *range(256, 512, 16), *range(512, 1025, 64)]
     assert setup.shared_attention_reason is None
     assert resolve_obj_by_qualname(config.parallel_config.worker_cls).__name__ == "SharingGpuRank"
     assert admission.is_chosen(config)

@@ -92,14 +92,17 @@ def scores_many_tokens_at_once() -> bool:
     return _is_at_least(0, 34)
 
 
-def graph_options(sizes: list[int], sequences: int) -> dict[str, list[int]]:
+def graph_options(sizes: list[int], sequences: int, prefill_sizes: list[int]) -> dict[str, list[int]]:
     """The options that ask for CUDA graphs of these sizes. From 0.34, steps that only decode have their own."""
     from vllm.config import CompilationConfig
 
     if not hasattr(CompilationConfig, "decode_cudagraph_capture_request_sizes"):
         return {"cudagraph_capture_sizes": sizes}
     decode_sizes = sorted({min(size, sequences) for size in sizes})
-    return {"prefill_cudagraph_capture_token_sizes": sizes, "decode_cudagraph_capture_request_sizes": decode_sizes}
+    return {
+        "prefill_cudagraph_capture_token_sizes": prefill_sizes,
+        "decode_cudagraph_capture_request_sizes": decode_sizes,
+    }
 
 
 def commit_of(revision: str | None) -> str | None:

@@ -106,7 +106,8 @@ def _states_inside_blocks(spec: EngineSpec, own: Any) -> dict[str, Any]:
 def _quick_start(own: Any) -> dict[str, Any]:
     values: dict[str, Any] = dict(cuda_graphs.WITHOUT_COMPILING)
     if sizes := own.compilation_config.cudagraph_capture_sizes:  # A CPU has none.
-        values |= versions.graph_options(cuda_graphs.for_a_quick_start(sizes), own.scheduler_config.max_num_seqs)
+        few = cuda_graphs.for_a_quick_start(sizes)
+        values |= versions.graph_options(few, own.scheduler_config.max_num_seqs, few)
     return {"compilation_config": CompilationConfig(**values)}
 
 
@@ -119,6 +120,6 @@ def _graphs_for_full_batches(arguments: Any, own: Any) -> dict[str, Any]:
     if sizes == vllms_sizes:
         return {}
     compilation = copy.deepcopy(arguments.compilation_config)
-    for name, value in versions.graph_options(sizes, sequences).items():
+    for name, value in versions.graph_options(sizes, sequences, cuda_graphs.with_prompts(sizes)).items():
         setattr(compilation, name, value)
     return {"compilation_config": compilation}

@@ -9,6 +9,7 @@ from typing import Any
 
 LARGEST = 1024
 STRIDE = 64  # a batch is padded to the next size, and each size adds to the start
+_SMALL_STEP, _SMALL_STRIDE = 256, 32
 # Without compiling there are no piecewise graphs, but a step that only decodes can still be one graph.
 WITHOUT_COMPILING = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
 FEW_SIZES = (4, 16, 32, 64, 128, 192, 256, 384, 512)
@@ -29,6 +30,11 @@ def are_given(arguments: Any) -> bool:
 def for_full_batches(vllms_sizes: Sequence[int], sequences: int) -> list[int]:
     """vLLM's sizes, and larger ones up to a batch of so many sequences."""
     return [*vllms_sizes, *range(vllms_sizes[-1] + STRIDE, min(sequences, LARGEST) + 1, STRIDE)]
+
+
+def with_prompts(sizes: Sequence[int]) -> list[int]:
+    """Those for the steps that read a prompt. A small one is bound by reading the weights, so padding it is free."""
+    return [size for size in sizes if size > _SMALL_STEP or size % _SMALL_STRIDE == 0]
 
 
 def for_a_quick_start(vllms_sizes: Sequence[int]) -> list[int]:
