@@ -67,12 +67,13 @@ def stored_format(shell):
     return json.loads((shell.folder / "out.jsonl.state/manifest.json").read_text())["format"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sample", "command"),
     [
         ("format2", HALF_DONE),
-        pytest.param("format1", HALF_DONE, marks=pytest.mark.slow),
-        pytest.param("old_reading", ["run", "empty.csv", "-o", "empty.jsonl", *SIM], marks=pytest.mark.slow),
+        ("format1", HALF_DONE),
+        ("old_reading", ["run", "empty.csv", "-o", "empty.jsonl", *SIM]),
     ],
 )
 def test_a_migration_that_is_killed_at_any_step_loses_nothing_and_leaves_nothing(tmp_path, sample, command):

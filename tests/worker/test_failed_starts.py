@@ -57,6 +57,7 @@ def pool_with(fault, model, folder):
     return Pool(model, **EXACT, kv_cache_memory_bytes=2**26, reasoning_parser_plugin=str(folder / "fault.py"))
 
 
+@pytest.mark.slow
 @pytest.mark.vllm
 @pytest.mark.timeout(300)
 def test_an_engine_that_fails_with_our_speed_ups_starts_without_them_and_says_so_once(model, tmp_path, caplog):
