@@ -78,6 +78,8 @@ def farm(tmp_path_factory):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Files run side by side. The tests with real engines stay in one line, since each takes gigabytes."""
+    # The folders late in the alphabet have the long tests, such as the engines', which should not be left to the end.
+    items.sort(key=lambda item: item.nodeid.split("/")[:2], reverse=True)
     for item in items:
         item.add_marker(pytest.mark.xdist_group("vllm" if item.get_closest_marker("vllm") else item.path.stem))
 
