@@ -56,6 +56,7 @@ class Settings:
     shared_attention: bool = True
     speculate: Literal["auto", "off"] = "off"
     job_tokens: int | None = None  # about how many tokens the workers will read and write, if that is known
+    has_short_answers: bool = False  # whether that job is known to gain nothing from drafts
     engine_options: EngineOptions = field(default_factory=EngineOptions)
     api: ApiServer | None = None  # where the model is, if its `engine` is "api"
     keep_warm: float | None = None  # for how many idle seconds the engines outlive their command
@@ -65,7 +66,13 @@ class Settings:
         cls, model: str | os.PathLike[str], options: Mapping[str, Any], words: Sequence[str] = (), **ours: Any
     ) -> Self:
         """Sorts keyword arguments into our own settings and the engine's options. `words` are all the engine's."""
-        names = {each.name for each in fields(cls)} - {"model", "job_tokens", "engine_options", "api"}
+        names = {each.name for each in fields(cls)} - {
+            "model",
+            "job_tokens",
+            "has_short_answers",
+            "engine_options",
+            "api",
+        }
         if of_api := {name: options[name] for name in API_OPTIONS if options.get(name) is not None}:
             if "base_url" not in of_api:
                 raise UsageError(f"{min(of_api)}: it is for a model behind an API, so give base_url too")
@@ -207,6 +214,12 @@ class Settings:
         """On this machine."""
         return max(1, self.tensor_parallel_size * self.pipeline_parallel_size * self.data_parallel_size // self.nnodes)
 
+    @property
+    def speculates(self) -> bool:
+        """Engines that are kept warm will get other jobs, and an engine's other nodes do not know this one."""
+        is_for_short_answers = self.has_short_answers and not self.keep_warm and self.nnodes == 1
+        return self.speculate == "auto" and not is_for_short_answers
+
     def engine_spec(self) -> EngineSpec:
         """What every engine of this machine is started with."""
         sizes = {name: int(getattr(self, name)) for name in _PARALLEL_SIZES}
@@ -217,7 +230,7 @@ class Settings:
             self.served_model,
             sizes,
             shared_attention=self.shared_attention,
-            speculates=self.speculate == "auto",
+            speculates=self.speculates,
             nodes=Nodes(self.nnodes, self.node_rank, self.master_addr or "", self.master_port)
             if self.nnodes > 1
             else None,

@@ -144,12 +144,12 @@ class RunSpec:
 
     @property
     def pool_to_start(self) -> PoolSpec:
-        """Without drafts where they cannot gain, unless the engines stay for a later job."""
+        """Its settings say whether the answers are too short to gain from drafts."""
         settings, max_tokens = self.pool.settings, self.request.params_of(None).get("max_tokens")
         are_short = self.request.task != "generate" or (max_tokens is not None and max_tokens <= TOO_SHORT_FOR_DRAFTS)
-        if settings is None or settings.keep_warm or self.has_function or not are_short:
+        if settings is None or self.has_function or not are_short:
             return self.pool
-        return replace(self.pool, settings=replace(settings, speculate="off"))
+        return replace(self.pool, settings=replace(settings, has_short_answers=True))
 
     @cached_property
     def output_names(self) -> dict[str, str]:

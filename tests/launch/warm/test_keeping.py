@@ -204,3 +204,10 @@ def test_a_service_takes_their_gpus_and_a_run_with_keys_cannot_keep_any(shell):
     KeyFolder(shell.folder / "keys").create()
     with_keys = ["--bind", "tcp://127.0.0.1:*", "--key", "keys/broker.key", "--keep-warm", "1m"]
     assert "cannot be kept" in shell.run("run", "--prompt", "a", *SIM, *with_keys, status=2).stderr
+
+
+def test_a_run_too_short_for_drafts_uses_warm_engines_that_may_draft(shell):
+    write_rows(shell.folder / "in.jsonl", ["a"])
+    command = ["run", "in.jsonl", *SIM, "--speculate", "auto", "--max-tokens", 8]
+    shell.run(*command, "--keep-warm", "1m")
+    assert "Using the warm engines" in shell.run(*command).stderr

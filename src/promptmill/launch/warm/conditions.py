@@ -35,7 +35,8 @@ def conditions_of(settings: Settings) -> str:
     The model's own files are left to the keeper, since they may have to be downloaded first.
     """
     options = _options(settings)
-    ours = settings.as_dict() | dict.fromkeys(("engine_options", "gpus", "keep_warm", "job_tokens"))
+    of_the_job = dict.fromkeys(("keep_warm", "job_tokens", "has_short_answers"))
+    ours = settings.as_dict() | dict.fromkeys(("engine_options", "gpus")) | of_the_job
     named = [_state_of(Path(text)) for text in _texts([settings.model, options])]
     classes = _texts([value for name, value in options.items() if _NAMES_CODE.fullmatch(name)])
     modules = [re.split("[.:]", name)[0] for text in classes for name in text.split()]

@@ -15,6 +15,7 @@ from promptmill.worker.supervision.settings import Settings
         ({"params": {"structured_outputs": {"json_object": True}}}, {}, True),
         ({"task": "embed"}, {}, False),
         ({"params": {"max_tokens": 5}}, {"keep_warm": "5m"}, True),
+        ({"params": {"max_tokens": 5}}, {"nnodes": 2, "tensor_parallel_size": 2, "master_addr": "127.0.0.1"}, True),
     ],
 )
 def test_a_run_of_short_answers_loads_no_drafter(request_options, settings, speculates):
