@@ -117,17 +117,17 @@ class Core:
         scheduled = self.scheduler.schedule()
         names = list(scheduled.num_scheduled_tokens)
         rows = [self.scheduler.requests[name] for name in names]
+        drafts = scheduled.scheduled_spec_decode_tokens
+        tokens = [[] if row.is_prefill_chunk else self._sample(drafts.get(row.request_id, ())) for row in rows]
+        output = ModelRunnerOutput(req_ids=names, sampled_token_ids=tokens)
         if rows:
             self.steps += 1
-            drafts = scheduled.scheduled_spec_decode_tokens
-            tokens = [[] if row.is_prefill_chunk else self._sample(drafts.get(row.request_id, ())) for row in rows]
-            output = ModelRunnerOutput(req_ids=names, sampled_token_ids=tokens)
             self._under_way.append((scheduled, output))
         for row in rows:
             start = row.num_computed_tokens - scheduled.num_scheduled_tokens[row.request_id]
             self.prompt_tokens += max(0, min(row.num_computed_tokens, row.num_prompt_tokens) - start)
         if self._contents:
-            self._contents.run(scheduled)
+            self._contents.run(scheduled, output)
         if len(self._under_way) >= (self._most_under_way if rows else 1):
             self.scheduler.update_from_output(*self._under_way.popleft())
         return scheduled

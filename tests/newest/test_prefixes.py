@@ -23,6 +23,7 @@ SPARSE = ["window", "sinks", "hybrid"]
 ENGINES = {kind: (kind, {}) for kind in ["dense", "experts", *SPARSE]}
 ENGINES["hybrid, with small steps in turn"] = "hybrid", {"async_scheduling": False, "max_num_batched_tokens": 1024}
 ENGINES["window, with small steps"] = "window", {"max_num_batched_tokens": 1024}
+ENGINES["hybrid, with drafts"] = "hybrid", {"speculate": "auto"}
 _texts = count()
 
 
@@ -31,7 +32,7 @@ def plan(models):
     @cache
     def plan(engine, **spec):
         kind, options = ENGINES[engine]
-        return Plan(models[kind], options, **spec)
+        return Plan(models[kind], {"speculate": "off"} | options, **spec)
 
     return plan
 
@@ -92,13 +93,16 @@ def test_no_more_is_computed_than_the_distinct_tokens_and_one_unit_for_each_samp
 
 
 @pytest.mark.parametrize(
-    ("engine", "blocks"), [("window", 620), ("hybrid", 30), ("hybrid, with small steps in turn", 30)]
+    ("engine", "blocks"),
+    [("window", 620), ("hybrid", 30), ("hybrid, with small steps in turn", 30), ("hybrid, with drafts", 30)],
 )
 @settings(max_examples=15, deadline=None, derandomize=True, database=None)
 @given(FORESTS, st.integers(0, 100))
 def test_rows_that_come_late_to_a_crowded_cache_and_are_disturbed_all_end(plan, engine, blocks, forest, seed):
     """`Core` checks what each row reads."""
-    core, chance, earlier = Core(plan(engine), blocks), random.Random(seed), text(900)
+    core, chance, earlier = Core(plan(engine), blocks, acceptance=0.7), random.Random(seed), text(900)
+    if "drafts" in engine:
+        core.scheduler._draft_count.choose = lambda rows: chance.choice([0, 1, 3, 3])
     # After these two, the engine holds what a next call would need.
     computed(core, [earlier])
     core.add(earlier + text(10), max_tokens=90)

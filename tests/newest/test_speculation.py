@@ -224,7 +224,7 @@ def with_steps_bound_by_reading(core):
 
 @pytest.mark.parametrize("kind", ["dense", "window", "head"])
 def test_drafts_save_steps_and_each_prefix_is_still_computed_once(plan, kind):
-    core = with_steps_bound_by_reading(Core(plan(kind), checks_contents=kind in ("dense", "window"), acceptance=0.8))
+    core = with_steps_bound_by_reading(Core(plan(kind), acceptance=0.8))
     for document in range(3):
         for question in range(4):
             core.add([100 + document] * 1500 + [200 + question] * 50, max_tokens=900)
@@ -232,6 +232,18 @@ def test_drafts_save_steps_and_each_prefix_is_still_computed_once(plan, kind):
     assert [row.num_output_tokens for row in core.rows] == [900] * 12
     assert core.steps < 900 / 2
     assert core.prompt_tokens <= 3 * 1500 + 12 * (50 + 64)
+
+
+def test_next_turns_start_from_the_state_at_which_drafts_ended_a_block(plan):
+    core, rng = Core(plan("head"), acceptance=0.7), random.Random(0)
+    core.scheduler._draft_count.choose = lambda rows: rng.choice([0, 1, 3, 3])
+    firsts = [core.add([100 + number] * (560 + number), max_tokens=100) for number in range(60)]
+    core.run()
+    before = core.prompt_tokens
+    for row in firsts:
+        core.add([*row.all_token_ids, 5, 6], max_tokens=100)
+    core.run()
+    assert core.prompt_tokens - before == sum(row.num_tokens + 2 - 640 for row in firsts)
 
 
 def blocks_of_each_step(plan, seed):
