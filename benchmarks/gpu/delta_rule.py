@@ -12,7 +12,7 @@ from vllm.v1.kv_cache_interface import MambaSpec
 
 from promptmill.worker.engines.vllm.speculation import delta_rule
 
-SIZE, WINDOW, MOST_TOKENS = 128, 12, 4
+SIZE, WINDOW, MOST_TOKENS = 128, 12, 1 + delta_rule.MOST_DRAFTS
 RING = WINDOW + MOST_TOKENS
 OPTIONS: dict[str, Any] = {"logical_window": WINDOW, "scale": SIZE**-0.5}
 
@@ -48,7 +48,8 @@ def largest_error(actual: list[torch.Tensor], expected: list[torch.Tensor]) -> f
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", nargs="+", type=int, default=[16, 64, 192, 448])
-    parser.add_argument("--tunings", nargs="+", default=["1,64,4"], metavar=",".join(delta_rule.Tuning._fields).upper())
+    usual = ",".join(map(str, delta_rule.Tuning()))
+    parser.add_argument("--tunings", nargs="+", default=[usual], metavar=",".join(delta_rule.Tuning._fields).upper())
     arguments = parser.parse_args()
     print("| Tuning | Rows | Tokens a row | vLLM, µs | Ours | Speed | Error |", "|---" * 7 + "|", sep="\n")
     for numbers in arguments.tunings:

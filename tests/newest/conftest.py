@@ -5,6 +5,7 @@ In any other environment, `tests/worker/engines/test_versions.py` starts them th
 
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -21,3 +22,17 @@ else:
 def models(tmp_path_factory):
     """A folder for each kind of model, with its real shapes and no weights."""
     return {kind: shapes.write(tmp_path_factory.mktemp(kind), config) for kind, config in shapes.MODELS.items()}
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """The names of the kernels that Triton compiles for an H100 from now on. It launches none."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    driver = mock.Mock(**{"get_current_target.return_value": GPUTarget("cuda", 90, 32)})
+    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+    run, names = triton.JITFunction.run, []
+    monkeypatch.setattr(triton.JITFunction, "run", lambda *args, **kwargs: run(*args, **kwargs | {"warmup": True}))
+    monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda fn, **_: names.append(fn.name))
+    return names

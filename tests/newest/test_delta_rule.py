@@ -3,11 +3,6 @@
 import os
 import subprocess
 import sys
-from unittest import mock
-
-import pytest
-import triton
-from triton.backends.compiler import GPUTarget
 
 from benchmarks.gpu.delta_rule import MOST_TOKENS, OPTIONS, random_step
 from promptmill.worker.engines.vllm.speculation import delta_rule
@@ -17,16 +12,6 @@ def test_they_leave_the_outputs_matrices_and_rings_that_vllms_kernel_does():
     command = [sys.executable, "-m", "tests.newest.interpreted_delta_rule"]
     printed = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "1"}, text=True)
     assert 0 < float(printed.splitlines()[-1]) < 2**-8  # The outputs have 8 bits.
-
-
-@pytest.fixture
-def compiled(monkeypatch):
-    driver = mock.Mock(**{"get_current_target.return_value": GPUTarget("cuda", 90, 32)})
-    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
-    run, names = triton.JITFunction.run, []
-    monkeypatch.setattr(triton.JITFunction, "run", lambda *args, **kwargs: run(*args, **kwargs | {"warmup": True}))
-    monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda fn, **_: names.append(fn.name))
-    return names
 
 
 def test_they_compile_once_for_all_counts_of_rows_and_tokens(compiled):

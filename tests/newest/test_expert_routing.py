@@ -1,10 +1,6 @@
 """gpt-oss's routing goes through Triton's compiler for an H100. No kernel is launched."""
 
-from unittest import mock
-
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
 from vllm.model_executor.layers.fused_moe.experts import gpt_oss_triton_kernels_moe  # noqa: F401
 
 from promptmill.worker.engines.vllm.ranks import expert_routing
@@ -12,15 +8,8 @@ from promptmill.worker.engines.vllm.ranks import expert_routing
 EXPERTS, CHOSEN = 32, 4
 
 
-def test_a_new_size_of_step_compiles_nothing(monkeypatch):
+def test_a_new_size_of_step_compiles_nothing(compiled):
     from triton_kernels.routing import routing
-
-    driver = mock.Mock(**{"get_current_target.return_value": GPUTarget("cuda", 90, 32)})
-    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
-    run = triton.JITFunction.run
-    monkeypatch.setattr(triton.JITFunction, "run", lambda *args, **kwargs: run(*args, **kwargs | {"warmup": True}))
-    compiled = []
-    monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda fn, **_: compiled.append(fn.name))
 
     def kernels_compiled_for(tokens):
         compiled.clear()

@@ -111,8 +111,7 @@ def test_a_head_reads_nothing_while_all_answers_are_short(plan):
 
 
 def test_a_head_that_guesses_badly_rests_between_trials_until_it_guesses_well(plan):
-    core = Core(plan("head"), checks_contents=False)
-    core.scheduler.clock = lambda: 0.02 * core.steps
+    core = with_steps_bound_by_reading(Core(plan("head"), checks_contents=False))
     for number in range(50):
         core.add([100 + number] * 30, max_tokens=5000)
     steps = [core.step() for _ in range(300)]

@@ -35,6 +35,10 @@ class _Default(int):
 DEFAULT_SIZE: int = _Default(1)
 
 
+# The settings in which a run describes its job. No user gives them.
+JOB_HINTS = ("job_tokens", "has_short_answers")
+
+
 @dataclass
 class Settings:
     model: str
@@ -66,13 +70,7 @@ class Settings:
         cls, model: str | os.PathLike[str], options: Mapping[str, Any], words: Sequence[str] = (), **ours: Any
     ) -> Self:
         """Sorts keyword arguments into our own settings and the engine's options. `words` are all the engine's."""
-        names = {each.name for each in fields(cls)} - {
-            "model",
-            "job_tokens",
-            "has_short_answers",
-            "engine_options",
-            "api",
-        }
+        names = {each.name for each in fields(cls)} - {"model", "engine_options", "api", *JOB_HINTS}
         if of_api := {name: options[name] for name in API_OPTIONS if options.get(name) is not None}:
             if "base_url" not in of_api:
                 raise UsageError(f"{min(of_api)}: it is for a model behind an API, so give base_url too")

@@ -15,7 +15,7 @@ from promptmill.worker.engines.file_digests import FileState
 from promptmill.worker.engines.model_files import ModelFiles
 from promptmill.worker.supervision.config_file import options_in_file
 from promptmill.worker.supervision.gpus import identity_of
-from promptmill.worker.supervision.settings import Settings
+from promptmill.worker.supervision.settings import JOB_HINTS, Settings
 
 # The variables that an engine or its libraries read, by how their names begin.
 _VARIABLES = (
@@ -35,8 +35,7 @@ def conditions_of(settings: Settings) -> str:
     The model's own files are left to the keeper, since they may have to be downloaded first.
     """
     options = _options(settings)
-    of_the_job = dict.fromkeys(("keep_warm", "job_tokens", "has_short_answers"))
-    ours = settings.as_dict() | dict.fromkeys(("engine_options", "gpus")) | of_the_job
+    ours = settings.as_dict() | dict.fromkeys(("engine_options", "gpus", "keep_warm", *JOB_HINTS))
     named = [_state_of(Path(text)) for text in _texts([settings.model, options])]
     classes = _texts([value for name, value in options.items() if _NAMES_CODE.fullmatch(name)])
     modules = [re.split("[.:]", name)[0] for text in classes for name in text.split()]
