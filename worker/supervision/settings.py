@@ -58,7 +58,7 @@ class Settings:
     load_timeout: float = 600.0  # 0 is for ever
     drain_timeout: float = 20.0
     shared_attention: bool = True
-    speculate: Literal["auto", "off"] = "off"
+    speculate: Literal["auto", "off"] = "auto"
     job_tokens: int | None = None  # about how many tokens the workers will read and write, if that is known
     has_short_answers: bool = False  # whether that job is known to gain nothing from drafts
     engine_options: EngineOptions = field(default_factory=EngineOptions)

@@ -329,8 +329,6 @@ class Supervisor:
         is_expected = self._settings.shared_attention and self._uses_speedups and not info.is_pooling
         if is_expected and not info.shared_attention:
             log.warning("Using vLLM's attention, because %s.", info.shared_attention_reason)
-        if self._settings.speculates and self._uses_speedups and not info.speculation:
-            log.info("Drafting no tokens, because %s.", info.speculation_reason)
 
     def _on_exit(self, slot: Slot, error: PromptmillError, now: float, *, was_signalled: bool) -> None:
         if error.code == REFUSED:

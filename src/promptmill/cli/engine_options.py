@@ -118,7 +118,7 @@ engine_options = together(
     _option(
         "--speculate",
         type=click.Choice(["auto", "off"]),
-        help="Check drafted tokens in each step, while that is faster. The answers stay the same. [default: off]",
+        help="Check drafted tokens in each step, while that is faster. The answers stay the same. [default: auto]",
     ),
 )
 keep_warm_option = click.option(
