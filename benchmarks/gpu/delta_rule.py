@@ -17,8 +17,8 @@ RING = WINDOW + MOST_TOKENS
 OPTIONS: dict[str, Any] = {"logical_window": WINDOW, "scale": SIZE**-0.5}
 
 
-def random_step(counts: list[int], heads: int = 32, device: str = "cuda") -> list[torch.Tensor]:
-    """The kernels' tensors, for rows with these counts of tokens and rings of every length. The same each time."""
+def random_step(counts: list[int], heads: int = 32, device: str = "cuda") -> delta_rule.Step:
+    """A step of rows with these counts of tokens and rings of every length. The same each time."""
     torch.manual_seed(0)
     with torch.device(device):
         rows, tokens, key_heads = len(counts), sum(counts), heads // 2
@@ -36,12 +36,14 @@ def random_step(counts: list[int], heads: int = 32, device: str = "cuda") -> lis
         slots, starts = 1 + torch.randperm(rows).int(), torch.tensor([0, *accumulate(counts)]).int()
         layer = torch.linspace(-5, 0, heads), torch.randn(heads)
         outputs = torch.ones(tokens, heads, SIZE).bfloat16()
-        return [qkv, *gates, *layer, matrices, updates, keys, decays, *trackers.unbind(1), slots, starts, outputs]
+        rings = updates, keys, decays, *trackers.unbind(1)
+        return delta_rule.Step._make([qkv, *gates, *layer, matrices, *rings, slots, starts, outputs])
 
 
-def largest_error(actual: list[torch.Tensor], expected: list[torch.Tensor]) -> float:
+def largest_error(actual: delta_rule.Step, expected: delta_rule.Step) -> float:
     """Of any row's outputs, matrix or ring, against the size of that."""
-    pairs = [(actual[each].float().flatten(1), expected[each].float().flatten(1)) for each in (5, 6, 7, 8, 13)]
+    written = "matrices", "ring_updates", "ring_keys", "ring_decays", "outputs"
+    pairs = [[getattr(step, name).float().flatten(1) for step in (actual, expected)] for name in written]
     return max(float(((ours - its).norm(dim=1) / (its.norm(dim=1) + 1e-9)).max()) for ours, its in pairs)
 
 
@@ -57,7 +59,7 @@ def main() -> None:
         for rows, tokens in ((rows, tokens) for rows in arguments.rows for tokens in (1, MOST_TOKENS)):
             expected, actual = (random_step([tokens] * rows) for _ in range(2))
             vllms = partial(gdn_replayssm_verify, *expected, max_query_len=MOST_TOKENS, **OPTIONS)
-            ours = partial(delta_rule.verify, *actual, tuning=tuning, **OPTIONS)
+            ours = partial(delta_rule.verify, actual, tuning=tuning, **OPTIONS)
             vllms(), ours()  # type: ignore[func-returns-value]
             error = largest_error(actual, expected)
             vllms_us, our_us = (1000 * do_bench_cudagraph(call, rep=8) for call in (vllms, ours))

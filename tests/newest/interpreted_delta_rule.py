@@ -16,7 +16,7 @@ from promptmill.worker.engines.vllm.speculation import delta_rule  # noqa: E402
 def after_a_step():
     """The last two rows pad the step, with a token and with none."""
     tensors = random_step([4, 1, 2, 3, 4, 4, 1, 4, 2, 4, 1, 4, 4, 1, 0], heads=4, device="cpu")
-    tensors[11][-2:] = 0
+    tensors.slots[-2:] = 0
     layer.gdn_replayssm_verify(*tensors, max_query_len=MOST_TOKENS, **OPTIONS)
     return tensors
 

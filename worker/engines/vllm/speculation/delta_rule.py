@@ -25,8 +25,27 @@ _FEWEST_HEADS = 512  # in all rows. Fewer leave the GPU idle, and a second launc
 
 class Tuning(NamedTuple):
     weighing_warps: int = 1
-    value_tile: int = 64
-    warps: int = 4
+    value_tile: int = 32
+    warps: int = 2
+
+
+class Step(NamedTuple):
+    """The tensors of vLLM's `gdn_replayssm_verify`, in its order."""
+
+    qkv: torch.Tensor
+    decay_inputs: torch.Tensor
+    beta_inputs: torch.Tensor
+    decay_logs: torch.Tensor
+    decay_biases: torch.Tensor
+    matrices: torch.Tensor
+    ring_updates: torch.Tensor
+    ring_keys: torch.Tensor
+    ring_decays: torch.Tensor
+    ring_starts: torch.Tensor
+    ring_counts: torch.Tensor
+    slots: torch.Tensor  # each row's block in the cache
+    row_starts: torch.Tensor
+    outputs: torch.Tensor
 
 
 @triton.jit(do_not_specialize=["slot_stride"])
@@ -180,33 +199,19 @@ def multiply(
         tl.store(matrices + tile * SIZE + columns, tl.dot(old_updates, old_keys, matrix * tl.exp(decay)))
 
 
-def verify(
-    qkv: torch.Tensor,
-    decay_inputs: torch.Tensor,
-    beta_inputs: torch.Tensor,
-    decay_logs: torch.Tensor,
-    decay_biases: torch.Tensor,
-    matrices: torch.Tensor,
-    ring_updates: torch.Tensor,
-    *others: torch.Tensor,
-    logical_window: int,
-    scale: float,
-    tuning: Tuning = Tuning(),  # noqa: B008
-) -> None:
-    """It takes the tensors of vLLM's `gdn_replayssm_verify`, and leaves the same in them."""
-    ring_keys, _, _, _, slots, row_starts, outputs = others
-    (_, key_heads, ring, size), heads, rows = ring_keys.shape, matrices.shape[1], len(row_starts) - 1
-    shape = {"PAGE": matrices.stride(0), "KEY_HEADS": key_heads, "HEADS": heads, "SIZE": size}
+def verify(step: Step, *, logical_window: int, scale: float, tuning: Tuning = Tuning()) -> None:  # noqa: B008
+    """It leaves the same in the step's tensors as vLLM's `gdn_replayssm_verify` does."""
+    (_, key_heads, ring, size), heads, rows = step.ring_keys.shape, step.matrices.shape[1], len(step.row_starts) - 1
+    shape = {"PAGE": step.matrices.stride(0), "KEY_HEADS": key_heads, "HEADS": heads, "SIZE": size}
     shape |= {"RING": ring, "WINDOW": logical_window}
-    weights = [matrices.new_empty(rows, heads, LANES.value, each) for each in (size, HISTORY.value, LANES.value)]
-    inputs, rings = (qkv, decay_inputs, beta_inputs), others[:-1]
-    strides = [each.stride(0) for each in (slots, *inputs)]
-    weigh[(rows * heads,)](
-        *weights, *inputs, decay_logs, decay_biases, *rings, scale, *strides, **shape, num_warps=tuning.weighing_warps
-    )
-    values, tile = qkv[:, 2 * key_heads * size :], tuning.value_tile
+    weights = [step.matrices.new_empty(rows, heads, LANES.value, each) for each in (size, HISTORY.value, LANES.value)]
+    inputs, decay = (step.qkv, step.decay_inputs, step.beta_inputs), (step.decay_logs, step.decay_biases)
+    rings = step.ring_keys, step.ring_decays, step.ring_starts, step.ring_counts, step.slots, step.row_starts
+    strides = [each.stride(0) for each in (step.slots, *inputs)]
+    weigh[(rows * heads,)](*weights, *inputs, *decay, *rings, scale, *strides, **shape, num_warps=tuning.weighing_warps)
+    factors, tile = (step.qkv[:, 2 * key_heads * size :], step.matrices, step.ring_updates), tuning.value_tile
     multiply[(rows * heads * size // tile,)](
-        outputs, *weights, values, matrices, ring_updates, *rings, *strides[:2], tile, **shape, num_warps=tuning.warps
+        step.outputs, *weights, *factors, *rings, *strides[:2], tile, **shape, num_warps=tuning.warps
     )
 
 
@@ -216,9 +221,10 @@ def replace_vllms() -> None:
 
 
 def _verify_if_suited(*tensors: torch.Tensor, max_query_len: int, **options: Any) -> None:
-    matrices, slots = tensors[5], tensors[11]
-    is_usual = matrices.dtype == torch.float32 and matrices.shape[2:] == (128, 128)
-    if is_usual and options["logical_window"] <= HISTORY.value and len(slots) * matrices.shape[1] >= _FEWEST_HEADS:
-        verify(*tensors, **options)
+    step = Step(*tensors)
+    is_usual = step.matrices.dtype == torch.float32 and step.matrices.shape[2:] == (128, 128)
+    heads = len(step.slots) * step.matrices.shape[1]
+    if is_usual and options["logical_window"] <= HISTORY.value and heads >= _FEWEST_HEADS:
+        verify(step, **options)
     else:
         gdn_replayssm_verify(*tensors, max_query_len=max_query_len, **options)
