@@ -22,6 +22,7 @@ from vllm.model_executor.layers.mamba.checkpoint import align_mamba_prefill_chec
 from vllm.platforms import current_platform
 from vllm.sampling_params import StructuredOutputsParams
 from vllm.v1.worker.gpu import cudagraph_utils, model_runner
+from vllm.v1.worker.gpu.spec_decode.mtp.speculator import MTPSpeculator
 
 from benchmarks.gpu import shapes
 from promptmill.worker.engines import Placement
@@ -29,7 +30,7 @@ from promptmill.worker.engines.vllm.ranks import recurrent_states
 from promptmill.worker.engines.vllm.ranks.gpu_rank import GpuRank
 from promptmill.worker.engines.vllm.scheduling import admission, shared_prefixes
 from promptmill.worker.engines.vllm.speculation import ngram_kernels, verification
-from promptmill.worker.engines.vllm.speculation.graphs import capture_fewer
+from promptmill.worker.engines.vllm.speculation.graphs import capture_fewer, capture_fewer_for
 from promptmill.worker.engines.vllm.speculation.resting_head import let_it_rest
 from tests.newest.cores import Core, Plan, one_rank_without_a_device
 from tests.newest.starts import in_the_core, set_up
@@ -87,6 +88,22 @@ def test_a_step_that_verifies_drafts_has_a_graph_that_pads_it_little(plan, monke
             graph = manager.dispatch(rows, rows * length, length, 0)
             assert (graph.cg_mode, graph.uniform_token_count) == (CUDAGraphMode.FULL, length)
             assert 0 <= graph.num_tokens - rows * length < max(32, rows * length / 4)
+
+
+def test_a_head_has_graphs_for_the_steps_that_may_draft_and_no_larger_ones(plan):
+    head = MTPSpeculator.__new__(MTPSpeculator)
+    head.vllm_config, head.device, head.max_num_reqs = plan("head").config, "meta", 1024
+    head.enable_adaptive_verification = False
+    capture_fewer_for(head)
+    with one_rank_without_a_device(), mock.patch.object(current_platform, "get_global_graph_pool"):
+        head.init_cudagraph_manager(CUDAGraphMode.FULL_AND_PIECEWISE)
+
+    def most_rows(manager):
+        steps = sorted(manager._capture_descs[CUDAGraphMode.FULL], key=lambda step: step.num_reqs)
+        return {step.uniform_token_count: step.num_reqs for step in steps}
+
+    assert most_rows(head.prefill_cudagraph_manager) == {1: 512, 2: 512, 4: 384}
+    assert most_rows(head.decode_cudagraph_manager) == {1: 384}
 
 
 def test_a_head_reads_nothing_while_all_answers_are_short(plan):

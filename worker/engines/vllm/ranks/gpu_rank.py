@@ -49,6 +49,7 @@ class GpuRank(Worker):  # type: ignore[misc]
         # The model's own steps describe only the blocks that a row does not share, and a draft head needs them all.
         runner.speculator.can_reuse_target_attn_metadata = False
         if speculation.drafts_with_head(self.vllm_config):
+            graphs.capture_fewer_for(runner.speculator)
             resting_head.let_it_rest(runner)
         if self.vllm_config.use_replayssm_trackers and current_platform.is_device_capability(90):
             from ..speculation import delta_rule
