@@ -44,8 +44,8 @@ workloads:
   embed      given -e runner=pooling, in a turn that has no other workload
 
 `python -m benchmarks.gpu.shapes` writes models of each kind, for -e load_format=dummy.
-`pool` drafts unless it has `speculate=off`, and with `acceptance=[0.8,0.6,0.45]` so many of each draft's tokens are accepted.
-It then takes `:rejected`, in which none are.
+`pool` drafts unless it has `speculate=off`. With `acceptance=[0.8,0.6,0.45]`, so many of each draft's tokens are
+accepted, and it then takes `:rejected`, in which none are.
 `:profiled` (llm, pool) leaves a trace and a table of kernels in FOLDER, given
   -e 'profiler_config={"profiler":"torch","torch_profiler_dir":"FOLDER","torch_profiler_with_stack":false}'
 

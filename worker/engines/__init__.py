@@ -22,7 +22,6 @@ REFUSED = "refused"  # the code of an error that no restart would mend
 OUT_OF_MEMORY = "out_of_memory"  # the code with which a worker tells its supervisor of that death
 # While an urgent request runs, a step starts no more prompts than make up this many tokens, so that it stays short.
 PROMPT_TOKENS_BESIDE_URGENT = 2048
-TOO_SHORT_FOR_DRAFTS = 64  # An answer of at most so many tokens does not pay back what drafting takes.
 
 
 class EngineDeadError(PoolError):

@@ -17,7 +17,6 @@ from promptmill.checked_options import CheckedOptions, Resume
 from promptmill.client.cache.answer_folder import AnswerFolder
 from promptmill.client.jobs.stored import Order
 from promptmill.errors import UsageError
-from promptmill.worker.engines import TOO_SHORT_FOR_DRAFTS
 from promptmill.worker.supervision.settings import Settings
 
 from .pipeline_spec import PipelineSpec
@@ -25,6 +24,8 @@ from .request_spec import RequestSpec
 from .share import FilePair, Share
 
 _ENGINE_FILES = ("chat-template", "config")
+# With answers this short, a large job keeps the GPU full, and a small one gains less than drafts add to the start.
+_TOO_SHORT_FOR_DRAFTS = 256
 
 
 class OutputSpec(CheckedOptions):
@@ -146,7 +147,7 @@ class RunSpec:
     def pool_to_start(self) -> PoolSpec:
         """Its settings say whether the answers are too short to gain from drafts."""
         settings, max_tokens = self.pool.settings, self.request.params_of(None).get("max_tokens")
-        are_short = self.request.task != "generate" or (max_tokens is not None and max_tokens <= TOO_SHORT_FOR_DRAFTS)
+        are_short = self.request.task != "generate" or (max_tokens is not None and max_tokens <= _TOO_SHORT_FOR_DRAFTS)
         if settings is None or self.has_function or not are_short:
             return self.pool
         return replace(self.pool, settings=replace(settings, has_short_answers=True))

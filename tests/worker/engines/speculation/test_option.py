@@ -10,8 +10,8 @@ from promptmill.worker.supervision.settings import Settings
     ("request_options", "settings", "speculates"),
     [
         ({}, {}, True),
-        ({"params": {"max_tokens": 65}}, {}, True),
-        ({"params": {"max_tokens": 64}}, {}, False),
+        ({"params": {"max_tokens": 257}}, {}, True),
+        ({"params": {"max_tokens": 256}}, {}, False),
         ({"params": {"structured_outputs": {"json_object": True}}}, {}, True),
         ({"task": "embed"}, {}, False),
         ({"params": {"max_tokens": 5}}, {"keep_warm": "5m"}, True),
@@ -19,7 +19,7 @@ from promptmill.worker.supervision.settings import Settings
     ],
 )
 def test_a_run_of_short_answers_loads_no_drafter(request_options, settings, speculates):
-    pool = PoolSpec("m", settings=Settings.of("m", {"speculate": "auto"} | settings))
+    pool = PoolSpec("m", settings=Settings.of("m", settings))
     source = data.Input.of_prompts(["a"], data.ReadOptions(), data.PromptOptions())
     spec = RunSpec(source, RequestSpec(**request_options), pool=pool)
     assert spec.pool_to_start.settings.engine_spec().speculates == speculates

@@ -11,12 +11,12 @@ from unittest.mock import patch
 
 from vllm.v1.worker.gpu.spec_decode.speculator_config import SpeculatorConfig, register_speculative_method
 
-from ... import TOO_SHORT_FOR_DRAFTS
 from ..scheduling.admission import AdmittingAsyncScheduler
 from . import drafts_with_head, masks
 from .draft_count import MOST_DRAFTS, DraftCount
 
 METHOD = "promptmill"
+_TOO_SHORT_FOR_A_HEAD = 64  # An answer of at most so many tokens does not pay back the head's reading of its prompt.
 _LEAST_USEFUL_TOKENS = 1.1  # of a step with one draft. A head that gives fewer, as one for other weights may, rests.
 
 
@@ -76,7 +76,7 @@ class DraftingScheduler(AdmittingAsyncScheduler):
         return step
 
     def _drafts_for(self, rows: int) -> int:
-        are_all_short = self._has_head and all(row.max_tokens <= TOO_SHORT_FOR_DRAFTS for row in self.running)
+        are_all_short = self._has_head and all(row.max_tokens <= _TOO_SHORT_FOR_A_HEAD for row in self.running)
         drafts = 0 if are_all_short else self._draft_count.choose(rows)
         guesses_badly = self._draft_count.acceptance.tokens_a_step(1) < _LEAST_USEFUL_TOKENS
         self._head_rests = self._has_head and not drafts and (are_all_short or guesses_badly)
