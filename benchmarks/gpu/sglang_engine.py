@@ -1,4 +1,4 @@
-"""SGLang's offline engine as a system under test. It is written for SGLang 0.5.23, and has not run on a GPU yet."""
+"""SGLang's offline engine as a system under test. It is written for SGLang 0.5.23."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -53,15 +53,11 @@ def time_generate(engine: Any, items: list[Item], primers: Sequence[list[int]] =
 
 
 def request_of(items: list[Item]) -> Options:
-    """The arguments of `generate`.
-
-    With `n`, SGLang computes each prompt alone before it starts any sample, and all rows must have the same `n`.
-    """
+    """The arguments of `generate`. Each sample is a row, since with `n` SGLang computes the prompts one by one."""
     first = items[0]
     if isinstance(first.prompt, list) or first.params or first.is_pipeline or first.choices or first.is_embedded:
         raise SystemExit("sglang takes only the workloads that generate from plain text or token ids")
-    if any(item.samples != first.samples for item in items):
-        items = [item._replace(samples=1) for item in items for _ in range(item.samples)]
+    items = [item._replace(samples=1) for item in items for _ in range(item.samples)]
     params = [sampling(item) for item in items]
     for each in params:
         each["max_new_tokens"] = each.pop("max_tokens")
