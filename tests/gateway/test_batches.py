@@ -9,6 +9,8 @@ from openai.types.chat import ChatCompletion
 from promptmill import Client, JobError
 from tests.gateway.rig import CHAT, line, said, serve
 from tests.support import read_rows, wait_until
+from tests.worker.engines.api.mock_server import KEY, NAME, MockServer
+from tests.worker.engines.api.mock_server import said as said_to
 
 JSON = {"content-type": "application/json"}
 
@@ -123,6 +125,22 @@ def test_the_lines_of_embeddings_keep_their_numbers_and_stay_on_one_line(api):
     [live] = api.openai.embeddings.create(model="echo", input="a b c", encoding_format="float").data
     assert (output["custom_id"], output["response"]["body"]["data"][0]["embedding"]) == ("é\u2028", live.embedding)
     assert [each["response"]["status_code"] for each in api.lines(batch.error_file_id)] == [400]
+
+
+def test_a_hosted_models_embeddings_stay_on_one_line_however_it_writes_them(shell):
+    body = {"data": [{"embedding": [0.5, -1e-9]}], "usage": {"prompt_tokens": 1, "total_tokens": 1}}
+    texts = {"indented": json.dumps(body, indent=2).replace("\n", "\r\n"), "broken": json.dumps(body)[:-1]}
+    texts["raw"] = json.dumps(body | {"model": "\u2028"}, ensure_ascii=False)
+    shell.env["OPENAI_API_KEY"] = KEY
+    with MockServer() as server:
+        server.trouble = lambda request: said_to(request) in texts and (200, texts[said_to(request)], {})
+        api = serve(shell, "--base-url", server.url, model=("--model", NAME)).wait_for_a_worker()
+        requests = [{"custom_id": f'"body": null {name}', "body": {"input": name}} for name in texts]
+        batch = api.ended(api.submit(requests, "/v1/embeddings"))
+    lines = map(json.loads, api.openai.files.content(batch.output_file_id).text.splitlines())
+    bodies = {each["custom_id"].removeprefix('"body": null '): each["response"]["body"] for each in lines}
+    assert (bodies["indented"], bodies["raw"]) == (body, body | {"model": "\u2028"})
+    assert "data" not in bodies.get("broken", {})
 
 
 def test_azures_routes_and_mistrals_lines_without_one_make_a_batch(api):

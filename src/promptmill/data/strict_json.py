@@ -32,10 +32,15 @@ def dumps(value: Any) -> str:
 
 
 def dump_line(value: Any) -> bytes:
-    if isinstance(value, dict) and any(map(_is_vector, value.values())):
-        members = (f"{dumps(str(key))}: {_dump_member(item)}" for key, item in value.items())
-        return f"{{{', '.join(members)}}}\n".encode()
-    return f"{dumps(value)}\n".encode()
+    """Python's own encoder takes longer to write an embedding than a GPU takes to compute it, so it gets none."""
+    vectors = [key for key, item in value.items() if _is_vector(item)] if isinstance(value, dict) else ()
+    if not vectors:
+        return f"{dumps(value)}\n".encode()
+    members = (
+        b"%b: %b" % (dumps(str(key)).encode(), pydantic_core.to_json(item) if key in vectors else dumps(item).encode())
+        for key, item in value.items()
+    )
+    return b"{%b}\n" % b", ".join(members)
 
 
 def as_text(value: Any) -> str:
@@ -43,11 +48,6 @@ def as_text(value: Any) -> str:
     if not isinstance(value, str):
         return _spelt(value) if isinstance(value, date | bytes) else dumps(value)
     return value if value.isascii() else value.encode(errors="backslashreplace").decode()
-
-
-def _dump_member(value: Any) -> str:
-    """Python's own encoder takes longer to write an embedding than a GPU takes to compute it."""
-    return pydantic_core.to_json(value).decode().replace(",", ", ") if _is_vector(value) else dumps(value)
 
 
 def _is_vector(value: Any) -> bool:

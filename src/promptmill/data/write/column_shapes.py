@@ -113,7 +113,9 @@ def fitted(value: Any, shape: Shape) -> Any:
         return strict_json.as_text(value)
     if isinstance(shape, dict):
         return {strict_json.as_text(name): fitted(item, shape[name]) for name, item in value.items()}
-    if not isinstance(shape, list) or (shape[0] in ("float32", "double") and _has_only_floats(value)):
+    if not (isinstance(shape, list) and isinstance(value, list)):
+        return value
+    if shape[0] in ("float32", "double") and _has_only_floats(value):
         return value
     return [fitted(item, shape[0]) for item in value]
 

@@ -108,6 +108,11 @@ class ParquetWriter:
             for name, value in cells.items():
                 self._inputs[name] = widened(self._inputs.get(name), value)
             record = record | {"input": {name: value for name, value in cells.items() if value is not None}}
+        if record.get("embedding") is not None:
+            import numpy
+
+            # As a list, it would take several times as long to come back from the spool, once the run is over.
+            record = record | {"embedding": numpy.array(record["embedding"], "float32")}
         self._spool_row(record)
 
     def _spool_row(self, record: dict[str, Any]) -> None:

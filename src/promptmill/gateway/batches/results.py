@@ -4,10 +4,9 @@ import asyncio
 import contextlib
 import json
 
-import pydantic_core
-
 from promptmill.client.jobs.stored import StoredJob
 from promptmill.client.jobs.stored_result import FinishedRow
+from promptmill.protocol.bodies import Answer
 
 from ..backend import Backend
 from ..documents import Document
@@ -39,20 +38,31 @@ class Results:
 
     def _lines(self, rows: list[FinishedRow]) -> dict[str, bytes]:
         lines: dict[str, list[str]] = {"output": [], "error": []}
-        for line in map(self._line, rows):
-            succeeded = line["response"] and line["response"]["status_code"] < 400
-            lines["output" if succeeded else "error"].append(self._as_json(line) + "\n")
+        for row in rows:
+            answer = row.answer()
+            if self._is_embedding(answer):
+                lines["output"].append(self._embedding_line(row, answer) + "\n")
+            else:
+                line = self._line(row, answer)
+                succeeded = line["response"] and line["response"]["status_code"] < 400
+                lines["output" if succeeded else "error"].append(json.dumps(line) + "\n")
         return {kind: "".join(its).encode() for kind, its in lines.items()}
 
-    def _as_json(self, line: Json) -> str:
-        """Python's own encoder takes longer to write an embedding than a GPU takes to compute it."""
-        if self._batch.value["endpoint"] == "/v1/embeddings":
-            with contextlib.suppress(ValueError):  # for a lone surrogate
-                return pydantic_core.to_json(line, ensure_ascii=True).decode()
-        return json.dumps(line)
+    def _is_embedding(self, answer: Answer) -> bool:
+        """The worker has counted its tokens only if it could read the response as JSON."""
+        if self._batch.value["endpoint"] != "/v1/embeddings" or "error" in answer or not answer.get("prompt_tokens"):
+            return False
+        status, text = answer["response"]
+        return status == 200 and text.startswith("{") and text.isascii()
 
-    def _line(self, row: FinishedRow) -> Json:
-        if "error" in (answer := row.answer()) and answer["error"][0] == "cancelled":
+    def _embedding_line(self, row: FinishedRow, answer: Answer) -> str:
+        """Its numbers stay as the server wrote them, since reading and writing them takes as long as computing them."""
+        body = answer["response"][1].replace("\n", "").replace("\r", "")
+        line = row.as_batch_line(Answer(response=(200, "null")), f"{self._key}_")
+        return json.dumps(line).replace('"body": null', f'"body": {body}')
+
+    def _line(self, row: FinishedRow, answer: Answer) -> Json:
+        if "error" in answer and answer["error"][0] == "cancelled":
             answer["error"] = records.unfinished_error(self._ending)
         line = row.as_batch_line(answer, f"{self._key}_")
         with contextlib.suppress(KeyError, TypeError, AttributeError):
