@@ -79,9 +79,10 @@ def test_decoding_stops_at_the_first_bad_item(message):
     assert refusal.value.__context__.error_count() <= 2
 
 
-def test_another_version_is_refused_with_what_to_do():
+@pytest.mark.parametrize("version", [1, VERSION + 1], ids=["releases 0.1 and 0.2.0", "a later release"])
+def test_another_version_is_refused_with_what_to_do(version):
     with pytest.raises(ProtocolError, match="install the same release"):
-        decode(msgpack.packb([VERSION + 1, "anything"]))
+        decode(msgpack.packb([version, "anything"]))
 
 
 def test_a_message_over_the_limit_is_not_sent(monkeypatch):

@@ -12,7 +12,7 @@ from promptmill.errors import PoolError
 from . import limits, messages
 from .messages import Message
 
-VERSION = 1
+VERSION = 2  # Each release raises it, so that a peer of another release is told what is wrong.
 _KINDS = {kind.__name__: kind for kind in messages.ALL}
 
 
