@@ -101,7 +101,7 @@ def test_a_cache_folder_answers_a_new_run_and_a_new_client(stored):
         assert texts(pool.generate("Say it in Python", SamplingParams(logprobs=1))) == ["Say it in Python"]
 
 
-def test_a_pool_has_its_keys_its_state_and_its_jobs_of_every_kind(stored):
+def test_a_pool_has_its_keys_its_state_and_its_jobs_of_every_kind(stored, request):
     served, key = serve(stored, "--state", "pool", "--key", "keys/broker.key"), stored.folder / "keys/ann.key"
     with Client(served.broker, key=key) as ann:
         half = ann.submit(["first a", "", "second b"], SamplingParams(logprobs=1), name="half", metadata=[1, 2, 3])
@@ -114,6 +114,8 @@ def test_a_pool_has_its_keys_its_state_and_its_jobs_of_every_kind(stored):
         assert (still_open.add("third c", key="monday"), still_open.add("more")) == ([0], [1])
         assert texts([still_open.result(0, timeout=60)]) == ["third c"]
 
+    if "format1" not in request.node.name:  # The changelog has the step for a file that release 0.1 stored.
+        stored.call("submit", "in.jsonl", "--name", "file", "--broker", served.broker, "--key", key)
     rows = read_rows(stored.run("results", "file", "--broker", served.broker, "--key", key, status=3).stdout)
     assert [row["text"] for row in rows] == ["first row", None, "second row"]
     api = Api(stored, served.running, keys.read(key, "client").token)

@@ -26,7 +26,8 @@ def stored_rows(spec: RunSpec) -> Iterator[Row]:
         if row.error and row.given and (as_read := _as_read(row.given)):
             origin = origin._replace(refused=as_read[:REFUSED_BYTES].encode(errors="replace"))
         request = seeded(row.request, row.answer_id, keys) if row.answer_id else row.request
-        request = request._replace(metadata=pack_value("metadata", origin))
+        # A job that is submitted again is known by these bytes, so a row that needs no newer field has none.
+        request = request._replace(metadata=pack_value("metadata", origin if origin.refused else origin[:-1]))
         if row_size(request) > limits.REQUEST_BYTES:
             reason = f"with its columns it is over {limits.REQUEST_BYTES:,} bytes; leave some out with --keep-columns"
             request = failed_row("too_large", reason, origin._replace(input="{}"))
