@@ -28,6 +28,8 @@ def json_schema_of(schema: Schema, name: str = "schema") -> dict[str, Any]:
             raise UsageError(f"{name}: {schema.__name__} has no JSON schema: {error.message}") from None
     if not isinstance(schema, Mapping):
         raise UsageError(f"{name}: give a pydantic class, or a JSON schema as a dict")
+    if schema.get("type") == "json_schema":
+        raise UsageError(f"{name} is OpenAI's response_format; give only its json_schema.schema")
     if not _KEYWORDS & schema.keys():
         raise UsageError(f'{name} is no JSON Schema: it has no "type" or the like')
     return dict(schema)

@@ -29,6 +29,7 @@ from .step_timer import StepTimer
 
 RESEND_S = 3.0
 _LONGEST_RESEND_S = 24.0
+_CANNOT_GENERATE = "this model does not generate; ask it to embed, classify or score, as with --task embed"
 
 
 class Runner(Protocol):
@@ -93,7 +94,7 @@ class RequestTracker:
         self._tally = m.Tally()
         self.fingerprints: AnswerFingerprints | None = None
         self._loaded: m.Loaded | None = None
-        self._engine_is_seeded = False
+        self._engine_is_seeded = self._engine_is_pooling = False
         self.adapter_paths: set[str] = set()
         self._jobs: dict[str, _Job] = {}
         self._due: dict[str, None] = {}  # those that may have something to send
@@ -128,7 +129,7 @@ class RequestTracker:
 
     def loaded(self, info: EngineInfo) -> None:
         self.fingerprints = AnswerFingerprints(info)
-        self._engine_is_seeded = info.is_seeded
+        self._engine_is_seeded, self._engine_is_pooling = info.is_seeded, info.is_pooling
         reported = info.fingerprint | {OLD_WEIGHTS: self.fingerprints.weights.old_digest}
         self._loaded = m.Loaded(reported, info.cache_tokens, info.max_num_seqs, CacheCosts(**info.cache_costs))
         self.session.send(self._loaded)
@@ -239,6 +240,8 @@ class RequestTracker:
             job.has_parts |= is_part
             try:
                 body = read_body(packed)
+                if self._engine_is_pooling and body.task == "generate" and not body.prompt_only:
+                    raise RequestError(_CANNOT_GENERATE, "unsupported")
                 rules = AnswerRules.of(body)
                 if is_part:
                     rules = rules._replace(among=self._narrow(body, ticket))

@@ -44,6 +44,7 @@ def difference(newcomer: Worker, others: Iterable[Worker], *, weights_were_repla
     if not unlike:
         return None
     return (
-        f"this worker differs from the others of {newcomer.info.model[:200]}: it has {', and '.join(unlike)[:2000]}. "
+        f"this worker differs from the others of {newcomer.info.model[:200]}, such as {other.info.id[:200]}: "
+        f"it has {', and '.join(unlike)[:2000]}. "
         "Start it as they were started, or give it another --served-model-name"
     )

@@ -21,7 +21,7 @@ def test_a_worker_that_differs_under_the_same_name_is_refused_and_runs_nothing(s
         [first] = wait_until(lambda: ready_workers(client))
         refusal = shell.run(*worker_of(address, "tuned", "--max-model-len", 200), status=1).stderr
         assert "max-model-len 200 where they have 100, and weights tuned where they have base" in refusal
-        assert "Restarting" not in refusal
+        assert f"such as {first['id']}:" in refusal and "Restarting" not in refusal
         assert {output.worker for output in client.generate(sentences(20))} == {first["id"]}
         shell.start(*worker_of(address, "base", "--max-model-len", 100, "--max-num-seqs", 3))
         wait_until(lambda: len(ready_workers(client)) == 2)

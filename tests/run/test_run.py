@@ -170,6 +170,8 @@ def test_slips_on_the_command_line_are_pointed_out_before_a_model_loads(shell):
     assert [note.split()[2] for note in notes] == ["{{product}}", "{comment}"]
     assert "Did you mean --json-schema?" in shell.run(*dry, "--schema", "example.json", status=2).stderr
     assert "is no JSON Schema" in shell.run(*dry, "--json-schema", "example.json", status=2).stderr
+    write_rows(shell.folder / "format.json", [{"type": "json_schema", "json_schema": {"schema": {"type": "object"}}}])
+    assert "give only its json_schema.schema" in shell.call(*dry, "--json-schema", "format.json", status=2).stderr
     assert "so give --model" in shell.run(*dry, "--dtype", "float32", status=2).stderr
 
 

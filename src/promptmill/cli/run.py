@@ -4,6 +4,8 @@ import ctypes
 import gc
 import logging
 import platform
+import sys
+from contextlib import redirect_stdout
 from dataclasses import replace
 from typing import Any
 
@@ -121,17 +123,21 @@ def run(words: tuple[str, ...], **options: Any) -> int:
     """
     paths, engine_words = split_words(words, for_vllm=options["engine"] != "sim" and not options["broker"])
     path = None if options["output"] == "-" else options["output"]
-    output = OutputSpec.among(options, output=path, to_stdout=True)
+    output = OutputSpec.among(options, output=path, stdout=sys.stdout)
     reuse = ReuseSpec.among(options, shared_cache=cache_folder("--cache", options["cache"]))
     _refuse_contradictions(options, output)
-    pipeline, pool = pipeline_from(options), _pool_from(options, engine_words)
+    # What a function prints must not come between the rows.
+    prints_aside = redirect_stdout(sys.stdout if path and options["sample"] is None else sys.stderr)
+    with prints_aside:
+        pipeline, pool = pipeline_from(options), _pool_from(options, engine_words)
     by_file = None if options["sample"] is not None or (options["dry_run"] and not output.shard_files) else output
     spec = replace(spec_from(options, paths, path, pipeline, by_file), output=output, reuse=reuse, pool=pool)
     spec = as_sample(spec, options["sample"], readable=options["readable"] is not False)
     if options["dry_run"]:
         return SOME_ROWS_FAILED if dry_run(spec, say) else 0
     _suit_memory_to_many_rows()
-    summary = run_file(spec, terminal_progress(options["progress_interval"], readable=spec.output.readable))
+    with prints_aside:
+        summary = run_file(spec, terminal_progress(options["progress_interval"], readable=spec.output.readable))
     log.info("%s", summary.in_words(spec))
     if spec.sample:
         log.info("%s", what_became_of_the_answers(spec.sample))

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -55,7 +56,8 @@ class Totals:
     rows_finished: int = 0
     rows_seen: int = 0  # of those, the ones whose outcome this run has seen, and not an earlier one
     cut_off: int = 0  # rows
-    first_failure: str | None = None  # its message
+    failures: Counter[str] = field(default_factory=Counter)  # rows, by their error's code
+    first_messages: dict[str, str] = field(default_factory=dict)  # for each of those codes
     reused: int = 0  # answers
     made: int = 0
     topped_up: int = 0  # of those, from kept samples
@@ -68,6 +70,11 @@ class Totals:
     running_since: float | None = None  # when a worker was first there to take a request
     # There is one for each model. The first stands for the run in the pool's lists.
     live_jobs: list[LiveJobState] = field(default_factory=list)
+
+    def count_failure(self, error: dict[str, str]) -> None:
+        """Count a row that has this under `error`."""
+        self.first_messages.setdefault(error["code"], error["message"])
+        self.failures[error["code"]] += 1
 
     def count_made(self, output: Output, answer: Answer) -> None:
         """Count an output from the pool. `answer` is its body."""

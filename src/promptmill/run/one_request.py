@@ -404,8 +404,8 @@ class OneRequest:
         totals = self._totals
         totals.rows_finished += 1
         totals.rows_seen += 1
-        if failed and not totals.first_failure and record.get("error"):
-            totals.first_failure = record["error"]["message"]
+        if failed and record.get("error"):
+            totals.count_failure(record["error"])
         return record, failed
 
     def _luggage(self, row: RunRow) -> tuple[OutputRow, str, list[str]]:

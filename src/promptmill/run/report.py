@@ -68,10 +68,11 @@ class RunSummary:
         if self.failed:
             sentences.append("Each failed row has its cause under `error`.")
         if self.failed and spec.output.state_folder and not spec.pipeline:
-            sentences.append("--retry-failed runs them again, with any parameters.")
+            sentences.append("--retry-failed runs them again, also with other sampling parameters.")
         lines = [" ".join(sentences), *(f"Not readable: {cause}" for cause in self.unreadable)]
-        if totals.first_failure and not self.done:  # The cause is then more likely in the command than in the rows.
-            lines.append(f"The first failure: {escape_controls(shortened(totals.first_failure, _CAUSE_CHARS))}")
+        if totals.failures and not self.done:  # The cause is then more likely in the command than in the rows.
+            [(code, _)] = totals.failures.most_common(1)
+            lines.append(f"A typical failure: {escape_controls(shortened(totals.first_messages[code], _CAUSE_CHARS))}")
         return "\n".join(lines)
 
     def _cut_off(self, spec: RunSpec) -> str:

@@ -156,7 +156,7 @@ class Runner(RunLoop):
         spec, sources = self._spec, self._sources
         await sources.on_connection(self._opened.carried.prepare(self._manifest, self._models, self._rows))
         # Without an output, `map` takes answers as they come, as `generate` does.
-        may_mix = spec.reuse.allow_mixed or not (spec.output.output or spec.output.to_stdout)
+        may_mix = spec.reuse.allow_mixed or not (spec.output.output or spec.output.stdout)
         for passes in count(1):
             await self._pipeline_task().run()
             if may_mix or not (changed := ", ".join(await sources.on_connection(self._models.take_changed()))):
@@ -237,10 +237,11 @@ class Runner(RunLoop):
             kept_rows=self._kept_rows,
             watcher=self._opened.outputs,
             signatures=self._opened.outputs.signatures,
+            stdout=output.stdout,
             readable=output.readable,
             has_one_schema=output.output_format == "parquet",
         )
-        if (output.output or output.to_stdout) and not self._opened.leaves_output:
+        if (output.output or output.stdout) and not self._opened.leaves_output:
             writer.write()
         return writer
 

@@ -23,7 +23,7 @@ def as_sample(whole: RunSpec, size: object, *, readable: bool = True) -> RunSpec
         raise UsageError("--restart would discard the whole run's answers, and --sample leaves that run alone")
     return replace(
         whole,
-        output=OutputSpec(flat=whole.output.flat, to_stdout=whole.output.to_stdout, readable=readable),
+        output=OutputSpec(flat=whole.output.flat, stdout=whole.output.stdout, readable=readable),
         # Like an update, it makes a new answer wherever a kept one is in doubt.
         reuse=whole.reuse.model_copy(update={"update": True}),
         # It draws no round of samples from a client, so the whole `map` after it finds these.

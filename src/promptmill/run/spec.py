@@ -38,7 +38,7 @@ class OutputSpec(CheckedOptions):
     order: Annotated[Order, Resume.COMPARES] = "input"
     flat: Annotated[bool, Resume.COMPARES] = False
     overwrite: bool = False
-    to_stdout: bool = False  # the rows go there if there is no `output`
+    stdout: Any = None  # the stream that gets the rows if there is no `output`
     readable: bool = False  # rows and progress are text for a person, also in a pipe
 
     @field_validator("state")

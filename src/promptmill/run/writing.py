@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, groupby
+from typing import TextIO
 
 from promptmill import data
 from promptmill.client.jobs.stored import Order
@@ -54,6 +55,7 @@ class Writer:
     # Each file has the signature with which we last left or found it.
     signatures: dict[str, tuple[int, ...] | None] = field(default_factory=dict)
     rows: dict[str, int] = field(default_factory=dict)  # how many each has in the end
+    stdout: TextIO | None = None  # in place of `sys.stdout`
     readable: bool = False  # standard output is for a person, even if it is no terminal
     has_one_schema: bool = False  # the files are Parquet, and must load as one data set
 
@@ -67,7 +69,7 @@ class Writer:
             self._to_files()
 
     def _as_they_come(self, device: str | None) -> None:
-        with data.open_output(device, self.layout, self.columns, readable=self.readable) as output:
+        with data.open_output(device, self.layout, self.columns, stdout=self.stdout, readable=self.readable) as output:
             for page in self._pages():
                 output.layout = self.layout
                 for record in page:

@@ -102,6 +102,37 @@ def test_it_runs_on_a_shared_pool_with_the_options_as_defaults(shell, pool):
     ]
 
 
+NOISY = """
+print("importing")
+
+def checked(text):
+    print("checking")
+    return text
+
+async def answer(llm, row):
+    print("asking")
+    return {"answer": await llm.step(checked, row["question"])}
+
+async def misspelt(llm, row):
+    return row["qestion"]
+"""
+
+
+def test_what_a_function_prints_stays_out_of_the_rows(shell, pool):
+    (shell.folder / "noisy.py").write_text(NOISY)
+    command = ["run", "in.jsonl", "--broker", pool.address, "--fn", "noisy.py:answer", "--limit", 2]
+    piped = shell.run(*command)
+    assert [row["answer"] for row in read_rows(piped.stdout)] == ["question 0", "question 1"]
+    assert {"importing", "checking", "asking"} <= set(piped.stderr.split())
+    assert {"importing", "checking", "asking"} == set(shell.run(*command, "-o", "out.jsonl").stdout.split())
+
+
+def test_a_few_rows_that_all_raise_say_why(shell, pool):
+    (shell.folder / "noisy.py").write_text(NOISY)
+    said = shell.run("run", "in.jsonl", "--broker", pool.address, "--fn", "noisy.py:misspelt", "--limit", 2, status=3)
+    assert "KeyError: 'qestion'" in said.stderr.partition("A typical failure: line ")[2]
+
+
 def test_failed_rows_give_status_3_and_rows_may_be_written_as_they_finish(shell, pool):
     write_rows(shell.folder / "in.jsonl", [*questions(1), {"other": 1}])
     words = [

@@ -43,7 +43,12 @@ def test_embeddings_are_the_same(shell):
         assert same(embeddings(pool), expected)
         too_long, fine = pool.embed([LONG, "fine"], PoolingParams(use_activation=False))
         assert (too_long.error.code, fine.outputs.data.shape) == ("context_length_exceeded", (384,))
-        assert pool.generate("a")[0].error and pool.classify("a")[0].error.code == "unsupported"
+        assert pool.generate("a")[0].error.code == pool.classify("a")[0].error.code == "unsupported"
+        assert pool.tokenize("a") == [101, 1037, 102]
+
+        write_rows(shell.folder / "gap.jsonl", ["", *TEXTS])
+        said = shell.run("run", "gap.jsonl", "--broker", pool.address, status=3).stderr
+        assert "A typical failure: line " in said and "as with --task embed" in said
 
         write_rows(shell.folder / "in.jsonl", [*TEXTS, LONG])
         run = ["run", "in.jsonl", "--broker", pool.address, "--task", "embed"]

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TextIO
 
 from promptmill.data import compression, storage
 from promptmill.data.read.parquet import open_parquet
@@ -48,11 +48,12 @@ def open_output(
     columns: Sequence[str] = (),
     *,
     keep_rows: int = 0,
+    stdout: TextIO | None = None,
     readable: bool = False,
     when_ready: Callable[[str], None] | None = None,
     draft_name: str = _DRAFT,
 ) -> Iterator[OutputFile]:
-    """Write `path` whole, or after an exception not at all. `None` is standard output.
+    """Write `path` whole, or after an exception not at all. `None` is `stdout`, or else `sys.stdout`.
 
     `columns` come first among the input's columns in CSV and Parquet; others are added as rows bring them.
     The new file starts with the first `keep_rows` rows of the one that it replaces.
@@ -61,9 +62,10 @@ def open_output(
     Standard output gets text for a person if it is a terminal or `readable` is set, and otherwise JSON Lines.
     """
     if path is None:
-        is_read = readable or (sys.stdout.isatty() and not layout.openai_batch)
-        shown = TerminalWriter(sys.stdout, layout) if is_read else JsonLinesWriter(sys.stdout.buffer)
-        yield OutputFile("standard output", layout, shown, sys.stdout.flush)
+        stdout = stdout or sys.stdout
+        is_read = readable or (stdout.isatty() and not layout.openai_batch)
+        shown = TerminalWriter(stdout, layout) if is_read else JsonLinesWriter(stdout.buffer)
+        yield OutputFile("standard output", layout, shown, stdout.flush)
         return
     stack = ExitStack()
     try:

@@ -159,5 +159,7 @@ class RowRunner(ABC):
 
     def _keep(self, row: RunRow, records: list[OutputRow]) -> None:
         self._store.add_results(row.start, records)
+        if records and records[0].get("error"):
+            self._totals.count_failure(records[0]["error"])
         self._totals.rows_finished += 1
         self._row_ended.set()

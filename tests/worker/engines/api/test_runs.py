@@ -66,7 +66,7 @@ def test_ctrl_c_keeps_the_answers_under_way_so_that_none_is_paid_for_twice(shell
 def test_a_run_whose_rows_all_fail_says_why(shell, server):
     write_rows(shell.folder / "in.jsonl", ROWS)
     said = shell.run("run", "in.jsonl", "--model", NAME, "--base-url", server.url, status=3).stderr
-    assert "The first failure: line " in said and "or else send a chat (--chat)" in said
+    assert "A typical failure: line " in said and "or else send a chat (--chat)" in said
 
 
 def test_tune_refuses_an_api_before_it_pays_for_anything(shell, server):
