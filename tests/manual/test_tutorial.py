@@ -55,7 +55,7 @@ def test_the_tutorial_does_what_it_says(
     assert re.search(r"Resuming: [1-5] rows? \w+ already finished", run(resumed).stderr)
     assert [row["error"] for row in read_rows(shell.folder / "stories.jsonl")] == [None] * 6
 
-    run(pipeline)
+    assert "probably wrong" not in run(pipeline).stderr
     before = table("replies.csv")
     assert {(row["mood"], bool(row["reply"])) for row in before} == {("positive", False), ("negative", True)}
     assert "6 answers were reused" in run(edit).stderr
