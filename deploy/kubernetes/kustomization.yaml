@@ -8,5 +8,5 @@ resources:
   - worker.yaml
   - autoscaling.yaml  # needs KEDA; without it, leave this out and use `kubectl scale`
 images:  # the Dockerfile's targets, wherever you have pushed them
-  - {name: promptmill-broker, newName: registry.example.com/promptmill-broker, newTag: 0.2.0}
-  - {name: promptmill-gpu, newName: registry.example.com/promptmill-gpu, newTag: 0.2.0}
+  - {name: promptmill-broker, newName: registry.example.com/promptmill-broker, newTag: 0.3.0}
+  - {name: promptmill-gpu, newName: registry.example.com/promptmill-gpu, newTag: 0.3.0}
