@@ -21,7 +21,7 @@ EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 
 def refusal(newcomer, member):
     def worker(fingerprint):
-        return SimpleNamespace(fingerprint=fingerprint, state="ready", info=SimpleNamespace(model="m"))
+        return SimpleNamespace(fingerprint=fingerprint, state="ready", info=SimpleNamespace(id="w", model="m"))
 
     return difference(worker(newcomer), [worker(member)], weights_were_replaced=False)
 
