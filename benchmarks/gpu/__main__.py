@@ -35,7 +35,7 @@ workloads:
   text       judge, judge-200, samples, reason, uncapped, docs, chat, short, label, long, long-900, top-p
   chats      docs-chat, mixed
   token ids  labels, judge-500, docs-50, samples-40, reason-256, reason-1k, chat-250, short-prefix, pairs
-  replayed   reason-real, judge-real, given -e enable_trace_replay=true -e max_model_len=16384
+  replayed   reason-real, reason-real-3k, judge-real, given -e enable_trace_replay=true -e max_model_len=16384
   pipelines  turns, best-of-8
   choices    choices-1, choices-8, choices-1-500, choices-8-500
   schema     given -e 'structured_outputs_config={"backend":"xgrammar","disable_any_whitespace":true}',

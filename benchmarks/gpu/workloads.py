@@ -106,6 +106,7 @@ class Workloads:
             "reason-1k": lambda: self._reason_with_fixed_lengths(400, 1000),
             "chat-250": self._chat_as_token_ids,
             "reason-real": lambda: self._replayed("reasoning_samples.jsonl"),
+            "reason-real-3k": lambda: self._replayed("reasoning_samples.jsonl", most_tokens=3000),
             "judge-real": lambda: self._replayed("judge_verdicts.jsonl"),
             "warm-up": lambda: [
                 item._replace(samples=1 + number % 2)
@@ -251,13 +252,13 @@ class Workloads:
             for _ in range(8)
         ]
 
-    def _replayed(self, name: str) -> list[Item]:
+    def _replayed(self, name: str, most_tokens: int | None = None) -> list[Item]:
         """Real answers, which an engine with `enable_trace_replay` gives whatever its weights are."""
         problems = read_problems(self._data / name, Path(self._model, "tokenizer.json"))
         return [
             Item(tuple(prompt), len(sample), params={"trace_decode_token_ids": sample})
             for prompt, samples in problems[: self._count(len(problems))]
-            for sample in samples
+            for sample in (whole[:most_tokens] for whole in samples)
         ]
 
     def _chat_as_token_ids(self) -> list[Item]:
