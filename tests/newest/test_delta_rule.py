@@ -4,10 +4,13 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from benchmarks.gpu.delta_rule import MOST_TOKENS, OPTIONS, random_step
 from promptmill.worker.engines.vllm.speculation import delta_rule
 
 
+@pytest.mark.slow
 def test_they_leave_the_outputs_matrices_and_rings_that_vllms_kernel_does():
     command = [sys.executable, "-m", "tests.newest.interpreted_delta_rule"]
     printed = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "1"}, text=True)

@@ -319,6 +319,7 @@ def test_a_schemas_rows_get_one_mask_in_a_step_without_drafts_and_four_in_one_wi
     assert 0 < np.unpackbits(plain[0].view(np.uint8)).sum() < 10
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(400)
 def test_greedy_and_seeded_rows_get_the_same_tokens_and_logprobs_whatever_is_drafted(models):
     command = [sys.executable, "-m", "tests.newest.interpreted_sampling", models["dense"]]

@@ -70,7 +70,7 @@ def edit(chance, rows, words):
             words[chance.randrange(4)] = f"word{chance.randrange(3)}"
 
 
-@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 10))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 10))])
 def test_the_output_is_the_plain_one_and_no_call_is_paid_for_twice(shell, pool, seed):
     chance, words = random.Random(seed), ["a", "b", "c", "d"]
     rows = [{"text": f"text {chance.randrange(12)}", "branches": chance.randrange(4)} for _ in range(25)]

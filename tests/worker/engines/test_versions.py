@@ -109,10 +109,10 @@ def test_the_gpu_extra_installs_the_newest_version_that_we_know_and_no_other():
 
 
 @pytest.mark.timeout(600)
-def test_the_newest_version_takes_all_that_we_add_to_it():
-    subprocess.run(
-        [NEWEST / "bin/python", "-m", "pytest", "-q", "--disable-warnings", "tests/newest"], cwd=ROOT, check=True
-    )
+@pytest.mark.parametrize("marks", ["not slow", pytest.param("slow", marks=pytest.mark.slow)])
+def test_the_newest_version_takes_all_that_we_add_to_it(marks):
+    pytest_there = [NEWEST / "bin/python", "-m", "pytest", "-q", "--disable-warnings"]
+    subprocess.run([*pytest_there, "-m", marks, "tests/newest"], cwd=ROOT, check=True)
 
 
 @pytest.mark.slow
