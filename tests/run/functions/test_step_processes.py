@@ -219,6 +219,33 @@ def test_threads_that_hang_and_async_steps_time_out_too(pool):
     assert codes(pool.map(stepping(sleep, timeout=0.01), ["a"])) == ["timeout"]
 
 
+@pytest.mark.parametrize("thread", [False, True])
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_step_that_ends_in_time_is_no_timeout_when_other_code_holds_up_the_loop(pool, tmp_path, thread, fails):
+    began, may_end = str(tmp_path / "began"), str(tmp_path / "may-end")
+
+    def wait():
+        Path(began).touch()
+        while not Path(may_end).exists():
+            time.sleep(0.01)
+        if fails:
+            raise ValueError("its own error")
+        return "its own result"
+
+    async def each_row(llm, row):
+        step = asyncio.ensure_future(llm.step(wait, thread=thread, timeout=2))
+        while not (Path(began).exists() or step.done()):
+            await asyncio.sleep(0.01)
+        Path(may_end).touch()
+        time.sleep(2.2)
+        try:
+            return await step
+        except ValueError as error:
+            return str(error)
+
+    assert column(pool.map(each_row, ["a"]), "result") == ["its own error" if fails else "its own result"]
+
+
 @pytest.mark.parametrize("timeout", [0, -1, "5", float("nan")])
 def test_a_wrong_timeout_is_named(pool, timeout):
     assert "timeout: give a number" in pool.map(stepping(len, timeout=timeout), ["a"]).failed[0]["error"]["message"]

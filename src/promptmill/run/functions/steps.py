@@ -125,9 +125,15 @@ class Steps:
         with _queued(row):
             await self._threads.take()
         try:
+            call = in_thread(partial(function, *arguments), "promptmill-step")
             async with _time_limit(function, timeout):
-                result = await asyncio.wrap_future(in_thread(partial(function, *arguments), "promptmill-step"))
+                result = await asyncio.wrap_future(call)
                 return packed_result(function, await result if inspect.isawaitable(result) else result)
+        except StepTimeoutError:
+            # If other code has held up the loop, the result may be there unread.
+            if not call.done() or inspect.isawaitable(call.result()):
+                raise
+            return packed_result(function, call.result())
         finally:
             self._threads.give_back()
 
