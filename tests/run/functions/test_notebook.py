@@ -13,6 +13,8 @@ def size(text):
 
 async def two_calls(llm, row):
     answered.append(await llm.chat(row["prompt"]))
+    if len(answered) == 30:
+        print("all are answered", flush=True)
     await llm.chat("a", ignore_eos=True, max_tokens=most)
     return await llm.step(size, row["prompt"])
 
@@ -38,16 +40,16 @@ def test_a_cell_shows_a_bar_and_keeps_its_calls_when_it_is_interrupted(kernel, p
         client.execute_interactive(code, output_hook=lambda m: (messages.append(m), on_message(m)), timeout=60)
         return {message["msg_type"]: message["content"] for message in messages}
 
-    def interrupt_once_the_bar_counts_tokens(message):
-        is_bar = message["msg_type"] == "stream" and "0/30" in message["content"]["text"]
-        if is_bar and not interrupts and pool.status()["workers"][0]["requests"]:
-            interrupts.append(manager.interrupt_kernel())
+    def interrupt_once_all_are_answered_under_a_bar(message):
+        # Any sooner, and some answers may be kept that their rows have not seen, so their number would be unknown.
+        awaited = {text for text in unseen if text in message["content"].get("text", "")}
+        if awaited and awaited == unseen:
+            manager.interrupt_kernel()
+        unseen.difference_update(awaited)
 
-    (manager, client), interrupts = kernel, []
+    (manager, client), unseen = kernel, {"0/30", "all are answered"}
     run(f"address, output, most = {pool.address!r}, {str(tmp_path / 'out.jsonl')!r}, 19_000")
-    shown = run(CELL, interrupt_once_the_bar_counts_tokens)
+    shown = run(CELL, interrupt_once_all_are_answered_under_a_bar)
     assert shown["error"]["ename"] == "KeyboardInterrupt"
-    answered = run("len(answered)")["execute_result"]["data"]["text/plain"]
-    assert int(answered) > 0
     result = run(f"most = 1\n{CELL}")["execute_result"]["data"]["text/plain"]
-    assert result.startswith(f"MapResult(30 rows, 0 failed, 0 dropped, {answered} answers reused)")
+    assert result.startswith("MapResult(30 rows, 0 failed, 0 dropped, 30 answers reused)")
