@@ -146,7 +146,7 @@ class Shell(contextlib.ExitStack):
         return self.python("-m", "promptmill", *with_last_values(words), status=status, **options)
 
     def call(self, *words, status=0):
-        """As `run`, but in this process, which saves starting one. It suits a command that gets no signal or pipe."""
+        """As `run`, but in this process, which saves starting one. It takes no signal, pipe or `env`."""
         stdout, stderr = io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True), io.StringIO()
         with (
             contextlib.chdir(self.folder),

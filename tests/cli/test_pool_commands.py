@@ -152,7 +152,7 @@ def test_an_absent_broker_is_a_clear_error(shell):
 
 @pytest.mark.parametrize("command", _COMMANDS)
 def test_each_commands_help_has_an_example(shell, command):
-    assert f"Example:\n    promptmill {command}" in shell.run(command, "--help").stdout
+    assert f"Example:\n    promptmill {command}" in shell.call(command, "--help").stdout
 
 
 @pytest.mark.slow

@@ -22,21 +22,21 @@ def test_the_command_writes_private_files_once_and_prints_no_secret(shell):
     files = {path.name: path.read_bytes() for path in (shell.folder / "k").glob("*.key")}
     assert sorted(files) == ["admin.key", "broker.key", "client.key", "worker.key"]
     assert not any(path.stat().st_mode & 0o077 for path in [shell.folder / "k", *(shell.folder / "k").iterdir()])
-    shell.run("keys", "k")
+    shell.call("keys", "k")
     assert files == {name: (shell.folder / "k" / name).read_bytes() for name in files}
     client = json.loads(files["client.key"])
     assert client["secret"] not in first.stdout + first.stderr + files["broker.key"].decode()
     assert client["token"] not in first.stdout + first.stderr + files["broker.key"].decode()
-    assert shell.run("keys", "k", "--token", "client").stdout == client["token"] + "\n"
+    assert shell.call("keys", "k", "--token", "client").stdout == client["token"] + "\n"
 
 
 def test_the_command_adds_allows_and_revokes(shell):
-    listed = shell.run("keys", "k", "--add", "ann", "--tenant", "lab", "--allow", "media-urls").stdout
+    listed = shell.call("keys", "k", "--add", "ann", "--tenant", "lab", "--allow", "media-urls").stdout
     assert ["ann", "client", "lab", "media-urls"] in map(str.split, listed.splitlines())
-    assert "media-urls" not in shell.run("keys", "k", "--tenant", "lab", "--allow", "nothing").stdout
-    assert "ann" not in shell.run("keys", "k", "--revoke", "ann").stdout
-    assert "was revoked" in shell.run("keys", "k", "--token", "ann", status=2).stderr
-    assert "no key named ann" in shell.run("keys", "k", "--revoke", "ann", status=2).stderr
+    assert "media-urls" not in shell.call("keys", "k", "--tenant", "lab", "--allow", "nothing").stdout
+    assert "ann" not in shell.call("keys", "k", "--revoke", "ann").stdout
+    assert "was revoked" in shell.call("keys", "k", "--token", "ann", status=2).stderr
+    assert "no key named ann" in shell.call("keys", "k", "--revoke", "ann", status=2).stderr
 
 
 @pytest.mark.parametrize(

@@ -225,6 +225,7 @@ def test_the_users_own_configuration_wins(models):
     assert (setup.speculation, drafting.method, drafting.num_speculative_tokens) == ("speculative_config", "suffix", 2)
 
 
+@pytest.mark.slow
 def test_a_new_process_knows_the_drafter_from_the_configuration_alone(models):
     code = "from tests.newest import h100; h100.stand_in(); import pickle, sys; config = pickle.load(sys.stdin.buffer)"
     code += "; config.__post_init__(); print(config.speculative_config.speculator_config.speculator_class)"

@@ -15,14 +15,14 @@ REVIEWS = [{"text": "good good bad", "choice": "mine"}, {"text": ""}, {"text": "
 def test_each_row_gets_a_choice_and_an_edit_of_the_choices_is_no_resume(shell):
     write_rows(shell.folder / "in.jsonl", REVIEWS)
     command = ["run", "in.jsonl", "-o", "out.jsonl", *SIM, "--template", "{text}", "--chat", "--choices"]
-    said = shell.run(*command, "good, bad", status=3).stderr
+    said = shell.call(*command, "good, bad", status=3).stderr
     good, empty, bad = read_rows(shell.folder / "out.jsonl")
     assert list(good) == list(empty) == ["index", "input", "choice", "probs", "coverage", "prompt_tokens", "error"]
     assert (good["choice"], good["coverage"], bad["choice"]) == ("good", pytest.approx(0.75), "bad")
     assert good["probs"] == pytest.approx({"good": 2 / 3, "bad": 1 / 3})
     assert "probably wrong" not in said and "0 tokens" not in said
-    assert "--choices" in shell.run(*command, "Good,Bad", status=2).stderr
-    assert "In the first 2 rows, the choices have only" in shell.run(*command, "Good,Bad", "--update", status=3).stderr
+    assert "--choices" in shell.call(*command, "Good,Bad", status=2).stderr
+    assert "In the first 2 rows, the choices have only" in shell.call(*command, "Good,Bad", "--update", status=3).stderr
 
 
 def test_a_low_coverage_is_pointed_out_early_although_rows_finish_in_another_order(shell):
@@ -37,7 +37,7 @@ def test_a_column_of_choices_in_any_spelling_gives_typed_probabilities(shell, po
     cells = ['["a", "b"]', "['b', 'c']", "a, b", "[1, 2]", "a,a", ""]
     with (shell.folder / "in.csv").open("w", newline="") as file:
         csv.writer(file).writerows([["prompt", "options"], *(["b b a 2", cell] for cell in cells)])
-    shell.run(
+    shell.call(
         "run", "in.csv", "-o", "o.parquet", "--broker", pool.address, "--choices-column", "options", *flags, status=3
     )
     table = pq.read_table(shell.folder / "o.parquet")
@@ -50,7 +50,7 @@ def test_a_column_of_choices_in_any_spelling_gives_typed_probabilities(shell, po
 def test_a_template_of_map_and_a_submitted_job_take_choices(shell, pool):
     [row] = pool.map("{text}", REVIEWS[:1], choices=["good", "bad"])
     assert (row["choice"], row["input.choice"]) == ("good", "mine")
-    shell.run("submit", "--prompt", "a b b", "--choices", "a,b", "--name", "labels", "--broker", pool.address)
+    shell.call("submit", "--prompt", "a b b", "--choices", "a,b", "--name", "labels", "--broker", pool.address)
     assert [output.choice for output in pool.job("labels").results()] == ["b"]
 
 
@@ -79,7 +79,7 @@ def test_a_list_of_documents_gets_scores_and_ranks(shell, pool, name):
             csv.writer(file).writerows([["query", "documents"], *(["red fox", each] for each in lists)])
     else:
         write_rows(shell.folder / name, [{"query": "red fox", "documents": each} for each in lists])
-    shell.run("run", name, "-o", "out.parquet", "--task", "score", "--broker", pool.address, status=3)
+    shell.call("run", name, "-o", "out.parquet", "--task", "score", "--broker", pool.address, status=3)
     three, one, none, empty = pq.read_table(shell.folder / "out.parquet").to_pylist()
     assert three["scores"] == pytest.approx([each.outputs.score for each in pool.score("red fox", lists[0])])
     assert (three["ranks"], one["ranks"]) == ([3, 1, 2], [1])

@@ -33,17 +33,17 @@ def test_a_constrained_answer_that_is_cut_off_fails_and_keeps_its_text(pool, she
         (constrained("a" * 60, {"regex": "(a+)+b"}), "invalid_answer", "a" * 60),
     ]
     write_rows(shell.folder / "in.jsonl", [row for row, *_ in cases])
-    rows = read_rows(shell.run("run", "in.jsonl", "--broker", pool.address, status=3).stdout)
+    rows = read_rows(shell.call("run", "in.jsonl", "--broker", pool.address, status=3).stdout)
     assert [(row["error"] and row["error"]["code"], row["text"]) for row in rows] == [case[1:] for case in cases]
 
 
 def test_a_failed_row_has_its_samples_in_a_file_and_raises_in_python(pool, shell):
     words = ["--prompt", "a b c", "-n", 3, "--max-tokens", 2, "--fail-on", "length", "--broker", pool.address]
-    shell.run("submit", *words, "--name", "cut")
+    shell.call("submit", *words, "--name", "cut")
     [output] = pool.job("cut").results()
     with pytest.raises(RequestError, match="in sample 1 of 3, the answer was cut off by length, after 2 tokens"):
         output.outputs  # noqa: B018
-    [row] = read_rows(shell.run("run", *words, status=3).stdout)
+    [row] = read_rows(shell.call("run", *words, status=3).stdout)
     assert (row["error"]["code"], row["text"], row["output_tokens"]) == ("length", "a b", 6)
     assert [sample["text"] for sample in row["completions"]] == ["a b"] * 3
 

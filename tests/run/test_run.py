@@ -48,8 +48,8 @@ def test_each_row_gets_its_answer_or_its_error_in_its_own_place(shell):
 def test_the_summary_does_not_pass_off_its_own_cut_rows_as_those_of_the_whole_output(shell):
     write_rows(shell.folder / "in.jsonl", ["a b", "c d", "e f"])
     command = ["run", "in.jsonl", "-o", "out.jsonl", *SIM, "--max-tokens", 1]
-    assert "2 rows done, 0 failed, 2 cut off by length." in shell.run(*command, "--limit", 2).stderr
-    assert "3 rows done, 0 failed, 1 cut off by length in this run." in shell.run(*command).stderr
+    assert "2 rows done, 0 failed, 2 cut off by length." in shell.call(*command, "--limit", 2).stderr
+    assert "3 rows done, 0 failed, 1 cut off by length in this run." in shell.call(*command).stderr
 
 
 def test_a_pipe_gets_json_lines_and_progress_lines(shell):
@@ -98,7 +98,7 @@ def test_a_late_row_that_needs_more_keys_gives_them_to_every_row(shell):
 def test_a_folder_gets_a_file_for_each_input(shell):
     write_rows(shell.folder / "a.jsonl", ["one", "two"])
     (shell.folder / "b.csv").write_text("id,prompt\n007,three\n")
-    shell.run("run", "a.jsonl", "b.csv", "-o", "out/", *SIM)
+    shell.call("run", "a.jsonl", "b.csv", "-o", "out/", *SIM)
     assert [row["text"] for row in read_rows(shell.folder / "out/a.jsonl")] == ["one", "two"]
     [row] = csv.DictReader((shell.folder / "out/b.csv").read_text().splitlines())
     assert (row["index"], row["input.id"], row["text"]) == ("2", "007", "three")
@@ -106,7 +106,7 @@ def test_a_folder_gets_a_file_for_each_input(shell):
 
 def test_a_dry_run_shows_prompts_and_faults_without_a_model(shell):
     write_rows(shell.folder / "in.jsonl", [{"q": "sky"}, {"q": "sea", "max_tokens": 0}, [1]])
-    shown = shell.run("run", "in.jsonl", "--template", "Why is the {q} blue?", "--dry-run", status=3).stdout
+    shown = shell.call("run", "in.jsonl", "--template", "Why is the {q} blue?", "--dry-run", status=3).stdout
     assert "Why is the sky blue?" in shown
     assert "would fail: line 2: max_tokens" in shown and "would fail: line 3" in shown
     assert shown.endswith("3 rows, of which 2 would fail\n")
@@ -116,7 +116,7 @@ def test_a_dry_run_shows_prompts_and_faults_without_a_model(shell):
 
 
 def test_prompts_are_truncated_on_request(shell):
-    done = shell.run("run", "--prompt", "a b c d", *SIM, "--truncate-prompt-tokens", 2)
+    done = shell.call("run", "--prompt", "a b c d", *SIM, "--truncate-prompt-tokens", 2)
     assert read_rows(done.stdout)[0]["text"] == "c d"
 
 
@@ -156,7 +156,7 @@ def test_other_workers_may_join_a_run(shell):
 def test_wrong_usage_is_refused_before_anything_starts(shell, words, cause):
     write_rows(shell.folder / "in.jsonl", ["a"])
     (shell.folder / "theirs.jsonl").write_text("precious")
-    assert cause in shell.run("run", *words, *SIM, status=2).stderr
+    assert cause in shell.call("run", *words, *SIM, status=2).stderr
     assert sorted(path.name for path in shell.folder.iterdir()) == ["in.jsonl", "theirs.jsonl"]
     assert (shell.folder / "theirs.jsonl").read_text() == "precious"
 
@@ -166,18 +166,18 @@ def test_slips_on_the_command_line_are_pointed_out_before_a_model_loads(shell):
     (shell.folder / "in.csv").write_text("product,review\nkettle,good\n")
     (shell.folder / "example.json").write_text('{"sentiment": "string"}')
     dry = ["run", "in.csv", "--dry-run", "--template", r"{{product}} {comment} \boxed{answer} \boxed{{review}}"]
-    notes = [line for line in shell.run(*dry).stdout.splitlines() if line.startswith("the template's")]
+    notes = [line for line in shell.call(*dry).stdout.splitlines() if line.startswith("the template's")]
     assert [note.split()[2] for note in notes] == ["{{product}}", "{comment}"]
-    assert "Did you mean --json-schema?" in shell.run(*dry, "--schema", "example.json", status=2).stderr
-    assert "is no JSON Schema" in shell.run(*dry, "--json-schema", "example.json", status=2).stderr
+    assert "Did you mean --json-schema?" in shell.call(*dry, "--schema", "example.json", status=2).stderr
+    assert "is no JSON Schema" in shell.call(*dry, "--json-schema", "example.json", status=2).stderr
     write_rows(shell.folder / "format.json", [{"type": "json_schema", "json_schema": {"schema": {"type": "object"}}}])
     assert "give only its json_schema.schema" in shell.call(*dry, "--json-schema", "format.json", status=2).stderr
-    assert "so give --model" in shell.run(*dry, "--dtype", "float32", status=2).stderr
+    assert "so give --model" in shell.call(*dry, "--dtype", "float32", status=2).stderr
 
 
 def test_json_that_a_stop_string_cuts_off_is_a_failed_row(shell):
     (shell.folder / "schema.json").write_text('{"type": "object"}')
     prompts = ["--prompt", '{"a": "x END y"}', "--prompt", '{"a": 1} END']
-    done = shell.run("run", *prompts, *SIM, "--json-schema", "schema.json", "--stop", "END", status=3)
+    done = shell.call("run", *prompts, *SIM, "--json-schema", "schema.json", "--stop", "END", status=3)
     cut, whole = read_rows(done.stdout)
     assert (cut["error"]["code"], whole["error"], whole["parsed"]) == ("length", None, {"a": 1})

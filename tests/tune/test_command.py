@@ -166,7 +166,7 @@ def test_the_budget_ends_a_start_that_takes_too_long(shell):
     ],
 )
 def test_wrong_usage_is_refused_before_any_engine_starts(shell, words, cause):
-    said = shell.run("tune", *QUICK, *words, status=2).stderr
+    said = shell.call("tune", *QUICK, *words, status=2).stderr
     assert cause in said
     assert "Starting" not in said
 

@@ -62,14 +62,14 @@ def test_a_file_of_a_later_format_is_refused(tmp_path):
 
 def test_the_command_shows_the_size_and_prunes_the_oldest(shell, monkeypatch):
     def cache(*words):
-        return json.loads(shell.run("cache", "cache", "--json", *words).stdout)
+        return json.loads(shell.call("cache", "cache", "--json", *words).stdout)
 
     folder, now = AnswerFolder(shell.folder / "cache"), time.time()
     for days in range(100, 0, -1):
         monkeypatch.setattr(time, "time", lambda days=days: now - days * 86_400 + 3600)
         folder.add([CacheEntry(bytes([days]), "fingerprint", 0, bytes(20_000))])
     monkeypatch.undo()
-    assert shell.run("cache", "cache").stdout.startswith("100 answers in 2.")
+    assert shell.call("cache", "cache").stdout.startswith("100 answers in 2.")
     assert (cache("--older-than", "90d")["removed"], cache()["answers"]) == (10, 90)
     pruned = cache("--max-size", "1M")
     assert 0.9 * 2**20 < pruned["bytes"] <= 2**20
@@ -77,8 +77,8 @@ def test_the_command_shows_the_size_and_prunes_the_oldest(shell, monkeypatch):
         *range(pruned["answers"], 0, -1)
     ]
     assert cache("--max-size", "0B")["answers"] == 0
-    assert "no size" in shell.run("cache", "cache", "--max-size", "big", status=2).stderr
-    assert "no folder" in shell.run("cache", "missing", status=2).stderr
+    assert "no size" in shell.call("cache", "cache", "--max-size", "big", status=2).stderr
+    assert "no folder" in shell.call("cache", "missing", status=2).stderr
 
 
 class Rating(BaseModel):

@@ -61,6 +61,7 @@ def test_no_row_is_lost_when_the_core_is_killed():
         assert not psutil.pid_exists(before["pid"])
 
 
+@pytest.mark.slow
 def test_a_killed_run_leaves_no_process_and_the_same_command_finishes_it(shell):
     write_rows(shell.folder / "in.jsonl", [{"prompt": f"Fact number {n}:", "max_tokens": 8} for n in range(40)])
     command = ["run", "in.jsonl", "-o", "out.jsonl", "--model", MODEL, *EXACT_FLAGS, "--max-num-seqs", 4]
