@@ -160,6 +160,7 @@ class Shell(contextlib.ExitStack):
             finally:
                 cli.log.setLevel(logging.NOTSET)
         assert ended == status, stderr.getvalue()
+        assert "Traceback" not in stderr.getvalue()
         return subprocess.CompletedProcess(words, ended, stdout.buffer.getvalue().decode(), stderr.getvalue())
 
     def python(self, *words, status=0, **options):

@@ -62,7 +62,7 @@ def test_a_file_of_a_later_format_is_refused(tmp_path):
 
 def test_the_command_shows_the_size_and_prunes_the_oldest(shell, monkeypatch):
     def cache(*words):
-        return json.loads(shell.call("cache", "cache", "--json", *words).stdout)
+        return json.loads(shell.run("cache", "cache", "--json", *words).stdout)
 
     folder, now = AnswerFolder(shell.folder / "cache"), time.time()
     for days in range(100, 0, -1):

@@ -5,6 +5,8 @@ import sys
 import pytest
 from jupyter_client.manager import start_new_kernel
 
+from tests.support import wait_until
+
 CELL = """
 from promptmill import Client
 
@@ -44,6 +46,7 @@ def test_a_cell_shows_a_bar_and_keeps_its_calls_when_it_is_interrupted(kernel, p
         # Any sooner, and some answers may be kept that their rows have not seen, so their number would be unknown.
         awaited = {text for text in unseen if text in message["content"].get("text", "")}
         if awaited and awaited == unseen:
+            wait_until(lambda: pool.status()["workers"][0]["requests"])
             manager.interrupt_kernel()
         unseen.difference_update(awaited)
 

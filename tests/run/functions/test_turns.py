@@ -41,7 +41,7 @@ def test_what_cannot_go_with_turns_is_refused(pool):
 
 def test_the_command_reuses_every_turn_before_an_edit(pool, shell):
     def run(*words):
-        return shell.call("run", "in.jsonl", "--turns-column", "asks", "--broker", pool.address, *words)
+        return shell.run("run", "in.jsonl", "--turns-column", "asks", "--broker", pool.address, *words)
 
     write_rows(shell.folder / "in.jsonl", [{"asks": ["a", "b"]}] * 2)
     assert '"later_turns": ["b"]' in run("--dry-run").stdout
@@ -49,5 +49,5 @@ def test_the_command_reuses_every_turn_before_an_edit(pool, shell):
     write_rows(shell.folder / "in.jsonl", [{"asks": ["a", "b"], "note": "new"}, {"asks": ["a", "c"]}])
     assert "3 answers were reused. 1 was made." in run("-o", "out.jsonl").stderr
     assert [said(row) for row in read_rows(shell.folder / "out.jsonl")] == [["a", "b"], ["a", "c"]]
-    refused = shell.call("submit", "in.jsonl", "--turns-column", "asks", "--broker", pool.address, status=2)
+    refused = shell.run("submit", "in.jsonl", "--turns-column", "asks", "--broker", pool.address, status=2)
     assert "promptmill run --broker" in refused.stderr
